@@ -23,7 +23,7 @@ import numpy as np
 import mpitrain
 from mpitrain.comm import Communicator, world
 from mpitrain.data.synthetic import generate
-from mpitrain.parallel.store import Store
+from mpitrain.parallel.data_parallel import ParameterBuffers
 
 MODES = ("background", "at once", "none")
 WARM_STEPS = 3
@@ -34,7 +34,7 @@ class Steps:
 
     def __init__(self, comm):
         self.runtime, self.records = comm._group.runtime, []
-        all_reduce, settle = Communicator.all_reduce, Store.settle_gradients
+        all_reduce, settle = Communicator.all_reduce, ParameterBuffers.finish_gradient_sync
         self.times, self.nbytes = [], 0
 
         def reducing(comm, x, op="sum", wait=True):
@@ -50,7 +50,7 @@ class Steps:
             self.records.append((self.mode(), self.times[-1] - self.times[0], self.nbytes, calls))
             self.times, self.nbytes = [], 0
 
-        Communicator.all_reduce, Store.settle_gradients = reducing, settling
+        Communicator.all_reduce, ParameterBuffers.finish_gradient_sync = reducing, settling
 
     def mode(self):
         return MODES[len(self.records) % len(MODES)]

@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from mpitrain.config import Config, changed, read_recipe
 from mpitrain.console import Console
-from mpitrain.parallel.memory import memory_of
+from mpitrain.cost.memory import memory_of
 from mpitrain.plan.cluster import read_cluster
 from mpitrain.plan.command import Request, job_of, plan
 from mpitrain.plan.planner import flags_of

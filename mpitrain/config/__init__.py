@@ -1,8 +1,10 @@
 """Settings: what they are, their presets, and how recipes and flags change them."""
 
+from mpitrain.config.layout import Layout
+from mpitrain.config.model import ModelConfig
 from mpitrain.config.presets import PRESETS
 from mpitrain.config.recipes import Changes, changed, checked, differences, read_recipe, to_changes, to_toml
-from mpitrain.config.settings import Config, DataConfig, Layout, ModelConfig, TrainConfig
+from mpitrain.config.settings import Config, DataConfig, TrainConfig
 
 __all__ = [
     "PRESETS",

@@ -1,17 +1,11 @@
-"""Every setting, with its range and a line of help. `docs/settings.md` is generated from this file."""
+"""The settings of a run. `docs/settings.md` is generated from their ranges and help."""
 
-import re
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
-from mpitrain.errors import InputError
-
-Count = Annotated[int, "0 or more", lambda value: value >= 0]
-Positive = Annotated[int, "1 or more", lambda value: value >= 1]
-Amount = Annotated[float, "0 or more", lambda value: value >= 0]
-PositiveAmount = Annotated[float, "above 0", lambda value: value > 0]
-Share = Annotated[float, "from 0 to below 1", lambda value: 0 <= value < 1]
-Duration = Annotated[str, "[D-]HH:MM:SS", lambda value: re.fullmatch(r"((\d+-)?\d+:\d\d?:\d\d?)?", value)]
+from mpitrain.config.kinds import Amount, Count, Duration, Positive, PositiveAmount, Share
+from mpitrain.config.layout import Layout
+from mpitrain.config.model import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -22,80 +16,6 @@ class DataConfig:
     """Each corpus's share of a batch; by default, its share of the data."""
     window: Count = 0
     """Tokens in each of a language model's examples; by default `model.context`, or a smaller batch."""
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    encoder_layers: Count = 4
-    """0 makes a language model."""
-    decoder_layers: Positive = 4
-    """Each has self-attention, cross-attention if there is an encoder, and a feed-forward layer."""
-    width: Positive = 128
-    """Of embeddings and of the residual stream."""
-    heads: Positive = 4
-    """Query heads."""
-    kv_heads: Count = 0
-    """Key and value heads; 0 gives each query head its own."""
-    head_width: Count = 0
-    """0 is width / heads."""
-    ffn_width: Positive = 256
-    """Hidden width of the feed-forward layers."""
-    vocab_size: Count = 0
-    """Rows of the embedding; 0 is the vocabulary's size."""
-    context: Positive = 1024
-    """The longest sequence: the number of learned positions, if they are learned."""
-    positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
-    """`relative` is T5's bias on attention scores."""
-    rotary_base: PositiveAmount = 10000.0
-    """The base of the rotary wavelengths."""
-    relative_buckets: Annotated[int, "4 or more", lambda value: value >= 4] = 32
-    """Distinct relative distances."""
-    relative_distance: Positive = 128
-    """Distances beyond this share a bucket."""
-    norm: Literal["layer", "rms"] = "layer"
-    """RMS norm does not centre, and has no bias."""
-    norm_place: Literal["pre", "post"] = "pre"
-    """Before each branch (and at the end of each stack), or after each residual sum."""
-    norm_epsilon: PositiveAmount = 1e-5
-    """Added to the variance."""
-    activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "relu"
-    """Of the feed-forward layers."""
-    gated: bool = False
-    """Multiplies the activation by a second projection, as in SwiGLU."""
-    biases: bool = True
-    """In projections and layer norms."""
-    head_bias: bool = False
-    """A bias on the logits."""
-    tied_embeddings: bool = True
-    """The head uses the embedding's weights."""
-    scale_embeddings: bool = True
-    """Multiplies embeddings by the root of the width."""
-    scale_attention: bool = True
-    """Divides attention scores by the root of the head width."""
-    scale_logits: bool = False
-    """Divides the head's input by the root of the width."""
-    initial_weights: Literal["fan-in", "xavier", "gpt2"] = "fan-in"
-    """Uniform within 1 / root(inputs); Xavier's uniform; or N(0, 0.02) with smaller residual projections."""
-
-    @property
-    def key_heads(self) -> int:
-        return self.kv_heads or self.heads
-
-    @property
-    def head_size(self) -> int:
-        return self.head_width or self.width // self.heads
-
-    def __post_init__(self) -> None:
-        if not self.head_width and self.width % self.heads:
-            raise InputError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})")
-        if self.heads % self.key_heads:
-            raise InputError(f"model.heads ({self.heads}) must be a multiple of model.kv_heads ({self.kv_heads})")
-        if self.positions == "sinusoidal" and self.width % 2:
-            raise InputError(f"sinusoidal positions need an even model.width, not {self.width}")
-        if self.positions == "rotary" and self.head_size % 2:
-            raise InputError(f"rotary positions need an even model.head_width, not {self.head_size}")
-        if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
-            raise InputError("model.relative_distance must be above half of model.relative_buckets")
 
 
 @dataclass(frozen=True)
@@ -160,49 +80,6 @@ class TrainConfig:
     """Writes `RUN/profile.json`, and prints where the time goes. It holds for one start."""
     tensorboard: bool = False
     """Also writes event files to `RUN/tensorboard` (extra `tensorboard`)."""
-
-
-@dataclass(frozen=True)
-class Layout:
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where to compute."""
-    precision: Literal["auto", "float64", "float32", "bfloat16", "float16"] = "auto"
-    """By default float32 on a CPU and bfloat16 on a GPU. On a CPU, all but float32 run the slow reference."""
-    threads: Count = 0
-    """Threads of each rank; 0 shares the cores out."""
-    tp: Positive = 1
-    """Tensor parallelism: ranks that split each layer."""
-    sequence_parallel: bool = False
-    """With `tp`, also splits the rows between the layers."""
-    cp: Positive = 1
-    """Context parallelism: ranks that split each sequence."""
-    pp: Positive = 1
-    """Pipeline stages."""
-    schedule: Literal["gpipe", "1f1b", "interleaved", "zero-bubble"] = "1f1b"
-    """The order in which a pipeline runs its micro-batches."""
-    interleave: Annotated[int, "2 or more", lambda value: value >= 2] = 2
-    """Chunks of the model on each stage, under the interleaved schedule."""
-    cuts: tuple[Positive, ...] = ()
-    """The unit at which each chunk after the first starts; by default, chunks of equal cost."""
-    micro_batches: Count = 0
-    """Parts in which a rank runs its share of a step; 0 picks a number that fits memory."""
-    zero: Literal[0, 1, 2, 3] = 0
-    """Shards optimiser state (1), gradients too (2) and weights too (3) over the data-parallel ranks."""
-    recompute: bool = False
-    """Keeps only each unit's input, and repeats its forward pass in the backward one."""
-    offload: Literal["none", "host", "disk"] = "none"
-    """Where master weights and optimiser state live between updates."""
-    offload_folder: str = ""
-    """For `offload = "disk"`: a folder on a local disk; by default `TMPDIR`."""
-    tiles: Positive = 1
-    """Parts of the embedding and head, so that ZeRO never gathers them whole."""
-    auto: bool = False
-    """Lets the planner choose (`--layout auto`)."""
-
-    @property
-    def chunks(self) -> int:
-        """Consecutive runs of units; chunk c lives on stage c % pp."""
-        return self.pp * self.interleave if self.schedule == "interleaved" and self.pp > 1 else self.pp
 
 
 @dataclass(frozen=True)

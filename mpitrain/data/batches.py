@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from mpitrain.batch import Batch, offsets_of, ranges
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.shuffle import seeded, shuffled
 from mpitrain.errors import InputError
-from mpitrain.examples import Examples, offsets_of, ranges
 
 Position = list[list[int]]
 """The epoch and the cursor within it, for each corpus."""
@@ -26,14 +26,14 @@ class _Pairs:
     def spans(self, indices: np.ndarray, shift: int = 0) -> np.ndarray:
         return self.file.gather(f"{self.split}/offsets", 2 * indices, np.full(len(indices), 3)).reshape(-1, 3)
 
-    def examples(self, spans: np.ndarray) -> Examples:
+    def examples(self, spans: np.ndarray) -> Batch:
         tokens = self.file.gather(f"{self.split}/tokens", spans[:, 0], spans[:, 2] - spans[:, 0])
         lengths = np.diff(spans)
         in_source = np.repeat(np.arange(lengths.size) % 2 == 0, lengths.ravel())
         source, labels = tokens[in_source].astype(np.int32), tokens[~in_source].astype(np.int32)
         inputs, offsets = np.concatenate([labels[-1:], labels[:-1]]), offsets_of(lengths[:, 1])
         inputs[offsets[:-1]] = self.start_id
-        return Examples(source, offsets_of(lengths[:, 0]), inputs, labels, offsets)
+        return Batch(source, offsets_of(lengths[:, 0]), inputs, labels, offsets)
 
 
 class _Windows:
@@ -48,7 +48,7 @@ class _Windows:
         starts = (indices * self.typical + shift % self.typical) % self.tokens
         return starts[:, None] + np.array([0, 0, self.typical])
 
-    def examples(self, spans: np.ndarray) -> Examples:
+    def examples(self, spans: np.ndarray) -> Batch:
         starts = np.stack([spans[:, 0], np.zeros_like(spans[:, 0])], axis=1)
         before_end = np.minimum(self.typical + 1, self.tokens - spans[:, 0])
         lengths = np.stack([before_end, self.typical + 1 - before_end], axis=1)
@@ -57,10 +57,10 @@ class _Windows:
         return _text(rows[:, :-1].ravel(), rows[:, 1:].ravel(), self.typical)
 
 
-def _text(inputs: np.ndarray, labels: np.ndarray, context: int) -> Examples:
+def _text(inputs: np.ndarray, labels: np.ndarray, context: int) -> Batch:
     offsets = np.append(np.arange(0, len(labels), context), len(labels))
     nothing = np.empty(0, np.int32)
-    return Examples(nothing, np.zeros_like(offsets), inputs.astype(np.int32), labels.astype(np.int32), offsets)
+    return Batch(nothing, np.zeros_like(offsets), inputs.astype(np.int32), labels.astype(np.int32), offsets)
 
 
 def _fitting(spans: np.ndarray, token_budget: int) -> int:
@@ -68,7 +68,7 @@ def _fitting(spans: np.ndarray, token_budget: int) -> int:
     return max(1, int(np.searchsorted(np.cumsum(spans[:, 2] - spans[:, 1]), token_budget, side="right")))
 
 
-def _interleaved(parts: Sequence[Examples], order: np.ndarray) -> Examples:
+def _interleaved(parts: Sequence[Batch], order: np.ndarray) -> Batch:
     """The examples of all parts, joined and then taken in this order."""
 
     def taken(values: str, offsets: str) -> tuple[np.ndarray, np.ndarray]:
@@ -77,7 +77,7 @@ def _interleaved(parts: Sequence[Examples], order: np.ndarray) -> Examples:
         return np.concatenate([getattr(part, values) for part in parts])[rows], offsets_of(lengths[order])
 
     inputs = taken("inputs", "target_offsets")[0]
-    return Examples(*taken("source", "source_offsets"), inputs, *taken("labels", "target_offsets"))
+    return Batch(*taken("source", "source_offsets"), inputs, *taken("labels", "target_offsets"))
 
 
 class Batches:
@@ -112,7 +112,7 @@ class Batches:
         """The examples taken so far, over the examples that all corpora hold."""
         return sum(self._drawn(position)) / sum(source.count for source in self._sources)
 
-    def take(self, position: Position, token_budget: int) -> tuple[Examples, Position]:
+    def take(self, position: Position, token_budget: int) -> tuple[Batch, Position]:
         """Whole examples of at most `token_budget` target tokens, at least one; and the next position."""
         drawn, alone = self._drawn(position), len(self._sources) == 1
         most = self._sources[0].count - position[0][1] if alone else token_budget + 1
@@ -146,7 +146,7 @@ class Batches:
         return owners, spans
 
 
-def validation(corpus: Corpus, context: int, token_budget: int) -> Iterator[Examples]:
+def validation(corpus: Corpus, context: int, token_budget: int) -> Iterator[Batch]:
     """Predicts each validation token once, in order."""
     if corpus.kind == "text":
         step, before = max(1, token_budget // context) * context, np.array([corpus.vocabulary.start_id])
@@ -163,7 +163,7 @@ def validation(corpus: Corpus, context: int, token_budget: int) -> Iterator[Exam
         spans = spans[count:]
 
 
-def windows(tokens: Sequence[int] | np.ndarray, context: int, token_budget: int) -> Iterator[Examples]:
+def windows(tokens: Sequence[int] | np.ndarray, context: int, token_budget: int) -> Iterator[Batch]:
     """Predicts each token but the first once, in order: put the start mark first."""
     tokens, step = np.asarray(tokens), max(1, token_budget // context) * context
     for start in range(0, len(tokens) - 1, step):

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from mpitrain.batch import offsets_of
 from mpitrain.data.files import LINE_LIMIT, decode, decode_lines, too_long
 from mpitrain.data.team import Team
 from mpitrain.errors import InputError
-from mpitrain.examples import offsets_of
 
 BLOCK = 1 << 18
 # Where running text is cut, from best to worst: before a lone space, before a line end, between characters.

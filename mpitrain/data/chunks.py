@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mpitrain.batch import offsets_of
 from mpitrain.data.team import Team
-from mpitrain.examples import offsets_of
 
 
 @dataclass(frozen=True)

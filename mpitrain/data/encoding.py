@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from mpitrain.batch import offsets_of
 from mpitrain.data.chunks import Chunk
 from mpitrain.data.corpus import VALID_TEXT
 from mpitrain.data.team import Team
 from mpitrain.data.vocabulary import Vocabulary
-from mpitrain.examples import offsets_of
 from mpitrain.storage import Piece, writing
 
 REASONS = ("empty", "too_long", "ratio", "duplicate")

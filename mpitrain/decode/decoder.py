@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.examples import offsets_of, ranges
+from mpitrain.batch import offsets_of, ranges
 from mpitrain.kernels import Array, Segments
 from mpitrain.kernels.arena import Arena
-from mpitrain.model import Rows, Side, Unit, Workspace
+from mpitrain.model import PackedBatch, Sequences, Unit, Workspace
 from mpitrain.model.embedding import first_token
 from mpitrain.model.sublayer import Sublayer
+from mpitrain.parallel.collator import segments
 from mpitrain.parallel.engine import Engine
-from mpitrain.parallel.hooks import MeshHooks
-from mpitrain.parallel.shares import segments
+from mpitrain.parallel.tensor_parallel import MeshHooks
 
 
 class Cache(MeshHooks):
@@ -30,7 +30,7 @@ class Cache(MeshHooks):
         self.buffers: dict[str, Array] = {}
         self.filled: dict[str, int] = {}
 
-    def gather_keys(self, unit: str, keys_values: Array, side: Side, arena: Arena) -> Array:
+    def all_gather_keys_values(self, unit: str, keys_values: Array, side: Sequences, arena: Arena) -> Array:
         if unit.startswith("encoder"):
             return keys_values
         start, (added, width) = self.filled.get(unit, 0), keys_values.shape
@@ -62,7 +62,7 @@ class Decoder:
 
     def anyone(self, wants_more: bool) -> bool:
         """Under ZeRO-3 every step gathers weights from all replicas, so all go on while any has work."""
-        if self.engine.store.zero < 3:
+        if self.engine.buffers.zero < 3:
             return wants_more
         return any(self.engine.mesh.data.gather_objects(wants_more))
 
@@ -114,11 +114,11 @@ class Decoder:
         """Joins what `summarise` makes of each chunk of logits: rows downwards, vocabulary parts sideways."""
         mesh, head, first_step = self.engine.mesh, self.engine.model.head, self.unread is not None
         work = self.executor.workspace(self._rows(tokens), self.cache)
-        carry = self.executor.infer(work, (lambda unit: True) if first_step else after_first_step)
+        activations = self.executor.infer(work, (lambda unit: True) if first_step else after_first_step)
         joined: list[np.ndarray] = []
         if self.executor.has_head:
-            hidden = work.keep.take(len(tokens), carry.x.shape[1])
-            work.kernels.copy(hidden, carry.x[tokens.shape[1] - 1 :: tokens.shape[1]])
+            hidden = work.keep.take(len(tokens), activations.hidden.shape[1])
+            work.kernels.copy(hidden, activations.hidden[tokens.shape[1] - 1 :: tokens.shape[1]])
             buffer, parts = head.buffer(work, len(hidden)), []
             for index, tile in enumerate(head.tiles):
                 chunks = head.chunks(work, hidden, index, buffer)
@@ -129,12 +129,12 @@ class Decoder:
         self.executor.release(work)
         return mesh.pipeline.broadcast_object(joined, root=mesh.pipeline.size - 1)
 
-    def _rows(self, tokens: np.ndarray) -> Rows:
+    def _rows(self, tokens: np.ndarray) -> PackedBatch:
         arena, (count, added) = self.inputs, tokens.shape
         arena.clear()
 
-        def side(tokens: np.ndarray, own: Segments) -> Side:
-            return Side(arena.put(tokens), own.positions, own, slice(0, len(tokens)))
+        def side(tokens: np.ndarray, own: Segments) -> Sequences:
+            return Sequences(arena.put(tokens), own.positions, own, slice(0, len(tokens)))
 
         unread = np.empty(0, int) if self.unread is None else self.unread
         starts, lengths = (x[: 0 if self.unread is None else None] for x in (self.source_starts, self.source_lengths))
@@ -152,4 +152,4 @@ class Decoder:
 
         owners, firsts, beams = np.unique(self.owners, return_index=True, return_counts=True)
         cross = table(firsts * added, beams * added, self.source_starts[owners], self.source_lengths[owners])
-        return Rows(encoder, decoder, segments(arena, cross, np.zeros_like(positions), None))
+        return PackedBatch(encoder, decoder, segments(arena, cross, np.zeros_like(positions), None))

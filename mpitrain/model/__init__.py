@@ -1,19 +1,19 @@
 """The one transformer, as a list of units with explicit forward and backward passes."""
 
+from mpitrain.model.packed_batch import PackedBatch, Sequences
 from mpitrain.model.parameters import Bucket, Parameter, Piece
-from mpitrain.model.rows import Rows, Side
 from mpitrain.model.transformer import Transformer
-from mpitrain.model.unit import Carry, Unit
+from mpitrain.model.unit import Activations, Unit
 from mpitrain.model.workspace import Hooks, Workspace
 
 __all__ = [
+    "Activations",
     "Bucket",
-    "Carry",
     "Hooks",
+    "PackedBatch",
     "Parameter",
     "Piece",
-    "Rows",
-    "Side",
+    "Sequences",
     "Transformer",
     "Unit",
     "Workspace",

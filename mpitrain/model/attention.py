@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from mpitrain.config import ModelConfig
 from mpitrain.kernels import Array, Attention, Segments
+from mpitrain.model.packed_batch import Sequences, Stack
 from mpitrain.model.parameters import Bucket, Parameter, Shard, Views
-from mpitrain.model.rows import Side, Stack
 from mpitrain.model.sublayer import Saved, Sublayer
 from mpitrain.model.workspace import Workspace
 
@@ -57,20 +57,20 @@ class AttentionLayer(Sublayer):
     def bias_views(self, work: Workspace, gradients: bool = False) -> AbstractContextManager[Views]:
         if self.relative_bias is None:
             return nullcontext({})
-        return (work.store.gradients if gradients else work.store.weights)(self.relative_bias)
+        return (work.buffers.gradients if gradients else work.buffers.weights)(self.relative_bias)
 
     def attention(self, work: Workspace, bias: Array) -> Attention:
-        size, places = self.config.head_size, work.rows.side(self.stack).places
+        size, places = self.config.head_size, work.batch.sequences(self.stack).token_indices
         dropout = work.dropout("attention_dropout", self.inner_site, places, self.tensor.part * self.heads)
         buckets = None if bias is None else work.tables.relative(self.causal)
         return Attention(size, size**-0.5 if self.config.scale_attention else 1.0, self.causal, dropout, bias, buckets)
 
     def attend(
-        self, work: Workspace, queries: Array, keys_values: Array, key_side: Side, segments: Segments
+        self, work: Workspace, queries: Array, keys_values: Array, key_side: Sequences, segments: Segments
     ) -> tuple[Array, Attended]:
         out = work.keep.take(*queries.shape)
         lse = work.keep.take(len(queries), self.heads, dtype=work.kernels.sum_dtype)
-        visible = work.hooks.gather_keys(self.name, keys_values, key_side, work.scratch)
+        visible = work.hooks.all_gather_keys_values(self.name, keys_values, key_side, work.scratch)
         with self.bias_views(work) as bias:
             attention = self.attention(work, bias.get("table"))
             work.kernels.attend(out, lse, queries, *halves(visible), segments, attention)
@@ -83,11 +83,11 @@ class AttentionLayer(Sublayer):
         dkeys_values: Array,
         dout: Array,
         saved: Saved,
-        key_side: Side,
+        key_side: Sequences,
         segments: Segments,
     ) -> None:
         queries, keys_values, lse, _ = saved.mixing
-        visible = work.hooks.gather_keys(self.name, keys_values, key_side, work.scratch)
+        visible = work.hooks.all_gather_keys_values(self.name, keys_values, key_side, work.scratch)
         dvisible = dkeys_values if visible is keys_values else work.scratch.take(*visible.shape)
         with self.bias_views(work) as bias, self.bias_views(work, gradients=True) as dbias:
             (dkeys, dvalues), (keys, values) = halves(dvisible), halves(visible)
@@ -95,7 +95,7 @@ class AttentionLayer(Sublayer):
             attention = self.attention(work, bias.get("table"))
             work.kernels.attend_backward(*gradients, dout, saved.mixed, lse, queries, keys, values, segments, attention)
         if dvisible is not dkeys_values:
-            work.kernels.copy(dkeys_values, work.hooks.scatter_keys(dvisible, key_side, work.scratch))
+            work.kernels.copy(dkeys_values, work.hooks.reduce_scatter_keys_values(dvisible, key_side, work.scratch))
 
     def multiplications(self, source: float, target: float) -> float:
         queries = source if self.stack == "encoder" else target
@@ -119,17 +119,17 @@ class SelfAttention(AttentionLayer):
 
     def rotate(self, work: Workspace, inner: Array, inverse: bool) -> None:
         if self.config.positions == "rotary":
-            segments = work.rows.side(self.stack).segments
+            segments = work.batch.sequences(self.stack).segments
             queries_keys = inner[:, : -self.config.key_heads // self.tensor.parts * self.config.head_size]
             work.kernels.rotate(queries_keys, segments.positions, work.tables.rotary(segments.most_keys), inverse)
 
     def mix(self, work: Workspace, weights: Views, inner: Array, memory: Array) -> tuple[Array, Attended]:
-        side = work.rows.side(self.stack)
+        side = work.batch.sequences(self.stack)
         self.rotate(work, inner, inverse=False)
         return self.attend(work, *self.split(inner), side, side.segments)
 
     def mix_backward(self, work: Workspace, weights: Views, dmixed: Array, dmemory: Array, saved: Saved) -> Array:
-        side, dinner = work.rows.side(self.stack), work.operands.take(*saved.inner.shape)
+        side, dinner = work.batch.sequences(self.stack), work.operands.take(*saved.inner.shape)
         self.attend_backward(work, *self.split(dinner), dmixed, saved, side, side.segments)
         self.rotate(work, dinner, inverse=True)
         return dinner
@@ -140,13 +140,13 @@ class CrossAttention(AttentionLayer):
 
     def mix(self, work: Workspace, weights: Views, inner: Array, memory: Array) -> tuple[Array, Attended]:
         keys_values = work.project(memory, weights, "memory", work.keep)
-        out, attended = self.attend(work, inner, keys_values, work.rows.encoder, work.rows.cross)
+        out, attended = self.attend(work, inner, keys_values, work.batch.encoder, work.batch.cross)
         return out, attended._replace(memory=memory)
 
     def mix_backward(self, work: Workspace, weights: Views, dmixed: Array, dmemory: Array, saved: Saved) -> Array:
         dqueries = work.operands.take(*saved.inner.shape)
         dkeys_values = work.operands.take(*saved.mixing.keys_values.shape)
-        self.attend_backward(work, dqueries, dkeys_values, dmixed, saved, work.rows.encoder, work.rows.cross)
+        self.attend_backward(work, dqueries, dkeys_values, dmixed, saved, work.batch.encoder, work.batch.cross)
         work.kernels.matmul(dmemory, dkeys_values, weights["memory.weight"], add=True)
         work.weight_gradient(self.bucket, "memory", dkeys_values, saved.mixing.memory)
         return dqueries

@@ -6,9 +6,9 @@ from typing import Any
 
 from mpitrain.config import ModelConfig
 from mpitrain.kernels import Dropout
+from mpitrain.model.packed_batch import Stack
 from mpitrain.model.parameters import Bucket, Parameter, Shard
-from mpitrain.model.rows import Stack
-from mpitrain.model.unit import Carry, Unit
+from mpitrain.model.unit import Activations, Unit
 from mpitrain.model.workspace import Workspace
 
 
@@ -43,33 +43,36 @@ class Embedding(Unit):
             self.shared += (self.positions,)
 
     def dropout(self, work: Workspace) -> Dropout | None:
-        side = work.rows.side(self.stack)
-        return work.dropout("dropout", self.outer_site, side.places[side.own])
+        side = work.batch.sequences(self.stack)
+        return work.dropout("dropout", self.outer_site, side.token_indices[side.own])
 
-    def forward(self, work: Workspace, carry: Carry) -> tuple[Carry, None]:
-        kernels, side = work.kernels, work.rows.side(self.stack)
+    def forward(self, work: Workspace, activations: Activations) -> tuple[Activations, None]:
+        kernels, side = work.kernels, work.batch.sequences(self.stack)
         x = work.scratch.zeros(len(side), self.config.width)
         for tile in self.tiles:
-            with work.store.weights(tile) as weights:
+            with work.buffers.weights(tile) as weights:
                 kernels.embed(x, weights["table"], side.tokens, first_token(tile), self.scale)
-        x, positions = work.hooks.leave(x, side, work.scratch), side.segments.positions[side.own]
+        x, positions = (
+            work.hooks.reduce_from_tensor_parallel_region(x, side, work.scratch),
+            side.segments.positions[side.own],
+        )
         if self.positions:
-            with work.store.weights(self.positions) as weights:
+            with work.buffers.weights(self.positions) as weights:
                 kernels.embed(x, weights["table"], positions, 0, 1.0)
         elif self.config.positions == "sinusoidal":
             kernels.embed(x, work.tables.sinusoidal(side.segments.most_keys), positions, 0, 1.0)
         out = work.keep.take(*x.shape)
         kernels.residual(out, None, x, None, self.dropout(work))
-        return Carry(out, carry.memory), None
+        return Activations(out, activations.encoder_output), None
 
-    def backward(self, work: Workspace, gradient: Carry, saved: Any) -> Carry:
-        kernels, side, dx = work.kernels, work.rows.side(self.stack), gradient.x
+    def backward(self, work: Workspace, gradient: Activations, saved: Any) -> Activations:
+        kernels, side, dx = work.kernels, work.batch.sequences(self.stack), gradient.hidden
         kernels.residual_backward(dx, None, dx, self.dropout(work))
         if self.positions:
-            with work.store.gradients(self.positions) as gradients:
+            with work.buffers.gradients(self.positions) as gradients:
                 kernels.embed_backward(gradients["table"], dx, side.segments.positions[side.own], 0, 1.0)
-        dx = work.hooks.enter(dx, side, work.scratch)
+        dx = work.hooks.copy_to_tensor_parallel_region(dx, side, work.scratch)
         for tile in self.tiles:
-            with work.store.gradients(tile) as gradients:
+            with work.buffers.gradients(tile) as gradients:
                 kernels.embed_backward(gradients["table"], dx, side.tokens, first_token(tile), self.scale)
-        return Carry(None, gradient.memory)
+        return Activations(None, gradient.encoder_output)

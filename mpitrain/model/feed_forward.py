@@ -17,7 +17,9 @@ class FeedForward(Sublayer):
 
     def dropout(self, work: Workspace) -> Dropout | None:
         first_column = cut(self.config.ffn_width, *self.tensor).start
-        return work.dropout("activation_dropout", self.inner_site, work.rows.side(self.stack).places, first_column)
+        return work.dropout(
+            "activation_dropout", self.inner_site, work.batch.sequences(self.stack).token_indices, first_column
+        )
 
     def mix(self, work: Workspace, weights: Views, inner: Array, memory: Array) -> tuple[Array, None]:
         in_place = self.config.activation == "relu" and not self.config.gated  # its output tells its slope

@@ -27,7 +27,7 @@ def relative_buckets(buckets: int, reach: int, causal: bool) -> np.ndarray:
     return bucket if causal else bucket + each_way * (offsets > 0)
 
 
-class Tables:
+class PositionTables:
     """Made on first use, and kept on the device."""
 
     def __init__(self, config: ModelConfig, kernels: Kernels) -> None:

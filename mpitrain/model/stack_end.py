@@ -2,9 +2,9 @@
 
 from mpitrain.config import ModelConfig
 from mpitrain.kernels import Array
+from mpitrain.model.packed_batch import Stack
 from mpitrain.model.parameters import Bucket
-from mpitrain.model.rows import Stack
-from mpitrain.model.unit import Carry, Normed, Unit, norm, norm_backward, norm_parameters
+from mpitrain.model.unit import Activations, Normed, Unit, norm, norm_backward, norm_parameters
 from mpitrain.model.workspace import Workspace
 
 
@@ -16,10 +16,10 @@ class StackEnd(Unit):
 
     def finish(self, work: Workspace, x: Array) -> tuple[Array, Normed | None]:
         x, normed = norm(self.config, work, self.bucket, x) if self.bucket else (x, None)
-        return work.hooks.enter(x, work.rows.side(self.stack), work.keep), normed
+        return work.hooks.copy_to_tensor_parallel_region(x, work.batch.sequences(self.stack), work.keep), normed
 
     def finish_backward(self, work: Workspace, dy: Array, normed: Normed | None) -> Array:
-        dx = work.hooks.leave(dy, work.rows.side(self.stack), work.keep)
+        dx = work.hooks.reduce_from_tensor_parallel_region(dy, work.batch.sequences(self.stack), work.keep)
         if self.bucket and normed:
             norm_backward(self.config, work, self.bucket, dx, normed)
         return dx
@@ -28,9 +28,9 @@ class StackEnd(Unit):
 class Bridge(StackEnd):
     """Turns the encoder's rows into the decoder's memory."""
 
-    def forward(self, work: Workspace, carry: Carry) -> tuple[Carry, Normed | None]:
-        memory, normed = self.finish(work, carry.x)
-        return Carry(None, memory), normed
+    def forward(self, work: Workspace, activations: Activations) -> tuple[Activations, Normed | None]:
+        memory, normed = self.finish(work, activations.hidden)
+        return Activations(None, memory), normed
 
-    def backward(self, work: Workspace, gradient: Carry, saved: Normed | None) -> Carry:
-        return Carry(self.finish_backward(work, gradient.memory, saved), None)
+    def backward(self, work: Workspace, gradient: Activations, saved: Normed | None) -> Activations:
+        return Activations(self.finish_backward(work, gradient.encoder_output, saved), None)

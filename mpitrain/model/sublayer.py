@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from mpitrain.config import ModelConfig
 from mpitrain.kernels import Array, Dropout
+from mpitrain.model.packed_batch import Stack
 from mpitrain.model.parameters import Bucket, Parameter, Shard, Views
-from mpitrain.model.rows import Stack
-from mpitrain.model.unit import Carry, Normed, Unit, norm, norm_backward, norm_parameters
+from mpitrain.model.unit import Activations, Normed, Unit, norm, norm_backward, norm_parameters
 from mpitrain.model.workspace import Workspace
 
 
@@ -64,43 +64,54 @@ class Sublayer(Unit):
         ]
 
     def branch_dropout(self, work: Workspace) -> Dropout | None:
-        side = work.rows.side(self.stack)
-        return work.dropout("dropout", self.outer_site, side.places[side.own])
+        side = work.batch.sequences(self.stack)
+        return work.dropout("dropout", self.outer_site, side.token_indices[side.own])
 
-    def forward(self, work: Workspace, carry: Carry) -> tuple[Carry, Saved]:
-        side, pre_norm = work.rows.side(self.stack), self.config.norm_place == "pre"
-        with work.store.weights(self.bucket) as weights:
-            entering = carry.x
+    def forward(self, work: Workspace, activations: Activations) -> tuple[Activations, Saved]:
+        side, pre_norm = work.batch.sequences(self.stack), self.config.norm_place == "pre"
+        with work.buffers.weights(self.bucket) as weights:
+            entering = activations.hidden
             if pre_norm:
                 entering, normed = norm(self.config, work, self.bucket, entering)
-            inner = work.project(work.hooks.enter(entering, side, work.scratch), weights, "inner", work.keep)
-            mixed, mixing = self.mix(work, weights, inner, carry.memory)
-            branch = work.hooks.leave(work.project(mixed, weights, "outer", work.scratch), side, work.scratch)
+            inner = work.project(
+                work.hooks.copy_to_tensor_parallel_region(entering, side, work.scratch), weights, "inner", work.keep
+            )
+            mixed, mixing = self.mix(work, weights, inner, activations.encoder_output)
+            branch = work.hooks.reduce_from_tensor_parallel_region(
+                work.project(mixed, weights, "outer", work.scratch), side, work.scratch
+            )
             out = work.keep.take(*branch.shape)
-            work.kernels.residual(out, carry.x, branch, weights.get("branch.bias"), self.branch_dropout(work))
+            work.kernels.residual(
+                out, activations.hidden, branch, weights.get("branch.bias"), self.branch_dropout(work)
+            )
             if not pre_norm:
                 out, normed = norm(self.config, work, self.bucket, out)
-        return Carry(out, carry.memory), Saved(normed, entering, inner, mixed, mixing)
+        return Activations(out, activations.encoder_output), Saved(normed, entering, inner, mixed, mixing)
 
-    def backward(self, work: Workspace, gradient: Carry, saved: Saved) -> Carry:
-        kernels, side, dx = work.kernels, work.rows.side(self.stack), gradient.x
+    def backward(self, work: Workspace, gradient: Activations, saved: Saved) -> Activations:
+        kernels, side, dx = work.kernels, work.batch.sequences(self.stack), gradient.hidden
         pre_norm = self.config.norm_place == "pre"
-        with work.store.weights(self.bucket) as weights, work.store.gradients(self.bucket) as gradients:
+        with work.buffers.weights(self.bucket) as weights, work.buffers.gradients(self.bucket) as gradients:
             if not pre_norm:
                 norm_backward(self.config, work, self.bucket, dx, saved.normed)
             dbranch = work.operands.take(*dx.shape)
             kernels.residual_backward(dbranch, gradients.get("branch.bias"), dx, self.branch_dropout(work))
-            dbranch = work.hooks.enter(dbranch, side, work.operands)
+            dbranch = work.hooks.copy_to_tensor_parallel_region(dbranch, side, work.operands)
             dmixed = work.operands.take(*saved.mixed.shape)
             kernels.matmul(dmixed, dbranch, weights["outer.weight"])
             work.weight_gradient(self.bucket, "outer", dbranch, saved.mixed)
 
-            dinner = self.mix_backward(work, weights, dmixed, gradient.memory, saved)
+            dinner = self.mix_backward(work, weights, dmixed, gradient.encoder_output, saved)
             # Entering again spares sequence parallelism from keeping every rank's rows.
-            work.weight_gradient(self.bucket, "inner", dinner, work.hooks.enter(saved.entering, side, work.operands))
+            work.weight_gradient(
+                self.bucket,
+                "inner",
+                dinner,
+                work.hooks.copy_to_tensor_parallel_region(saved.entering, side, work.operands),
+            )
             dentering = work.scratch.take(*dbranch.shape)
             kernels.matmul(dentering, dinner, weights["inner.weight"])
-            dentering = work.hooks.leave(dentering, side, work.scratch)
+            dentering = work.hooks.reduce_from_tensor_parallel_region(dentering, side, work.scratch)
             if pre_norm:
                 norm_backward(self.config, work, self.bucket, dentering, saved.normed, add_to=dx)
             else:

@@ -11,8 +11,8 @@ from mpitrain.model.attention import CrossAttention, SelfAttention, relative_bia
 from mpitrain.model.embedding import Embedding, vocabulary_tiles
 from mpitrain.model.feed_forward import FeedForward
 from mpitrain.model.head import Head
+from mpitrain.model.packed_batch import Stack
 from mpitrain.model.parameters import Shard
-from mpitrain.model.rows import Stack
 from mpitrain.model.stack_end import Bridge
 from mpitrain.model.sublayer import Sublayer
 from mpitrain.model.unit import Unit

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from mpitrain.config import ModelConfig
 from mpitrain.kernels import Array
+from mpitrain.model.packed_batch import Stack
 from mpitrain.model.parameters import Bucket, Parameter, Views
-from mpitrain.model.rows import Stack
 from mpitrain.model.workspace import Workspace
 
 
-class Carry(NamedTuple):
+class Activations(NamedTuple):
     """What passes from unit to unit, and in the backward pass its gradient."""
 
-    x: Array = None
-    memory: Array = None
+    hidden: Array = None
+    encoder_output: Array = None
     """The encoder's output. It lies inside the tensor-parallel region: all rows, with a partial gradient."""
 
 
@@ -39,11 +39,11 @@ class Unit(ABC):
         return (self.bucket, *self.shared) if self.bucket else self.shared
 
     @abstractmethod
-    def forward(self, work: Workspace, carry: Carry) -> tuple[Carry, Any]:
-        """Returns the next carry, and what `backward` needs. Leaves `carry` as it is."""
+    def forward(self, work: Workspace, activations: Activations) -> tuple[Activations, Any]:
+        """Returns the next activations, and what `backward` needs. Leaves `activations` as it is."""
 
     @abstractmethod
-    def backward(self, work: Workspace, gradient: Carry, saved: Any) -> Carry:
+    def backward(self, work: Workspace, gradient: Activations, saved: Any) -> Activations:
         """Adds to the weights' gradients and returns the input's. May overwrite `gradient`."""
 
     def multiplications(self, source: float, target: float) -> float:
@@ -63,7 +63,7 @@ class Normed(NamedTuple):
 
 def norm(config: ModelConfig, work: Workspace, bucket: Bucket, x: Array) -> tuple[Array, Normed]:
     out, stats = work.keep.take(*x.shape), work.keep.take(len(x), 2, dtype=work.kernels.sum_dtype)
-    with work.store.weights(bucket) as weights:
+    with work.buffers.weights(bucket) as weights:
         work.kernels.norm(out, stats, x, *scale_and_shift(weights), config.norm_epsilon, config.norm == "layer")
     return out, Normed(x, stats)
 
@@ -73,7 +73,7 @@ def norm_backward(
 ) -> None:
     """The input's gradient replaces `dy`, or is added to `add_to`."""
     dx, center = dy if add_to is None else add_to, config.norm == "layer"
-    with work.store.weights(bucket) as weights, work.store.gradients(bucket) as gradients:
+    with work.buffers.weights(bucket) as weights, work.buffers.gradients(bucket) as gradients:
         dweight, dbias = scale_and_shift(gradients)
         work.kernels.norm_backward(dx, dweight, dbias, dy, *saved, weights["norm.weight"], center, dx is not dy)
 

@@ -10,12 +10,12 @@ from typing import Protocol
 from mpitrain.config import TrainConfig
 from mpitrain.kernels import Array, Dropout, Kernels
 from mpitrain.kernels.arena import Arena
+from mpitrain.model.packed_batch import PackedBatch, Sequences
 from mpitrain.model.parameters import Bucket, Views
-from mpitrain.model.positions import Tables
-from mpitrain.model.rows import Rows, Side
+from mpitrain.model.positions import PositionTables
 
 
-class Store(Protocol):
+class ParameterBuffers(Protocol):
     """Views are valid inside the block only: under ZeRO they are gathered for it. Blocks may nest."""
 
     def weights(self, bucket: Bucket) -> AbstractContextManager[Views]: ...
@@ -29,29 +29,29 @@ class Hooks:
     `enter` and `leave` are each other's backward pass, as are `gather_keys` and `scatter_keys`.
     """
 
-    def enter(self, x: Array, side: Side, arena: Arena) -> Array:
+    def copy_to_tensor_parallel_region(self, x: Array, side: Sequences, arena: Arena) -> Array:
         """Into a tensor-parallel region: from this rank's own rows to all rows."""
         return x
 
-    def leave(self, x: Array, side: Side, arena: Arena) -> Array:
+    def reduce_from_tensor_parallel_region(self, x: Array, side: Sequences, arena: Arena) -> Array:
         """Out of the region: from partial sums of all rows to full sums of own rows. May overwrite `x`."""
         return x
 
-    def gather_parts(self, x: Array, arena: Arena) -> Array:
+    def all_gather_over_tensor_ranks(self, x: Array, arena: Arena) -> Array:
         """Joins the tensor ranks' arrays along the first axis."""
         return x
 
-    def gather_keys(self, unit: str, keys_values: Array, side: Side, arena: Arena) -> Array:
+    def all_gather_keys_values(self, unit: str, keys_values: Array, side: Sequences, arena: Arena) -> Array:
         """From the keys and values of this rank's rows to all that its queries may see."""
         return keys_values
 
-    def scatter_keys(self, gradient: Array, side: Side, arena: Arena) -> Array:
+    def reduce_scatter_keys_values(self, gradient: Array, side: Sequences, arena: Arena) -> Array:
         """From this rank's gradient of all keys and values to all ranks' gradient of its own."""
         return gradient
 
 
 @dataclass(frozen=True)
-class Training:
+class StepContext:
     config: TrainConfig
     dropout_key: Array
     loss_scale: Array
@@ -61,15 +61,15 @@ class Training:
 @dataclass
 class Workspace:
     kernels: Kernels
-    store: Store
+    buffers: ParameterBuffers
     hooks: Hooks
-    tables: Tables
-    rows: Rows
+    tables: PositionTables
+    batch: PackedBatch
     keep: Arena
     """Lasts until this micro-batch's backward pass has ended."""
     scratch: Arena
     """Lasts until the unit returns."""
-    training: Training | None = None
+    training: StepContext | None = None
     deferred: list[Callable[[], None]] | None = None
     """If given, weight gradients are listed here for the schedule to run later."""
 
@@ -91,7 +91,7 @@ class Workspace:
 
     def weight_gradient(self, bucket: Bucket, role: str, dy: Array, x: Array) -> None:
         def accumulate() -> None:
-            with self.store.gradients(bucket) as gradients:
+            with self.buffers.gradients(bucket) as gradients:
                 self.kernels.matmul(gradients[f"{role}.weight"], dy.T, x, add=True)
                 if f"{role}.bias" in gradients:
                     self.kernels.sum_rows(gradients[f"{role}.bias"], dy)

@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from mpitrain.batch import Batch
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout, ModelConfig
-from mpitrain.examples import Examples
 from mpitrain.kernels import Array, Kernels
 from mpitrain.model import Parameter, Transformer
 from mpitrain.model.parameters import Box
+from mpitrain.parallel.data_parallel import BucketBuffer, ParameterBuffers
 from mpitrain.parallel.executor import Executor
 from mpitrain.parallel.mesh import Mesh, check_layout
-from mpitrain.parallel.offload import PIECE
 from mpitrain.parallel.partition import Lengths, partition
-from mpitrain.parallel.store import Slot, Store
 
+PIECE = 1 << 20
+"""The most elements of an array that pass between device, host and disk at a time."""
 Reader = Callable[[Parameter, Box], np.ndarray]
 """Gives any box of any logical tensor."""
 
@@ -26,7 +27,7 @@ def in_pieces(span: slice, most: int = PIECE) -> Iterator[slice]:
     return (slice(start, min(start + most, span.stop)) for start in range(span.start, span.stop, most))
 
 
-def typical_lengths(batch: Examples) -> Lengths:
+def typical_lengths(batch: Batch) -> Lengths:
     return Lengths(len(batch.source) / len(batch), len(batch.labels) / len(batch))
 
 
@@ -45,10 +46,10 @@ class Engine:
         self.mesh = Mesh(comm, layout)
         self.model = Transformer(config, self.mesh.tensor.rank, layout.tp, layout.tiles)
         chunks = partition(self.model, layout, lengths)
-        self.store = Store(chunks, self.mesh, kernels, layout, training)
-        self.executor = Executor(self.model, chunks, self.mesh, self.store, kernels, layout)
+        self.buffers = ParameterBuffers(chunks, self.mesh, kernels, layout, training)
+        self.executor = Executor(self.model, chunks, self.mesh, self.buffers, kernels, layout)
 
-    def fill(self, out: Array, slot: Slot, span: slice, read: Reader) -> None:
+    def fill(self, out: Array, slot: BucketBuffer, span: slice, read: Reader) -> None:
         """Reads a range of a bucket into `out`, leaving the padding between parameters alone."""
         for piece in slot.bucket.pieces(span):
             self.kernels.upload(out[piece.place], piece.read(read))
@@ -56,12 +57,12 @@ class Engine:
     def load(self, read: Reader) -> None:
         """Each rank reads what it owns, a piece at a time."""
         with self.comm.together(), self.comm.busy("loading the weights"):
-            for slot in self.store.slots.values():
+            for slot in self.buffers.slots.values():
                 for span in in_pieces(slot.owned):
                     self.fill(slot.part(slot.weights, span), slot, span, read)
-        self.store.share_weights()
+        self.buffers.all_gather_weights()
 
-    def mean_loss(self, batches: Iterator[Examples], micros: int) -> tuple[float, int]:
+    def mean_loss(self, batches: Iterator[Batch], micros: int) -> tuple[float, int]:
         """Nats a token, unsmoothed and without dropout; and the number of tokens."""
         total, tokens = np.zeros(2), 0
         for batch in batches:

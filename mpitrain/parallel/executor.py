@@ -9,32 +9,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpitrain.batch import Batch
 from mpitrain.config import Layout
-from mpitrain.examples import Examples
 from mpitrain.kernels import Kernels
 from mpitrain.kernels.arena import Arena
-from mpitrain.model import Carry, Hooks, Rows, Transformer, Unit, Workspace
+from mpitrain.model import Activations, Hooks, PackedBatch, Transformer, Unit, Workspace
 from mpitrain.model.parameters import Shard
-from mpitrain.model.positions import Tables
-from mpitrain.model.workspace import Training
+from mpitrain.model.positions import PositionTables
+from mpitrain.model.workspace import StepContext
 from mpitrain.parallel import passes
-from mpitrain.parallel.courier import Courier
-from mpitrain.parallel.hooks import MeshHooks
+from mpitrain.parallel.collator import Collator, shard_edges
+from mpitrain.parallel.cuda_graphs import Replayer, fingerprint
+from mpitrain.parallel.data_parallel import ParameterBuffers
 from mpitrain.parallel.mesh import Mesh
-from mpitrain.parallel.replay import Replayer, fingerprint
+from mpitrain.parallel.pipeline_parallel import PipelineChannel
 from mpitrain.parallel.schedules import Action, actions_of, last_kind
-from mpitrain.parallel.shares import Packer, share_edges
-from mpitrain.parallel.store import Store
+from mpitrain.parallel.tensor_parallel import MeshHooks
 from mpitrain.parallel.timeline import Timeline
 
 
 class MicroBatch(NamedTuple):
-    rows: Rows
+    rows: PackedBatch
     replay_key: Hashable
 
 
 @dataclass
-class Visit:
+class MicroBatchState:
     """One micro-batch on one chunk, from its forward pass to its last gradient."""
 
     work: Workspace
@@ -49,16 +49,16 @@ class Executor:
         model: Transformer,
         chunks: list[list[Unit]],
         mesh: Mesh,
-        store: Store,
+        store: ParameterBuffers,
         kernels: Kernels,
         layout: Layout,
     ) -> None:
-        self.model, self.chunks, self.mesh, self.store = model, chunks, mesh, store
+        self.model, self.chunks, self.mesh, self.buffers = model, chunks, mesh, store
         self.kernels, self.layout = kernels, layout
-        self.hooks, self.tables = MeshHooks(mesh.tensor, mesh.context), Tables(model.config, kernels)
-        self.courier = Courier(mesh.pipeline, kernels, model.config.width)
+        self.hooks, self.tables = MeshHooks(mesh.tensor, mesh.context), PositionTables(model.config, kernels)
+        self.channel = PipelineChannel(mesh.pipeline, kernels, model.config.width)
         self.inputs, self.scratch = Arena(kernels), Arena(kernels)
-        self.packed: tuple[Examples | None, list[MicroBatch]] = None, []
+        self.packed: tuple[Batch | None, list[MicroBatch]] = None, []
         self.spare: list[Arena] = []
         self.timeline = Timeline(kernels.synchronize, self._waits)
         self.last_kind, self.has_head = last_kind(layout), mesh.pipeline.rank == layout.pp - 1
@@ -70,15 +70,15 @@ class Executor:
         others = [group for group in (self.mesh.world, *self.mesh.groups) if group is not self.mesh.pipeline]
         return sum(group.waited_seconds for group in others), self.mesh.pipeline.waited_seconds
 
-    def pack(self, batch: Examples, micros: int) -> list[MicroBatch]:
+    def pack(self, batch: Batch, micros: int) -> list[MicroBatch]:
         """This rank's rows of a batch, on the device. They last until another batch is packed."""
         if self.packed[0] is batch and len(self.packed[1]) == micros:
             return self.packed[1]
         mesh, arena, micro_batches = self.mesh, self.inputs, []
         with self.timeline.span("data"):
             sequence = Shard(mesh.tensor.rank, mesh.tensor.size) if self.layout.sequence_parallel else Shard()
-            packer = Packer(arena, Shard(mesh.context.rank, mesh.context.size), sequence)
-            edges = share_edges(batch, mesh.replicas * micros)[mesh.replica * micros :]
+            packer = Collator(arena, Shard(mesh.context.rank, mesh.context.size), sequence)
+            edges = shard_edges(batch, mesh.replicas * micros)[mesh.replica * micros :]
             arena.clear()
             for micro in range(micros):
                 mark, rows = arena.mark, packer.pack(batch, edges[micro], edges[micro + 1])
@@ -87,7 +87,7 @@ class Executor:
         return micro_batches
 
     def run(
-        self, batch: Examples, micros: int, training: Training | None = None, meanwhile: Callable[[], Any] | None = None
+        self, batch: Batch, micros: int, training: StepContext | None = None, meanwhile: Callable[[], Any] | None = None
     ) -> np.ndarray:
         """Returns this rank's part of the summed loss, smoothed and plain. Training leaves the gradients.
 
@@ -98,9 +98,9 @@ class Executor:
         if training is None:
             for _, micro, chunk in (action for action in actions if action.kind == "forward"):
                 work = self.workspace(micro_batches[micro].rows, self.hooks)
-                carry = self._forward(Action("forward", micro, chunk), Visit(work), self.chunks[chunk])
+                activations = self._forward(Action("forward", micro, chunk), MicroBatchState(work), self.chunks[chunk])
                 if chunk == len(self.chunks) - 1:
-                    self.model.head.score(work, carry.x)
+                    self.model.head.score(work, activations.hidden)
                 self.release(work)
         else:
             self._train(actions, micro_batches, training)
@@ -110,29 +110,31 @@ class Executor:
             self.kernels.copy(copy, rows.losses)
         if meanwhile:
             meanwhile()
-        self.courier.flush()
+        self.channel.flush()
         total = sum((self.kernels.download(each).sum(0, np.float64) for each in losses), np.zeros(2))
         self.scratch.clear()
         return total
 
-    def infer(self, work: Workspace, wanted: Callable[[Unit], bool]) -> Carry:
+    def infer(self, work: Workspace, wanted: Callable[[Unit], bool]) -> Activations:
         """A forward pass through the wanted units. Where the head is, `x` is its input."""
         for chunk in range(self.mesh.pipeline.rank, len(self.chunks), self.layout.pp):
-            carry = self._forward(Action("forward", 0, chunk), Visit(work), list(filter(wanted, self.chunks[chunk])))
-        self.courier.flush()
-        return carry
+            activations = self._forward(
+                Action("forward", 0, chunk), MicroBatchState(work), list(filter(wanted, self.chunks[chunk]))
+            )
+        self.channel.flush()
+        return activations
 
-    def workspace(self, rows: Rows, hooks: Hooks, training: Training | None = None) -> Workspace:
+    def workspace(self, rows: PackedBatch, hooks: Hooks, training: StepContext | None = None) -> Workspace:
         keep = self.spare.pop() if self.spare else Arena(self.kernels)
-        return Workspace(self.kernels, self.store, hooks, self.tables, rows, keep, self.scratch, training)
+        return Workspace(self.kernels, self.buffers, hooks, self.tables, rows, keep, self.scratch, training)
 
     def release(self, work: Workspace) -> None:
         work.keep.clear()
         work.scratch.clear()
         self.spare.append(work.keep)
 
-    def _train(self, actions: list[Action], micro_batches: list[MicroBatch], training: Training) -> None:
-        self.store.clear_gradients()
+    def _train(self, actions: list[Action], micro_batches: list[MicroBatch], training: StepContext) -> None:
+        self.buffers.clear_gradients()
         final_actions = {action.chunk: action for action in actions if action.kind == self.last_kind}
         last_use = {
             bucket: (action, unit)
@@ -140,66 +142,66 @@ class Executor:
             for unit in reversed(self.chunks[action.chunk])
             for bucket in unit.buckets
         }
-        visits: dict[tuple[int, int], Visit] = {}
+        visits: dict[tuple[int, int], MicroBatchState] = {}
         for action in actions:
             kind, micro, chunk = action
             with self.timeline.span(f"{kind} {micro} of chunk {chunk}"):
                 if kind == "forward":
                     rows, replay_key = micro_batches[micro]
-                    visits[micro, chunk] = Visit(self.workspace(rows, self.hooks, training), replay_key)
+                    visits[micro, chunk] = MicroBatchState(self.workspace(rows, self.hooks, training), replay_key)
                     self._forward(action, visits[micro, chunk], self.chunks[chunk])
                     continue
                 for unit in (self._backward if kind == "backward" else self._weights)(action, visits[micro, chunk]):
                     for bucket in unit.buckets:
                         if last_use[bucket] == (action, unit):
-                            self.store.finish(bucket)
+                            self.buffers.start_gradient_sync(bucket)
                 if kind == self.last_kind:
                     self.release(visits.pop((micro, chunk)).work)
         with self.timeline.span("sum gradients"):
-            self.store.settle_gradients()
+            self.buffers.finish_gradient_sync()
 
     def _in_turn(self, units: Sequence[Unit]) -> Iterator[Unit]:
         """While a unit computes, the next one's weights are on their way."""
         for index, unit in enumerate(units):
             for needed in units[index : index + 2]:
-                self.store.prefetch(needed.bucket)
+                self.buffers.prefetch(needed.bucket)
             with self.timeline.span(unit.name):
                 yield unit
             self.scratch.clear()
 
-    def _call(self, visit: Visit, one_pass: Callable[..., Any], unit: Unit, *arguments: Any) -> Any:
+    def _call(self, visit: MicroBatchState, one_pass: Callable[..., Any], unit: Unit, *arguments: Any) -> Any:
         call = partial(one_pass, unit, visit.work, *arguments, self.layout.recompute)
         if self.replayer is None or visit.replay_key is None:
             return call()
         return self.replayer.run((one_pass, unit, visit.replay_key), visit.work, call)
 
-    def _forward(self, action: Action, visit: Visit, units: Sequence[Unit]) -> Carry:
-        carry, work, chunk = Carry(), visit.work, action.chunk
+    def _forward(self, action: Action, visit: MicroBatchState, units: Sequence[Unit]) -> Activations:
+        activations, work, chunk = Activations(), visit.work, action.chunk
         if chunk > 0:
-            carry = self.courier.receive(action, chunk - 1, self.chunks[chunk][0], work.rows, work.keep)
+            activations = self.channel.receive(action, chunk - 1, self.chunks[chunk][0], work.batch, work.keep)
         for unit in self._in_turn(units):
-            carry, visit.saved[unit] = self._call(visit, passes.forward, unit, carry)
+            activations, visit.saved[unit] = self._call(visit, passes.forward, unit, activations)
         if chunk + 1 < len(self.chunks):
-            self.courier.send(action._replace(chunk=chunk + 1), carry, chunk + 1)
-        return carry
+            self.channel.send(action._replace(chunk=chunk + 1), activations, chunk + 1)
+        return activations
 
-    def _backward(self, action: Action, visit: Visit) -> Iterator[Unit]:
+    def _backward(self, action: Action, visit: MicroBatchState) -> Iterator[Unit]:
         """Yields each unit when it is done."""
-        gradient, work, chunk = Carry(), visit.work, action.chunk
+        gradient, work, chunk = Activations(), visit.work, action.chunk
         if chunk + 1 < len(self.chunks):
-            gradient = self.courier.receive(action, chunk + 1, self.chunks[chunk + 1][0], work.rows, work.keep)
+            gradient = self.channel.receive(action, chunk + 1, self.chunks[chunk + 1][0], work.batch, work.keep)
         for unit in self._in_turn(self.chunks[chunk][::-1]):
             if self.last_kind == "weights":
                 work.deferred = visit.deferred[unit] = []
             gradient = self._call(visit, passes.backward, unit, gradient, visit.saved[unit])
             yield unit
         if chunk > 0:
-            self.courier.send(action._replace(chunk=chunk - 1), gradient, chunk - 1)
+            self.channel.send(action._replace(chunk=chunk - 1), gradient, chunk - 1)
 
-    def _weights(self, action: Action, visit: Visit) -> Iterator[Unit]:
+    def _weights(self, action: Action, visit: MicroBatchState) -> Iterator[Unit]:
         for unit, products in visit.deferred.items():
             if products and unit.bucket:
-                with self.store.gradients(unit.bucket):  # one reduction serves them all
+                with self.buffers.gradients(unit.bucket):  # one reduction serves them all
                     for accumulate in products:
                         accumulate()
             yield unit

@@ -7,27 +7,27 @@ from contextlib import nullcontext
 from typing import Any
 
 from mpitrain.kernels import Array
-from mpitrain.model import Carry, Unit, Workspace
+from mpitrain.model import Activations, Unit, Workspace
 
 
-def forward(unit: Unit, work: Workspace, carry: Carry, recompute: bool) -> tuple[Carry, Any]:
+def forward(unit: Unit, work: Workspace, activations: Activations, recompute: bool) -> tuple[Activations, Any]:
     """With `recompute`, only the output is kept, and the input stands in for what was saved."""
     if not recompute:
-        return unit.forward(work, carry)
+        return unit.forward(work, activations)
 
     def kept(array: Array) -> Array:
-        if array is None or array is carry.x or array is carry.memory:
+        if array is None or array is activations.hidden or array is activations.encoder_output:
             return array
         copy = work.keep.take(*array.shape)
         work.kernels.copy(copy, array)
         return copy
 
-    out, _ = unit.forward(dataclasses.replace(work, keep=work.scratch), carry)
-    return Carry(*map(kept, out)), carry
+    out, _ = unit.forward(dataclasses.replace(work, keep=work.scratch), activations)
+    return Activations(*map(kept, out)), activations
 
 
-def backward(unit: Unit, work: Workspace, gradient: Carry, saved: Any, recompute: bool) -> Carry:
-    with work.store.weights(unit.bucket) if unit.bucket else nullcontext():  # one gather serves both passes
+def backward(unit: Unit, work: Workspace, gradient: Activations, saved: Any, recompute: bool) -> Activations:
+    with work.buffers.weights(unit.bucket) if unit.bucket else nullcontext():  # one gather serves both passes
         if recompute and unit.saves:
             _, saved = unit.forward(dataclasses.replace(work, keep=work.operands), saved)
         return unit.backward(work, gradient, saved)

@@ -25,7 +25,7 @@ def allocate(group: Communicator | None, kernels: Kernels, count: int, dtype: An
 
 
 @dataclass
-class Loan:
+class UnshardedBuffer:
     buffer: Array
     whole: Array
     own: Array
@@ -35,15 +35,15 @@ class Loan:
     users: int = 0
 
 
-class Lender:
+class BufferPool:
     """Every rank of the group borrows the same buckets in the same order, so their buffers correspond."""
 
     def __init__(self, group: Communicator, kernels: Kernels, dtype: Any) -> None:
         self.group, self.kernels, self.dtype = group, kernels, dtype
         self.spare: list[Array] = []
-        self.loans: dict[Bucket, Loan] = {}
+        self.loans: dict[Bucket, UnshardedBuffer] = {}
 
-    def borrow(self, bucket: Bucket, shard: Array) -> Loan:
+    def borrow(self, bucket: Bucket, shard: Array) -> UnshardedBuffer:
         size = len(shard) * self.group.size
         self.spare.sort(key=len)
         # A lone norm must not occupy a buffer that a matrix needs.
@@ -54,13 +54,13 @@ class Lender:
             del buffer  # outgrown: there are never more buffers than loans at one time
             buffer = allocate(self.group, self.kernels, size, self.dtype)
         own = buffer[self.group.rank * len(shard) :][: len(shard)]
-        self.loans[bucket] = Loan(buffer, buffer[:size], own, shard)
+        self.loans[bucket] = UnshardedBuffer(buffer, buffer[:size], own, shard)
         return self.loans[bucket]
 
-    def start(self, bucket: Bucket, shard: Array) -> Loan:
+    def start(self, bucket: Bucket, shard: Array) -> UnshardedBuffer:
         raise NotImplementedError
 
-    def end(self, loan: Loan) -> None:
+    def end(self, loan: UnshardedBuffer) -> None:
         raise NotImplementedError
 
     @contextmanager
@@ -76,29 +76,29 @@ class Lender:
             self.end(self.loans.pop(bucket))
 
 
-class GatheredWeights(Lender):
-    def start(self, bucket: Bucket, shard: Array) -> Loan:
+class GatheredWeights(BufferPool):
+    def start(self, bucket: Bucket, shard: Array) -> UnshardedBuffer:
         if bucket not in self.loans:
             loan = self.borrow(bucket, shard)
             self.kernels.copy(loan.own, shard)
             loan.pending = self.group.all_gather(loan.whole, loan.own, wait=False)
         return self.loans[bucket]
 
-    def end(self, loan: Loan) -> None:
+    def end(self, loan: UnshardedBuffer) -> None:
         self.spare.append(loan.buffer)
 
 
-class ScatteredGradients(Lender):
+class ScatteredGradients(BufferPool):
     """One bucket travels while the next unit computes."""
 
-    travelling: Loan | None = None
+    travelling: UnshardedBuffer | None = None
 
-    def start(self, bucket: Bucket, shard: Array) -> Loan:
+    def start(self, bucket: Bucket, shard: Array) -> UnshardedBuffer:
         if bucket not in self.loans:
             self.kernels.copy(self.borrow(bucket, shard).whole, None)
         return self.loans[bucket]
 
-    def end(self, loan: Loan) -> None:
+    def end(self, loan: UnshardedBuffer) -> None:
         self.drain()
         loan.pending = self.group.reduce_scatter(loan.own, loan.whole, wait=False)
         self.travelling = loan

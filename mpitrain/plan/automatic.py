@@ -10,10 +10,10 @@ from pathlib import Path
 from mpitrain.comm import Communicator
 from mpitrain.config import Changes, Config, Layout, changed, read_recipe
 from mpitrain.console import Console
+from mpitrain.cost.limits import rank_limit
+from mpitrain.cost.memory import memory_of, readable
 from mpitrain.errors import InputError
 from mpitrain.parallel.devices import choose_kernels
-from mpitrain.parallel.limits import rank_limit
-from mpitrain.parallel.memory import memory_of, readable
 from mpitrain.plan.calibration import calibrate
 from mpitrain.plan.planner import NOT_SEARCHED, Job, best_layouts, flags_of
 from mpitrain.training.run_folder import read_records

@@ -16,11 +16,12 @@ import numpy as np
 
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout
+from mpitrain.cost.limits import USABLE, node_bytes, rank_limit
+from mpitrain.cost.workload import Workload
 from mpitrain.errors import MpitrainError
 from mpitrain.kernels import Array, Kernels
-from mpitrain.parallel.limits import USABLE, node_bytes, rank_limit
-from mpitrain.parallel.offload import PIECE, state_arrays
-from mpitrain.parallel.workload import Workload
+from mpitrain.optim.offload import state_arrays
+from mpitrain.parallel.engine import PIECE
 from mpitrain.parallel.zero import allocate
 from mpitrain.plan.cluster import Cluster, Link, Offload, Rank, Rate
 from mpitrain.plan.kernel_rates import kernel_rates

@@ -13,11 +13,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 import tomli_w
 
+from mpitrain.config.kinds import Amount, Positive, PositiveAmount
 from mpitrain.config.recipes import converted, describe
-from mpitrain.config.settings import Amount, Positive, PositiveAmount
+from mpitrain.cost.dry_run import Call
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels, host_kernels
-from mpitrain.parallel.rehearsal import Call
 
 FORMAT = 1
 EXAMPLES = Path(__file__).parent / "clusters"

@@ -15,16 +15,16 @@ import numpy as np
 
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout, ModelConfig, TrainConfig
+from mpitrain.cost import memory
+from mpitrain.cost.dry_run import Call, call_of, typical_examples
+from mpitrain.cost.workload import Workload
 from mpitrain.kernels import Adam, Kernels
 from mpitrain.model import Transformer
-from mpitrain.model.workspace import Training
-from mpitrain.parallel import memory
+from mpitrain.model.workspace import StepContext
+from mpitrain.optim.adamw import Optimizer
 from mpitrain.parallel.engine import Engine
 from mpitrain.parallel.partition import Lengths
-from mpitrain.parallel.rehearsal import Call, call_of, typical_examples
-from mpitrain.parallel.workload import Workload
 from mpitrain.plan.cluster import Rate
-from mpitrain.training.optimizer import Optimizer
 
 Sample = tuple[Call, float]
 RUN_SECONDS = 1.0
@@ -99,7 +99,7 @@ class Trial:
         self.engine, self.optimizer, self.chance = engine, Optimizer(engine), np.random.default_rng(0)
         self.optimizer.load([lambda _, box: self.weights([span.stop - span.start for span in box])])
         kernels = engine.kernels
-        self.training = Training(train, kernels.empty(1, np.uint64), kernels.empty(1, kernels.sum_dtype))
+        self.training = StepContext(train, kernels.empty(1, np.uint64), kernels.empty(1, kernels.sum_dtype))
         kernels.upload(self.training.dropout_key, np.ones(1, np.uint64))
         kernels.upload(self.training.loss_scale, np.ones(1))
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from mpitrain.config import Changes, Config, Layout
 from mpitrain.config.flags import LAYOUT
+from mpitrain.cost.limits import USABLE
+from mpitrain.cost.memory import readable
+from mpitrain.cost.workload import Workload
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels
-from mpitrain.parallel.limits import USABLE
-from mpitrain.parallel.memory import readable
 from mpitrain.parallel.mesh import check_layout
 from mpitrain.parallel.partition import Lengths
-from mpitrain.parallel.workload import Workload
 from mpitrain.plan.cluster import Cluster, parse_size
 from mpitrain.plan.search import Option, Search
 from mpitrain.training.setup import Setup

@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mpitrain.config import Layout
-from mpitrain.parallel.memory import Memory, efficient_micro_batches, memory_of
+from mpitrain.cost.memory import Memory, efficient_micro_batches, memory_of
+from mpitrain.cost.workload import Workload
 from mpitrain.parallel.mesh import obstacle
 from mpitrain.parallel.partition import balanced_cuts
-from mpitrain.parallel.workload import Workload
 from mpitrain.plan.cluster import Cluster, parse_size
 from mpitrain.plan.timing import Clock, Timing
 

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from mpitrain.cost.memory import readable
 from mpitrain.model import Transformer
-from mpitrain.parallel.memory import readable
 from mpitrain.plan.cluster import Cluster
 from mpitrain.plan.planner import Job, flags_of
 from mpitrain.plan.search import Option

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mpitrain.config import Layout
+from mpitrain.cost.dry_run import Call, DryRun, Pass, kind_of
+from mpitrain.cost.simulator import simulate
+from mpitrain.cost.workload import Stage, Workload, shape_of
 from mpitrain.model import Bucket
-from mpitrain.parallel.offload import PIECE
-from mpitrain.parallel.rehearsal import Call, Pass, Rehearsed, kind_of
+from mpitrain.parallel.data_parallel import padded_size
+from mpitrain.parallel.engine import PIECE
 from mpitrain.parallel.schedules import actions_of, last_kind
-from mpitrain.parallel.simulator import simulate
-from mpitrain.parallel.store import padded_size
-from mpitrain.parallel.workload import Stage, Workload, shape_of
 from mpitrain.plan.cluster import Cluster
 from mpitrain.plan.network import Cost, Network
 
@@ -61,7 +61,7 @@ class Clock:
     def kernel(self, name: str, size: float, calls: int = 1) -> float:
         return calls * self.cluster.seconds(Call(name, 0, size / calls))
 
-    def _pass_seconds(self, layout: Layout, turn: Rehearsed, one: Pass) -> tuple[float, float]:
+    def _pass_seconds(self, layout: Layout, turn: DryRun, one: Pass) -> tuple[float, float]:
         """Computing, and communication that it does not hide."""
         network, zero, shards = self.network(layout), self.workload.zero(layout), self.workload.shards(layout)
         compute = self.workload.once((self, id(one)), lambda: sum(map(self.cluster.seconds, one.calls)))

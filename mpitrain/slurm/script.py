@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from mpitrain.config.durations import slurm_seconds
 from mpitrain.errors import InputError
+from mpitrain.slurm.durations import slurm_seconds
 
 WARNING_SECONDS = 120
 LOG = "mpitrain-%j.log"

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
+from mpitrain.batch import ranges
 from mpitrain.errors import InputError
-from mpitrain.examples import ranges
 from mpitrain.storage import skeleton
 from mpitrain.storage.boxes import MASK, Box, Rectangle, bounds, rectangles
 

@@ -19,8 +19,8 @@ from typing import Any
 
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError
+from mpitrain.slurm import allocation
 from mpitrain.storage import write_whole
-from mpitrain.training import allocation
 
 VERSION = 1
 TOUCH_SECONDS = 2.0
@@ -113,7 +113,7 @@ def read_owner(path: Path) -> dict[str, Any]:
         return {}
 
 
-class Claim:
+class RunLock:
     """One process holds it for a whole job."""
 
     def __init__(self, run: Path, console: Console) -> None:

@@ -13,15 +13,15 @@ from pathlib import Path
 from mpitrain.comm import Communicator, world
 from mpitrain.config import Changes, Config, TrainConfig, changed
 from mpitrain.console import Advance, Console
+from mpitrain.cost.memory import choose_micro_batches
+from mpitrain.cost.workload import Workload
 from mpitrain.errors import MpitrainError, StoppedEarly
 from mpitrain.kernels import Kernels
+from mpitrain.optim.adamw import Optimizer
 from mpitrain.parallel.devices import choose_kernels
 from mpitrain.parallel.engine import Engine
-from mpitrain.parallel.memory import settle_micro_batches
 from mpitrain.parallel.mesh import check_layout
-from mpitrain.parallel.workload import Workload
 from mpitrain.training.milestones import Milestones
-from mpitrain.training.optimizer import Optimizer
 from mpitrain.training.profile import Profiler
 from mpitrain.training.provenance import start_record
 from mpitrain.training.run_folder import RunFolder
@@ -29,7 +29,7 @@ from mpitrain.training.saving import Saver
 from mpitrain.training.setup import Setup, settle
 from mpitrain.training.signals import Signals
 from mpitrain.training.step import Progress, Stepper
-from mpitrain.training.stopping import Lookout, Stop
+from mpitrain.training.stopping import Stop, StopMonitor
 from mpitrain.training.validation import Validator
 
 Planner = Callable[[Communicator, Setup, Console], Config]
@@ -46,7 +46,7 @@ class Trainer:
         self.validator = Validator(engine, setup.corpora[0], setup.config, self.console)
         self.saver = Saver(optimizer, setup, folder, self.progress, bool(resumed))
         self.profiler = Profiler(engine, folder.path, (train.steps - self.progress.step) * train.profile, self.console)
-        self.lookout = Lookout(engine.comm, signals, train, self.saver.size)
+        self.stop_monitor = StopMonitor(engine.comm, signals, train, self.saver.size)
 
     def run(self) -> None:
         first = self.saver.mark()
@@ -62,23 +62,23 @@ class Trainer:
             raise
         if not self.milestones.finished:
             if self.saver.mark() != first:
-                self.lookout.ask_for_requeue()
+                self.stop_monitor.ask_for_requeue()
             raise StoppedEarly(
-                f"stopped by {self.lookout.reasons[0]} after step {self.progress.step}, which is saved in "
+                f"stopped by {self.stop_monitor.reasons[0]} after step {self.progress.step}, which is saved in "
                 f"{self.folder.path}. Run the same command to continue."
             )
 
     def work(self) -> None:
-        milestones, lookout = self.milestones, self.lookout
+        milestones, stop_monitor = self.milestones, self.stop_monitor
         with self.console.progress("step", milestones.config.steps, self.progress.step) as advance:
             while not milestones.finished:
-                lookout.check()
+                stop_monitor.check()
                 if milestones.validation_due:
-                    record = self.validator.validate(self.progress.step, lookout.check)
+                    record = self.validator.validate(self.progress.step, stop_monitor.check)
                     milestones.note_validation(record)
                     self.folder.log(record)
-                elif self.progress.step and self.saver.unsaved and (milestones.save_due or lookout.save_is_due):
-                    with lookout.saving():
+                elif self.progress.step and self.saver.unsaved and (milestones.save_due or stop_monitor.save_is_due):
+                    with stop_monitor.saving():
                         self.saver.save()
                 else:
                     self.step(advance)
@@ -100,7 +100,7 @@ def with_micro_batches(comm: Communicator, setup: Setup, kernels: Kernels) -> Se
     config, console = setup.config, Console(comm.rank == 0)
     job = config.model, config.train, config.train.batch_tokens, setup.lengths()
     workload = Workload(*job, kernels, comm.size, max(Counter(comm.hosts).values()))
-    micros = settle_micro_batches(comm, workload, config.layout, console)
+    micros = choose_micro_batches(comm, workload, config.layout, console)
     return dataclasses.replace(setup, config=changed(config, {"layout.micro_batches": micros}))
 
 
@@ -109,7 +109,7 @@ def describe(engine: Engine) -> str:
     mesh = f"dp {engine.mesh.replicas} x pp {layout.pp} x cp {layout.cp} x tp {layout.tp}"
     return (
         f"{engine.model.parameter_count:,} parameters on {engine.comm.size} rank(s): {mesh}, "
-        f"ZeRO-{engine.store.zero}, {layout.micro_batches} micro-batch(es); {engine.kernels.description}"
+        f"ZeRO-{engine.buffers.zero}, {layout.micro_batches} micro-batch(es); {engine.kernels.description}"
     )
 
 

@@ -13,7 +13,7 @@ from mpitrain import __version__
 from mpitrain.comm import Communicator
 from mpitrain.comm.runtime import library
 from mpitrain.config import Layout
-from mpitrain.training import allocation
+from mpitrain.slurm import allocation
 
 VERSION = 1
 PACKAGES = ("numpy", "scipy", "numba", "llvmlite", "mpi4py", "h5py", "sentencepiece", "sacrebleu")

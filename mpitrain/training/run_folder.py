@@ -16,7 +16,7 @@ from mpitrain.console import Console
 from mpitrain.errors import InputError
 from mpitrain.storage import scratch_folder, wait_until_visible, write_whole, writing
 from mpitrain.storage.publish import discard
-from mpitrain.training.claim import Claim
+from mpitrain.training.claim import RunLock
 from mpitrain.training.step import Progress
 from mpitrain.training.tensorboard import EventWriter
 from mpitrain.weights.checkpoint import Checkpoint, newest, path_of, saved_steps
@@ -43,7 +43,7 @@ class RunFolder:
     def __init__(self, comm: Communicator, path: Path, console: Console) -> None:
         self.comm, self.path, self.console, self.checkpoints = comm, path, console, path_of(path, 0).parent
         self.settings, self.metrics, self.starts = path / "config.toml", path / "metrics.jsonl", path / "starts.jsonl"
-        self.claim, self.found = Claim(path, console), list[int]()
+        self.claim, self.found = RunLock(path, console), list[int]()
         self.lines: TextIO | None = None
         self.events: EventWriter | None = None
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from mpitrain.optim.adamw import Optimizer
 from mpitrain.storage import Piece
-from mpitrain.training.optimizer import Optimizer
 from mpitrain.training.run_folder import RunFolder
 from mpitrain.training.setup import Setup
 from mpitrain.training.step import NotFiniteError, Progress

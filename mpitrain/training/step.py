@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from mpitrain.batch import Batch
 from mpitrain.config import TrainConfig
 from mpitrain.data.batches import Batches
 from mpitrain.errors import MpitrainError
-from mpitrain.examples import Examples
 from mpitrain.kernels import Adam, random
-from mpitrain.model.workspace import Training
+from mpitrain.model.workspace import StepContext
+from mpitrain.optim.adamw import Optimizer
+from mpitrain.optim.lr_schedules import learning_rate
 from mpitrain.parallel.engine import Engine
-from mpitrain.training.optimizer import Optimizer
-from mpitrain.training.rates import learning_rate
 
 STEPS_TO_DOUBLE_SCALE = 2000
 
@@ -50,11 +50,11 @@ class Stepper:
     def __init__(self, engine: Engine, optimizer: Optimizer, batches: Batches, config: TrainConfig, micros: int):
         self.engine, self.optimizer, self.batches, kernels = engine, optimizer, batches, engine.kernels
         self.config, self.micros = config, micros
-        self.taken: tuple[Any, Examples, Any] | None = None
-        self.training = Training(config, kernels.empty(1, np.uint64), kernels.empty(1, kernels.sum_dtype))
+        self.taken: tuple[Any, Batch, Any] | None = None
+        self.training = StepContext(config, kernels.empty(1, np.uint64), kernels.empty(1, kernels.sum_dtype))
         self.scales_loss = kernels.dtype == np.float16
 
-    def take(self, position: Any) -> tuple[Examples, Any]:
+    def take(self, position: Any) -> tuple[Batch, Any]:
         """The batch at a position, packed, and the position after it. A step takes the next one's ahead."""
         if self.taken is None or self.taken[0] != position:
             with self.engine.executor.timeline.span("data"):

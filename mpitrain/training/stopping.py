@@ -13,8 +13,8 @@ import numpy as np
 
 from mpitrain.comm import Communicator
 from mpitrain.config import TrainConfig
-from mpitrain.config.durations import slurm_seconds
-from mpitrain.training import allocation
+from mpitrain.slurm import allocation
+from mpitrain.slurm.durations import slurm_seconds
 from mpitrain.training.signals import CANCELS, STOPS, Signals
 
 NOTE_VARIABLE = "MPITRAIN_REQUEUE_NOTE"
@@ -30,7 +30,7 @@ class Stop(Exception):
     """Raised on all ranks at once, between two pieces of work."""
 
 
-class Lookout:
+class StopMonitor:
     def __init__(self, comm: Communicator, signals: Signals, config: TrainConfig, checkpoint_bytes: int) -> None:
         self.comm, self.signals = comm, signals
         limit, left = slurm_seconds(config.time_limit), comm.on_root(allocation.seconds_left)

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import mpitrain
+from mpitrain.batch import Batch, offsets_of
 from mpitrain.data.synthetic import generate
 from mpitrain.decode.beam import Search
 from mpitrain.decode.decoder import Decoder
 from mpitrain.decode.sampling import Sampler
 from mpitrain.errors import InputError
-from mpitrain.examples import Examples, offsets_of
 from tests import tiny
 
 START, END, BLANK, VOCAB = 0, 1, 2, 5
@@ -87,7 +87,7 @@ def model(solo, corpora, tmp_path_factory):
 def test_cached_equals_uncached(solo, corpora, tmp_path, family):
     engine = mpitrain.load(tiny.train(solo, corpora, tmp_path, family), comm=solo, precision="float64")._engine
     source, target = np.array([5, 9, 3] if engine.model.config.encoder_layers else [], int), np.arange(4, 20)
-    example = Examples(source, offsets_of([len(source)]), target[:-1], target[1:], offsets_of([len(target) - 1]))
+    example = Batch(source, offsets_of([len(source)]), target[:-1], target[1:], offsets_of([len(target) - 1]))
     decoder = Decoder(engine)
     decoder.begin([source])
     cached = [log_softmax(decoder.logits(np.array([[token]]))[0])[token + 1] for token in target[:-1]]

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from mpitrain.batch import Batch, offsets_of
 from mpitrain.config import Layout, TrainConfig
 from mpitrain.console import Console
 from mpitrain.decode.decoder import Decoder
-from mpitrain.examples import Examples, offsets_of
-from mpitrain.model.workspace import Training
+from mpitrain.model.workspace import StepContext
 from mpitrain.parallel.devices import choose_kernels
 from mpitrain.parallel.engine import Engine
 from mpitrain.parallel.partition import Lengths
@@ -38,13 +38,13 @@ def our_gradients(solo, saved, examples):
     sources, inputs, labels = zip(*examples, strict=True)
     sources = sources if saved.model.encoder_layers else [[] for _ in sources]
     joined = [np.concatenate(side).astype(np.int32) for side in (sources, inputs, labels)]
-    batch = Examples(joined[0], offsets_of(list(map(len, sources))), *joined[1:], offsets_of(list(map(len, inputs))))
+    batch = Batch(joined[0], offsets_of(list(map(len, sources))), *joined[1:], offsets_of(list(map(len, inputs))))
     engine.executor.run(
-        batch, 1, Training(TrainConfig(label_smoothing=0, dropout=0), np.zeros(1, np.uint64), np.ones(1))
+        batch, 1, StepContext(TrainConfig(label_smoothing=0, dropout=0), np.zeros(1, np.uint64), np.ones(1))
     )
     gradients = {
         piece.parameter: np.array(slot.gradient[piece.place]).reshape(piece.parameter.shape)
-        for slot in engine.store.slots.values()
+        for slot in engine.buffers.slots.values()
         for piece in slot.bucket.pieces(slot.owned)
     }
     engine.close()

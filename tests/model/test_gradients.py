@@ -5,16 +5,16 @@ import contextlib
 import numpy as np
 import pytest
 
+from mpitrain.batch import Batch, offsets_of
 from mpitrain.config import TrainConfig
-from mpitrain.examples import Examples, offsets_of
 from mpitrain.kernels.arena import Arena
 from mpitrain.kernels.reference import ReferenceKernels
-from mpitrain.model import Carry, Hooks, Transformer, Workspace
+from mpitrain.model import Activations, Hooks, Transformer, Workspace
 from mpitrain.model.parameters import Shard
-from mpitrain.model.positions import Tables
-from mpitrain.model.workspace import Training
-from mpitrain.parallel.courier import carry_rows
-from mpitrain.parallel.shares import Packer
+from mpitrain.model.positions import PositionTables
+from mpitrain.model.workspace import StepContext
+from mpitrain.parallel.collator import Collator
+from mpitrain.parallel.pipeline_parallel import activation_rows
 from tests.tiny import FAMILIES, model_config
 
 STEP = 1e-6
@@ -38,10 +38,10 @@ def workspace(unit, rng):
     sources = offsets_of([4, 1, 15] if config.encoder_layers else [0, 0, 0])
     targets = offsets_of([3, 1, 14])
     source, inputs, labels = (rng.integers(config.vocab_size, size=ends[-1]) for ends in (sources, targets, targets))
-    rows = Packer(Arena(kernels), Shard(), Shard()).pack(Examples(source, sources, inputs, labels, targets), 0, 3)
+    rows = Collator(Arena(kernels), Shard(), Shard()).pack(Batch(source, sources, inputs, labels, targets), 0, 3)
     rates = TrainConfig(dropout=0.2, attention_dropout=0.2, activation_dropout=0.2)
-    training = Training(rates, np.array([5], np.uint64), np.ones(1))
-    store, tables = PlainStore(unit, rng), Tables(config, kernels)
+    training = StepContext(rates, np.array([5], np.uint64), np.ones(1))
+    store, tables = PlainStore(unit, rng), PositionTables(config, kernels)
     return Workspace(kernels, store, Hooks(), tables, rows, Arena(kernels), Arena(kernels), training)
 
 
@@ -58,23 +58,30 @@ def test_backward_matches_finite_differences(unit, monkeypatch):
     monkeypatch.setattr("mpitrain.model.head.FEWEST_ROWS", 7)
     rng = np.random.default_rng(0)
     work = workspace(unit, rng)
-    shapes = carry_rows(unit, work.rows)
-    carry = Carry(*(None if rows is None else rng.normal(size=(rows, unit.config.width)) for rows in shapes))
-    out, saved = unit.forward(work, carry)
-    cotangent = Carry(*(None if part is None else rng.normal(size=part.shape) for part in out))
+    shapes = activation_rows(unit, work.batch)
+    activations = Activations(
+        *(None if rows is None else rng.normal(size=(rows, unit.config.width)) for rows in shapes)
+    )
+    out, saved = unit.forward(work, activations)
+    cotangent = Activations(*(None if part is None else rng.normal(size=part.shape) for part in out))
 
     def objective():
-        out, _ = unit.forward(work, carry)
+        out, _ = unit.forward(work, activations)
         if unit.name == "head":
-            unit.score(work, out.x)
-            return work.rows.losses[:, 0].sum()
+            unit.score(work, out.hidden)
+            return work.batch.losses[:, 0].sum()
         return sum(np.vdot(part, weight) for part, weight in zip(out, cotangent, strict=True) if part is not None)
 
-    gradient = unit.backward(work, Carry(*(None if part is None else part.copy() for part in cotangent)), saved)
-    pairs = {name: (x, dx) for name, x, dx in zip(Carry._fields, carry, gradient, strict=True) if x is not None}
+    gradient = unit.backward(work, Activations(*(None if part is None else part.copy() for part in cotangent)), saved)
+    pairs = {
+        name: (x, dx) for name, x, dx in zip(Activations._fields, activations, gradient, strict=True) if x is not None
+    }
     for bucket in unit.buckets:
         for parameter, _, place in bucket.pieces(slice(0, bucket.size)):
-            pairs[f"{bucket.name}: {parameter.name}"] = work.store.values[bucket][place], work.store.sums[bucket][place]
+            pairs[f"{bucket.name}: {parameter.name}"] = (
+                work.buffers.values[bucket][place],
+                work.buffers.sums[bucket][place],
+            )
     assert pairs
     for name, (x, dx) in pairs.items():
         direction, original, ends = rng.normal(size=x.shape), x.copy(), []

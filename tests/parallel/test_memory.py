@@ -10,16 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpitrain.config import PRESETS, Layout, TrainConfig
+from mpitrain.cost import limits, memory
+from mpitrain.cost.dry_run import kind_of, typical_examples
+from mpitrain.cost.memory import default_micro_batches, memory_of
+from mpitrain.cost.workload import Workload
 from mpitrain.kernels import host_kernels
-from mpitrain.model.workspace import Training
-from mpitrain.parallel import limits, memory
+from mpitrain.model.workspace import StepContext
+from mpitrain.optim.adamw import Optimizer
 from mpitrain.parallel.engine import Engine
-from mpitrain.parallel.memory import default_micro_batches, memory_of
 from mpitrain.parallel.partition import Lengths
-from mpitrain.parallel.rehearsal import kind_of, typical_examples
-from mpitrain.parallel.workload import Workload
 from mpitrain.plan.kernel_rates import Stopwatch
-from mpitrain.training.optimizer import Optimizer
 from tests import tiny
 
 GIB = 1 << 30
@@ -33,7 +33,7 @@ def lengths_of(model):
 def stepped(comm, model, layout, kernels, examples):
     engine = Engine(comm, model, layout, kernels, lengths_of(model), True)
     engine.load(lambda parameter, box: parameter.initial(1, box))
-    training = Training(TRAIN, np.ones(1, np.uint64), np.ones(1, kernels.sum_dtype))
+    training = StepContext(TRAIN, np.ones(1, np.uint64), np.ones(1, kernels.sum_dtype))
     for _ in range(2):
         getattr(kernels, "start", lambda: None)()
         engine.executor.run(typical_examples(examples, lengths_of(model)), layout.micro_batches, training)
@@ -42,7 +42,7 @@ def stepped(comm, model, layout, kernels, examples):
 
 def allocated(engine):
     """As the parts of `Memory`."""
-    store, executor = engine.store, engine.executor
+    store, executor = engine.buffers, engine.executor
     arenas = [*executor.spare, executor.scratch]
     return {
         "weights": sum(slot.weights.nbytes for slot in store.slots.values()),

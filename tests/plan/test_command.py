@@ -9,9 +9,9 @@ import pytest
 from mpitrain.cli import parse
 from mpitrain.comm import launcher
 from mpitrain.config import PRESETS, read_recipe
+from mpitrain.cost.dry_run import Call
 from mpitrain.errors import InputError
 from mpitrain.model import Transformer
-from mpitrain.parallel.rehearsal import Call
 from mpitrain.plan import automatic, kernel_rates
 from mpitrain.plan.cluster import EXAMPLES, parse_size, read_cluster, to_toml
 from mpitrain.plan.command import Request, plan

@@ -11,7 +11,7 @@ import pytest
 
 import mpitrain
 from mpitrain.errors import InputError, MpitrainError
-from mpitrain.training.optimizer import Optimizer
+from mpitrain.optim.adamw import Optimizer
 from mpitrain.training.run_folder import RunFolder, read_records
 from mpitrain.training.step import NotFiniteError, Stepper
 from mpitrain.training.validation import Validator

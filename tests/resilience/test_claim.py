@@ -13,8 +13,9 @@ import pytest
 
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError
-from mpitrain.training import allocation, claim, loop
-from mpitrain.training.claim import Claim
+from mpitrain.slurm import allocation
+from mpitrain.training import claim, loop
+from mpitrain.training.claim import RunLock
 from mpitrain.training.step import Stepper
 from mpitrain.weights.checkpoint import saved_steps
 from tests.launch import ROOT
@@ -31,7 +32,7 @@ def hurry(monkeypatch):
 
 @contextlib.contextmanager
 def holding(run):
-    held = Claim(run, Console(True))
+    held = RunLock(run, Console(True))
     try:
         held.take()
         yield held
@@ -56,7 +57,7 @@ def test_a_second_job_is_refused_but_may_train_in_a_copy(solo, corpora, tmp_path
 
 
 def test_of_many_that_come_at_once_exactly_one_wins(tmp_path, monkeypatch):
-    claims, gate, write = [Claim(tmp_path, Console(False)) for _ in range(4)], threading.Barrier(4), claim.write_whole
+    claims, gate, write = [RunLock(tmp_path, Console(False)) for _ in range(4)], threading.Barrier(4), claim.write_whole
     waited = set()
 
     def write_together(path, data):
@@ -116,7 +117,7 @@ def test_a_live_job_on_another_host_is_known_by_its_touches(tmp_path, monkeypatc
     with holding(tmp_path):
         monkeypatch.setattr(claim, "kernel", lambda: "another")
         with pytest.raises(InputError, match="in use"):
-            Claim(tmp_path, Console(False)).take()
+            RunLock(tmp_path, Console(False)).take()
 
 
 @pytest.mark.parametrize("content", [b"", b"[1]", (ROOT / "tests/formats/claim-v1.json").read_bytes()], ids=len)

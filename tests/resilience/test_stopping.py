@@ -8,9 +8,9 @@ import time
 import pytest
 
 from mpitrain.comm import runtime
-from mpitrain.config.durations import slurm_seconds
 from mpitrain.errors import StoppedEarly
 from mpitrain.parallel.engine import Engine
+from mpitrain.slurm.durations import slurm_seconds
 from mpitrain.training import loop, stopping
 from mpitrain.training.signals import STOPS
 from mpitrain.training.step import Stepper

@@ -12,7 +12,7 @@ import mpitrain
 from mpitrain.cli import parse
 from mpitrain.config import read_recipe
 from mpitrain.errors import InputError
-from mpitrain.training import allocation
+from mpitrain.slurm import allocation
 from mpitrain.weights.checkpoint import open_checkpoint
 from tests.launch import ROOT
 from tests.resilience.runs import wait_for

@@ -7,9 +7,9 @@ from mpitrain.config import TrainConfig
 from mpitrain.errors import MpitrainError
 from mpitrain.kernels import Kernels
 from mpitrain.kernels.reference import ReferenceKernels
+from mpitrain.optim.lr_schedules import learning_rate
 from mpitrain.parallel.timeline import Span
 from mpitrain.training import profile
-from mpitrain.training.rates import learning_rate
 from mpitrain.training.step import Progress
 from tests import tiny
 

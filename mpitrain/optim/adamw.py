@@ -9,16 +9,16 @@ import numpy as np
 
 from mpitrain import storage
 from mpitrain.kernels import Adam, Array
-from mpitrain.parallel.engine import Engine, Reader, in_pieces
-from mpitrain.parallel.offload import PIECE, state_arrays
-from mpitrain.parallel.store import Slot
+from mpitrain.optim.offload import state_arrays
+from mpitrain.parallel.data_parallel import BucketBuffer
+from mpitrain.parallel.engine import PIECE, Engine, Reader, in_pieces
 from mpitrain.weights.checkpoint import GROUPS
 
 
 class State(NamedTuple):
     """One piece of a bucket."""
 
-    slot: Slot
+    slot: BucketBuffer
     span: slice
     arrays: list[Array]
     """Master weights, first moment and second moment."""
@@ -26,14 +26,14 @@ class State(NamedTuple):
 
 class Optimizer:
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.kernels, self.slots = engine, engine.kernels, list(engine.store.slots.values())
+        self.engine, self.kernels, self.slots = engine, engine.kernels, list(engine.buffers.slots.values())
         self.mixed = self.kernels.dtype != self.kernels.sum_dtype  # if not, the weights are their own master
         length = sum(slot.owned.stop - slot.owned.start for slot in self.slots)
         with engine.comm.together():
             self.state = state_arrays(self.kernels, engine.layout, 2 + self.mixed, length)
         self.total = self.kernels.empty(1, np.float64)
 
-    def _pieces(self, span_of: Callable[[Slot], slice], write: bool, most: int = PIECE) -> Iterator[State]:
+    def _pieces(self, span_of: Callable[[BucketBuffer], slice], write: bool, most: int = PIECE) -> Iterator[State]:
         offset = 0
         for slot in self.slots:
             for span in in_pieces(span_of(slot), most):
@@ -49,10 +49,10 @@ class Optimizer:
                     self.engine.fill(array, slot, span, read)
                 if self.mixed:
                     self.kernels.copy(slot.part(slot.weights, span), arrays[0])
-        self.engine.store.share_weights()
+        self.engine.buffers.all_gather_weights()
 
     def checkpoint_pieces(self) -> Iterator[storage.Piece]:
-        self.engine.store.drop_buffers()
+        self.engine.buffers.drop_buffers()
         for slot, span, arrays in self._pieces(lambda slot: slot.unique, write=False):
             for group, values in zip(GROUPS, map(self.kernels.download, arrays), strict=True):
                 for parameter, start, place in slot.bucket.pieces(span):
@@ -70,4 +70,4 @@ class Optimizer:
             rounded = slot.part(slot.weights, span) if self.mixed else None
             decay_from = min(max(slot.bucket.decay_from - span.start, 0), len(master))
             self.kernels.adamw(master, rounded, first, second, slot.part(slot.gradient, span), adam, decay_from)
-        self.engine.store.share_weights()
+        self.engine.buffers.all_gather_weights()

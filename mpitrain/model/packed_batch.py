@@ -9,11 +9,11 @@ Stack = Literal["encoder", "decoder"]
 
 
 @dataclass(frozen=True)
-class Side:
+class Sequences:
     """The rows of the encoder or of the decoder."""
 
     tokens: Array
-    places: Array
+    token_indices: Array
     """Each row's place in the step's global batch, which decides its dropout."""
     segments: Segments
     """For self-attention; it also holds the rows' positions."""
@@ -33,14 +33,14 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Rows:
-    encoder: Side
-    decoder: Side
+class PackedBatch:
+    encoder: Sequences
+    decoder: Sequences
     cross: Segments
     """From the decoder's rows to the encoder's."""
     labels: Array = None
     losses: Array = None
     """[decoder rows, 2], where the head leaves each row's smoothed and plain loss."""
 
-    def side(self, stack: Stack) -> Side:
+    def sequences(self, stack: Stack) -> Sequences:
         return self.encoder if stack == "encoder" else self.decoder

@@ -20,7 +20,7 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Examples:
+class Batch:
     """Tokens are int32 and offsets int64. A language model's sources are all empty."""
 
     source: np.ndarray
@@ -35,8 +35,8 @@ class Examples:
     def __len__(self) -> int:
         return len(self.target_offsets) - 1
 
-    def cut(self, start: int, stop: int) -> Examples:
+    def cut(self, start: int, stop: int) -> Batch:
         source, target = self.source_offsets[start : stop + 1], self.target_offsets[start : stop + 1]
         rows = slice(target[0], target[-1])
         sources = self.source[source[0] : source[-1]]
-        return Examples(sources, source - source[0], self.inputs[rows], self.labels[rows], target - target[0])
+        return Batch(sources, source - source[0], self.inputs[rows], self.labels[rows], target - target[0])

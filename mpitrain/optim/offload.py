@@ -12,9 +12,7 @@ import numpy as np
 from mpitrain.config import Layout
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels import Array, Kernels
-
-PIECE = 1 << 20
-"""The most elements of an array that pass between device, host and disk at a time."""
+from mpitrain.parallel.engine import PIECE
 
 
 class Resident:

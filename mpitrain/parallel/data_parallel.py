@@ -24,7 +24,7 @@ from mpitrain.parallel.zero import GatheredWeights, ScatteredGradients, allocate
 
 
 @dataclass
-class Slot:
+class BucketBuffer:
     """One bucket on this rank. Ranges count from the bucket's start."""
 
     bucket: Bucket
@@ -58,7 +58,7 @@ def padded_size(bucket: Bucket, shards: int) -> int:
     return round_up(bucket.size, ALIGNMENT * shards)
 
 
-class Store:
+class ParameterBuffers:
     def __init__(
         self, chunks: Sequence[Sequence[Unit]], mesh: Mesh, kernels: Kernels, layout: Layout, training: bool
     ) -> None:
@@ -81,13 +81,13 @@ class Store:
         self.gradient_views = {b: b.views(slot.gradient) for b, slot in slots if self.zero < 2 and training}
         self.reductions: list[Any] = []
 
-    def _slot(self, bucket: Bucket, first_holder: bool, tie: Communicator | None) -> Slot:
+    def _slot(self, bucket: Bucket, first_holder: bool, tie: Communicator | None) -> BucketBuffer:
         data = self.mesh.data
         size = padded_size(bucket, data.size)
         shard = cut(size, data.rank, data.size)
         copies_until = size if not first_holder else bucket.replicated_until if self.mesh.tensor.rank else 0
         unique = slice(min(max(shard.start, copies_until), shard.stop), shard.stop)
-        return Slot(bucket, size, shard, shard if self.zero else slice(0, size), unique, tie)
+        return BucketBuffer(bucket, size, shard, shard if self.zero else slice(0, size), unique, tie)
 
     def _lay_out(self, field: str, dtype: Any, sharded: bool) -> Array:
         sizes = [slot.size // (self.mesh.data.size if sharded else 1) for slot in self.slots.values()]
@@ -121,7 +121,7 @@ class Store:
     def clear_gradients(self) -> None:
         self.kernels.copy(self.all_gradients, None)
 
-    def finish(self, bucket: Bucket) -> None:
+    def start_gradient_sync(self, bucket: Bucket) -> None:
         """This rank has nothing more to add to a gradient, so its reduction can overlap the rest of the step."""
         slot, data = self.slots[bucket], self.mesh.data
         if self.zero == 0 and data.size > 1:
@@ -129,7 +129,7 @@ class Store:
         elif self.zero == 1:
             self.reductions.append(data.reduce_scatter(slot.gradient[slot.shard], slot.gradient, wait=False))
 
-    def settle_gradients(self) -> None:
+    def finish_gradient_sync(self) -> None:
         """Afterwards each owned range holds the whole batch's gradient, the same bits in every copy."""
         while self.reductions:
             self.reductions.pop(0).wait()
@@ -144,7 +144,7 @@ class Store:
             if slot.tie:
                 slot.tie.all_reduce(slot.part(slot.gradient, slot.owned))
 
-    def share_weights(self) -> None:
+    def all_gather_weights(self) -> None:
         """After each rank has changed its owned ranges."""
         if self.zero in (1, 2):
             data, slots = self.mesh.data, self.slots.values()

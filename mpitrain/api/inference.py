@@ -1,101 +1,33 @@
-"""What the commands do, from Python. Under a launcher, every rank must make the same calls."""
+"""`mpitrain.load`, and the model that it returns."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from mpitrain.api.common import PathLike, advice_on_memory
 from mpitrain.comm import Communicator, world
-from mpitrain.config import Changes, Config, changed, read_recipe
+from mpitrain.config import Config, changed
 from mpitrain.config.flags import as_changes
 from mpitrain.console import Console
+from mpitrain.cost.memory import choose_micro_batches
+from mpitrain.cost.workload import Workload
 from mpitrain.data.batches import windows
-from mpitrain.data.corpus import read_vocabulary
-from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.decode import sampling, scores
 from mpitrain.decode.translator import BEAM, LENGTH_PENALTY, Translator
-from mpitrain.errors import InputError, MpitrainError
+from mpitrain.errors import InputError
 from mpitrain.parallel.devices import choose_kernels
 from mpitrain.parallel.engine import Engine
-from mpitrain.parallel.memory import settle_micro_batches
 from mpitrain.parallel.partition import Lengths
-from mpitrain.parallel.workload import Workload
-from mpitrain.storage import open_file
-from mpitrain.training import loop
-from mpitrain.training.signals import Signals, catching_signals
 from mpitrain.weights.opening import open_model
 
 if TYPE_CHECKING:
-    from mpitrain.training.setup import Setup
+    pass
 
-PathLike = str | os.PathLike[str]
 EVALUATION_TOKENS = 2048
 """For each rank, in one batch of `evaluate_text`."""
-
-
-@contextlib.contextmanager
-def advice_on_memory(comm: Communicator) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError as error:
-        raise MpitrainError(
-            f"rank {comm.rank} on {comm.hosts[comm.rank]} is out of memory ({error}). Use more --micro-batches, "
-            "--recompute, --zero 3 or more ranks; `mpitrain plan` shows what fits. The result stays the same."
-        ) from None
-
-
-def load_vocabulary(comm: Communicator, name: PathLike) -> Vocabulary:
-    """From a vocabulary file, a corpus, or anything that MODEL may name."""
-
-    def is_model() -> bool:
-        with contextlib.suppress(InputError), open_file(Path(name), "checkpoint"):
-            return True
-        return not Path(name).is_file() and Path(name).suffix not in (".model", ".h5", ".json")
-
-    if comm.on_root(is_model):
-        return open_model(comm, name, Console(comm.rank == 0)).vocabulary
-    return comm.on_root(lambda: read_vocabulary(Path(name)))
-
-
-def prepare(out: PathLike, *, vocab: PathLike | None = None, comm: Communicator | None = None, **options: Any) -> Path:
-    """`mpitrain prepare`, with its flags as keywords: `source=`, `target=`, `vocab_size=` and so on."""
-    from mpitrain.data.prepare import prepare
-
-    comm = comm or world()
-    return prepare(comm, out, vocab=None if vocab is None else load_vocabulary(comm, vocab), **options)
-
-
-def planned(comm: Communicator, setup: Setup, console: Console, changes: Changes, run: Path) -> Config:
-    from mpitrain.plan import choose_layout
-
-    return choose_layout(comm, setup, console, changes, run)
-
-
-def train(
-    recipe: PathLike | None = None,
-    *,
-    out: PathLike,
-    settings: Mapping[str, Any] | None = None,
-    comm: Communicator | None = None,
-    **flags: Any,
-) -> Path:
-    """`mpitrain train`, with its flags as keywords (`data=`, `steps=`, `tp=`) and `--set` as `settings`."""
-    with catching_signals() as signals:
-        train_with(signals, comm or world(), recipe, Path(out), as_changes(flags) | dict(settings or {}))
-    return Path(out)
-
-
-def train_with(signals: Signals, comm: Communicator, recipe: PathLike | None, out: Path, changes: Changes) -> None:
-    """For the command, which catches signals and counts its time from before it imports this module."""
-    with comm.together():
-        changes = {**(read_recipe(recipe) if recipe else {}), **changes}
-    with advice_on_memory(comm):
-        loop.train(comm, out, changes, signals, partial(planned, changes=changes, run=out))
 
 
 class Model:
@@ -154,7 +86,7 @@ class Model:
             raise InputError("there is no text to evaluate")
         budget = max(EVALUATION_TOKENS, self._window) * engine.comm.size
         workload = Workload(engine.model.config, None, budget, self._lengths, engine.kernels, engine.comm.size)
-        micros = settle_micro_batches(engine.comm, workload, engine.layout, self._console)
+        micros = choose_micro_batches(engine.comm, workload, engine.layout, self._console)
         loss, count = engine.mean_loss(windows([vocabulary.start_id, *tokens[1:]], self._window, budget), micros)
         return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": count}
 

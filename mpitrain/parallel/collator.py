@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpitrain.examples import Examples, offsets_of, ranges
+from mpitrain.batch import Batch, offsets_of, ranges
 from mpitrain.kernels import NO_LABEL, Segments
 from mpitrain.kernels.arena import Arena
-from mpitrain.model import Rows, Side
+from mpitrain.model import PackedBatch, Sequences
 from mpitrain.model.parameters import Shard, cut
 
 
-def share_edges(examples: Examples, shares: int) -> np.ndarray:
+def shard_edges(examples: Batch, shares: int) -> np.ndarray:
     """The example at which each share starts, for near-equal numbers of rows. Shares may be empty."""
     rows = examples.source_offsets + examples.target_offsets
     middles = (rows[:-1] + rows[1:]) / 2
@@ -39,7 +39,7 @@ def filler_runs(start: int, stop: int, longest: int) -> np.ndarray:
     return np.stack([firsts, np.diff(firsts, append=stop)], axis=1)
 
 
-class Spread(NamedTuple):
+class ContextSplit(NamedTuple):
     """How one side's rows lie over the context ranks."""
 
     offsets: np.ndarray
@@ -55,13 +55,13 @@ class Spread(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Packer:
+class Collator:
     arena: Arena
     context: Shard
     sequence: Shard
     """The tensor group under sequence parallelism; else a group of one."""
 
-    def spread(self, offsets: np.ndarray) -> Spread:
+    def spread(self, offsets: np.ndarray) -> ContextSplit:
         """Of 2 n chunks of a sequence, rank i takes the i-th from each end: causal attention costs all alike."""
         lengths, (rank, ranks) = np.diff(offsets), self.context
         positions = ranges(np.zeros_like(lengths), lengths)
@@ -76,9 +76,11 @@ class Packer:
             real[np.argsort(owner, kind="stable")] = ranges(starts, counts)
             key_rows = np.concatenate([real, ranges(starts + counts, capacities - counts)])
         mine = np.flatnonzero(owner == rank)
-        return Spread(offsets, mine, np.pad(positions[mine], (0, capacities[rank] - len(mine))), capacities, key_rows)
+        return ContextSplit(
+            offsets, mine, np.pad(positions[mine], (0, capacities[rank] - len(mine))), capacities, key_rows
+        )
 
-    def segments(self, queries: Spread, keys: Spread) -> Segments:
+    def segments(self, queries: ContextSplit, keys: ContextSplit) -> Segments:
         starts = np.searchsorted(queries.mine, queries.offsets)
         table = np.stack([starts[:-1], np.diff(starts), keys.offsets[:-1], np.diff(keys.offsets)], axis=1)
         longest = table.max(axis=0, initial=0)
@@ -87,22 +89,22 @@ class Packer:
         table = np.vstack([table, np.pad(idle_queries, ((0, 0), (0, 2))), np.pad(idle_keys, ((0, 0), (2, 0)))])
         return segments(self.arena, table, queries.positions, keys.key_rows)
 
-    def side(self, tokens: np.ndarray, spread: Spread, first_place: int) -> Side:
+    def side(self, tokens: np.ndarray, spread: ContextSplit, first_place: int) -> Sequences:
         count, parts = len(spread.positions), self.sequence.parts
         shards = [cut(count, part, parts) for part in range(parts)]
-        return Side(
+        return Sequences(
             tokens=self.arena.put(spread.padded(tokens)),
-            places=self.arena.put(spread.padded(first_place + np.arange(len(tokens)))),
+            token_indices=self.arena.put(spread.padded(first_place + np.arange(len(tokens)))),
             segments=self.segments(spread, spread),
             own=shards[self.sequence.part],
             tensor_rows=tuple(shard.stop - shard.start for shard in shards) if parts > 1 else (),
             context_rows=tuple(spread.capacities) if self.context.parts > 1 else (),
         )
 
-    def pack(self, batch: Examples, start: int, stop: int) -> Rows:
+    def pack(self, batch: Batch, start: int, stop: int) -> PackedBatch:
         examples = batch.cut(start, stop)
         source, target = self.spread(examples.source_offsets), self.spread(examples.target_offsets)
-        return Rows(
+        return PackedBatch(
             encoder=self.side(examples.source, source, batch.source_offsets[start]),
             decoder=self.side(examples.inputs, target, batch.target_offsets[start]),
             cross=self.segments(target, source),

@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from mpitrain.model import Rows, Workspace
+from mpitrain.model import PackedBatch, Workspace
 
 MOST_RECORDINGS = 8192
 
 
-def fingerprint(rows: Rows) -> Hashable:
+def fingerprint(rows: PackedBatch) -> Hashable:
     """Every shape and bound that the kernels' launches depend on."""
     tables = rows.encoder.segments, rows.decoder.segments, rows.cross
     return tuple((len(each.table), len(each.positions), each.most_queries, each.most_keys) for each in tables)

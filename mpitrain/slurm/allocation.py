@@ -6,7 +6,7 @@ import os
 import subprocess
 import time
 
-from mpitrain.config.durations import slurm_seconds
+from mpitrain.slurm.durations import slurm_seconds
 
 ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"),

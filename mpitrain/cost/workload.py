@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from mpitrain.config import Layout, ModelConfig, TrainConfig
+from mpitrain.cost.dry_run import DryRun, Kind, dry_run, miniature, typical_rows
 from mpitrain.kernels import Kernels
-from mpitrain.model import Bucket, Rows, Transformer, Unit
-from mpitrain.parallel import rehearsal
+from mpitrain.model import Bucket, PackedBatch, Transformer, Unit
+from mpitrain.parallel.data_parallel import holders
 from mpitrain.parallel.partition import Lengths, partition
-from mpitrain.parallel.rehearsal import Kind, Rehearsed
 from mpitrain.parallel.schedules import last_kind
-from mpitrain.parallel.store import holders
 
 T = TypeVar("T")
 
@@ -90,16 +89,16 @@ class Workload:
     def largest_micro_batch(self, layout: Layout) -> int:
         return -(-self.share(layout) // layout.micro_batches)
 
-    def rows(self, layout: Layout, examples: int) -> tuple[Rows, int]:
+    def rows(self, layout: Layout, examples: int) -> tuple[PackedBatch, int]:
         shape = layout.cp, layout.tp if layout.sequence_parallel else 1, examples
-        return self.once(("rows", shape), lambda: rehearsal.typical_rows(self.kernels, *shape, self.lengths))
+        return self.once(("rows", shape), lambda: typical_rows(self.kernels, *shape, self.lengths))
 
-    def rehearsed(self, layout: Layout, examples: int) -> dict[Kind, Rehearsed]:
+    def rehearsed(self, layout: Layout, examples: int) -> dict[Kind, DryRun]:
         """A micro-batch of this many examples."""
 
-        def rehearse() -> dict[Kind, Rehearsed]:
+        def trace() -> dict[Kind, DryRun]:
             shape = layout.tp, layout.tiles
-            model = self.once(("miniature", shape), lambda: rehearsal.miniature(self.config, *shape))
-            return rehearsal.rehearse(model, self.rows(layout, examples)[0], self.kernels, layout, self.train)
+            model = self.once(("miniature", shape), lambda: miniature(self.config, *shape))
+            return dry_run(model, self.rows(layout, examples)[0], self.kernels, layout, self.train)
 
-        return self.once(("rehearsed", shape_of(layout), examples), rehearse)
+        return self.once(("rehearsed", shape_of(layout), examples), trace)

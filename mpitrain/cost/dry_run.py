@@ -14,18 +14,18 @@ from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
+from mpitrain.batch import Batch
 from mpitrain.config import Layout, ModelConfig, TrainConfig
-from mpitrain.examples import Examples
 from mpitrain.kernels import Array, Attention, Kernels, Segments
 from mpitrain.kernels.arena import Arena
-from mpitrain.model import Bucket, Carry, Rows, Transformer, Unit, Workspace
+from mpitrain.model import Activations, Bucket, PackedBatch, Transformer, Unit, Workspace
 from mpitrain.model.parameters import Shard, Views
-from mpitrain.model.workspace import Training
+from mpitrain.model.workspace import StepContext
 from mpitrain.parallel import passes
-from mpitrain.parallel.hooks import MeshHooks
+from mpitrain.parallel.collator import Collator
 from mpitrain.parallel.partition import Lengths
 from mpitrain.parallel.schedules import last_kind
-from mpitrain.parallel.shares import Packer
+from mpitrain.parallel.tensor_parallel import MeshHooks
 
 Kind = tuple[type[Unit], str]
 """Units of one class in one stack have the same shapes."""
@@ -67,7 +67,7 @@ class Pass:
     scratch: int = 0
 
 
-class Rehearsed(NamedTuple):
+class DryRun(NamedTuple):
     unit: Unit
     entering: int
     """Bytes of the carry that enters it."""
@@ -77,7 +77,7 @@ class Rehearsed(NamedTuple):
     """What the schedule defers, if anything."""
 
 
-class Phantom(np.ndarray):
+class MetaArray(np.ndarray):
     """Its elements have no bytes; the type remembers how many they stand for."""
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -89,7 +89,7 @@ def itemsize(dtype: np.dtype) -> int:
 
 
 def phantom(count: int, dtype: Any) -> Array:
-    return np.empty(count, [("of", f"u{itemsize(np.dtype(dtype))}", (0,))]).view(Phantom)
+    return np.empty(count, [("of", f"u{itemsize(np.dtype(dtype))}", (0,))]).view(MetaArray)
 
 
 def size_of(*values: Any) -> int:
@@ -116,7 +116,7 @@ def call_of(kernel: str, arguments: tuple[Any, ...], download: Callable[[Array],
     return Call(kernel, flops, size)
 
 
-class Notes:
+class TracingKernels:
     """Stands in for the kernels, the store and the tables. Of `kernels` it takes only types and sizes."""
 
     empty = staticmethod(phantom)
@@ -155,7 +155,7 @@ class NoTables:
 
 @dataclass
 class NotingGroup:
-    notes: Notes
+    notes: TracingKernels
     axis: str
     size: int
     rank: int = 0
@@ -179,16 +179,16 @@ class IndexArena(Arena):
         return values.astype(dtype)
 
 
-def typical_examples(count: int, lengths: Lengths) -> Examples:
+def typical_examples(count: int, lengths: Lengths) -> Batch:
     source, target = (np.rint(np.arange(count + 1) * length).astype(np.int64) for length in lengths)
     tokens = np.zeros(max(source[-1], target[-1]), np.int32)
-    return Examples(tokens[: source[-1]], source, tokens[: target[-1]], tokens[: target[-1]], target)
+    return Batch(tokens[: source[-1]], source, tokens[: target[-1]], tokens[: target[-1]], target)
 
 
-def typical_rows(kernels: Kernels, cp: int, sequence: int, count: int, lengths: Lengths) -> tuple[Rows, int]:
+def typical_rows(kernels: Kernels, cp: int, sequence: int, count: int, lengths: Lengths) -> tuple[PackedBatch, int]:
     """A micro-batch of `count` examples, as the first rank of its groups packs it; and the bytes that takes."""
-    arena = IndexArena(cast(Kernels, Notes(kernels)))
-    rows = Packer(arena, Shard(0, cp), Shard(0, sequence)).pack(typical_examples(count, lengths), 0, count)
+    arena = IndexArena(cast(Kernels, TracingKernels(kernels)))
+    rows = Collator(arena, Shard(0, cp), Shard(0, sequence)).pack(typical_examples(count, lengths), 0, count)
     return rows, arena.used
 
 
@@ -198,13 +198,13 @@ def miniature(config: ModelConfig, tp: int, tiles: int) -> Transformer:
     return Transformer(dataclasses.replace(config, **layers), 0, tp, tiles)  # type: ignore[arg-type]
 
 
-def rehearse(
-    model: Transformer, rows: Rows, kernels: Kernels, layout: Layout, train: TrainConfig | None
-) -> dict[Kind, Rehearsed]:
+def dry_run(
+    model: Transformer, rows: PackedBatch, kernels: Kernels, layout: Layout, train: TrainConfig | None
+) -> dict[Kind, DryRun]:
     """One micro-batch through every unit. Without `train` it is scored, and there is no backward pass."""
-    notes: Any = Notes(kernels)
+    notes: Any = TracingKernels(kernels)
     groups: Any = NotingGroup(notes, "tensor", layout.tp), NotingGroup(notes, "context", layout.cp)
-    training = Training(train, phantom(1, np.uint64), phantom(1, kernels.sum_dtype)) if train else None
+    training = StepContext(train, phantom(1, np.uint64), phantom(1, kernels.sum_dtype)) if train else None
     tables: Any = NoTables()
     work = Workspace(notes, notes, MeshHooks(*groups), tables, rows, Arena(notes), Arena(notes), training)
 
@@ -214,14 +214,14 @@ def rehearse(
         yield
         one.kept, one.scratch = work.keep.used, work.scratch.used
 
-    result, saved, carry = {}, {}, Carry()
+    result, saved, activations = {}, {}, Activations()
     for unit in model.units:
-        result[kind_of(unit)] = rehearsed = Rehearsed(unit, size_of(*carry), Pass(), Pass(), Pass())
+        result[kind_of(unit)] = rehearsed = DryRun(unit, size_of(*activations), Pass(), Pass(), Pass())
         with noting(rehearsed.forward):
-            carry, saved[unit] = passes.forward(unit, work, carry, layout.recompute)
+            activations, saved[unit] = passes.forward(unit, work, activations, layout.recompute)
             if unit is model.head and not train:
-                model.head.score(work, carry.x)
-    gradient = Carry()
+                model.head.score(work, activations.hidden)
+    gradient = Activations()
     for unit in model.units[::-1] if train else []:
         work.deferred = [] if last_kind(layout) == "weights" else None
         with noting(result[kind_of(unit)].backward):

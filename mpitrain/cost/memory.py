@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout
 from mpitrain.console import Console
+from mpitrain.cost.dry_run import DryRun, NotingGroup, TracingKernels, kind_of, phantom, size_of
+from mpitrain.cost.limits import rank_limit
+from mpitrain.cost.workload import Stage, Workload, shape_of
 from mpitrain.kernels.arena import HEADROOM
 from mpitrain.model.attention import CrossAttention, SelfAttention
-from mpitrain.parallel.limits import rank_limit
-from mpitrain.parallel.offload import PIECE
-from mpitrain.parallel.rehearsal import Notes, NotingGroup, Rehearsed, kind_of, phantom, size_of
+from mpitrain.parallel.data_parallel import padded_size
+from mpitrain.parallel.engine import PIECE
 from mpitrain.parallel.schedules import actions_of, last_kind
-from mpitrain.parallel.store import padded_size
-from mpitrain.parallel.workload import Stage, Workload, shape_of
 from mpitrain.parallel.zero import GatheredWeights, ScatteredGradients
 from mpitrain.storage.writer import ROUND_BYTES
 
@@ -82,9 +82,9 @@ def visits_in_flight(workload: Workload, layout: Layout) -> list[int]:
     return [layout.micro_batches if count == 2 * layout.chunks else count for count in counts]
 
 
-def lent_bytes(workload: Workload, units: Sequence[Rehearsed], zero: int) -> int:
+def lent_bytes(workload: Workload, units: Sequence[DryRun], zero: int) -> int:
     """The buffers that ZeRO's lenders end up with, after two micro-batches through these units."""
-    notes: Any = Notes(workload.kernels)
+    notes: Any = TracingKernels(workload.kernels)
     group: Any = NotingGroup(notes, "data", 1)
     gathered = GatheredWeights(group, notes, notes.dtype)
     scattered = ScatteredGradients(group, notes, notes.sum_dtype)
@@ -111,7 +111,7 @@ class Footprint(NamedTuple):
     visit: int
     """Kept for one micro-batch on its largest chunk."""
     scratch: int
-    carry: int
+    activations: int
 
 
 def footprints(workload: Workload, layout: Layout, examples: int) -> list[Footprint]:
@@ -185,7 +185,7 @@ def stage_memory(workload: Workload, layout: Layout, stage: Stage, footprint: Fo
     activations = int(headroom * (in_flight * footprint.visit + footprint.scratch + inputs))
     staging = 0 if workload.kernels.on_device else state.runtime - HOST_RUNTIME
     cache = max(cache_bytes(workload, layout, stage) - staging, 0)  # a run validates and saves in turn
-    carries = int(headroom * (in_flight + 1) * footprint.carry)
+    carries = int(headroom * (in_flight + 1) * footprint.activations)
     return state._replace(activations=activations, buffers=state.buffers + carries + cache)
 
 
@@ -247,7 +247,7 @@ def cure(workload: Workload, layout: Layout, limit: int) -> str:
     return "Use --tp, --pp or more nodes; `mpitrain plan` shows what fits"
 
 
-def settle_micro_batches(comm: Communicator, workload: Workload, layout: Layout, console: Console) -> int:
+def choose_micro_batches(comm: Communicator, workload: Workload, layout: Layout, console: Console) -> int:
     """Collective. The layout's own number, or the default; with a warning if that will not fit."""
     limit = rank_limit(comm, workload.kernels)
     micros = layout.micro_batches or default_micro_batches(workload, layout, limit)

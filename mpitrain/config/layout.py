@@ -1,0 +1,49 @@
+"""How a job is laid out over ranks and devices: `[layout]`."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from mpitrain.config.kinds import Count, Positive
+
+
+@dataclass(frozen=True)
+class Layout:
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where to compute."""
+    precision: Literal["auto", "float64", "float32", "bfloat16", "float16"] = "auto"
+    """By default float32 on a CPU and bfloat16 on a GPU. On a CPU, all but float32 run the slow reference."""
+    threads: Count = 0
+    """Threads of each rank; 0 shares the cores out."""
+    tp: Positive = 1
+    """Tensor parallelism: ranks that split each layer."""
+    sequence_parallel: bool = False
+    """With `tp`, also splits the rows between the layers."""
+    cp: Positive = 1
+    """Context parallelism: ranks that split each sequence."""
+    pp: Positive = 1
+    """Pipeline stages."""
+    schedule: Literal["gpipe", "1f1b", "interleaved", "zero-bubble"] = "1f1b"
+    """The order in which a pipeline runs its micro-batches."""
+    interleave: Annotated[int, "2 or more", lambda value: value >= 2] = 2
+    """Chunks of the model on each stage, under the interleaved schedule."""
+    cuts: tuple[Positive, ...] = ()
+    """The unit at which each chunk after the first starts; by default, chunks of equal cost."""
+    micro_batches: Count = 0
+    """Parts in which a rank runs its share of a step; 0 picks a number that fits memory."""
+    zero: Literal[0, 1, 2, 3] = 0
+    """Shards optimiser state (1), gradients too (2) and weights too (3) over the data-parallel ranks."""
+    recompute: bool = False
+    """Keeps only each unit's input, and repeats its forward pass in the backward one."""
+    offload: Literal["none", "host", "disk"] = "none"
+    """Where master weights and optimiser state live between updates."""
+    offload_folder: str = ""
+    """For `offload = "disk"`: a folder on a local disk; by default `TMPDIR`."""
+    tiles: Positive = 1
+    """Parts of the embedding and head, so that ZeRO never gathers them whole."""
+    auto: bool = False
+    """Lets the planner choose (`--layout auto`)."""
+
+    @property
+    def chunks(self) -> int:
+        """Consecutive runs of units; chunk c lives on stage c % pp."""
+        return self.pp * self.interleave if self.schedule == "interleaved" and self.pp > 1 else self.pp
