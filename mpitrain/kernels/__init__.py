@@ -2,9 +2,21 @@
 
 import numpy as np
 
-from mpitrain.kernels.interface import NO_LABEL, Adam, Array, Attention, Dropout, Kernels, Segments
+from mpitrain.kernels.interface import NO_LABEL, Accum, Adam, Array, Attention, Dropout, Float, Index, Kernels, Segments
 
-__all__ = ["NO_LABEL", "Adam", "Array", "Attention", "Dropout", "Kernels", "Segments", "host_kernels"]
+__all__ = [
+    "NO_LABEL",
+    "Accum",
+    "Adam",
+    "Array",
+    "Attention",
+    "Dropout",
+    "Float",
+    "Index",
+    "Kernels",
+    "Segments",
+    "host_kernels",
+]
 
 
 def host_kernels(precision: str, threads: int = 1) -> Kernels:

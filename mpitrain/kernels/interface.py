@@ -14,12 +14,18 @@ import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
-Array = Any
-"""A NumPy or CuPy array."""
+Array: TypeAlias = Any
+"""A NumPy or CuPy array. Signatures state its type and shape, as in `Annotated[Float, "rows width/tp"]`."""
+Float: TypeAlias = Array
+"""Of `Kernels.dtype`: activations, their gradients, and the weights that they are multiplied by."""
+Accum: TypeAlias = Array
+"""Of `Kernels.sum_dtype`: statistics, sums, master weights and the gradients of parameters."""
+Index: TypeAlias = Array
+"""Of int32."""
 
 NO_LABEL = -1
 MAPPED_FROM = 1 << 18
@@ -33,7 +39,7 @@ class Dropout:
     key: Array
     """uint64 [1], from the seed and the step. It lives on the device, so that a recorded step can be replayed."""
     site: int
-    places: Array
+    places: Annotated[Index, "rows"]
     """Each row's place in the step's global batch."""
     first_column: int = 0
     """The global column of local column 0; for attention weights, the global number of local head 0."""
