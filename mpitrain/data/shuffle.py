@@ -1,16 +1,13 @@
 """A seeded order of any length that needs no memory, and is the same under every version of NumPy."""
 
-import hashlib
 import math
 
 import numpy as np
 
+from mpitrain.system.hashing import GOLDEN, stable_keys
+
 ROUNDS = 6
-
-
-def seeded(*parts: object) -> np.ndarray:
-    """Eight uint64 that depend on the parts alone."""
-    return np.frombuffer(hashlib.blake2b(" ".join(map(str, parts)).encode()).digest(), "<u8")
+seeded = stable_keys
 
 
 def shuffled(places: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:
@@ -22,7 +19,7 @@ def shuffled(places: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:
     half = np.uint64(32)
     left, right = np.divmod(places.astype(np.uint64), side)
     for key in keys[:ROUNDS]:
-        noise = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+        noise = (right + key) * GOLDEN
         noise = (noise ^ (noise >> half)) * np.uint64(0xD6E8FEB86659FD93)
         left, right = right, (left + (noise >> half)) % side
     found = (left * side + right).astype(np.int64)
