@@ -14,7 +14,8 @@ import numpy as np
 from mpitrain.errors import MpitrainError
 from mpitrain.storage import skeleton
 from mpitrain.storage.boxes import MASK, Box, Shape, rectangles
-from mpitrain.storage.publish import discard, draft_of, publish, wait_until_visible, writing
+from mpitrain.storage.publish import wait_until_visible
+from mpitrain.system.files import discard, draft_of, publish, writing
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpitrain.errors import InputError, MpitrainError
-from mpitrain.storage import DamagedError, boxes, create, open_file, publish, wait_until_visible, write_whole, writer
+from mpitrain.storage import DamagedError, boxes, create, open_file, publish, wait_until_visible, writer
+from mpitrain.system.files import machine_tag, write_whole
 
 ARRAYS = {
     "weights/layer.0": np.arange(7 * 10, dtype=np.float32).reshape(7, 10) + 0.5,
@@ -186,7 +187,7 @@ def test_two_jobs_at_once_both_succeed(solo, tmp_path):
 def test_only_abandoned_drafts_are_cleared(tmp_path):
     with subprocess.Popen([sys.executable, "-S", "-c", ""]) as ended:
         pass
-    here, elsewhere = publish._machine(), "0" * 8
+    here, elsewhere = machine_tag(), "0" * 8
     owners = {"dead": (here, ended.pid), "live": (here, os.getpid()), "old": (elsewhere, 1), "new": (elsewhere, 1)}
     drafts = {name: tmp_path / f".{name}.{host}-{pid}-00000000.partial" for name, (host, pid) in owners.items()}
     drafts["users"] = tmp_path / ".notes.partial"

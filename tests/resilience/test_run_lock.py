@@ -14,8 +14,8 @@ import pytest
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.slurm import allocation
-from mpitrain.training import claim, loop
-from mpitrain.training.claim import RunLock
+from mpitrain.training import loop, run_lock
+from mpitrain.training.run_lock import RunLock
 from mpitrain.training.step import Stepper
 from mpitrain.weights.checkpoint import saved_steps
 from tests.launch import ROOT
@@ -26,7 +26,7 @@ from tests.resilience.test_stopping import interrupt
 @pytest.fixture(autouse=True)
 def hurry(monkeypatch):
     for name, seconds in {"DYING_SECONDS": 0.05, "TOUCH_SECONDS": 0.02, "SILENT_SECONDS": 0.3}.items():
-        monkeypatch.setattr(claim, name, seconds)
+        monkeypatch.setattr(run_lock, name, seconds)
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
 
 
@@ -41,7 +41,7 @@ def holding(run):
 
 
 def leave_claim(run, **changes):
-    (path := run / ".claim-left.json").write_text(json.dumps(claim.identity(run) | changes))
+    (path := run / ".claim-left.json").write_text(json.dumps(run_lock.identity(run) | changes))
     return path
 
 
@@ -57,7 +57,11 @@ def test_a_second_job_is_refused_but_may_train_in_a_copy(solo, corpora, tmp_path
 
 
 def test_of_many_that_come_at_once_exactly_one_wins(tmp_path, monkeypatch):
-    claims, gate, write = [RunLock(tmp_path, Console(False)) for _ in range(4)], threading.Barrier(4), claim.write_whole
+    claims, gate, write = (
+        [RunLock(tmp_path, Console(False)) for _ in range(4)],
+        threading.Barrier(4),
+        run_lock.write_whole,
+    )
     waited = set()
 
     def write_together(path, data):
@@ -74,8 +78,8 @@ def test_of_many_that_come_at_once_exactly_one_wins(tmp_path, monkeypatch):
             return one.take() or True
         return False
 
-    monkeypatch.setattr(claim, "write_whole", write_together)
-    monkeypatch.setattr(claim, "DYING_SECONDS", 0.5)
+    monkeypatch.setattr(run_lock, "write_whole", write_together)
+    monkeypatch.setattr(run_lock, "DYING_SECONDS", 0.5)
     with ThreadPoolExecutor(4) as pool:
         assert sum(pool.map(wins, claims)) == 1
     for one in claims:
@@ -85,11 +89,11 @@ def test_of_many_that_come_at_once_exactly_one_wins(tmp_path, monkeypatch):
 @pytest.mark.parametrize("fate", ["gone", "zombie", "id reused", "long silent"])
 def test_a_dead_owner_is_not_waited_for(tmp_path, capsys, fate):
     with subprocess.Popen(["sleep", "60"]) as child:
-        owner = {"process": child.pid, "birth": claim.birth(child.pid)}
+        owner = {"process": child.pid, "birth": run_lock.start_time(child.pid)}
         child.kill()
         if fate == "gone":
             child.wait()
-        runs.wait_for(lambda: claim.birth(child.pid) is None)
+        runs.wait_for(lambda: run_lock.start_time(child.pid) is None)
         left = leave_claim(tmp_path, **{"id reused": {"birth": 1}, "long silent": {"kernel": "x"}}.get(fate, owner))
         if fate == "long silent":
             os.utime(left, (0, time.time() - 700))
@@ -113,9 +117,9 @@ def test_slurm_vouches_for_a_death_on_another_node(tmp_path, monkeypatch, capsys
 
 
 def test_a_live_job_on_another_host_is_known_by_its_touches(tmp_path, monkeypatch):
-    monkeypatch.setattr(claim, "SILENT_SECONDS", 30)
+    monkeypatch.setattr(run_lock, "SILENT_SECONDS", 30)
     with holding(tmp_path):
-        monkeypatch.setattr(claim, "kernel", lambda: "another")
+        monkeypatch.setattr(run_lock, "pid_namespace", lambda: "another")
         with pytest.raises(InputError, match="in use"):
             RunLock(tmp_path, Console(False)).take()
 
@@ -139,3 +143,14 @@ def test_work_done_while_a_job_was_starting_is_not_overwritten(solo, corpora, tm
     with pytest.raises(InputError, match="while this one was starting"):
         runs.train(solo, corpora, tmp_path)
     assert saved_steps(tmp_path) == [runs.last_step(tmp_path)] == [2]
+
+
+def test_a_live_holder_is_seen_without_waiting(tmp_path):
+    leave_claim(tmp_path, birth=1)
+    assert run_lock.live_holder(tmp_path) is None
+    with holding(tmp_path):
+        assert run_lock.live_holder(tmp_path)["process"] == os.getpid()
+    far = leave_claim(tmp_path, kernel="another", job="7")
+    assert run_lock.live_holder(tmp_path)["job"] == "7"
+    os.utime(far, (0, time.time() - 60))
+    assert run_lock.live_holder(tmp_path) is None
