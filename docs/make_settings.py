@@ -1,14 +1,12 @@
 """Writes docs/settings.md from mpitrain/config. A test fails when the page is out of date."""
 
-import ast
 import dataclasses
-import inspect
-import itertools
 import json
 from pathlib import Path
 
 from mpitrain.config import PRESETS, Config, flags, to_changes
-from mpitrain.config.recipes import describe
+from mpitrain.config.help import help_of
+from mpitrain.config.kinds import describe
 
 PAGE = Path(__file__).with_name("settings.md")
 OPENING = """# Settings
@@ -39,25 +37,20 @@ label smoothing.
 | --- | --- |"""
 
 
-def help_lines(section):
-    body = ast.parse(inspect.getsource(section)).body[0].body
-    pairs = itertools.pairwise(body)
-    return {field.target.id: text.value.value for field, text in pairs if isinstance(field, ast.AnnAssign)}
-
-
 def page():
     lines, defaults = [OPENING], to_changes(Config()) | {"train.preset": None}
     for name, preset in PRESETS.items():
         own = {key: value for key, value in to_changes(preset).items() if defaults[key] not in (value, None)}
         if listed := ", ".join(f"{key.split('.')[1]} {value}" for key, value in own.items()):
             lines.append(f"| `{name}` | {listed} |")
-    flag_of = {flags.key_of(flag): f"`--{flag.replace('_', '-')}`" for flag in flags.TRAINING | flags.LAYOUT}
+    flag_of = {key: f"`--{flag.replace('_', '-')}`" for flag, key in flags.KEYS.items()}
     for section in dataclasses.fields(Config):
         lines += [f"\n## [{section.name}]\n", "| Key | Flag | Default | Takes | Meaning |", "| --- " * 5 + "|"]
-        helps = help_lines(section.type)
-        for key in dataclasses.fields(section.type):
-            flag, default = flag_of.get(f"{section.name}.{key.name}", ""), json.dumps(key.default)
-            lines.append(f"| `{key.name}` | {flag} | `{default}` | {describe(key.type)} | {helps[key.name]} |")
+        for field in dataclasses.fields(section.type):
+            key = f"{section.name}.{field.name}"
+            default = json.dumps(to_changes(Config())[key])
+            cells = [f"`{field.name}`", flag_of.get(key, ""), f"`{default}`", describe(field.type), help_of(key)]
+            lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
 
 

@@ -18,7 +18,7 @@ def test_text_is_converted_by_the_settings_type():
     [
         ("train.warmpu", 1, "the nearest is 'train.warmup'"),
         ("model.dropout", 0.1, "the nearest is 'train.dropout'"),
-        ("train.steps", 0, "a whole number, 1 or more, not 0"),
+        ("train.steps", 0, "a whole number, from 1 to 1,000,000,000,000, not 0"),
         ("train.steps", True, "a whole number"),
         ("train.lr", "nan", "a number"),
         ("train.dropout", 1, "from 0 to below 1"),

@@ -1,30 +1,61 @@
 """Flags that several commands share."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, get_args, get_origin
 
 from mpitrain.config import flags
+from mpitrain.config.help import help_of
 from mpitrain.config.recipes import kind_of
 from mpitrain.errors import InputError
 
 MODEL_HELP = "a run folder, a checkpoint, or a Hugging Face folder or model name"
-PLACEHOLDERS = {"preset": "NAME", "init": "MODEL", "lr": "X", "dropout": "P", "time_limit": "HH:MM:SS"}
+PLACEHOLDERS = {"preset": "NAME", "lr": "X", "dropout": "P", "time_limit": "TIME"}
 
 
-def add_flags(parser: Any, helps: Mapping[str, str]) -> None:
+class Once(argparse.Action):
+    """For a flag that names one file or job. argparse would keep the last of two, and lose the first in silence."""
+
+    def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
+        earlier = getattr(args, self.dest, self.default)
+        if earlier is not self.default and earlier != value:
+            raise argparse.ArgumentError(self, f"it was given twice, as {earlier} and {value}; give it once")
+        setattr(args, self.dest, value)
+
+
+def bounded(low: int, high: int) -> Callable[[str], int]:
+    """An argparse `type` for a whole number with a stated limit."""
+
+    def whole_number(text: str) -> int:
+        refusal = argparse.ArgumentTypeError(f"must be a whole number from {low:,} to {high:,}, not {text!r}")
+        try:
+            number = int(text)
+        except ValueError:
+            raise refusal from None
+        if not low <= number <= high:
+            raise refusal
+        return number
+
+    return whole_number
+
+
+def add_flags(parser: Any, names: Iterable[str]) -> None:
     """Values stay text here; the settings' own checks convert them."""
-    for flag, text in helps.items():
-        kind = kind_of(flags.key_of(flag))
+    for flag in names:
+        key = flags.key_of(flag)
+        kind = kind_of(key)
         how: dict[str, Any] = {"metavar": PLACEHOLDERS.get(flag, "N")}
         if flag == "layout":
             how = {"choices": ["auto"]}
         elif flag == "data":
             how = {"metavar": "CORPUS", "nargs": "+", "action": "extend"}
+        elif flag == "init":
+            how = {"metavar": "MODEL", "action": Once}
         elif kind is bool:
             how = {"action": "store_true", "default": None}
         elif get_origin(kind) is Literal:
             how = {"choices": [str(choice) for choice in get_args(kind)]}
+        text = help_of(key).replace("`", "").replace("%", "%%")
         parser.add_argument("--" + flag.replace("_", "-"), help=text, **how)
 
 
@@ -55,7 +86,7 @@ def search(args: argparse.Namespace) -> dict[str, Any]:
 
 def changes(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that the flags and `--set` give."""
-    result = flags.as_changes({flag: getattr(args, flag, None) for flag in flags.TRAINING | flags.LAYOUT})
+    result = flags.as_changes({flag: getattr(args, flag, None) for flag in flags.KEYS})
     for assignment in args.set:
         key, equals, value = (part.strip() for part in assignment.partition("="))
         if not equals:

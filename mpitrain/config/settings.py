@@ -1,38 +1,43 @@
 """The settings of a run. `docs/settings.md` is generated from their ranges and help."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from mpitrain.config.kinds import Amount, Count, Duration, Positive, PositiveAmount, Share
+from mpitrain.config.kinds import Amount, Count, Duration, PositiveAmount, Rule, Share, between
 from mpitrain.config.layout import Layout
 from mpitrain.config.model import ModelConfig
+
+MOST_STEPS = 10**12
+MOST_BATCH_TOKENS = 1 << 28
+Steps = Annotated[int, between(0, MOST_STEPS)]
+Weight = Annotated[float, Rule("above 0 and at most 1e18", lambda value: 0 < value <= 1e18)]
 
 
 @dataclass(frozen=True)
 class DataConfig:
     corpora: tuple[str, ...] = ()
-    """Corpus files that share a vocabulary (`--data`). The first one's validation set is used."""
-    weights: tuple[PositiveAmount, ...] = ()
+    """The corpus, or several that share a vocabulary. The first one's validation set is used."""
+    weights: tuple[Weight, ...] = ()
     """Each corpus's share of a batch; by default, its share of the data."""
-    window: Count = 0
+    window: Annotated[int, between(0, 1 << 24)] = 0
     """Tokens in each of a language model's examples; by default `model.context`, or a smaller batch."""
 
 
 @dataclass(frozen=True)
 class TrainConfig:
     preset: str = ""
-    """The preset to start from (`--preset`); by default `tiny`, or `gpt2` for a corpus of text."""
+    """One of `tiny`, `small`, `base`, `big` and `gpt2`; by default `tiny`, or `gpt2` for a corpus of text."""
     init: str = ""
-    """A model whose shape and weights a new run starts from (`--init`)."""
+    """A model whose shape and weights a new run starts from."""
     seed: Count = 1
     """Decides the initial weights, the order of examples and dropout."""
-    steps: Positive = 2000
-    """Optimiser steps in all."""
-    batch_tokens: Positive = 4096
+    steps: Annotated[int, between(1, MOST_STEPS)] = 2000
+    """Optimizer steps in all."""
+    batch_tokens: Annotated[int, between(1, MOST_BATCH_TOKENS)] = 4096
     """Real target tokens in one step, over all ranks."""
     lr: Amount = 0.003
     """The peak learning rate."""
-    warmup: Count = 400
+    warmup: Steps = 400
     """Steps over which the rate rises to its peak."""
     decay: Literal["inverse-sqrt", "cosine", "constant"] = "inverse-sqrt"
     """The rate's schedule after the warm-up."""
@@ -45,28 +50,28 @@ class TrainConfig:
     epsilon: PositiveAmount = 1e-9
     """AdamW's epsilon."""
     weight_decay: Amount = 0.0
-    """On matrices, embeddings included; not on biases or norms."""
+    """Weight decay on matrices, embeddings included; not on biases or norms."""
     clip: Amount = 1.0
     """The largest gradient norm; 0 turns clipping off."""
     label_smoothing: Share = 0.1
     """The probability that is spread over the whole vocabulary."""
     dropout: Share = 0.1
-    """On embeddings and residual branches."""
+    """Dropout on embeddings and residual branches."""
     attention_dropout: Share = 0.0
-    """On attention weights."""
+    """Dropout on attention weights."""
     activation_dropout: Share = 0.0
-    """Inside the feed-forward layers."""
-    eval_every: Count = 500
+    """Dropout inside the feed-forward layers."""
+    eval_every: Steps = 500
     """Steps between validations, with one more at the last step; 0 turns validation off."""
     eval_sentences: Count = 1000
     """How many validation sentences are translated for BLEU. The loss always covers them all."""
-    eval_beam: Positive = 1
+    eval_beam: Annotated[int, between(1, 1024)] = 1
     """The beam for validation BLEU."""
     best_by: Literal["loss", "bleu"] = "loss"
     """The validation score that picks the best checkpoint and stops a run early."""
     patience: Count = 0
     """Finishes after this many validations in a row without a better score; 0 never does."""
-    save_every: Count = 500
+    save_every: Steps = 500
     """Steps between checkpoints; 0 leaves it to `save_minutes`. The last step is always saved."""
     save_minutes: Amount = 30.0
     """Minutes after which a checkpoint is due in any case; 0 turns this off."""
@@ -77,7 +82,7 @@ class TrainConfig:
     timeout: PositiveAmount = 600.0
     """Seconds that a rank waits for others before the watchdog ends the job."""
     profile: bool = False
-    """Writes `RUN/profile.json`, and prints where the time goes. It holds for one start."""
+    """Writes a timeline for Perfetto to `RUN/profile.json`, and prints where the time goes. It holds for one start."""
     tensorboard: bool = False
     """Also writes event files to `RUN/tensorboard` (extra `tensorboard`)."""
 

@@ -1,0 +1,55 @@
+"""The records in a run's folder, read in flat memory. Nothing here starts MPI, so any program can watch a run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, Any]
+METRICS = "metrics.jsonl"
+STARTS = "starts.jsonl"
+ENDING = "end.json"
+BLOCK_BYTES = 1 << 16
+
+
+def _parsed(lines: Iterable[bytes]) -> Iterator[Record]:
+    """Passes over the lines that a crash has torn."""
+    for line in lines:
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(record, dict) and isinstance(record.get("step"), int):
+            yield record
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    """The lines of a JSON Lines file, oldest first; none if there is no such file."""
+    if path.exists():
+        with path.open("rb") as lines:
+            yield from _parsed(lines)
+
+
+def _lines_backwards(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        end, rest = file.seek(0, 2), b""
+        while end:
+            start = max(end - max(BLOCK_BYTES, len(rest)), 0)
+            file.seek(start)
+            rest, *whole = (file.read(end - start) + rest).split(b"\n")
+            yield from reversed(whole)
+            end = start
+        yield rest
+
+
+def last_records(path: Path) -> Iterator[Record]:
+    """Newest first. It reads only as far back as the caller goes."""
+    if path.exists():
+        yield from _parsed(_lines_backwards(path))
+
+
+def read_ending(run: Path) -> Record | None:
+    """How the last start ended: `state`, `step`, `cause`, `time`, `job`. None while it lasts, or after a kill."""
+    return next(read_records(run / ENDING), None)
