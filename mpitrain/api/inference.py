@@ -73,7 +73,7 @@ class Model:
         if len(sources) != len(references) or not sources:
             raise InputError(f"there are {len(sources):,} source lines and {len(references):,} references")
         bleu = scores.bleu_metric(tokenize)
-        return scores.score(bleu, self.translate(sources, **search), references)
+        return scores.score(bleu, self.translate(sources, **search), [references])
 
     def evaluate_text(self, documents: Sequence[str]) -> dict[str, Any]:
         """`loss`, `perplexity` and `tokens`, over consecutive windows. An end mark separates the documents."""

@@ -1,30 +1,81 @@
-"""BLEU and chrF, as the `sacrebleu` command computes them."""
+"""BLEU, chrF and paired significance, as the `sacrebleu` command computes them."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mpitrain.errors import InputError
 
 TOKENIZERS = ("13a", "none", "intl", "char", "zh", "ja-mecab", "ko-mecab")
 """sacreBLEU's others download a model, which a compute node cannot."""
+HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
+OTHER_UNSPACED = re.compile("[\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff]")
+"""Kana, Thai, Lao, Tibetan, Myanmar and Khmer, which like Han put no spaces between words."""
+References = Sequence[Sequence[str]]
+"""One list of lines for each reference translation."""
+
+
+def tokenizer_for(references: Iterable[str]) -> str:
+    """The tokenizer that suits the script: `13a` would take a sentence without spaces for one word.
+
+    Japanese gets `char`, not `ja-mecab`, so that a score does not depend on what is installed.
+    """
+    text = "".join(references)
+    han, other = len(HAN.findall(text)), len(OTHER_UNSPACED.findall(text))
+    if han + other <= 0.3 * sum(map(str.isalpha, text)):
+        return "13a"
+    return "zh" if other < 0.1 * han else "char"
 
 
 def bleu_metric(tokenize: str = "13a") -> Any:
     from sacrebleu.metrics import BLEU
 
     if tokenize not in TOKENIZERS:
-        raise InputError(f"there is no tokeniser {tokenize!r}; choose from {', '.join(TOKENIZERS)}")
+        raise InputError(f"there is no tokenizer {tokenize!r}; choose from {', '.join(TOKENIZERS)}")
     try:
-        return BLEU(tokenize=tokenize, force=True)
+        return BLEU(tokenize=tokenize, force=True)  # `doubts` warns of tokenized text, on one rank only
     except RuntimeError as error:  # the Japanese and Korean ones need an extra of sacreBLEU's
         raise InputError(" ".join(str(error).split())) from None
 
 
-def score(bleu: Any, translations: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
+def doubts(tokenize: str, references: Sequence[str]) -> list[str]:
+    """Why a BLEU on these references may mislead."""
+    found = []
+    suitable = tokenizer_for(references)
+    if suitable != "13a" and tokenize in ("13a", "intl"):
+        found.append(
+            f"The references have no spaces between words, so the tokenizer {tokenize} takes whole phrases for words. "
+            f"--tokenize {suitable} suits them."
+        )
+    tokenized = sum(line.endswith(" .") for line in references)
+    if tokenize != "none" and tokenized >= min(100, len(references) / 2):
+        found.append(
+            f"{tokenized:,} of {len(references):,} references end in a tokenized period (' .'). BLEU on tokenized text "
+            "cannot be compared with published sacreBLEU scores: detokenize it, or give --tokenize none."
+        )
+    return found
+
+
+def score(bleu: Any, translations: Sequence[str], references: References) -> dict[str, Any]:
     from sacrebleu.metrics import CHRF
 
     return {
-        "bleu": bleu.corpus_score(translations, [references]).score,
-        "chrf": CHRF().corpus_score(translations, [references]).score,
+        "bleu": bleu.corpus_score(translations, references).score,
+        "chrf": CHRF().corpus_score(translations, references).score,
         "signature": str(bleu.get_signature()),
     }
+
+
+def compare(bleu: Any, translations: Sequence[str], baseline: Sequence[str], references: References) -> dict[str, Any]:
+    """The baseline's scores, and the p-values of the differences by paired bootstrap resampling (Koehn 2004)."""
+    from sacrebleu.metrics import CHRF
+    from sacrebleu.significance import PairedTest
+
+    systems = [("baseline", baseline), ("system", translations)]
+    test = PairedTest(systems, {"BLEU": bleu, "CHRF": CHRF()}, references, test_type="bs")
+    results: Any = test()[1]
+    comparison: dict[str, Any] = {}
+    for key, name in (("bleu", "BLEU"), ("chrf", "chrF2")):
+        theirs, ours = results[name]
+        comparison |= {f"against_{key}": theirs.score, f"{key}_p_value": ours.p_value}
+    return comparison
