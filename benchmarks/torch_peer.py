@@ -97,7 +97,7 @@ class LanguageModel(nn.Module):
         self.stack = nn.Sequential(*(Residual(width, branch, 0.0) for branch in branches), nn.LayerNorm(width))
 
     def forward(self, inputs, labels):
-        x = self.stack(functional.embedding(inputs, self.table) + self.positions)
+        x = self.stack(functional.embedding(inputs, self.table) + self.positions[: inputs.shape[1]])
         return functional.cross_entropy(x.flatten(0, 1) @ self.table.T, labels.ravel())
 
 
@@ -136,7 +136,8 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     if args.model == "gpt2":
-        batches = torch.randint(GPT2_VOCAB, (args.steps, 2, args.batch_tokens // ranks // CONTEXT, CONTEXT))
+        length = min(CONTEXT, args.batch_tokens // ranks)
+        batches = torch.randint(GPT2_VOCAB, (args.steps, 2, args.batch_tokens // ranks // length, length))
         model = LanguageModel(GPT2_VOCAB, *SIZES[args.model])
     else:
         pieces = SentencePieceProcessor(model_file=str(args.vocab))

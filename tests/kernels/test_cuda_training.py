@@ -1,20 +1,29 @@
-"""Training on a real GPU. Two ranks share the card where there is only one."""
+"""Training on a real GPU. Two ranks share the card where there is only one.
 
+With MPITRAIN_TEST_DEVICE=cpu the CPU stands in, which shows that these tests themselves can pass.
+"""
+
+import functools
 import json
+import os
 
 import numpy as np
 import pytest
 
 from mpitrain.kernels.cuda import gpu_count
-from tests.comm.test_device import LOGGED
 from tests.kernels.emulator.runs import SMALL, curve, write_pairs
 
 pytestmark = pytest.mark.gpu
 
+DEVICE = os.environ.get("MPITRAIN_TEST_DEVICE", "cuda")
+TOLERANCE = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 5e-2} if DEVICE == "cuda" else {"float32": 1e-3}
+TRANSPORTS = {"staged": "staged through pinned", "direct": "straight to CUDA-aware MPI", "nccl": "through NCCL"}
+"""What the log says of each."""
+
 
 @pytest.fixture(scope="module")
 def corpus(launch, tmp_path_factory):
-    if not gpu_count():
+    if DEVICE == "cuda" and not gpu_count():
         pytest.skip("needs CuPy and a GPU")
     folder = tmp_path_factory.mktemp("corpus")
     source, target = write_pairs(folder, 2000)
@@ -22,50 +31,54 @@ def corpus(launch, tmp_path_factory):
     return folder / "c.h5"
 
 
-@pytest.fixture
-def train(launch, corpus, tmp_path):
-    def run(name, ranks=0, steps=12, flags="--device cuda --precision float32", path=""):
-        settings = [word for key, value in SMALL.items() for word in ("--set", f"{key}={value}")]
-        arguments = "--data", corpus, "--out", tmp_path / name, "--steps", steps, "--batch-tokens", 600
-        done = launch.mpitrain(
-            ranks, "train", *arguments, *settings, *flags.split(), env={"MPITRAIN_DEVICE_PATH": path}
-        )
-        return tmp_path / name, done.stderr
+@pytest.fixture(scope="module")
+def train(launch, corpus, tmp_path_factory):
+    """Each run has its own process, since one CUDA fault spoils all later calls. A run that is repeated is reused."""
+    folder = tmp_path_factory.mktemp("runs")
+
+    @functools.cache
+    def run(name, flags="", ranks=0, steps=12, device=DEVICE, precision="float32", transport=""):
+        arguments = ["--data", corpus, "--out", folder / name, "--steps", steps, "--batch-tokens", 600]
+        arguments += ["--device", device, "--precision", precision]
+        arguments += [f"--set={key}={value}" for key, value in SMALL.items()]
+        done = launch.mpitrain(ranks, "train", *arguments, *flags.split(), env={"MPITRAIN_DEVICE_PATH": transport})
+        return folder / name, done.stderr
 
     return run
 
 
-@pytest.mark.parametrize("precision, tolerance", [("float32", 1e-3), ("float16", 2e-2), ("bfloat16", 5e-2)])
-def test_the_gpu_follows_the_reference(train, precision, tolerance):
-    reference, _ = train("reference", flags="--precision float64")
-    run, _ = train("gpu", flags=f"--device cuda --precision {precision}")
-    np.testing.assert_allclose(curve(run), curve(reference), rtol=tolerance)
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_the_gpu_follows_the_reference(train, precision):
+    reference, _ = train("reference", device="cpu", precision="float64")
+    run, _ = train(precision, precision=precision)
+    np.testing.assert_allclose(curve(run), curve(reference), rtol=TOLERANCE[precision])
 
 
-@pytest.mark.parametrize("path", LOGGED)
+@pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("layout", ["", "--zero 3", "--tp 2", "--cp 2", "--pp 2"])
-def test_two_ranks_match_one(train, path, layout):
-    if path == "nccl" and gpu_count() < 2:
+def test_two_ranks_match_one(train, transport, layout):
+    if transport == "nccl" and gpu_count() < 2:
         pytest.skip("needs two GPUs")
-    two, log = train("two", 2, flags=f"--device cuda --precision float32 {layout}", path=path)
-    if path == "direct" and "not CUDA-aware" in log:
+    two, log = train(f"{transport}{layout}", layout, ranks=2, transport=transport)
+    if transport == "direct" and "not CUDA-aware" in log:
         pytest.skip("needs a CUDA-aware MPI")
-    assert LOGGED[path] in log
-    np.testing.assert_allclose(curve(two), curve(train("one")[0]), rtol=1e-3)
+    assert DEVICE == "cpu" or TRANSPORTS[transport] in log
+    one, _ = train("one")
+    np.testing.assert_allclose(curve(two), curve(one), rtol=1e-3)
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("precision", TOLERANCE)
 def test_resume_is_bit_exact(train, launch, precision):
-    flags = f"--device cuda --precision {precision}"
-    whole, _ = train("whole", steps=20, flags=flags)
-    train("parts", steps=7, flags=flags)
-    parts, _ = train("parts", steps=20, flags=flags)
+    whole, _ = train(f"whole-{precision}", steps=20, precision=precision)
+    train(f"parts-{precision}", steps=7, precision=precision)
+    parts, _ = train(f"parts-{precision}", steps=20, precision=precision)
     np.testing.assert_array_equal(curve(parts), curve(whole))
     first, second = (json.loads(launch.mpitrain(0, "inspect", run, "--json").stdout) for run in (whole, parts))
     assert first["digest"] == second["digest"]
 
 
 def test_a_checkpoint_moves_between_cpu_and_gpu(train):
-    for steps, device in (4, "cpu"), (8, "cuda"), (12, "cpu"):
-        moved, _ = train("moved", steps=steps, flags=f"--device {device} --precision float32")
-    np.testing.assert_allclose(curve(moved), curve(train("cpu", flags="--device cpu")[0]), rtol=1e-3)
+    for steps, device in (4, "cpu"), (8, DEVICE), (12, "cpu"):
+        moved, _ = train("moved", steps=steps, device=device)
+    stayed, _ = train("cpu", device="cpu")
+    np.testing.assert_allclose(curve(moved), curve(stayed), rtol=1e-3)
