@@ -1,16 +1,20 @@
 """One HDF5 file that rank 0 creates and all ranks fill. It gets its name only when it is whole."""
 
-from mpitrain.storage.publish import scratch_folder, wait_until_visible, write_whole, writing
-from mpitrain.storage.reader import DamagedError, StoredFile, open_file
+from mpitrain.storage.reader import ChangedError, DamagedError, MissingError, StoredFile, open_file
+from mpitrain.storage.visibility import scratch_folder, wait_for_path, wait_until_visible
 from mpitrain.storage.writer import Piece, create
+from mpitrain.system.files import write_whole, writing
 
 __all__ = [
+    "ChangedError",
     "DamagedError",
+    "MissingError",
     "Piece",
     "StoredFile",
     "create",
     "open_file",
     "scratch_folder",
+    "wait_for_path",
     "wait_until_visible",
     "write_whole",
     "writing",

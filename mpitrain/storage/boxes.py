@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpitrain.system.hashing import splitmix64
+
 Box = tuple[slice, ...]
 Shape = tuple[int, ...]
 FOLD = 4096
@@ -12,16 +14,10 @@ FOLD = 4096
 MASK = 2**64 - 1
 
 
-def mix(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's output for these uint64 counters."""
-    values = (values + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
-
-
 def _computed_keys(first: int, count: int, axis: int) -> np.ndarray:
-    return mix(np.arange(2 * first + axis, 2 * (first + count), 2, dtype=np.uint64)) | np.uint64(1)
+    """Rows (axis 0) take SplitMix64's even outputs, and columns its odd ones."""
+    outputs = np.arange(2 * first + axis, 2 * (first + count), 2, dtype=np.uint64)
+    return splitmix64(0, outputs + np.uint64(1)) | np.uint64(1)
 
 
 FIRST_KEYS = (_computed_keys(0, 4 * FOLD, 0), _computed_keys(0, 4 * FOLD, 1))
@@ -76,13 +72,19 @@ def rectangles(shape: Shape, box: Box, start: int, count: int, limit: int) -> It
     if not 0 <= start <= start + count <= len(axes[0]) * (len(axes[1]) if axes[1:] else 1):
         raise ValueError(f"{count} values from {start} do not fit in {box} of {shape}")
     if len(shape) == 1:
-        top, left, width, pitch, start = 0, 0, FOLD, FOLD, start + axes[0].start
+        top = left = 0
+        width = pitch = FOLD
+        start += axes[0].start
     else:
-        top, left, width, pitch = axes[0].start, axes[1].start, len(axes[1]), shape[1]
+        top, left = axes[0].start, axes[1].start
+        width, pitch = len(axes[1]), shape[1]
     stop = start + count
     while start < stop:
         row, column = divmod(start, width)
         most = min(stop - start, limit)
-        rows, columns = (1, min(most, width - column)) if column or most < width else (most // width, width)
+        if column or most < width:
+            rows, columns = 1, min(most, width - column)
+        else:
+            rows, columns = most // width, width
         yield Rectangle(top + row, left + column, rows, columns, pitch)
         start += rows * columns

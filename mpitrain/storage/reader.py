@@ -1,4 +1,8 @@
-"""Reads stored files. It needs no MPI, and holds the file open, so replacing it harms no reader."""
+"""Reads stored files. It needs no MPI, and holds the file open, so that renaming another over it harms no reader.
+
+Nothing is memory-mapped: a mapped file that is overwritten kills its reader with a bus error, where a read can be
+checked afterwards.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +11,17 @@ import hashlib
 import itertools
 import json
 import math
-import mmap
 import os
+import socket
 import threading
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from mpitrain.batch import ranges
-from mpitrain.errors import InputError
+from mpitrain.errors import InputError, MpitrainError
 from mpitrain.storage import skeleton
 from mpitrain.storage.boxes import MASK, Box, Rectangle, bounds, rectangles
 
@@ -25,20 +29,32 @@ if TYPE_CHECKING:
     from mpitrain.comm import Communicator
 
 STEP_BYTES = 1 << 20
-MAPPED_BYTES = 16 << 20
+MAPPED_BYTES = 0
+READ_AHEAD_BYTES = 128 << 10
+"""Linux cuts a request to read ahead down to the device's window, which is this by default."""
+
+
+class MissingError(InputError):
+    """There is no file of that name."""
 
 
 class DamagedError(InputError):
     """A stored file is truncated or corrupt."""
 
 
+class ChangedError(MpitrainError):
+    """A stored file was overwritten while it was open."""
+
+
 class StoredFile:
-    def __init__(self, path: Path, stream: BinaryIO) -> None:
-        header, self._offsets, self._checksums = skeleton.read(stream)
+    def __init__(self, path: Path, stream: BinaryIO, index: skeleton.Index, status: os.stat_result) -> None:
+        """`status` is from before `index` was read or confirmed."""
+        header = index.header
         self.path, self.kind, self.version = path, header.kind, header.version
         self.attributes, self.datasets = header.attributes, header.datasets
-        self._blobs, self._stream = header.blobs, stream
-        self._mapped: dict[str, np.ndarray] = {}
+        self._index, self._stream, self._status = index, stream, status
+        self.touched = False
+        """Whether its time of change has moved since it was verified. `touch` does that, and so does an edit."""
         self.close = weakref.finalize(self, stream.close)
 
     def __enter__(self) -> StoredFile:
@@ -48,15 +64,7 @@ class StoredFile:
         self.close()
 
     def blob(self, name: str) -> bytes:
-        return self._blobs[name]
-
-    def array(self, name: str) -> np.ndarray:
-        """A read-only memory map. What is touched of it counts towards the process's resident memory."""
-        shape, dtype = self.datasets[name]
-        if not all(shape):
-            return np.empty(shape, dtype)
-        mapped = mmap.mmap(self._stream.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.ndarray(shape, dtype, mapped, self._offsets[name])
+        return self._index.header.blobs[name]
 
     def read(self, name: str, box: Box = ()) -> np.ndarray:
         """A copy of one box of a dataset; by default, of all of it."""
@@ -66,115 +74,177 @@ class StoredFile:
         for part in rectangles(shape, box, 0, out.size, out.size):
             self._read_into(rest[: part.size], name, part)
             rest = rest[part.size :]
+        self.check_unchanged()
         return out
 
     def gather(self, name: str, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """Many short runs of a flat dataset, joined. Only a small dataset stays resident."""
+        """Many short runs of a flat dataset, joined."""
         (count,), dtype = self.datasets[name]
-        if count * dtype.itemsize <= MAPPED_BYTES:
-            if name not in self._mapped:
-                self._mapped[name] = self.array(name)
-            return self._mapped[name][ranges(starts, lengths)]
-        sizes, offsets = lengths * dtype.itemsize, self._offsets[name] + starts * dtype.itemsize
-        data = b"".join(map(os.pread, itertools.repeat(self._stream.fileno()), sizes.tolist(), offsets.tolist()))
+        if np.any((starts < 0) | (lengths < 0) | (starts > count - lengths)):
+            self.check_unchanged()
+            raise self._changed() if self.touched else DamagedError(f"{self.path} is damaged: {name} is too short")
+        sizes = lengths * dtype.itemsize
+        offsets = self._index.offsets[name] + starts * dtype.itemsize
+        with _reading(self.path):
+            data = b"".join(map(os.pread, itertools.repeat(self._stream.fileno()), sizes.tolist(), offsets.tolist()))
+        self.check_unchanged()
         if len(data) != sizes.sum():
             raise DamagedError(f"{self.path} is damaged: it ends within {name}")
         return np.frombuffer(data, dtype)
 
-    def read_ahead(self) -> None:
-        """Draws the file into the node's page cache in the background, if it fits well.
+    def check_unchanged(self) -> None:
+        """Raises ChangedError if another file was copied over this one; sets `touched` if it may have been edited."""
+        with _reading(self.path):
+            status = os.fstat(self._stream.fileno())
+            if (status.st_size, status.st_mtime_ns) == (self._status.st_size, self._status.st_mtime_ns):
+                return
+            if status.st_size != self._status.st_size or not self._index.describes(self._stream):
+                raise self._changed()
+        self._status = status
+        self.touched = True
 
-        Scattered reads from a disk or a file server take a hundred times as long as from that cache.
+    def verify_again(self, comm: Communicator) -> None:
+        """Collective. For a file that some rank has found `touched`: raises ChangedError if its data differ."""
+        self.touched = False
+        try:
+            self.verify(comm)
+        except DamagedError:
+            raise self._changed() from None
+
+    def _changed(self) -> ChangedError:
+        return ChangedError(f"{self.path} was overwritten while this job was reading it")
+
+    def read_ahead(self, memory_bytes: int = 0) -> None:
+        """Asks the kernel to draw the file into its page cache, if it takes under a quarter of `memory_bytes`.
+
+        Scattered reads from a disk or a file server take a hundred times as long as from that cache. The kernel
+        fetches only the pages that it lacks, so what this node has verified is not read again.
         """
-        size = os.fstat(self._stream.fileno()).st_size
-        if not MAPPED_BYTES < size < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE / 4:
+        size = self._status.st_size
+        if not hasattr(os, "posix_fadvise") or size > memory_bytes / 4:
             return
 
-        def read() -> None:
-            buffer = bytearray(4 * STEP_BYTES)
-            with contextlib.suppress(OSError, ValueError):  # closed meanwhile
-                for offset in range(0, size, len(buffer)):
-                    os.preadv(self._stream.fileno(), [buffer], offset)
+        def ask() -> None:
+            with contextlib.suppress(OSError, ValueError):  # The file may be closed meanwhile.
+                for offset in range(0, size, READ_AHEAD_BYTES):
+                    os.posix_fadvise(self._stream.fileno(), offset, READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
 
-        threading.Thread(target=read, name="read ahead", daemon=True).start()
+        threading.Thread(target=ask, name="read ahead", daemon=True).start()
 
     def _read_into(self, out: np.ndarray, name: str, part: Rectangle) -> None:
         firsts, length = part.runs()
-        for first, run in zip(firsts.tolist(), out.reshape(-1, length), strict=True):
-            offset, rest = self._offsets[name] + first * out.itemsize, run.data.cast("B")
-            while rest:
-                try:
+        with _reading(self.path):
+            for first, run in zip(firsts.tolist(), out.reshape(-1, length), strict=True):
+                offset = self._index.offsets[name] + first * out.itemsize
+                rest = run.data.cast("B")
+                while rest:
                     count = os.preadv(self._stream.fileno(), [rest], offset)
-                except OSError as error:
-                    raise InputError(f"cannot read {self.path}: {error.strerror}") from error
-                if not count:
-                    raise DamagedError(f"{self.path} is damaged: it ends within {name}")
-                offset, rest = offset + count, rest[count:]
+                    if not count:
+                        self.check_unchanged()
+                        raise DamagedError(f"{self.path} is damaged: it ends within {name}")
+                    offset += count
+                    rest = rest[count:]
 
     def digest(self, prefix: str = "") -> str:
         """Identifies the names, shapes and values of the datasets whose names begin with `prefix`."""
         listed = [
-            [name, shape, dtype.name, self._checksums[name]]
+            [name, shape, dtype.name, self._index.checksums[name]]
             for name, (shape, dtype) in self.datasets.items()
             if name.startswith(prefix)
         ]
         return hashlib.sha256(json.dumps(listed).encode()).hexdigest()
 
     def verify(self, comm: Communicator | None = None, prefix: str = "") -> None:
-        """Reads the data, split over the ranks, and raises DamagedError on all if a checksum differs."""
+        """Raises DamagedError, on all ranks, if a checksum differs. Together they read the data once."""
         names = [name for name in self.datasets if name.startswith(prefix)]
-        with contextlib.ExitStack() as stack:
-            if comm is not None:
-                stack.enter_context(comm.together())
-                stack.enter_context(comm.busy(f"checking {self.path}"))
-            rank, size = (0, 1) if comm is None else (comm.rank, comm.size)
-            found = np.array([self._checksum(name, rank, size) for name in names], np.uint64)
-        if comm is not None:
+        if comm is None:
+            found = self._checksums_of_part(names, 0, 1)
+        else:
+            with comm.together(), comm.busy(f"checking {self.path}"):
+                found = self._checksums_of_part(names, comm.rank, comm.size)
             comm.all_reduce(found)
         for name, checksum in zip(names, found.tolist(), strict=True):
-            if checksum != self._checksums[name]:
+            if checksum != self._index.checksums[name]:
                 raise DamagedError(f"{self.path} is damaged: {name} fails its checksum")
 
-    def _checksum(self, name: str, rank: int, size: int) -> int:
+    def _checksums_of_part(self, names: list[str], part: int, parts: int) -> np.ndarray:
+        """The datasets are cut as one series, so that a rank makes a few long reads, however many ranks there are."""
+        counts = [math.prod(self.datasets[name][0]) for name in names]
+        start = sum(counts) * part // parts
+        stop = sum(counts) * (part + 1) // parts
+        found = []
+        for name, count, first in zip(names, counts, itertools.accumulate(counts, initial=0), strict=False):
+            found.append(self._checksum(name, range(max(start - first, 0), min(stop - first, count))))
+        return np.array(found, np.uint64)
+
+    def _checksum(self, name: str, span: range) -> int:
+        if not span:
+            return 0
         shape, dtype = self.datasets[name]
-        start, stop = (math.prod(shape) * share // size for share in (rank, rank + 1))
-        buffer, total = np.empty(STEP_BYTES // dtype.itemsize, dtype), 0
-        for part in rectangles(shape, (), start, stop - start, len(buffer)):
+        buffer = np.empty(STEP_BYTES // dtype.itemsize, dtype)
+        total = 0
+        for part in rectangles(shape, (), span.start, len(span), len(buffer)):
             self._read_into(buffer[: part.size], name, part)
             total += part.checksum(buffer[: part.size])
         return total & MASK
 
 
-def open_file(path: str | Path, kind: str | None = None, newest_version: int | None = None) -> StoredFile:
-    """Checks the file's structure, attributes and blobs; `verify` checks its data."""
-    path, wanted = Path(path), f"an mpitrain {kind or 'corpus or checkpoint'}"
-    with contextlib.ExitStack() as stack:
-        try:
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise MissingError(f"{path} does not exist") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _read_index(path: Path, stream: BinaryIO, kind: str | None, newest_version: int | None) -> skeleton.Index:
+    wanted = f"an mpitrain {kind or 'corpus or checkpoint'}"
+    is_hdf5 = stream.read(len(skeleton.SIGNATURE)) == skeleton.SIGNATURE
+    if not is_hdf5 and path.suffix == ".h5":
+        raise DamagedError(f"{path} is damaged, or is not {wanted}: it does not begin as HDF5 files do")
+    try:
+        found = skeleton.identify(stream) if is_hdf5 else None
+        if found is None:
+            raise InputError(f"{path} is not {wanted}")
+        found_kind, version = found
+        if kind not in (None, found_kind):
+            raise InputError(f"{path} is a {found_kind}, not a {kind}")
+        if newest_version is not None and version > newest_version:
+            raise InputError(
+                f"{path} has format version {version}, and this mpitrain reads up to {newest_version}: upgrade mpitrain"
+            )
+        return skeleton.read(stream)
+    except InputError:
+        raise
+    except Exception as error:  # h5py turns damage into many kinds of exception.
+        raise DamagedError(f"{path} is damaged: {error}") from error
+
+
+def open_file(
+    path: str | Path, kind: str | None = None, newest_version: int | None = None, comm: Communicator | None = None
+) -> StoredFile:
+    """Checks the file's structure, attributes and blobs; `verify` checks its data.
+
+    With a communicator it is collective: rank 0 reads the structure, and the others confirm that they see that file.
+    """
+    path = Path(path)
+    together = comm.together if comm else contextlib.nullcontext
+    with contextlib.ExitStack() as on_failure:
+        with together(), _reading(path):
             if path.exists() and not path.is_file():
-                raise InputError(f"{path} is not {wanted}: it is not a file")
-            stream = stack.enter_context(path.open("rb", buffering=0))
-            signature = stream.read(len(skeleton.SIGNATURE))
-        except FileNotFoundError:
-            raise InputError(f"{path} does not exist") from None
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from error
-        if signature != skeleton.SIGNATURE and path.suffix == ".h5":
-            raise DamagedError(f"{path} is damaged, or is not {wanted}: it does not begin as HDF5 files do")
-        try:
-            found = skeleton.identify(stream) if signature == skeleton.SIGNATURE else None
-            if found is None:
-                raise InputError(f"{path} is not {wanted}")
-            if kind not in (None, found[0]):
-                raise InputError(f"{path} is a {found[0]}, not a {kind}")
-            if newest_version is not None and found[1] > newest_version:
-                raise InputError(
-                    f"{path} has format version {found[1]}, and this mpitrain reads up to {newest_version}: "
-                    "upgrade mpitrain"
-                )
-            file = StoredFile(path, stream)
-        except InputError:
-            raise
-        except Exception as error:  # h5py turns damage into many kinds of exception
-            raise DamagedError(f"{path} is damaged: {error}") from error
-        stack.pop_all()
-    return file
+                raise InputError(f"{path} is not an mpitrain {kind or 'corpus or checkpoint'}: it is not a file")
+            stream = on_failure.enter_context(path.open("rb", buffering=0))
+            status = os.fstat(stream.fileno())
+
+        def read_index() -> skeleton.Index:
+            with _reading(path):
+                return _read_index(path, stream, kind, newest_version)
+
+        index = comm.on_root(read_index) if comm else read_index()
+        with together(), _reading(path):
+            if not index.describes(stream):
+                raise InputError(f"the ranks differ in the content of {path}: {socket.gethostname()} has another file")
+        on_failure.pop_all()
+    return StoredFile(path, stream, index, status)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,22 @@ class Header:
         ).encode()
 
 
+@dataclass(frozen=True)
+class Index:
+    """All that a reader needs of a file's structure."""
+
+    header: Header
+    offsets: dict[str, int]
+    """Of each dataset, in bytes."""
+    checksums: dict[str, int]
+    seal: bytes
+    """The last checksum, which covers all the rest of the file, and so tells it from any other."""
+    seal_offset: int
+
+    def describes(self, stream: BinaryIO) -> bool:
+        return os.pread(stream.fileno(), len(self.seal), self.seal_offset) == self.seal
+
+
 def seal(manifest: bytes, checksums: np.ndarray) -> np.ndarray:
     """The checksums, and a last one that covers both them and the manifest."""
     last = hashlib.sha256(manifest + checksums.tobytes()).digest()[:8]
@@ -45,9 +62,9 @@ def seal(manifest: bytes, checksums: np.ndarray) -> np.ndarray:
 
 
 def write(path: Path, header: Header) -> dict[str, int]:
-    """Writes all but the data and its checksums, and returns the byte offsets of the room left for them."""
+    """Writes all but the data and its checksums, and returns the byte offsets of the space left for them."""
     offsets = {}
-    room = header.datasets | {CHECKSUMS: ((len(header.datasets) + 1,), np.dtype("<u8"))}
+    reserved = header.datasets | {CHECKSUMS: ((len(header.datasets) + 1,), np.dtype("<u8"))}
     links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
     links.set_create_intermediate_group(True)
     links.set_char_encoding(h5py.h5t.CSET_UTF8)
@@ -57,7 +74,7 @@ def write(path: Path, header: Header) -> dict[str, int]:
         blobs = {BLOBS + name: blob for name, blob in header.blobs.items()}
         for name, blob in ({MANIFEST: header.manifest()} | blobs).items():
             file[name] = np.frombuffer(blob, np.uint8)
-        for name, (shape, dtype) in room.items():
+        for name, (shape, dtype) in reserved.items():
             # The low-level calls take a third of the time, which shows with a thousand datasets.
             settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
             settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
@@ -128,8 +145,8 @@ def identify(stream: BinaryIO) -> tuple[str, int] | None:
         return name.removeprefix("mpitrain "), int(file.attrs["version"])
 
 
-def read(stream: BinaryIO) -> tuple[Header, dict[str, int], dict[str, int]]:
-    """The header, and each dataset's offset and checksum. A damaged file may raise any exception."""
+def read(stream: BinaryIO) -> Index:
+    """A damaged file may raise any exception."""
     with h5py.File(stream, "r") as file:
         manifest, checksums = file[MANIFEST][:].tobytes(), file[CHECKSUMS][:]
         if not np.array_equal(seal(manifest, checksums[:-1]), checksums):
@@ -145,5 +162,11 @@ def read(stream: BinaryIO) -> tuple[Header, dict[str, int], dict[str, int]]:
             datasets[name], offsets[name] = (tuple(shape), np.dtype(dtype)), dataset.get_offset() or 0
             if (dataset.shape, dataset.dtype) != datasets[name] or (all(shape) and not offsets[name]):
                 raise ValueError(f"{name} is no longer stored as it was written")
-    header = Header(listed["format"], listed["version"], listed["attributes"], blobs, datasets)
-    return header, offsets, dict(zip(datasets, checksums[:-1].tolist(), strict=True))
+        seal_offset = file[CHECKSUMS].id.get_offset() + checksums[:-1].nbytes
+    return Index(
+        header=Header(listed["format"], listed["version"], listed["attributes"], blobs, datasets),
+        offsets=offsets,
+        checksums=dict(zip(datasets, checksums[:-1].tolist(), strict=True)),
+        seal=checksums[-1:].tobytes(),
+        seal_offset=seal_offset,
+    )

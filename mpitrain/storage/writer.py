@@ -14,7 +14,8 @@ import numpy as np
 from mpitrain.errors import MpitrainError
 from mpitrain.storage import skeleton
 from mpitrain.storage.boxes import MASK, Box, Shape, rectangles
-from mpitrain.storage.publish import wait_until_visible
+from mpitrain.storage.reader import DamagedError, open_file
+from mpitrain.storage.visibility import wait_until_visible
 from mpitrain.system.files import discard, draft_of, publish, writing
 
 if TYPE_CHECKING:
@@ -97,6 +98,20 @@ def _start_flushing(path: Path, runs: Runs) -> None:
             os.posix_fadvise(file.fileno(), int(offsets[0]), span, os.POSIX_FADV_DONTNEED)
 
 
+def _read_back(comm: Communicator, draft: Path) -> None:
+    """Shows whether the file system has kept what each node wrote, so a node's own cache must not answer."""
+    if comm.local_size < comm.size and hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError), draft.open("rb", buffering=0) as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    try:
+        with open_file(draft, comm=comm) as file:
+            file.verify(comm)
+    except DamagedError as error:
+        raise MpitrainError(
+            f"the file system did not keep what was written ({error}). `mpitrain doctor` tests it"
+        ) from None
+
+
 def _no_runs() -> Runs:
     return np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.uint8)
 
@@ -120,11 +135,12 @@ def create(
     datasets: Mapping[str, tuple[Shape, DTypeLike]],
     attributes: dict[str, Any] | None = None,
     blobs: Mapping[str, bytes] | None = None,
+    verify: bool = False,
 ) -> Iterator[Writer]:
     """Collective. `path` appears, whole and durable, on leaving; after any failure it is as it was before.
 
     Every element must be written once. The attributes and blobs are rank 0's.
-    Pieces that come in the order of `datasets` are spared a copy.
+    Pieces that come in the order of `datasets` are spared a copy. With `verify`, the file is read back first.
     """
     layout = {name: (tuple(map(int, shape)), np.dtype(dtype)) for name, (shape, dtype) in datasets.items()}
     header = skeleton.Header(kind, version, attributes or {}, blobs or {}, layout)
@@ -150,7 +166,9 @@ def create(
             writer = Writer(comm, file, draft, header.datasets, offsets)
             yield writer
             writer._finish(path, header.manifest() if comm.rank == 0 else b"")
-        comm.barrier()  # no rank's data is still on its way
+        comm.barrier()  # No rank's data is still on its way.
+        if verify:
+            _read_back(comm, draft)
         comm.on_root(finish)
     except MpitrainError as error:
         error.args = (str(error).replace(str(draft), str(path)),)

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from mpitrain.comm import Communicator
 from mpitrain.optim.adamw import Optimizer
 from mpitrain.storage import Piece
+from mpitrain.training.background import BackgroundThread, Snapshot
 from mpitrain.training.run_folder import RunFolder
 from mpitrain.training.setup import Setup
 from mpitrain.training.step import NotFiniteError, Progress
 from mpitrain.weights import checkpoint
+from mpitrain.weights.checkpoint import path_of, saved_steps
+
+SMALL_BYTES = 8 << 20
+"""A smaller checkpoint is written in about the time that handing it to a thread would save."""
 
 
 def finite(pieces: Iterable[Piece], step: int) -> Iterator[Piece]:
@@ -21,37 +31,118 @@ def finite(pieces: Iterable[Piece], step: int) -> Iterator[Piece]:
         name, _, _, values = piece
         if name.startswith(checkpoint.WEIGHTS):
             with np.errstate(all="ignore"):
-                if not np.isfinite(np.dot(values, values)):
+                if not np.isfinite(np.einsum("i,i", values, values)):  # np.dot would wake the threads of BLAS.
                     raise NotFiniteError(f"after step {step}, {name} is not finite or is about to overflow")
         yield piece
 
 
 class Saver:
+    """`save`, `prune`, `poll` and `wait` are collective."""
+
     def __init__(self, optimizer: Optimizer, setup: Setup, folder: RunFolder, progress: Progress, resumed: bool):
         self.optimizer, self.engine, self.folder, self.progress = optimizer, optimizer.engine, folder, progress
-        self.config, self.vocabulary = setup.config, setup.corpora[0].vocabulary
-        self.steps = [step for step in folder.found if step <= progress.step]
+        self.comm, self.config, self.corpora = self.engine.comm, setup.config, setup.corpora
         self.saved = self.mark() if resumed else None
         self.size = len(checkpoint.GROUPS) * self.engine.model.parameter_count * self.engine.kernels.sum_dtype.itemsize
+        self.seconds = 0.0
+        """How long the slowest save has taken, from its start to its name; 0 before the first has ended."""
+        self._snapshot = Snapshot()
+        self._thread: BackgroundThread | None = None
+        self._verified = False
+        self._published: list[Path] = []
 
     def mark(self) -> tuple[int, int]:
         return self.progress.step, self.progress.validated
 
     @property
     def unsaved(self) -> bool:
+        """Whether there is progress that is neither saved nor being saved."""
         return self.saved != self.mark()
 
-    def save(self) -> None:
-        step = self.progress.step
+    def save(self, background: bool = False) -> None:
+        """With `background`, and memory for a copy of the state, it returns once that copy is made."""
+        self._finish_tasks()
+        began = time.monotonic()
+        with self.comm.together():
+            for corpus in self.corpora:
+                corpus.file.check_unchanged()
+        self._agree()
         self.folder.sync()
-        contents = self.config, dataclasses.asdict(self.progress), self.vocabulary, self.engine.kernels.sum_dtype
-        pieces = finite(self.optimizer.checkpoint_pieces(), step)
-        checkpoint.save(self.engine.comm, checkpoint.path_of(self.folder.path, step), *contents, pieces)
-        self.saved, self.steps = self.mark(), sorted({*self.steps, step})
+        pieces: Iterable[Piece] = self.optimizer.checkpoint_pieces()
+        write = partial(self._write, progress=dataclasses.asdict(self.progress), began=began)
+        if background and getattr(self.engine.layout, "async_save", False) and self.size >= SMALL_BYTES:
+            self._thread = self._thread or BackgroundThread(self.comm)
+            with self.comm.together():
+                pieces = self._snapshot.take(pieces)
+            self._thread.start(partial(write, pieces=pieces))
+        else:
+            write(self.comm, pieces=pieces)
+        self.saved = self.mark()
+
+    def _write(self, comm: Communicator, pieces: Iterable[Piece], progress: dict[str, Any], began: float) -> None:
+        """A start's first checkpoint is read back: older ones are pruned only on a file system that has kept one."""
+        path = path_of(self.folder.path, progress["step"])
+        checkpoint.save(
+            comm,
+            path,
+            config=self.config,
+            progress=progress,
+            vocabulary=self.corpora[0].vocabulary,
+            dtype=self.engine.kernels.sum_dtype,
+            pieces=finite(pieces, progress["step"]),
+            verify=not self._verified,
+        )
+        self._verified = True
+        self._published.append(path)
+        self.seconds = max(self.seconds, time.monotonic() - began)
 
     def prune(self) -> None:
+        """Removes all but the newest and the best. Behind a save that is under way, it waits for that to succeed."""
         best = self.progress.best["step"] if self.progress.best else None
-        self.folder.prune(self.config.train.keep, best)
+        run, keep = self.folder.path, self.config.train.keep
+
+        def remove_old_checkpoints() -> None:
+            for step in saved_steps(run)[:-keep] if keep else ():
+                if step != best:
+                    path_of(run, step).unlink(missing_ok=True)
+
+        if self._thread:
+            self._thread.start(lambda comm: comm.on_root(remove_old_checkpoints))
+        else:
+            self.comm.on_root(remove_old_checkpoints)
+
+    def poll(self) -> list[Path]:
+        """The checkpoints that have been published since the last answer. Raises the error of a save that failed."""
+        if self._agree():
+            return []
+        return self.wait()
+
+    def wait(self) -> list[Path]:
+        """As `poll`, once no save is under way."""
+        self._finish_tasks()
+        published, self._published = self._published, []
+        return published
+
+    def _finish_tasks(self) -> None:
+        if self._thread:
+            self._thread.join()
+            self._thread.raise_failure()
+
+    def _agree(self) -> bool:
+        """Whether any rank is still saving. The same all-reduce tells whether any has found a corpus touched."""
+        is_saving = self._thread is not None and self._thread.is_busy
+        flags = np.array([is_saving, *(corpus.file.touched for corpus in self.corpora)], np.int32)
+        self.comm.all_reduce(flags, "max")
+        for corpus, touched in zip(self.corpora, flags[1:], strict=True):
+            if touched:
+                corpus.file.verify_again(self.comm)
+        return bool(flags[0])
+
+    def close(self) -> None:
+        """Lets a save that is under way end. It needs no other rank's main thread, so it serves after any failure."""
+        if self._thread:
+            self._thread.close()
+            self._thread = None
 
     def most_at_once(self) -> int:
         """Those that are kept, the best, and the one being written."""
@@ -60,18 +151,21 @@ class Saver:
         return min(planned, train.keep + 2) if train.keep else planned
 
     def explain(self, error: Exception) -> str:
-        """The error's message, with what is safe and what to do."""
+        """The error's message, with what is safe and what to do. It says what the folder holds now."""
+        self.close()
+        steps = [step for step in saved_steps(self.folder.path) if step <= self.progress.step]
         text = str(error) if str(error).endswith((".", "?")) else f"{error}."
-        if self.steps:
-            text += f" The last good checkpoint is {checkpoint.path_of(self.folder.path, self.steps[-1])}."
+        if steps:
+            text += f" The last good checkpoint is {path_of(self.folder.path, steps[-1])}."
+        elif self._verified or self.folder.found:
+            text += f" No checkpoint is left in {self.folder.path}: those that were saved have been removed."
         else:
             text += " No checkpoint has been saved yet."
-        return f"{text} {self.advice_on_divergence()}" if isinstance(error, NotFiniteError) else text
-
-    def advice_on_divergence(self) -> str:
-        advice = "Run again with a lower --lr, a longer --warmup or --set train.clip=1"
-        if self.engine.kernels.dtype == np.float16:
-            advice += ", or with --precision bfloat16"
-        if len(self.steps) > 1:
-            advice += "; if it fails at once, delete that checkpoint to go back further"
-        return advice + "."
+        if isinstance(error, NotFiniteError):
+            text += " Run again with a lower --lr, a longer --warmup or --set train.clip=1"
+            if self.engine.kernels.dtype == np.float16:
+                text += ", or with --precision bfloat16"
+            if len(steps) > 1:
+                text += "; if it fails at once, delete that checkpoint to go back further"
+            text += "."
+        return text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,8 +15,7 @@ from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from mpitrain.model import Parameter
 from mpitrain.model.parameters import Box
-from mpitrain.storage import DamagedError
-from mpitrain.weights.checkpoint import WEIGHTS, Checkpoint, open_whole, path_of, saved_steps
+from mpitrain.weights.checkpoint import WEIGHTS, Checkpoint, newest_whole
 
 if TYPE_CHECKING:
     from mpitrain.comm import Communicator
@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 
 class Averaged:
     def __init__(self, checkpoints: Sequence[Checkpoint]) -> None:
-        self.checkpoints, last = checkpoints, checkpoints[-1]
-        self.config, self.model, self.window = last.config, last.model, last.window
+        last = checkpoints[-1]
+        self.checkpoints = checkpoints
+        self.config, self.model, self.window, self.step = last.config, last.model, last.window, last.step
         for other in checkpoints:
             if (other.model, other.file.blob("vocabulary")) != (last.model, last.file.blob("vocabulary")):
                 raise InputError(f"cannot average {other.path} and {last.path}: their models or vocabularies differ")
@@ -32,6 +33,15 @@ class Averaged:
     @property
     def vocabulary(self) -> Vocabulary:
         return self.checkpoints[-1].vocabulary
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(" ".join(one.digest for one in self.checkpoints).encode()).hexdigest()
+
+    @property
+    def description(self) -> str:
+        first, last = self.checkpoints[0], self.checkpoints[-1]
+        return f"the mean of {len(self.checkpoints)} checkpoint(s), from step {first.step} to {last.description}"
 
     def read(self, parameter: Parameter, box: Box) -> np.ndarray:
         first = self.checkpoints[0].read(parameter, box)
@@ -45,15 +55,11 @@ def open_average(comm: Communicator | None, run: str | os.PathLike[str], count: 
     """The mean of the `count` newest whole checkpoints. With a communicator it is collective."""
     if not isinstance(count, int) or count < 1:
         raise InputError(f"--average takes a number of checkpoints, 1 or more, not {count!r}")
-    steps = saved_steps(Path(run)) if comm is None else comm.on_root(lambda: saved_steps(Path(run)))
-    if not steps:
+    found, damage = newest_whole(comm, Path(run), count, WEIGHTS)
+    if not (found or damage):
         raise InputError(f"--average needs a run folder with checkpoints, and {run} is not one")
-    found: list[Checkpoint] = []
-    while steps and len(found) < count:
-        try:
-            found.insert(0, open_whole(comm, path_of(Path(run), steps.pop()), WEIGHTS))
-        except DamagedError as error:
-            console.say(f"WARNING: {error}. Leaving it out of the average.")
+    for error in damage:
+        console.say(f"WARNING: {error}. Leaving it out of the average.")
     if len(found) < count:
         raise InputError(
             f"cannot average {count} checkpoints: {run} has {len(found)}. "

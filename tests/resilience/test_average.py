@@ -8,6 +8,7 @@ import mpitrain
 from mpitrain.console import Console
 from mpitrain.errors import InputError
 from mpitrain.model import Transformer
+from mpitrain.weights import checkpoint
 from mpitrain.weights.average import Averaged, open_average
 from mpitrain.weights.checkpoint import Checkpoint, path_of
 from tests import tiny
@@ -39,6 +40,24 @@ def test_a_damaged_checkpoint_is_left_out_loudly(solo, run, tmp_path, capsys):
     os.truncate(path_of(copy, 3), 5000)
     assert [one.step for one in open_average(solo, copy, 2, Console(True)).checkpoints] == [2, 4]
     assert "WARNING" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("moment", "steps"), [("saved_steps", [2, 3, 4]), ("verify", [1, 2, 3])])
+def test_training_may_prune_meanwhile(solo, run, tmp_path, monkeypatch, moment, steps):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    newer = path_of(copy, 4).rename(tmp_path / "newer")
+    owner = checkpoint if moment == "saved_steps" else checkpoint.storage.StoredFile
+    real = getattr(owner, moment)
+
+    def then_prune(*arguments):
+        result = real(*arguments)
+        if newer.exists():
+            newer.rename(path_of(copy, 4))
+            path_of(copy, 1).unlink()
+        return result
+
+    monkeypatch.setattr(owner, moment, then_prune)
+    assert [one.step for one in open_average(solo, copy, 3, Console(False)).checkpoints] == steps
 
 
 def test_what_cannot_be_averaged_is_refused(solo, corpora, run, tmp_path):

@@ -120,7 +120,7 @@ def test_a_folder_that_cannot_be_a_run_is_refused(solo, corpora, tmp_path):
 def test_an_unshared_folder_fails_before_step_1(comm, corpora, common_path, monkeypatch):
     if comm.size == 1:
         pytest.skip("needs two ranks")
-    monkeypatch.setattr("mpitrain.storage.publish.VISIBLE_SECONDS", 0.2)
+    monkeypatch.setattr("mpitrain.storage.visibility.VISIBLE_SECONDS", 0.2)
     if comm.rank:
         exists = os.path.exists
         monkeypatch.setattr(os.path, "exists", lambda path: "local-to-a-node" not in str(path) and exists(path))

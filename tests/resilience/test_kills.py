@@ -9,7 +9,7 @@ import time
 import pytest
 
 from mpitrain.errors import InputError, MpitrainError
-from mpitrain.training.claim import birth
+from mpitrain.system.processes import is_alive
 from mpitrain.training.run_folder import read_records
 from mpitrain.weights.checkpoint import Checkpoint, path_of, saved_steps
 from tests.resilience import runs
@@ -32,7 +32,7 @@ def kill_again_and_again(launch, corpora, folder, ranks, kills):
             for victim in chance.choice([victims, [chance.choice(victims)]]):  # all, one rank, or the launcher
                 os.kill(victim, signal.SIGKILL)
             assert "waiting" not in job.communicate(timeout=60)[1]
-        runs.wait_for(lambda victims=victims: not any(map(birth, victims)))  # ranks outlive their launcher briefly
+        runs.wait_for(lambda victims=victims: not any(map(is_alive, victims)))  # ranks outlive their launcher briefly
         assert runs.starts(run)[kill]["step"] == saved
         assert runs.last_step(run) - max(saved_steps(run), default=0) <= TRAINING["save_every"]
         for step in saved_steps(run):

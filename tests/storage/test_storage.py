@@ -11,8 +11,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpitrain.errors import InputError, MpitrainError
-from mpitrain.storage import DamagedError, boxes, create, open_file, publish, wait_until_visible, writer
+from mpitrain.storage import (
+    ChangedError,
+    DamagedError,
+    boxes,
+    create,
+    open_file,
+    visibility,
+    wait_until_visible,
+    writer,
+)
 from mpitrain.system.files import machine_tag, write_whole
+from mpitrain.system.hashing import splitmix64
 
 ARRAYS = {
     "weights/layer.0": np.arange(7 * 10, dtype=np.float32).reshape(7, 10) + 0.5,
@@ -69,9 +79,73 @@ def test_reading_goes_on_after_the_file_is_replaced(solo, tmp_path):
     assert (file.blob("config"), file.blob("none")) == (b"width = 8", b"")
     for name, array in ARRAYS.items():
         box = np.s_[1:5000, 2:4][: array.ndim]
-        np.testing.assert_array_equal(file.array(name), array, strict=True)
+        np.testing.assert_array_equal(file.read(name), array, strict=True)
         np.testing.assert_array_equal(file.read(name, box), array[box], strict=True)
     file.verify()
+
+
+def test_a_file_that_is_copied_over_is_named(solo, tmp_path):
+    path, runs = tmp_path / "x.h5", (np.array([0, 8000]), np.array([3, 2]))
+    alike = save(solo, tmp_path / "alike.h5", ARRAYS | {"tokens": ARRAYS["tokens"][::-1]}).read_bytes()
+    for content in alike, alike[:5000], b"":
+        file = open_file(save(solo, path))
+        assert file.gather("tokens", *runs).tolist() == [0, 1, 2, 8000, 8001]
+        path.write_bytes(content)
+        os.utime(path, (0, 0))
+        with pytest.raises(ChangedError, match=r"x\.h5 was overwritten"):
+            file.gather("tokens", *runs)
+        with pytest.raises(ChangedError, match=r"x\.h5 was overwritten"):
+            file.read("tokens")
+
+
+def test_a_touch_is_told_from_an_edit(solo, tmp_path):
+    file = open_file(path := save(solo, tmp_path / "x.h5"))
+    os.utime(path, (0, 0))
+    assert file.read("one") == 7 and file.touched
+    file.verify_again(solo)
+    assert file.read("one") == 7 and not file.touched
+    with h5py.File(path, "r+", locking=False) as plain:
+        plain["tokens"][5] = 0
+    assert file.read("one") == 7 and file.touched
+    with pytest.raises(ChangedError):
+        file.verify_again(solo)
+
+
+def test_the_ranks_together_read_a_file_once(comm, common_path):
+    def read_so_far():
+        with open("/proc/thread-self/io") as counters:
+            return int(counters.readline().split()[1])
+
+    path = save(comm, common_path / "x.h5", {f"{index}": np.arange(50_000 * index) for index in range(4)})
+    open_file(path, comm=comm).verify(comm)  # Whatever is imported on first use is read too.
+    before = read_so_far()
+    open_file(path, comm=comm).verify(comm)
+    assert sum(comm.gather_objects(read_so_far() - before)) == pytest.approx(path.stat().st_size, rel=0.01)
+
+
+def test_a_rank_with_another_file_of_that_name_is_refused(comm, solo, tmp_path):
+    if comm.size == 1:
+        pytest.skip("needs two ranks")
+    path = save(solo, tmp_path / "x.h5", {"a": np.array([comm.rank])})
+    with pytest.raises(InputError, match="the ranks differ in the content"):
+        open_file(path, comm=comm)
+
+
+def test_a_write_that_the_file_system_lost_is_not_published(comm, common_path, monkeypatch):
+    path, finish = save(comm, common_path / "x.h5"), writer.Writer._finish
+
+    def lose_a_page(self, *arguments):
+        finish(self, *arguments)
+        with self._draft.open("r+b") as file:
+            os.pwrite(file.fileno(), bytes(4096), self._offsets["tokens"])
+
+    monkeypatch.setattr(writer.Writer, "_finish", lose_a_page)
+    with (
+        pytest.raises(MpitrainError, match=r"did not keep what was written .*x\.h5 is damaged: tokens"),
+        create(comm, path, "corpus", 1, DATASETS, verify=True) as file,
+    ):
+        file.write(shards(comm.rank, comm.size))
+    assert open_file(path).kind == "checkpoint"
 
 
 def test_thousands_of_datasets(solo, tmp_path):
@@ -83,7 +157,7 @@ def test_thousands_of_datasets(solo, tmp_path):
 @given(st.integers(1, 9000), st.integers(1, 9000), st.sampled_from([(9000,), (90, 100), (1, 9000)]))
 def test_the_checksum_is_as_specified_however_it_is_cut(cut, limit, shape):
     def key(index):
-        return int(boxes.mix(np.array([index], np.uint64))[0]) | 1
+        return int(splitmix64(0, np.array([index + 1]))[0]) | 1
 
     values, width = np.zeros(9000), shape[1] if shape[1:] else 4096
     values[[0, cut - 1, 8999]] = [-1.5, np.pi, 1e-300]
@@ -226,7 +300,7 @@ def test_a_late_file_is_waited_for_and_a_local_one_refused(comm, tmp_path, monke
         threading.Thread(target=lambda: (time.sleep(0.3), late.touch())).start()
     wait_until_visible(comm, late)
     assert late.exists()
-    monkeypatch.setattr(publish, "VISIBLE_SECONDS", 0.1)
+    monkeypatch.setattr(visibility, "VISIBLE_SECONDS", 0.1)
     if comm.size > 1:
         with pytest.raises(InputError, match=r"cannot see .*shared storage"):
             wait_until_visible(comm, local)
