@@ -43,6 +43,8 @@ class TrainConfig:
     """The rate's schedule after the warm-up."""
     final_lr: Amount = 0.0
     """Where the cosine ends, at the last step."""
+    schedule: str = ""
+    """The name of a learning-rate schedule from `mpitrain.extend`, which replaces `warmup` and `decay`."""
     beta1: Share = 0.9
     """AdamW's decay of the first moment."""
     beta2: Share = 0.98
@@ -61,6 +63,18 @@ class TrainConfig:
     """Dropout on attention weights."""
     activation_dropout: Share = 0.0
     """Dropout inside the feed-forward layers."""
+    loss_terms: tuple[str, ...] = ()
+    """Names of terms from `mpitrain.extend` that are added to each token's training loss."""
+    freeze: tuple[str, ...] = ()
+    """Patterns of the names of parameters that do not train, such as `encoder.*`."""
+    lora_rank: Annotated[int, between(0, 4096)] = 0
+    """Above 0, the model is frozen, and low-rank adapters of this rank train (LoRA)."""
+    lora_alpha: Amount = 0.0
+    """An adapter's output is scaled by alpha / rank; 0 is twice the rank."""
+    lora_dropout: Share = 0.0
+    """Dropout on the adapters' inputs."""
+    lora_targets: tuple[str, ...] = ()
+    """The projections that get adapters, as `query` or PEFT's `q_proj`; by default all."""
     eval_every: Steps = 500
     """Steps between validations, with one more at the last step; 0 turns validation off."""
     eval_sentences: Count = 1000
