@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-import subprocess
+import shutil
 import time
+from collections.abc import Iterator, Mapping
 
+from mpitrain.slurm import queries
 from mpitrain.slurm.durations import slurm_seconds
 
-ENDED = {
-    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"),
-    *("TIMEOUT", "PENDING", "REQUEUED", "REQUEUE_HOLD"),
-}
-"""States in which a job has no processes."""
-ANSWER_SECONDS = 15
+
+def is_installed() -> bool:
+    return shutil.which("sbatch") is not None
 
 
 def job() -> str | None:
@@ -24,38 +23,56 @@ def restarts() -> int:
     return int(os.environ.get("SLURM_RESTART_COUNT") or 0)
 
 
+def lost_nodes() -> list[str]:
+    """The nodes of this allocation that the job script has given up."""
+    return os.environ.get("MPITRAIN_LOST_NODES", "").split()
+
+
 def scope() -> str | None:
     """Two processes with the same scope can ask about each other's jobs: sites hide those of other users."""
     cluster = os.environ.get("SLURM_CLUSTER_NAME")
     return f"{cluster}/{os.getuid()}" if cluster and job() else None
 
 
-def ask(job: str, field: str) -> str | None:
-    """One of squeue's fields; "" if Slurm has forgotten the job, and None if it does not answer."""
-    command = ["squeue", "--noheader", "--states=all", f"--jobs={job}", f"--format=%A {field}"]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    try:
-        done = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=ANSWER_SECONDS
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    if done.returncode:
-        return "" if "Invalid job id" in done.stderr else None
-    rows = (line.partition(" ") for line in done.stdout.splitlines())  # an array's id lists all its jobs
-    return next((value.strip() for number, _, value in rows if number == job), "")
-
-
 def has_ended(job: str) -> bool:
-    state = ask(job, "%T")
-    return state == "" or state in ENDED
+    """Whether that job surely has no processes."""
+    state = queries.ask(job, "%T")
+    return state == "" or state in queries.ENDED | queries.WAITING
 
 
 def seconds_left() -> float | None:
     """None outside a job, or in one without a limit."""
     if not (number := job()):
         return None
-    end = os.environ.get("SLURM_JOB_END_TIME", "")  # from Slurm 23.02; it lies in the past if the job was extended
+    end = os.environ.get("SLURM_JOB_END_TIME", "")  # Set from Slurm 23.02. It lies in the past if the job was extended.
     if end.isdecimal() and int(end) > time.time():
         return int(end) - time.time()
-    return slurm_seconds(ask(number, "%L") or "")
+    return slurm_seconds(queries.ask(number, "%L") or "")
+
+
+def memory_limits(environment: Mapping[str, str] = os.environ) -> Iterator[int]:
+    """Bytes on this node. Not every site enforces them with a control group. To Slurm, 0 means the whole node."""
+    for names in (["SLURM_MEM_PER_NODE"], ["SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"]):
+        size = 1 << 20
+        for name in names:
+            size *= int(environment[name]) if environment.get(name, "").isdecimal() else 0
+        if size:
+            yield size
+
+
+def step_task() -> tuple[int, int] | None:
+    """This process's rank, and the number of ranks, if srun started it."""
+    size = os.environ.get("SLURM_STEP_NUM_TASKS", "")
+    if not size.isdecimal():
+        return None
+    rank = int(os.environ.get("SLURM_PROCID") or 0)
+    # `srun --pty bash` gives its first task the terminal, and a command that is typed there runs alone.
+    is_typed = rank == 0 and "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_TASK_PID") != str(os.getpid())
+    return None if is_typed else (rank, int(size))
+
+
+def srun_plugin(library: str) -> str:
+    """What `srun --mpi=` needs for the MPI library of this name."""
+    if library.startswith("Open MPI"):
+        return "pmix"
+    return "cray_shasta" if "CRAY_MPICH_VERSION" in os.environ else "pmi2"

@@ -10,9 +10,11 @@ import pytest
 from mpitrain.comm import runtime
 from mpitrain.errors import StoppedEarly
 from mpitrain.parallel.engine import Engine
+from mpitrain.slurm import notes
 from mpitrain.slurm.durations import slurm_seconds
-from mpitrain.training import loop, stopping
-from mpitrain.training.signals import STOPS
+from mpitrain.stopping import monitor
+from mpitrain.stopping.signals import STOPS
+from mpitrain.training import loop
 from mpitrain.training.step import Stepper
 from mpitrain.weights import checkpoint
 from mpitrain.weights.checkpoint import saved_steps
@@ -93,7 +95,7 @@ def test_a_signal_during_the_last_save_does_not_unfinish_the_run(solo, corpora, 
 )
 def test_requeue_needs_progress_and_no_cancel(solo, corpora, tmp_path, monkeypatch, first, during_save, call, requeue):
     (note := tmp_path / "note").touch()
-    monkeypatch.setenv(stopping.NOTE_VARIABLE, str(note))
+    monkeypatch.setenv(notes.VARIABLE, str(note))
     interrupt(monkeypatch, *((Stepper, "step", call) if call else (loop, "choose_kernels", 1)), sending(first))
     interrupt(monkeypatch, checkpoint, "save", 1, sending(during_save))
     with pytest.raises(StoppedEarly):
@@ -106,7 +108,7 @@ class Clock:
 
     def __init__(self, monkeypatch):
         self.now = time.monotonic() + 5
-        monkeypatch.setattr(stopping, "time", self)
+        monkeypatch.setattr(monitor, "time", self)
         self.charge(monkeypatch, Stepper, "step", 60)
         self.charge(monkeypatch, checkpoint, "save", 120)
 
