@@ -20,7 +20,8 @@ from mpitrain.data.synthetic import generate
 from mpitrain.optim.adamw import Optimizer
 from mpitrain.parallel.devices import choose_kernels
 from mpitrain.parallel.engine import Engine
-from mpitrain.storage import scratch_folder, write_whole
+from mpitrain.storage import scratch_folder
+from mpitrain.system.files import write_whole
 from mpitrain.training.run_folder import RunFolder
 from mpitrain.training.saving import Saver
 from mpitrain.training.setup import settle

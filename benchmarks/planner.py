@@ -26,10 +26,10 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from mpitrain.config import Config, changed, read_recipe
 from mpitrain.console import Console
 from mpitrain.cost.memory import memory_of
-from mpitrain.plan.cluster import read_cluster
-from mpitrain.plan.command import Request, job_of, plan
+from mpitrain.cost.step_time import StepTimeModel
+from mpitrain.plan.cluster_files import read_cluster
+from mpitrain.plan.command import Request, plan, scenario_of
 from mpitrain.plan.planner import flags_of
-from mpitrain.plan.timing import Clock
 from tests.hosts import two_hosts
 from tests.launch import ENVIRONMENT, MPIEXEC
 
@@ -108,10 +108,10 @@ def corpus(args, kind):
 def predicted(run, cluster):
     """For the layout that the run settled on."""
     changes = read_recipe(run / "config.toml")
-    job = job_of(changes, None, Console(False))
+    job = scenario_of(changes, None, Console(False))
     workload = job.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)
     layout = job.config.layout
-    return Clock(workload, cluster).timing(layout).seconds, memory_of(workload, layout).resident
+    return StepTimeModel(workload, cluster).timing(layout).seconds, memory_of(workload, layout).resident
 
 
 def cases(args, name, setting, launcher):

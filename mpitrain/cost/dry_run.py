@@ -35,14 +35,14 @@ def kind_of(unit: Unit) -> Kind:
     return type(unit), unit.stack
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     kernel: str
     flops: float
     size: float
     """Bytes of its operands."""
 
 
-class Exchange(NamedTuple):
+class Collective(NamedTuple):
     axis: str
     collective: str
     size: int
@@ -58,22 +58,22 @@ class Use(NamedTuple):
 
 
 @dataclass
-class Pass:
-    calls: list[Call] = field(default_factory=list)
-    exchanges: list[Exchange] = field(default_factory=list)
+class PassTrace:
+    calls: list[KernelCall] = field(default_factory=list)
+    exchanges: list[Collective] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
     kept: int = 0
     """Bytes that last until the micro-batch leaves the chunk."""
     scratch: int = 0
 
 
-class DryRun(NamedTuple):
+class UnitTrace(NamedTuple):
     unit: Unit
     entering: int
     """Bytes of the carry that enters it."""
-    forward: Pass
-    backward: Pass
-    weights: Pass
+    forward: PassTrace
+    backward: PassTrace
+    weights: PassTrace
     """What the schedule defers, if anything."""
 
 
@@ -88,7 +88,7 @@ def itemsize(dtype: np.dtype) -> int:
     return (dtype[0].base if dtype.names else dtype).itemsize
 
 
-def phantom(count: int, dtype: Any) -> Array:
+def meta_array(count: int, dtype: Any) -> Array:
     return np.empty(count, [("of", f"u{itemsize(np.dtype(dtype))}", (0,))]).view(MetaArray)
 
 
@@ -103,7 +103,9 @@ def attended_pairs(segments: Segments, attention: Attention, download: Callable[
     return float(table[:, 1] @ table[:, 3])
 
 
-def call_of(kernel: str, arguments: tuple[Any, ...], download: Callable[[Array], np.ndarray] = np.asarray) -> Call:
+def call_of(
+    kernel: str, arguments: tuple[Any, ...], download: Callable[[Array], np.ndarray] = np.asarray
+) -> KernelCall:
     """The work in a kernel's call, on real arrays or phantoms."""
     flops, size = 0.0, size_of(*arguments)
     if kernel == "matmul":
@@ -113,18 +115,18 @@ def call_of(kernel: str, arguments: tuple[Any, ...], download: Callable[[Array],
         flops = 2.0 * products * arguments[0].shape[1] * attended_pairs(arguments[-2], arguments[-1], download)
     elif kernel in ("embed", "embed_backward"):  # the table's other rows are not touched
         size = 2 * size_of(arguments[kernel == "embed_backward"])
-    return Call(kernel, flops, size)
+    return KernelCall(kernel, flops, size)
 
 
 class TracingKernels:
     """Stands in for the kernels, the store and the tables. Of `kernels` it takes only types and sizes."""
 
-    empty = staticmethod(phantom)
+    empty = staticmethod(meta_array)
 
     def __init__(self, kernels: Kernels) -> None:
         self.dtype, self.sum_dtype, self.on_device = kernels.dtype, kernels.sum_dtype, kernels.on_device
         self.head_elements, self.capacity = kernels.head_elements, kernels.capacity
-        self.current = Pass()
+        self.current = PassTrace()
         self.lent: dict[tuple[str, Bucket], Views] = {}
 
     def __getattr__(self, kernel: str) -> Callable[..., None]:
@@ -141,7 +143,7 @@ class TracingKernels:
         if (of, bucket) in self.lent:
             yield self.lent[of, bucket]
             return
-        self.lent[of, bucket] = bucket.views(phantom(bucket.size, dtype))
+        self.lent[of, bucket] = bucket.views(meta_array(bucket.size, dtype))
         self.current.uses.append(Use(of, bucket, True))
         yield self.lent[of, bucket]
         self.current.uses.append(Use(of, bucket, False))
@@ -154,15 +156,15 @@ class NoTables:
 
 
 @dataclass
-class NotingGroup:
+class TracingGroup:
     notes: TracingKernels
     axis: str
     size: int
     rank: int = 0
 
-    def __getattr__(self, collective: str) -> Callable[..., NotingGroup]:
-        def note(*arrays: Array, **_: Any) -> NotingGroup:
-            self.notes.current.exchanges.append(Exchange(self.axis, collective, max(map(size_of, arrays))))
+    def __getattr__(self, collective: str) -> Callable[..., TracingGroup]:
+        def note(*arrays: Array, **_: Any) -> TracingGroup:
+            self.notes.current.exchanges.append(Collective(self.axis, collective, max(map(size_of, arrays))))
             return self
 
         return note
@@ -200,23 +202,25 @@ def miniature(config: ModelConfig, tp: int, tiles: int) -> Transformer:
 
 def dry_run(
     model: Transformer, rows: PackedBatch, kernels: Kernels, layout: Layout, train: TrainConfig | None
-) -> dict[Kind, DryRun]:
+) -> dict[Kind, UnitTrace]:
     """One micro-batch through every unit. Without `train` it is scored, and there is no backward pass."""
     notes: Any = TracingKernels(kernels)
-    groups: Any = NotingGroup(notes, "tensor", layout.tp), NotingGroup(notes, "context", layout.cp)
-    training = StepContext(train, phantom(1, np.uint64), phantom(1, kernels.sum_dtype)) if train else None
+    groups: Any = TracingGroup(notes, "tensor", layout.tp), TracingGroup(notes, "context", layout.cp)
+    training = StepContext(train, meta_array(1, np.uint64), meta_array(1, kernels.sum_dtype)) if train else None
     tables: Any = NoTables()
     work = Workspace(notes, notes, MeshHooks(*groups), tables, rows, Arena(notes), Arena(notes), training)
 
     @contextmanager
-    def noting(one: Pass) -> Iterator[None]:
+    def noting(one: PassTrace) -> Iterator[None]:
         notes.current, work.keep.used, work.scratch.used = one, 0, 0
         yield
         one.kept, one.scratch = work.keep.used, work.scratch.used
 
     result, saved, activations = {}, {}, Activations()
     for unit in model.units:
-        result[kind_of(unit)] = rehearsed = DryRun(unit, size_of(*activations), Pass(), Pass(), Pass())
+        result[kind_of(unit)] = rehearsed = UnitTrace(
+            unit, size_of(*activations), PassTrace(), PassTrace(), PassTrace()
+        )
         with noting(rehearsed.forward):
             activations, saved[unit] = passes.forward(unit, work, activations, layout.recompute)
             if unit is model.head and not train:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout
 from mpitrain.console import Console
-from mpitrain.cost.dry_run import DryRun, NotingGroup, TracingKernels, kind_of, phantom, size_of
+from mpitrain.cost.dry_run import TracingGroup, TracingKernels, UnitTrace, kind_of, meta_array, size_of
 from mpitrain.cost.limits import rank_limit
 from mpitrain.cost.workload import Stage, Workload, shape_of
 from mpitrain.kernels.arena import HEADROOM
@@ -82,10 +82,10 @@ def visits_in_flight(workload: Workload, layout: Layout) -> list[int]:
     return [layout.micro_batches if count == 2 * layout.chunks else count for count in counts]
 
 
-def lent_bytes(workload: Workload, units: Sequence[DryRun], zero: int) -> int:
+def lent_bytes(workload: Workload, units: Sequence[UnitTrace], zero: int) -> int:
     """The buffers that ZeRO's lenders end up with, after two micro-batches through these units."""
     notes: Any = TracingKernels(workload.kernels)
-    group: Any = NotingGroup(notes, "data", 1)
+    group: Any = TracingGroup(notes, "data", 1)
     gathered = GatheredWeights(group, notes, notes.dtype)
     scattered = ScatteredGradients(group, notes, notes.sum_dtype)
     lenders = {"gradients": scattered} | ({"weights": gathered} if zero == 3 else {})
@@ -94,10 +94,10 @@ def lent_bytes(workload: Workload, units: Sequence[DryRun], zero: int) -> int:
         for index, turn in enumerate(turns):
             for ahead in turns[index : index + 2]:
                 if zero == 3 and ahead.unit.bucket:
-                    gathered.start(ahead.unit.bucket, phantom(ahead.unit.bucket.size, notes.dtype))
+                    gathered.start(ahead.unit.bucket, meta_array(ahead.unit.bucket.size, notes.dtype))
             for of, bucket, begins in getattr(turn, name).uses:
                 if of in lenders and begins:
-                    loans[of, bucket] = lenders[of].lend(bucket, phantom(bucket.size, notes.dtype))
+                    loans[of, bucket] = lenders[of].lend(bucket, meta_array(bucket.size, notes.dtype))
                     loans[of, bucket].__enter__()
                 elif of in lenders:
                     loans.pop((of, bucket)).__exit__(None, None, None)
@@ -115,7 +115,7 @@ class Footprint(NamedTuple):
 
 
 def footprints(workload: Workload, layout: Layout, examples: int) -> list[Footprint]:
-    rehearsed, units = workload.rehearsed(layout, examples), workload.model(layout).units
+    rehearsed, units = workload.traces(layout, examples), workload.model(layout).units
     turns, edges = [rehearsed[kind_of(unit)] for unit in units], [0, *workload.cuts(layout), len(units)]
     carries = [0, *(turns[edge].entering for edge in edges[1:-1]), 0]
     chunks = []
@@ -156,7 +156,7 @@ def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
     lent = 0
     if zero >= 2:
         kinds = tuple(dict.fromkeys(kind_of(unit) for chunk in stage.chunks for unit in chunk))
-        turns = (workload.rehearsed(layout, 1)[kind] for kind in kinds)
+        turns = (workload.traces(layout, 1)[kind] for kind in kinds)
         key = "lent", layout.tp, layout.tiles, kinds, zero
         lent = workload.once(key, lambda: lent_bytes(workload, [*turns], zero))
     # A checkpoint passes through a buffer, which is copied twice on its way into the file's order.

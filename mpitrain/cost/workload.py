@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from mpitrain.config import Layout, ModelConfig, TrainConfig
-from mpitrain.cost.dry_run import DryRun, Kind, dry_run, miniature, typical_rows
+from mpitrain.cost.dry_run import Kind, UnitTrace, dry_run, miniature, typical_rows
 from mpitrain.kernels import Kernels
 from mpitrain.model import Bucket, PackedBatch, Transformer, Unit
 from mpitrain.parallel.data_parallel import holders
@@ -93,10 +93,10 @@ class Workload:
         shape = layout.cp, layout.tp if layout.sequence_parallel else 1, examples
         return self.once(("rows", shape), lambda: typical_rows(self.kernels, *shape, self.lengths))
 
-    def rehearsed(self, layout: Layout, examples: int) -> dict[Kind, DryRun]:
+    def traces(self, layout: Layout, examples: int) -> dict[Kind, UnitTrace]:
         """A micro-batch of this many examples."""
 
-        def trace() -> dict[Kind, DryRun]:
+        def trace() -> dict[Kind, UnitTrace]:
             shape = layout.tp, layout.tiles
             model = self.once(("miniature", shape), lambda: miniature(self.config, *shape))
             return dry_run(model, self.rows(layout, examples)[0], self.kernels, layout, self.train)

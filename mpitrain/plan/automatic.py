@@ -1,55 +1,106 @@
-"""`train --layout auto`."""
+"""Chooses the layout of a start: under `--layout auto`, or when the job has lost a node."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import shlex
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from mpitrain.comm import Communicator
-from mpitrain.config import Changes, Config, Layout, changed, read_recipe
+from mpitrain.config import Changes, Config, Layout, changed, read_recipe, to_changes
 from mpitrain.console import Console
 from mpitrain.cost.limits import rank_limit
 from mpitrain.cost.memory import memory_of, readable
 from mpitrain.errors import InputError
 from mpitrain.parallel.devices import choose_kernels
 from mpitrain.plan.calibration import calibrate
-from mpitrain.plan.planner import NOT_SEARCHED, Job, best_layouts, flags_of
-from mpitrain.training.run_folder import read_records
+from mpitrain.plan.planner import NOT_SEARCHED, Scenario, best_layouts, flags_of
+from mpitrain.slurm import allocation
+from mpitrain.training.records import STARTS, last_records
 from mpitrain.training.setup import Setup
 from mpitrain.weights.checkpoint import saved_steps
 
+Plan = dict[str, Any]
+"""What a start records of its choice: the `layout`, and the `conditions` under which it was made."""
+SIZES = ("model.", "train.batch_tokens", "train.freeze", "train.lora_rank", "train.lora_targets", "train.optimizer")
+"""The settings that a plan depends on."""
 
-def earlier_choice(comm: Communicator, run: Path, job: Job, hardware: str) -> Layout | None:
-    """The last start's, if it was planned for the same job on the same kind of allocation."""
-    starts, config = read_records(run / "starts.jsonl"), job.config
-    if not (starts and saved_steps(run)):
+
+def conditions_of(config: Config, ranks: int, nodes: int, kernels: str) -> dict[str, Any]:
+    """As JSON gives them back. Defaults are left out, so that a setting of a later release changes nothing."""
+    defaults = to_changes(Config())
+    settings = {
+        key: list(value) if isinstance(value, tuple) else value
+        for key, value in to_changes(config).items()
+        if key.startswith(SIZES) and value != defaults[key]
+    }
+    return {"ranks": ranks, "nodes": nodes, "kernels": kernels, "settings": settings}
+
+
+def stored_plan(run: Path) -> Plan | None:
+    """The last start's. Version 0.1 stored no plan, so there it is put together from that start's other records."""
+    start = next(last_records(run / STARTS), None)
+    if start is None or not saved_steps(run):
         return None
-    with contextlib.suppress(InputError, KeyError, TypeError, AttributeError):  # files that were edited or lost
-        start, before = starts[-1], changed(Config(), read_recipe(run / "config.toml"))
-        allocation = start["ranks"], len(start["hosts"]), start["summary"].endswith(hardware)
-        if (
-            before.layout.auto
-            and allocation == (comm.size, len(set(comm.hosts)), True)
-            and (before.model, before.train.batch_tokens) == (config.model, config.train.batch_tokens)
-            and all(getattr(before.layout, name) == getattr(config.layout, name) for name in job.given)
-        ):
-            return dataclasses.replace(before.layout, **{name: getattr(config.layout, name) for name in NOT_SEARCHED})
+    if "plan" in start or not start["layout"]["auto"]:
+        return start.get("plan")
+    config = changed(Config(), read_recipe(run / "config.toml"))
+    kernels = start["summary"].partition("; ")[2]
+    return {
+        "layout": start["layout"],
+        "conditions": conditions_of(config, start["ranks"], len(start["hosts"]), kernels),
+    }
+
+
+def earlier_choice(run: Path, scenario: Scenario, conditions: dict[str, Any]) -> Layout | None:
+    """The last start's, if it was planned for the same model and batch on the same kind of allocation."""
+    asked = scenario.config.layout
+    with contextlib.suppress(InputError, KeyError, TypeError, AttributeError):  # The files may have been edited.
+        plan = stored_plan(run)
+        if plan and plan["conditions"] == conditions:
+            layout = changed(Config(), {f"layout.{name}": value for name, value in plan["layout"].items()}).layout
+            if all(getattr(layout, name) == getattr(asked, name) for name in scenario.given):
+                return dataclasses.replace(layout, **{name: getattr(asked, name) for name in NOT_SEARCHED})
     return None
 
 
-def choose_layout(comm: Communicator, setup: Setup, console: Console, changes: Changes, run: Path) -> Config:
-    """Collective. Timings vary, so a resumed run keeps its choice where it can: that keeps it exact to the bit."""
-    job, kernels = Job.of(setup, changes), choose_kernels(comm, setup.config.layout, Console(False))
-    workload, limit = job.workload(kernels, comm.size), rank_limit(comm, kernels)
-    layout = comm.on_root(lambda: earlier_choice(comm, run, job, kernels.description))
+def plan_layout(
+    comm: Communicator, setup: Setup, console: Console, changes: Changes, run: Path
+) -> tuple[Layout, Plan | None]:
+    """Collective. The layout to train in; and if the planner chose it, what to store as the start's `plan`.
+
+    Timings vary, so a resumed run keeps an earlier choice where it can: that keeps it exact to the bit.
+    """
+    asked = setup.config.layout
+    lost_nodes = comm.broadcast_object(allocation.lost_nodes())
+    if not (asked.auto or lost_nodes):
+        return asked, None
+    scenario = Scenario.of(setup, changes)
+    kernels = choose_kernels(comm, asked, Console(False))
+    workload = scenario.workload(kernels, comm.size, max(Counter(comm.hosts).values()))
+    limit = rank_limit(comm, kernels)
+    if lost_nodes and not scenario.can_run_as_given(workload, limit):
+        console.say(f"Without {', '.join(lost_nodes)}, the layout that was asked for does not fit {comm.size} rank(s).")
+        scenario = scenario.with_free_layout()
+    elif not asked.auto:
+        return asked, None
+
+    conditions = conditions_of(setup.config, comm.size, len(set(comm.hosts)), kernels.description)
+    layout = comm.on_root(lambda: earlier_choice(run, scenario, conditions))
     if layout and memory_of(workload, layout).total <= limit:
         console.say(f"Keeping the planned layout: {shlex.join(flags_of(layout))}")
-        return dataclasses.replace(setup.config, layout=layout)
-    console.say("Measuring the ranks to choose a layout.")
-    cluster = calibrate(comm, workload, setup.config.layout, job.take)
-    best = comm.on_root(lambda: best_layouts(job, cluster, limit, count=1)[0])
-    expected = f"{best.timing.seconds:.3g} s a step, {readable(best.memory.resident)} a rank"
-    console.say(f"The planner chose {shlex.join(flags_of(best.layout))}, and expects {expected}.")
-    return dataclasses.replace(setup.config, layout=best.layout)
+    else:
+        console.say("Measuring the ranks to choose a layout.")
+        cluster = calibrate(comm, workload, scenario.config.layout, scenario.take)
+        best = comm.on_root(lambda: best_layouts(scenario, cluster, limit, count=1)[0])
+        layout = best.layout
+        expected = f"{best.timing.seconds:.3g} s a step, {readable(best.memory.resident)} a rank"
+        console.say(f"The planner chose {shlex.join(flags_of(layout))}, and expects {expected}.")
+    return layout, {"layout": dataclasses.asdict(layout), "conditions": conditions}
+
+
+def choose_layout(comm: Communicator, setup: Setup, console: Console, changes: Changes, run: Path) -> Config:
+    return dataclasses.replace(setup.config, layout=plan_layout(comm, setup, console, changes, run)[0])

@@ -16,6 +16,7 @@ import numpy as np
 
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout
+from mpitrain.cost.cluster import Cluster, KernelRate, Link, Offload, Rank
 from mpitrain.cost.limits import USABLE, node_bytes, rank_limit
 from mpitrain.cost.workload import Workload
 from mpitrain.errors import MpitrainError
@@ -23,7 +24,6 @@ from mpitrain.kernels import Array, Kernels
 from mpitrain.optim.offload import state_arrays
 from mpitrain.parallel.engine import PIECE
 from mpitrain.parallel.zero import allocate
-from mpitrain.plan.cluster import Cluster, Link, Offload, Rank, Rate
 from mpitrain.plan.kernel_rates import kernel_rates
 
 LONG_ENOUGH = 0.08
@@ -138,7 +138,7 @@ def calibrate(comm: Communicator, workload: Workload, layout: Layout, take: Call
     rates = kernel_rates(comm, workload, limit)
     if take:
         seconds = max(comm.gather_objects(median_seconds(take)))
-        rates["take"] = Rate(0.0, 0.0, seconds / workload.examples / sum(workload.lengths))
+        rates["take"] = KernelRate(0.0, 0.0, seconds / workload.examples / sum(workload.lengths))
     simple = rates["residual"]  # stands for any kernel that this model does not call
     facts: Any = {"device": "cuda" if kernels.on_device else "cpu", "precision": np.dtype(kernels.dtype).name}
     rank = Rank(

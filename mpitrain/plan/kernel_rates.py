@@ -16,7 +16,8 @@ import numpy as np
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout, ModelConfig, TrainConfig
 from mpitrain.cost import memory
-from mpitrain.cost.dry_run import Call, call_of, typical_examples
+from mpitrain.cost.cluster import KernelRate
+from mpitrain.cost.dry_run import KernelCall, call_of, typical_examples
 from mpitrain.cost.workload import Workload
 from mpitrain.kernels import Adam, Kernels
 from mpitrain.model import Transformer
@@ -24,9 +25,8 @@ from mpitrain.model.workspace import StepContext
 from mpitrain.optim.adamw import Optimizer
 from mpitrain.parallel.engine import Engine
 from mpitrain.parallel.partition import Lengths
-from mpitrain.plan.cluster import Rate
 
-Sample = tuple[Call, float]
+Sample = tuple[KernelCall, float]
 RUN_SECONDS = 1.0
 """The most that one micro-batch should take."""
 REPEATS = 3
@@ -35,7 +35,7 @@ BYTES_A_PARAMETER = 64
 """Four times its state, which leaves room for activations."""
 
 
-class Stopwatch:
+class TimedKernels:
     """Kernels whose calls are timed. The Python that leads up to a call counts as part of it."""
 
     def __init__(self, kernels: Kernels) -> None:
@@ -120,7 +120,7 @@ class Trial:
             self.optimizer.update(Adam(0.0, 0.9, 0.98, 1e-9, 0.0, 1, 1.0))
         packing = sum(seconds for call, seconds in watch.samples if call.kernel == "upload")
         others = (sample for sample in watch.samples if sample[0].kernel != "upload")
-        return [(Call("pack", 0, len(batch.source) + len(batch.labels)), packing), *others]
+        return [(KernelCall("pack", 0, len(batch.source) + len(batch.labels)), packing), *others]
 
     def samples(self, tokens: int, lengths: Lengths) -> Iterator[Sample]:
         """The largest micro-batch comes first, so that memory is in place for the others."""
@@ -137,12 +137,12 @@ class Trial:
 
 
 def measured(alone: Communicator, workload: Workload, config: ModelConfig, tokens: int) -> list[Sample]:
-    watch: Any = Stopwatch(workload.kernels)
+    watch: Any = TimedKernels(workload.kernels)
     with contextlib.closing(Engine(alone, config, Layout(), watch, workload.lengths, True)) as engine:
         return list(Trial(engine, workload.train or TrainConfig()).samples(tokens, workload.lengths))
 
 
-def fitted_rate(samples: list[Sample]) -> Rate:
+def fitted_rate(samples: list[Sample]) -> KernelRate:
     """Least squares with no term below zero. Long calls count for more, as they do in a step."""
     seconds = np.array([max(seconds, 1e-9) for _, seconds in samples])
     terms = np.array([(1, call.flops, call.size) for call, _ in samples]) / np.sqrt(seconds)[:, None]
@@ -151,11 +151,11 @@ def fitted_rate(samples: list[Sample]) -> Rate:
     for used in itertools.product((0, 1), repeat=3):
         rate = np.linalg.lstsq(terms / scales * used, np.sqrt(seconds), rcond=1e-9)[0] * used / scales
         if (rate >= 0).all() and (rate[1] > 0 or not terms[:, 1].any()):
-            fits.append((float(np.square(terms @ rate - np.sqrt(seconds)).sum()), Rate(*(rate + 0.0).tolist())))
+            fits.append((float(np.square(terms @ rate - np.sqrt(seconds)).sum()), KernelRate(*(rate + 0.0).tolist())))
     return min(fits)[1]
 
 
-def kernel_rates(comm: Communicator, workload: Workload, limit: int) -> dict[str, Rate]:
+def kernel_rates(comm: Communicator, workload: Workload, limit: int) -> dict[str, KernelRate]:
     """Collective. All ranks work at once, as they will in training, and the slowest one's rates count."""
     kernels, samples = workload.kernels, defaultdict(list)
     most = min(DEVICE_PARAMETERS if kernels.on_device else HOST_PARAMETERS, limit // BYTES_A_PARAMETER)

@@ -9,15 +9,15 @@ from typing import Any
 
 from mpitrain.config import Changes, Config, Layout
 from mpitrain.config.flags import LAYOUT
+from mpitrain.cost.cluster import Cluster, parse_size
 from mpitrain.cost.limits import USABLE
-from mpitrain.cost.memory import readable
+from mpitrain.cost.memory import default_micro_batches, memory_of, readable
 from mpitrain.cost.workload import Workload
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels
-from mpitrain.parallel.mesh import check_layout
+from mpitrain.parallel.mesh import check_layout, obstacle
 from mpitrain.parallel.partition import Lengths
-from mpitrain.plan.cluster import Cluster, parse_size
-from mpitrain.plan.search import Option, Search
+from mpitrain.plan.search import Candidate, Search
 from mpitrain.training.setup import Setup
 
 SHOWN = 6
@@ -26,7 +26,7 @@ NOT_SEARCHED = {"device", "precision", "threads", "offload_folder", "auto"}
 
 
 @dataclass(frozen=True)
-class Job:
+class Scenario:
     config: Config
     lengths: Lengths
     given: Collection[str]
@@ -35,9 +35,9 @@ class Job:
     """Reads a step's batch, if there is a corpus."""
 
     @staticmethod
-    def of(setup: Setup, changes: Changes) -> Job:
+    def of(setup: Setup, changes: Changes) -> Scenario:
         batches, tokens = setup.batches(), setup.config.train.batch_tokens
-        return Job(setup.config, setup.lengths(), given_in(changes), lambda: batches.take(batches.first, tokens))
+        return Scenario(setup.config, setup.lengths(), given_in(changes), lambda: batches.take(batches.first, tokens))
 
     def workload(self, kernels: Kernels, ranks: int = 1, ranks_per_node: int = 1) -> Workload:
         model, train = self.config.model, self.config.train
@@ -50,6 +50,19 @@ class Job:
     def fits(self, cluster: Cluster, limit: int) -> bool:
         search = self.search(cluster, limit)
         return any(map(search.can_fit, search.meshes()))
+
+    def with_free_layout(self) -> Scenario:
+        """Without the user's choices of layout, but for the device and precision."""
+        layout = Layout(**{name: getattr(self.config.layout, name) for name in NOT_SEARCHED})
+        return replace(self, config=replace(self.config, layout=layout), given=())
+
+    def can_run_as_given(self, workload: Workload, limit: int) -> bool:
+        """Whether the user's choices work on these ranks, in `limit` bytes each.."""
+        layout = self.config.layout
+        if obstacle(self.config.model, layout, workload.ranks, len(workload.model(Layout()).units)):
+            return False
+        micro_batches = layout.micro_batches or default_micro_batches(workload, layout, limit)
+        return memory_of(workload, replace(layout, micro_batches=micro_batches)).total <= limit
 
 
 def given_in(changes: Changes) -> set[str]:
@@ -73,30 +86,28 @@ def flags_of(layout: Layout) -> list[str]:
     return words
 
 
-def what_would_fit(job: Job, search: Search) -> str:
+def what_would_fit(scenario: Scenario, search: Search) -> str:
     cluster, limit = search.cluster, search.limit
     least, layout = min(
         (each for mesh in search.meshes() for each in search.lean_layouts(mesh)), key=lambda pair: pair[0]
     )
-    cures = [f"{readable(least + (1 << 20))} for each rank ({shlex.join(flags_of(layout))})"]
-    if job.given:
-        plain = Layout(**{name: getattr(job.config.layout, name) for name in NOT_SEARCHED})
-        if replace(job, config=replace(job.config, layout=plain), given=()).fits(cluster, limit):
-            cures.append("leaving out the layout's flags")
+    remedies = [f"{readable(least + (1 << 20))} for each rank ({shlex.join(flags_of(layout))})"]
+    if scenario.given and scenario.with_free_layout().fits(cluster, limit):
+        remedies.append("leaving out the layout's flags")
     if search.memory(layout).runtime < limit:
         larger = (cluster.resized(cluster.nodes * factor, cluster.ranks_per_node).with_links() for factor in MORE_NODES)
-        if enough := next((each for each in larger if job.fits(each, limit)), None):
-            cures.append(f"{enough.nodes} nodes")
+        if enough := next((each for each in larger if scenario.fits(each, limit)), None):
+            remedies.append(f"{enough.nodes} nodes")
     ranks = f"{cluster.ranks} rank{'s' * (cluster.ranks > 1)}"
-    return f"no layout fits in {readable(limit)} on {ranks}. It would fit with {', or with '.join(cures)}"
+    return f"no layout fits in {readable(limit)} on {ranks}. It would fit with {', or with '.join(remedies)}"
 
 
-def best_layouts(job: Job, cluster: Cluster, limit: int, count: int = SHOWN) -> list[Option]:
+def best_layouts(scenario: Scenario, cluster: Cluster, limit: int, count: int = SHOWN) -> list[Candidate]:
     """Fastest first. `limit` is the bytes that a rank may use."""
-    search = job.search(cluster, limit)
+    search = scenario.search(cluster, limit)
     if not any(search.meshes()):
-        check_layout(job.config.model, job.config.layout, cluster.ranks)
+        check_layout(scenario.config.model, scenario.config.layout, cluster.ranks)
         raise InputError(f"no layout on {cluster.ranks} ranks has the settings that were given; leave some out")
     if options := search.best(count):
         return options
-    raise InputError(what_would_fit(job, search))
+    raise InputError(what_would_fit(scenario, search))

@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mpitrain.config import Layout
+from mpitrain.cost.cluster import Cluster, parse_size
 from mpitrain.cost.memory import Memory, efficient_micro_batches, memory_of
+from mpitrain.cost.step_time import StepTime, StepTimeModel
 from mpitrain.cost.workload import Workload
 from mpitrain.parallel.mesh import obstacle
 from mpitrain.parallel.partition import balanced_cuts
-from mpitrain.plan.cluster import Cluster, parse_size
-from mpitrain.plan.timing import Clock, Timing
 
 THRIFT = 0.02
 """Of two layouts, one with twice the memory must be 1.4% faster to win."""
@@ -26,9 +26,9 @@ POLISH_ACTIONS = 40_000
 """How many actions may be simulated to move one layout's cuts."""
 
 
-class Option(NamedTuple):
+class Candidate(NamedTuple):
     layout: Layout
-    timing: Timing
+    timing: StepTime
     memory: Memory
 
 
@@ -42,14 +42,14 @@ def family(layout: Layout) -> Hashable:
     return layout.tp, layout.cp, layout.pp, layout.zero if layout.tp == layout.cp == layout.pp == 1 else None
 
 
-class Leaders:
+class Leaderboard:
     """The best option of each of the few fastest families."""
 
     def __init__(self, count: int) -> None:
-        self.count, self.options = count, list[Option]()
-        self.of_family: dict[Hashable, Option] = {}
+        self.count, self.options = count, list[Candidate]()
+        self.of_family: dict[Hashable, Candidate] = {}
 
-    def add(self, option: Option) -> None:
+    def add(self, option: Candidate) -> None:
         if self.may_win(option.layout, option.timing.seconds, option.memory):
             self.of_family[family(option.layout)] = option
             self.options = sorted(self.of_family.values(), key=lambda each: each.timing.seconds)[: self.count]
@@ -72,7 +72,7 @@ class Search:
     def __init__(self, workload: Workload, cluster: Cluster, limit: int, base: Layout, given: Collection[str]) -> None:
         self.workload, self.cluster, self.limit, self.base = workload, cluster, limit, base
         self.given = {name for name in given if name not in ("cuts", "micro_batches") or getattr(base, name)}
-        self.clock, self.ranks = Clock(workload, cluster), cluster.ranks
+        self.time_model, self.ranks = StepTimeModel(workload, cluster), cluster.ranks
         self.units = len(workload.model(Layout()).units)
 
     def varied(self, layout: Layout, **choices: Sequence[Any]) -> Iterator[Layout]:
@@ -109,10 +109,10 @@ class Search:
         """No layout on this mesh is faster than its largest micro-batches would be, if they filled every stage."""
         (layout,) = self.varied(mesh, micro_batches=self.micro_counts(mesh)[:1])
         examples = self.workload.largest_micro_batch(layout)
-        seconds = self.clock.unit_seconds(layout, examples).sum(2) / examples
+        seconds = self.time_model.unit_seconds(layout, examples).sum(2) / examples
         work = seconds.sum(1) * self.workload.share(mesh)
         passes = max((work.sum() + seconds[:, 0].sum() * (mesh.pp - 1)) / mesh.pp, work.max())
-        return self.clock.with_state(layout, passes)
+        return self.time_model.with_state(layout, passes)
 
     def outlines(self, mesh: Layout) -> Iterator[Layout]:
         """All choices but the cuts, and those that only save memory."""
@@ -127,7 +127,7 @@ class Search:
             return
 
         def by_time() -> tuple[int, ...]:
-            seconds = self.clock.unit_seconds(layout, self.workload.largest_micro_batch(layout))
+            seconds = self.time_model.unit_seconds(layout, self.workload.largest_micro_batch(layout))
             return balanced_cuts(seconds.sum((1, 2)).tolist(), layout.chunks)
 
         def by_weights() -> tuple[int, ...]:
@@ -161,8 +161,8 @@ class Search:
         memory = self.memory(layout)
         return memory.resident <= self.limit and self.has_room(layout, memory)
 
-    def option(self, layout: Layout) -> Option:
-        return Option(layout, self.clock.timing(layout), self.memory(layout))
+    def option(self, layout: Layout) -> Candidate:
+        return Candidate(layout, self.time_model.timing(layout), self.memory(layout))
 
     def lean_layouts(self, mesh: Layout) -> Iterator[tuple[int, Layout]]:
         """Those that may need the least memory on a mesh, the likeliest first, each with its bytes."""
@@ -176,7 +176,7 @@ class Search:
     def can_fit(self, mesh: Layout) -> bool:
         return any(size <= self.limit for size, _ in self.lean_layouts(mesh))
 
-    def polished(self, option: Option) -> Option:
+    def polished(self, option: Candidate) -> Candidate:
         """Moves one cut by one unit for as long as that helps."""
         tries = POLISH_ACTIONS // (option.layout.chunks * max(option.layout.micro_batches, 100))
         moves = [] if "cuts" in self.given else list(itertools.product(range(len(option.layout.cuts)), (-1, 1)))
@@ -184,7 +184,7 @@ class Search:
         for index, by in itertools.islice(itertools.cycle(moves), tries):
             cuts = tuple(cut + by * (at == index) for at, cut in enumerate(option.layout.cuts))
             moved = replace(option.layout, cuts=cuts)
-            hopeful = self.works(moved) and self.clock.at_least(moved) < option.timing.seconds and self.fits(moved)
+            hopeful = self.works(moved) and self.time_model.at_least(moved) < option.timing.seconds and self.fits(moved)
             if hopeful and (other := self.option(moved)).timing.seconds < option.timing.seconds:
                 option, failures = other, 0
             elif (failures := failures + 1) == len(moves):
@@ -203,9 +203,9 @@ class Search:
                 return fitting
         return None
 
-    def best(self, count: int) -> list[Option]:
+    def best(self, count: int) -> list[Candidate]:
         """Fastest first; empty if nothing fits. A mesh opens into outlines, and those into whole layouts."""
-        leaders, order = Leaders(count), itertools.count()
+        leaders, order = Leaderboard(count), itertools.count()
         queue: list[tuple[float, int, Callable[[Layout, float], None], Layout]] = []
 
         def later(step: Callable[[Layout, float], None], layout: Layout, seconds: float) -> None:
@@ -214,16 +214,16 @@ class Search:
         def open_mesh(mesh: Layout, seconds: float) -> None:
             if any(leaders.may_admit(each, seconds) for each in self.stages_of_zero(mesh)) and self.can_fit(mesh):
                 for outline in self.outlines(mesh):
-                    later(open_outline, outline, self.clock.at_best(outline))
+                    later(open_outline, outline, self.time_model.at_best(outline))
 
         def open_outline(outline: Layout, seconds: float) -> None:
             hopeful = (each for each in self.stages_of_zero(outline) if leaders.may_admit(each, seconds))
-            layouts = [self.placed(each) for each in hopeful if leaders.may_admit(each, self.clock.at_best(each))]
+            layouts = [self.placed(each) for each in hopeful if leaders.may_admit(each, self.time_model.at_best(each))]
             for layout in filter(None, layouts):
-                later(simulate, layout, self.clock.at_least(layout))
+                later(simulate, layout, self.time_model.at_least(layout))
             cramped = any(layout is None or layout.offload != outline.offload for layout in layouts)
             if cramped and not outline.recompute and "recompute" not in self.given:
-                later(open_outline, again := replace(outline, recompute=True), self.clock.at_best(again))
+                later(open_outline, again := replace(outline, recompute=True), self.time_model.at_best(again))
 
         def simulate(layout: Layout, seconds: float) -> None:
             if leaders.may_admit(layout, seconds) and leaders.may_win(layout, seconds, self.memory(layout)):

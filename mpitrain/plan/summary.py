@@ -6,18 +6,20 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from mpitrain.cost.cluster import Cluster
 from mpitrain.cost.memory import readable
+from mpitrain.cost.step_time import StepTime
 from mpitrain.model import Transformer
-from mpitrain.plan.cluster import Cluster
-from mpitrain.plan.planner import Job, flags_of
-from mpitrain.plan.search import Option
-from mpitrain.plan.timing import Timing
+from mpitrain.plan.planner import Scenario, flags_of
+from mpitrain.plan.search import Candidate
 
 
-def as_record(job: Job, cluster: Cluster, limit: int, options: Sequence[Option], notes: list[str]) -> dict[str, Any]:
-    train = job.config.train
+def as_record(
+    scenario: Scenario, cluster: Cluster, limit: int, options: Sequence[Candidate], notes: list[str]
+) -> dict[str, Any]:
+    train = scenario.config.train
     return {
-        "parameters": Transformer(job.config.model).parameter_count,
+        "parameters": Transformer(scenario.config.model).parameter_count,
         "batch_tokens": train.batch_tokens,
         "steps": train.steps,
         "cluster": cluster.name,
@@ -50,7 +52,7 @@ def figure(value: float) -> str:
 
 
 def as_text(plan: dict[str, Any]) -> str:
-    heads = ["", "step", "tokens/s", "memory", "node-hours", *Timing._fields, "dp"]
+    heads = ["", "step", "tokens/s", "memory", "node-hours", *StepTime._fields, "dp"]
     rows = [heads]
     for place, each in enumerate(plan["layouts"], 1):
         seconds = each["step_seconds"]

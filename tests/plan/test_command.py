@@ -9,11 +9,12 @@ import pytest
 from mpitrain.cli import parse
 from mpitrain.comm import launcher
 from mpitrain.config import PRESETS, read_recipe
-from mpitrain.cost.dry_run import Call
+from mpitrain.cost.cluster import parse_size
+from mpitrain.cost.dry_run import KernelCall
 from mpitrain.errors import InputError
 from mpitrain.model import Transformer
 from mpitrain.plan import automatic, kernel_rates
-from mpitrain.plan.cluster import EXAMPLES, parse_size, read_cluster, to_toml
+from mpitrain.plan.cluster_files import BUILT_IN, read_cluster, to_toml
 from mpitrain.plan.command import Request, plan
 from tests import tiny
 
@@ -57,14 +58,14 @@ def test_a_cluster_survives_its_file(name, tmp_path):
         ("ranks_per_node = 8", "", "ranks_per_node is missing"),
         ("gb_per_s = 400", "gb_per_s = 0", "between_nodes.gb_per_s must be a number, above 0, not 0"),
         ('"80GB"', "80", 'rank.memory must be text, a size such as "80GB"'),
-        ("format = 1", "format = 2", "it has format 2"),
-        ("format = 1", "kernels = {matmul = [1, 2]}", "three numbers"),
+        ("format = 1", "format = 2", "has format 2"),
+        ("format = 1", "kernels = {matmul = [1, 2]}", "kernels must be"),
         ("format = 1", "kernels = 3", "kernels must be a table"),
         ("[rank]", "[rank", "is not TOML"),
     ],
 )
 def test_a_bad_description_names_its_fault(tmp_path, old, new, message):
-    (tmp_path / "bad.toml").write_text((EXAMPLES / "h100.toml").read_text().replace(old, new))
+    (tmp_path / "bad.toml").write_text((BUILT_IN / "h100.toml").read_text().replace(old, new))
     with pytest.raises(InputError, match=message):
         read_cluster(tmp_path / "bad.toml")
 
@@ -72,7 +73,7 @@ def test_a_bad_description_names_its_fault(tmp_path, old, new, message):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--cluster", "h200", *DESCRIBED], "examples: epyc, h100"),
+        (["--cluster", "h200", *DESCRIBED], "clusters are .*epyc, h100"),
         (["--cluster", "epyc"], "name the corpus with --data, or describe"),
         (["--cluster", "epyc", *DESCRIBED, "--memory", "much"], "'much' is not a size"),
         (["--cluster", "epyc", *DESCRIBED, "--nodes", "0"], "1 or more"),
@@ -87,7 +88,7 @@ def test_bad_options_are_refused(command, words, message):
 
 
 def test_fewer_ranks_on_a_node_have_more_of_it_unless_each_has_a_gpu():
-    cpus, gpus, product = read_cluster("epyc"), read_cluster("h100"), Call("matmul", 1e15, 0)
+    cpus, gpus, product = read_cluster("epyc"), read_cluster("h100"), KernelCall("matmul", 1e15, 0)
     assert parse_size(cpus.resized(1, 4).rank.memory) == 60 << 30
     assert cpus.resized(1, 4).seconds(product) == pytest.approx(cpus.seconds(product) / 4)
     assert gpus.resized(1, 4).rank == gpus.rank
@@ -111,7 +112,7 @@ def test_planning_from_a_file_starts_no_mpi(launch, corpora):
 
 def test_a_fit_finds_the_rates_and_keeps_them_positive():
     chance = np.random.default_rng(1)
-    calls = [Call("matmul", flops, size) for flops, size in chance.uniform(0, 1e9, (50, 2))]
+    calls = [KernelCall("matmul", flops, size) for flops, size in chance.uniform(0, 1e9, (50, 2))]
     rate = kernel_rates.fitted_rate([(call, 1e-4 + 2e-11 * call.flops + 3e-12 * call.size) for call in calls])
     assert rate == pytest.approx((1e-4, 2e-11, 3e-12), rel=1e-6, abs=0)
     assert min(kernel_rates.fitted_rate([(call, 1 - 5e-10 * call.flops) for call in calls])) >= 0

@@ -7,13 +7,13 @@ import pytest
 
 from mpitrain.cli import options, parse
 from mpitrain.config import PRESETS, Config, Layout, changed
+from mpitrain.cost.cluster import Cluster, Link, Offload, Rank
+from mpitrain.cost.network import Network
+from mpitrain.cost.step_time import StepTimeModel
 from mpitrain.errors import InputError
 from mpitrain.parallel.mesh import check_layout
 from mpitrain.parallel.partition import Lengths
-from mpitrain.plan.cluster import Cluster, Link, Offload, Rank
-from mpitrain.plan.network import Network
-from mpitrain.plan.planner import Job, best_layouts, flags_of
-from mpitrain.plan.timing import Clock
+from mpitrain.plan.planner import Scenario, best_layouts, flags_of
 
 MIB, PLENTY = 1 << 20, 1 << 40
 CORE = Rank(device="cpu", precision="float32", memory="1T", teraflops=0.1, efficiency=1, memory_gb_per_s=20)
@@ -25,17 +25,17 @@ def cluster(nodes=1, ranks_per_node=2, between=FAST, **others):
     return Cluster(nodes=nodes, ranks_per_node=ranks_per_node, **fields)
 
 
-def job(preset="small", tokens=4096, window=0, vocab=8000, layers=None, **layout):
+def scenario(preset="small", tokens=4096, window=0, vocab=8000, layers=None, **layout):
     changes = {"model.vocab_size": vocab, "train.batch_tokens": tokens}
     changes |= {"model.encoder_layers": 0} if window else {}
     changes |= {"model.decoder_layers": layers} if layers else {}
     config = changed(PRESETS[preset], changes | {f"layout.{name}": value for name, value in layout.items()})
-    return Job(config, Lengths(0, window) if window else Lengths(16, 16), set(layout))
+    return Scenario(config, Lengths(0, window) if window else Lengths(16, 16), set(layout))
 
 
-def timing(job, cluster, **layout):
-    workload = job.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)
-    return Clock(workload, cluster).timing(Layout(**{"micro_batches": 1} | layout))
+def timing(scenario, cluster, **layout):
+    workload = scenario.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)
+    return StepTimeModel(workload, cluster).timing(Layout(**{"micro_batches": 1} | layout))
 
 
 def test_products_cost_the_known_operations():
@@ -43,11 +43,11 @@ def test_products_cost_the_known_operations():
     pure = replace(CORE, memory_gb_per_s=1e9, call_microseconds=0, attention_efficiency=1)
     matrices = 3 * (4 * 256**2 + 2 * 256 * 1024) + 8000 * 256
     flops = 6 * matrices * 4096 + 3 * 7 * 2 * 256 * 8 * (512 * 513 // 2)
-    assert timing(job(window=512), cluster(1, 1, rank=pure)).compute == pytest.approx(flops / 1e11, rel=1e-4)
+    assert timing(scenario(window=512), cluster(1, 1, rank=pure)).compute == pytest.approx(flops / 1e11, rel=1e-4)
 
 
 def test_the_bubble_is_that_of_the_schedule():
-    even, ideal = job("base", 8192, window=64, vocab=8, layers=8), cluster(1, 4, inside_node=FREE)
+    even, ideal = scenario("base", 8192, window=64, vocab=8, layers=8), cluster(1, 4, inside_node=FREE)
     bubbles = {}
     for schedule, cuts in (("1f1b", (5, 9, 13)), ("zero-bubble", (5, 9, 13)), ("interleaved", tuple(range(3, 17, 2)))):
         times = timing(even, ideal, pp=4, schedule=schedule, cuts=cuts, micro_batches=8)
@@ -59,11 +59,11 @@ def test_the_bubble_is_that_of_the_schedule():
 
 def test_a_slow_link_costs_its_bytes_less_what_the_backward_pass_hides():
     wire = 7_578_624 * 4 / 0.01e9  # each of two ranks sends half of the gradients, twice
-    alone = timing(job(), cluster(2, 1, replace(SLOW, overlap=0)))
+    alone = timing(scenario(), cluster(2, 1, replace(SLOW, overlap=0)))
     assert alone.communication == pytest.approx(wire, rel=0.01)
-    hidden = wire - timing(job(), cluster(2, 1, replace(SLOW, overlap=1))).communication
+    hidden = wire - timing(scenario(), cluster(2, 1, replace(SLOW, overlap=1))).communication
     assert 0.3 * alone.compute < hidden < 0.75 * alone.compute
-    gathering = timing(job(), cluster(2, 1, replace(SLOW, overlap=0)), zero=3, micro_batches=4).communication
+    gathering = timing(scenario(), cluster(2, 1, replace(SLOW, overlap=0)), zero=3, micro_batches=4).communication
     assert gathering > 4 * 1.5 * wire
 
 
@@ -76,22 +76,22 @@ def test_groups_share_their_nodes_link():
     assert [round(stages.transfer(stage, stage + 1, 1e9)) for stage in range(3)] == [0, 4, 0]
 
 
-def first(job, cluster, limit=PLENTY):
-    return best_layouts(job, cluster, limit, count=1)[0]
+def first(scenario, cluster, limit=PLENTY):
+    return best_layouts(scenario, cluster, limit, count=1)[0]
 
 
 def test_the_choice_follows_the_link():
-    fast, slow = (first(job(), cluster(2, 1, link)).layout for link in (FAST, SLOW))
+    fast, slow = (first(scenario(), cluster(2, 1, link)).layout for link in (FAST, SLOW))
     assert (fast.tp, fast.cp, fast.pp, slow.pp) == (1, 1, 1, 2)
 
 
 def test_one_long_sequence_is_split():
-    layout = first(job(tokens=4096, window=4096), cluster(1, 4)).layout
+    layout = first(scenario(tokens=4096, window=4096), cluster(1, 4)).layout
     assert layout.tp * layout.cp == 4
 
 
 def test_the_choice_follows_the_memory():
-    base, disk = job("base", 2048), cluster(offload=Offload(disk_space="1T", disk_gb_per_s=1))
+    base, disk = scenario("base", 2048), cluster(offload=Offload(disk_space="1T", disk_gb_per_s=1))
     options = [first(base, disk)]
     with pytest.raises(InputError, match="no layout fits"):
         for _ in range(30):
@@ -105,18 +105,18 @@ def test_what_would_fit_does():
     with pytest.raises(
         InputError, match=r"It would fit with (\d+) MiB .* leaving out .* or with (\d+) nodes"
     ) as failure:
-        first(job("base", zero=1, tp=1, pp=1), cluster(), 700 * MIB)
+        first(scenario("base", zero=1, tp=1, pp=1), cluster(), 700 * MIB)
     words = str(failure.value).split()
-    assert first(job("base", zero=1, tp=1, pp=1), cluster(), int(words[words.index("for") - 2]) * MIB)
-    assert first(job("base", zero=1, tp=1, pp=1), cluster(int(words[-2])), 700 * MIB)
+    assert first(scenario("base", zero=1, tp=1, pp=1), cluster(), int(words[words.index("for") - 2]) * MIB)
+    assert first(scenario("base", zero=1, tp=1, pp=1), cluster(int(words[-2])), 700 * MIB)
 
 
 def test_pruning_loses_nothing_to_trying_everything():
-    small, machines, limit = job("tiny", 256), cluster(2, 2, Link(0.05, overlap=0.5)), 200 * MIB
+    small, machines, limit = scenario("tiny", 256), cluster(2, 2, Link(0.05, overlap=0.5)), 200 * MIB
     search = small.search(machines, limit)
     outlines = (outline for mesh in search.meshes() for outline in search.outlines(mesh))
     layouts = (each for outline in outlines for each in search.varied(outline, zero=range(4), recompute=[False, True]))
-    fastest = min(search.clock.timing(layout).seconds for layout in map(search.placed, layouts) if layout)
+    fastest = min(search.time_model.timing(layout).seconds for layout in map(search.placed, layouts) if layout)
     assert first(small, machines, limit).timing.seconds <= 1.02 * fastest
 
 
@@ -132,7 +132,7 @@ def test_pruning_loses_nothing_to_trying_everything():
     ids=str,
 )
 def test_layouts_keep_what_was_given_and_train_takes_their_flags(ranks, given):
-    small = job("tiny", 1024, **given)
+    small = scenario("tiny", 1024, **given)
     found = best_layouts(small, cluster(1, ranks), PLENTY)
     assert all(a.timing.seconds <= b.timing.seconds for a, b in itertools.pairwise(found))
     for layout, _, _ in found:
@@ -143,4 +143,4 @@ def test_layouts_keep_what_was_given_and_train_takes_their_flags(ranks, given):
 
 def test_a_layout_that_cannot_work_is_refused_with_the_nearest():
     with pytest.raises(InputError, match=r"tp 3 does not divide.*nearest"):
-        first(job(tp=3), cluster(1, 3))
+        first(scenario(tp=3), cluster(1, 3))

@@ -19,7 +19,7 @@ from mpitrain.model.workspace import StepContext
 from mpitrain.optim.adamw import Optimizer
 from mpitrain.parallel.engine import Engine
 from mpitrain.parallel.partition import Lengths
-from mpitrain.plan.kernel_rates import Stopwatch
+from mpitrain.plan.kernel_rates import TimedKernels
 from tests import tiny
 
 GIB = 1 << 30
@@ -59,10 +59,10 @@ def test_a_rehearsal_makes_the_real_calls(solo, family, layout):
     model, layout, watch = (
         tiny.model_config(family),
         Layout(micro_batches=1, **layout),
-        Stopwatch(host_kernels("float64")),
+        TimedKernels(host_kernels("float64")),
     )
     workload = Workload(model, TRAIN, 48, lengths_of(model), watch.kernels)
-    rehearsed = workload.rehearsed(layout, 3)
+    rehearsed = workload.traces(layout, 3)
     turns = [rehearsed[kind_of(unit)] for unit in workload.model(layout).units]
     with stepped(solo, model, layout, watch, 3):
         real = [call for call, _ in watch.samples if call.kernel != "upload"][1:-1]  # the units' calls only

@@ -1,26 +1,19 @@
-"""What the planner knows of a cluster. A calibration and a description written by hand are the same TOML file."""
+"""The hardware that a step is priced on: a rank's rates, the links, and the places to offload to."""
 
 import dataclasses
-import difflib
 import re
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-import tomli_w
 
 from mpitrain.config.kinds import Amount, Positive, PositiveAmount
-from mpitrain.config.recipes import converted, describe
-from mpitrain.cost.dry_run import Call
+from mpitrain.cost.dry_run import KernelCall
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels, host_kernels
 
-FORMAT = 1
-EXAMPLES = Path(__file__).parent / "clusters"
 SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([KMGT])(I?B)?|B)?")
 Size = Annotated[str, 'a size such as "80GB"', lambda value: SIZE.fullmatch(value.strip().upper())]
 Fraction = Annotated[float, "from 0 to 1", lambda value: 0 <= value <= 1]
@@ -35,15 +28,15 @@ def parse_size(text: str) -> int:
     return int(float(number) * (1000 if ending == "B" else 1024) ** " KMGT".index(prefix or " "))
 
 
-class Rate(NamedTuple):
+class KernelRate(NamedTuple):
     """A kernel's seconds for each call, each operation and each byte."""
 
-    call: float
-    flop: float
-    byte: float
+    call: Amount
+    flop: Amount
+    byte: Amount
 
 
-HOST_WORK = {"take": Rate(3e-4, 0, 1e-8), "pack": Rate(4e-4, 0, 1e-7)}
+HOST_WORK = {"take": KernelRate(3e-4, 0, 1e-8), "pack": KernelRate(4e-4, 0, 1e-7)}
 """Reading a batch and packing a micro-batch, whose sizes count tokens; assumed, where they were not measured."""
 
 
@@ -90,18 +83,20 @@ class Cluster:
     inside_node: Link | None = None
     between_nodes: Link | None = None
     offload: Offload = Offload()
-    kernels: Mapping[str, Rate] = field(default_factory=dict)
+    kernels: Mapping[str, KernelRate] = field(default_factory=dict)
     """Measured rates. Any other kernel is priced from `rank`."""
 
     @property
     def ranks(self) -> int:
         return self.nodes * self.ranks_per_node
 
-    def seconds(self, call: Call) -> float:
+    def seconds(self, call: KernelCall) -> float:
         rank = self.rank
         if (rate := self.kernels.get(call.kernel) or HOST_WORK.get(call.kernel)) is None:
             efficiency = rank.efficiency if call.kernel == "matmul" else rank.attention_efficiency
-            rate = Rate(rank.call_microseconds / 1e6, 1e-12 / rank.teraflops / efficiency, 1e-9 / rank.memory_gb_per_s)
+            rate = KernelRate(
+                rank.call_microseconds / 1e6, 1e-12 / rank.teraflops / efficiency, 1e-9 / rank.memory_gb_per_s
+            )
         return rate.call + rate.flop * call.flops + rate.byte * call.size
 
     def resized(self, nodes: int, ranks_per_node: int) -> "Cluster":
@@ -111,7 +106,7 @@ class Cluster:
             speeds = {"teraflops": rank.teraflops * part, "memory_gb_per_s": rank.memory_gb_per_s * part}
             rank = dataclasses.replace(rank, memory=str(int(parse_size(rank.memory) * part)), **speeds)  # type: ignore[arg-type]
             rates = {
-                name: rate if name in HOST_WORK else Rate(rate.call, rate.flop / part, rate.byte / part)
+                name: rate if name in HOST_WORK else KernelRate(rate.call, rate.flop / part, rate.byte / part)
                 for name, rate in rates.items()
             }
         return dataclasses.replace(self, nodes=nodes, ranks_per_node=ranks_per_node, rank=rank, kernels=rates)
@@ -137,58 +132,3 @@ class Cluster:
         from mpitrain.kernels.cpu import CpuKernels
 
         return CpuKernels.__new__(CpuKernels)
-
-
-SECTIONS = {"rank": Rank, "inside_node": Link, "between_nodes": Link, "offload": Offload}
-
-
-def _rates(table: Mapping[str, Any]) -> dict[str, Rate]:
-    try:
-        return {name: Rate(*converted(tuple[Amount, ...], values)) for name, values in table.items()}
-    except (ValueError, TypeError):
-        raise InputError("each entry of [kernels] must be three numbers, none below 0") from None
-
-
-def _built(kind: Any, table: Mapping[str, Any], prefix: str = "") -> Any:
-    fields, values = {each.name: each for each in dataclasses.fields(kind)}, {}
-    for key, value in table.items():
-        if key not in fields:
-            nearest = difflib.get_close_matches(key, fields, n=1, cutoff=0)[0]
-            raise InputError(f"there is no key {prefix + key!r}; the nearest is {prefix + nearest!r}")
-        if key in (*SECTIONS, "kernels"):
-            if not isinstance(value, Mapping):
-                raise InputError(f"{key} must be a table: [{key}]")
-            values[key] = _rates(value) if key == "kernels" else _built(SECTIONS[key], value, f"{key}.")
-            continue
-        try:
-            values[key] = converted(fields[key].type, value)
-        except (ValueError, OverflowError):
-            raise InputError(f"{prefix}{key} must be {describe(fields[key].type)}, not {value!r}") from None
-    for name, each in fields.items():
-        if name not in values and each.default is each.default_factory is dataclasses.MISSING:
-            raise InputError(f"{prefix}{name} is missing")
-    return kind(**values)
-
-
-def read_cluster(name: str | Path) -> Cluster:
-    """From a file, or one of the examples by its name."""
-    examples = {path.stem: path for path in sorted(EXAMPLES.glob("*.toml"))}
-    try:
-        data = (Path(name) if Path(name).is_file() else examples.get(str(name), Path(name))).read_bytes()
-        table = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-        if (version := table.pop("format", FORMAT)) != FORMAT:
-            raise InputError(
-                f"it has format {version!r}, and this mpitrain reads {FORMAT}; upgrade, or calibrate again"
-            )
-        return _built(Cluster, table)
-    except OSError as error:
-        raise InputError(f"cannot read the cluster {name}: {error.strerror}; examples: {', '.join(examples)}") from None
-    except (UnicodeError, tomllib.TOMLDecodeError) as error:
-        raise InputError(f"the cluster {name} is not TOML in UTF-8: {error}") from None
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
-
-
-def to_toml(cluster: Cluster) -> str:
-    known = {key: value for key, value in dataclasses.asdict(cluster).items() if value is not None}
-    return tomli_w.dumps({"format": FORMAT} | known)

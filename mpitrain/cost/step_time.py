@@ -9,20 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from mpitrain.config import Layout
-from mpitrain.cost.dry_run import Call, DryRun, Pass, kind_of
+from mpitrain.cost.cluster import Cluster
+from mpitrain.cost.dry_run import KernelCall, PassTrace, UnitTrace, kind_of
+from mpitrain.cost.network import Cost, Network
 from mpitrain.cost.simulator import simulate
 from mpitrain.cost.workload import Stage, Workload, shape_of
 from mpitrain.model import Bucket
 from mpitrain.parallel.data_parallel import padded_size
 from mpitrain.parallel.engine import PIECE
 from mpitrain.parallel.schedules import actions_of, last_kind
-from mpitrain.plan.cluster import Cluster
-from mpitrain.plan.network import Cost, Network
 
 PASSES = {"forward": 0, "backward": 1, "weights": 2}
 
 
-class Timing(NamedTuple):
+class StepTime(NamedTuple):
     """Seconds of a step, on the stage with most to do."""
 
     compute: float
@@ -38,7 +38,7 @@ class Timing(NamedTuple):
         return sum(self)
 
 
-class Passage(NamedTuple):
+class StageTime(NamedTuple):
     """One stage's way through the schedule."""
 
     compute: float
@@ -48,7 +48,7 @@ class Passage(NamedTuple):
     """When each gradient is complete."""
 
 
-class Clock:
+class StepTimeModel:
     """Times the layouts of one workload on one cluster."""
 
     def __init__(self, workload: Workload, cluster: Cluster) -> None:
@@ -59,9 +59,9 @@ class Clock:
         return self.workload.once((self, layout.tp, layout.cp, layout.pp), lambda: Network(self.cluster, layout))
 
     def kernel(self, name: str, size: float, calls: int = 1) -> float:
-        return calls * self.cluster.seconds(Call(name, 0, size / calls))
+        return calls * self.cluster.seconds(KernelCall(name, 0, size / calls))
 
-    def _pass_seconds(self, layout: Layout, turn: DryRun, one: Pass) -> tuple[float, float]:
+    def _pass_seconds(self, layout: Layout, turn: UnitTrace, one: PassTrace) -> tuple[float, float]:
         """Computing, and communication that it does not hide."""
         network, zero, shards = self.network(layout), self.workload.zero(layout), self.workload.shards(layout)
         compute = self.workload.once((self, id(one)), lambda: sum(map(self.cluster.seconds, one.calls)))
@@ -83,7 +83,7 @@ class Clock:
         """[units, passes, computing and communication] for a micro-batch of this many examples."""
 
         def price() -> np.ndarray:
-            rehearsed = self.workload.rehearsed(layout, examples)
+            rehearsed = self.workload.traces(layout, examples)
             kinds = list(rehearsed)
             index = self.workload.once("kind index", lambda: [kinds.index(kind_of(unit)) for unit in units])
             table = [
@@ -129,12 +129,12 @@ class Clock:
         starts, sizes = [0, *self.workload.cuts(layout)], set(self.micro_batches(layout))
         return {size: np.add.reduceat(self.unit_seconds(layout, size), starts) for size in sizes}
 
-    def _passages(self, layout: Layout) -> list[Passage]:
+    def _passages(self, layout: Layout) -> list[StageTime]:
         workload, network, sizes = self.workload, self.network(layout), self.micro_batches(layout)
         units, starts = workload.model(layout).units, [0, *workload.cuts(layout)]
         chunks = self._chunk_seconds(layout)
         seconds = {size: table.sum(2).tolist() for size, table in chunks.items()}
-        carries = workload.rehearsed(layout, max(sizes))
+        carries = workload.traces(layout, max(sizes))
         fullness = sum(sizes) / len(sizes) / max(sizes)
         transfers = [0.0] + [
             network.transfer(
@@ -157,10 +157,10 @@ class Clock:
                     moment += last[index]
                     finished |= dict.fromkeys(units[index].buckets, moment)
             compute, communication = busy[stage :: layout.pp].sum(0).tolist()
-            passages.append(Passage(compute, communication, ends[stage], finished))
+            passages.append(StageTime(compute, communication, ends[stage], finished))
         return passages
 
-    def _reduction(self, layout: Layout, passage: Passage) -> float:
+    def _reduction(self, layout: Layout, passage: StageTime) -> float:
         """What summing whole gradients adds to a stage: they queue for the link, each as soon as it is complete."""
         zero, shards, network = self.workload.zero(layout), self.workload.shards(layout), self.network(layout)
         if zero >= 2 or shards == 1:
@@ -216,7 +216,7 @@ class Clock:
         passes = float((way.cumsum() - way + np.reshape(busy, (-1, layout.pp)).sum(0)).max())
         return max(passes + sum(self._around(layout)), self.at_best(layout))
 
-    def timing(self, layout: Layout) -> Timing:
+    def timing(self, layout: Layout) -> StepTime:
         workload, stages = self.workload, self.workload.stages(layout)
         plan = id(stages), layout.schedule, layout.micro_batches, max(workload.zero(layout), 1)
         passages = workload.once((self, "passages", shape_of(layout), plan), lambda: self._passages(layout))
@@ -224,4 +224,4 @@ class Clock:
         busiest = max(passages, key=lambda passage: passage.compute + passage.communication)
         end, (talk, update, data) = max(passage.end for passage in passages), self._around(layout)
         bubble = max(end - busiest.compute - busiest.communication, 0.0) if layout.pp > 1 else 0.0
-        return Timing(busiest.compute, busiest.communication + summed - end + talk, bubble, update, data)
+        return StepTime(busiest.compute, busiest.communication + summed - end + talk, bubble, update, data)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mpitrain.config import Layout
-from mpitrain.plan.cluster import Cluster, Link
+from mpitrain.cost.cluster import Cluster, Link
 
 
 class Cost(NamedTuple):
