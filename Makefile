@@ -1,4 +1,4 @@
-# make install | demo | test | test-slow | test-cluster | test-gpu | lint | bench DATA=folder
+# make install | demo | test | test-slow | test-cluster | test-gpu | lint | gpu-kit DATA=folder | bench DATA=folder
 PYTHON ?= python3
 # 12 or 13 adds CuPy. By default it follows the NVIDIA driver, if there is one.
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\)\..*/\1/p')
@@ -30,7 +30,7 @@ export PRTE_MCA_rmaps_default_mapping_policy = :oversubscribe
 unexport PYTHONDONTWRITEBYTECODE
 test test-slow test-gpu: export OMPI_MCA_mpi_yield_when_idle = 1
 
-.PHONY: install demo test test-slow test-cluster test-gpu lint bench
+.PHONY: install demo test test-slow test-cluster test-gpu gpu-kit lint bench
 
 install: $(INSTALLED)
 
@@ -59,6 +59,10 @@ test-slow test-cluster: test-%: .venv/installed-test-tools
 test-gpu: .venv/installed-test-tools
 	$(PYTEST) -m gpu
 	$(MPIEXEC) -n 2 $(PYTEST) -m "gpu and ranks"
+
+# For a GPU host with no network: see docs/gpu.md. DATA holds multi30k-tok/ and wmt/.
+gpu-kit: .venv/installed-test-tools
+	.venv/bin/python -m kit.pack --data "$(DATA)"
 
 lint: .venv/installed-lint-tools
 	.venv/bin/ruff check .

@@ -50,6 +50,15 @@ def pytest_runtest_logreport(report):
         os._exit(1)
 
 
+def pytest_terminal_summary(terminalreporter):
+    """A run without the peers passes, and must not be taken for one that has checked the maths against them."""
+    skipped = [report for report in terminalreporter.stats.get("skipped", []) if "oracle:" in str(report.longrepr)]
+    if skipped:
+        terminalreporter.section(f"{len(skipped)} ORACLE TEST(S) SKIPPED", red=True, bold=True)
+        for report in skipped:
+            terminalreporter.line(f"{report.nodeid}: {report.longrepr[2].partition('oracle:')[2].strip()}")
+
+
 @pytest.fixture(scope="session")
 def comm():
     """All launched ranks."""
