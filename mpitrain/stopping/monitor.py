@@ -105,6 +105,10 @@ class StopMonitor:
         self._last_check = self._last_save = time.monotonic()
         self._longest_save = max(self._longest_save, self._last_save - began)
 
+    def expect_background_saves(self, seconds: float) -> None:
+        """`seconds` is the slowest whole save so far, or 0. At a stop, one may be under way before the last."""
+        self._longest_save = max(self._longest_save, 2 * (seconds or self._assumed_save))
+
     def ask_for_requeue(self) -> None:
         """Collective. A launcher's exit status cannot say this: it is 75 after a cancel too."""
         self._agree()  # A cancel may have come during the last save.
