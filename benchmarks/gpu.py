@@ -25,7 +25,7 @@ from sentencepiece import SentencePieceProcessor
 from mpitrain.config import PRESETS
 from mpitrain.kernels import Attention, Segments, host_kernels
 from mpitrain.kernels.cuda import CudaKernels
-from mpitrain.kernels.cuda.check import Maker
+from mpitrain.kernels.cuda.check import RandomArrays
 
 TOKENS = {"base": 25_000, "gpt2": 32_768}
 GPT2_VOCAB = 50_304
@@ -59,7 +59,7 @@ def seconds_each(kernels, work, calls=20, rounds=9):
 def matmul_rate(kernels):
     """FLOP/s on random values: zeros draw less power, and so run faster than any training can."""
     size = 8192 if kernels.on_device else 384
-    a, b, out = (Maker(kernels).values(size, size) for _ in range(3))
+    a, b, out = (RandomArrays(kernels).values(size, size) for _ in range(3))
     return 2 * size**3 / seconds_each(kernels, lambda: kernels.matmul(out, a, b.T))
 
 
@@ -157,7 +157,7 @@ class Race:
 
 
 def attention_times(kernels, lengths, heads):
-    make, starts, rows = Maker(kernels), lengths.cumsum() - lengths, int(lengths.sum())
+    make, starts, rows = RandomArrays(kernels), lengths.cumsum() - lengths, int(lengths.sum())
     table = make.put(np.stack([starts, lengths, starts, lengths], axis=1))
     segments = Segments(table, make.put(np.arange(rows) - starts.repeat(lengths)), *[int(lengths.max())] * 2)
     q, k, v, out, dq, dk, dv, dout = (make.values(rows, 64 * heads) for _ in range(8))

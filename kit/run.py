@@ -49,8 +49,8 @@ def unpack(kit: Path, work: Path) -> dict[str, str]:
             with tarfile.open(kit / name) as archive:
                 archive.extractall(work, filter="data")
         for wheel in (kit / "wheels").iterdir():
-            with zipfile.ZipFile(wheel) as archive:
-                archive.extractall(site)
+            with zipfile.ZipFile(wheel) as package:
+                package.extractall(site)
 
     def in_front(variable: str, *folders: Path) -> dict[str, str]:
         return {variable: os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))}

@@ -45,7 +45,9 @@ class Arena:
 
     def clear(self) -> None:
         if self.used > len(self.block):
-            del self.block  # first, so that the two never add up
+            # The old block goes first, with the graphs that refer to it, so that the two never add up.
+            self.kernels.drop_graphs()
+            del self.block
             self.block = self.kernels.empty(int(self.used * HEADROOM), np.uint8)
             self.generation = object()
         self.used = 0

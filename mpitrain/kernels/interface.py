@@ -1,10 +1,9 @@
 """The fused operations that a back end provides. `reference.py` is their specification.
 
-Every operation writes into buffers that it is given, outputs first, and accepts zero rows. Activations and
-the weights used in products are `dtype`; statistics, sums and everything named `d<parameter>` are
-`sum_dtype`; indices are int32. Gradients of parameters are always added to, never overwritten.
-Arrays are contiguous, except that operands of `copy`, `matmul`, `rotate` and attention may be column ranges of a
-wider matrix. Equal calls give equal bits.
+Every operation writes into buffers that it is given, outputs first, and accepts zero rows. A row is a token: there
+is no batch axis. Gradients of parameters are always added to, never overwritten. Arrays are contiguous, except that
+operands of `copy`, `matmul`, `head_norm`, `rotate` and attention may be column ranges of a wider matrix.
+Equal calls give equal bits.
 """
 
 from __future__ import annotations
@@ -14,7 +13,7 @@ import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -27,6 +26,8 @@ Accum: TypeAlias = Array
 Index: TypeAlias = Array
 """Of int32."""
 
+T = TypeVar("T")
+
 NO_LABEL = -1
 MAPPED_FROM = 1 << 18
 
@@ -37,10 +38,10 @@ class Dropout:
 
     rate: float
     key: Array
-    """uint64 [1], from the seed and the step. It lives on the device, so that a recorded step can be replayed."""
+    """uint64 [1], from the seed and the step. It lives on the device, so that a CUDA graph can be replayed."""
     site: int
-    places: Annotated[Index, "rows"]
-    """Each row's place in the step's global batch."""
+    token_indices: Annotated[Index, "rows"]
+    """Each row's index in the step's global batch."""
     first_column: int = 0
     """The global column of local column 0; for attention weights, the global number of local head 0."""
 
@@ -53,14 +54,14 @@ class Segments:
     A segment may lack queries or keys; queries without keys give zeros.
     """
 
-    table: Array
-    """[segments, 4]: first query row, queries, first key, keys."""
-    positions: Array
+    table: Annotated[Index, "segments 4"]
+    """A segment's first query row, its number of queries, its first key, and its number of keys."""
+    positions: Annotated[Index, "query_rows"]
     """Each query row's position in its sequence, rising within a segment. A segment's key j is at position j."""
     most_queries: int
     most_keys: int
     """Bounds on a segment's queries and keys."""
-    key_rows: Array | None = None
+    key_rows: Annotated[Index, "keys"] | None = None
     """If given, key i lies in row `key_rows[i]`, not row i: gathered shards and beams need no reordering."""
 
 
@@ -72,10 +73,16 @@ class Attention:
     scale: float
     causal: bool
     dropout: Dropout | None = None
-    bias: Array | None = None
-    """[buckets, heads], added to the scaled scores."""
-    buckets: Array | None = None
-    """[2 r + 1]: the bucket of key position - query position, clipped to -r..r."""
+    bias: Annotated[Float, "buckets heads"] | None = None
+    """It is added to the scaled scores."""
+    buckets: Annotated[Index, "2*reach+1"] | None = None
+    """The bucket of key position - query position, which is first clipped to -reach..reach."""
+    window: int = 0
+    """A sliding window: above 0, a query sees only this many keys, which end with the one at its own position."""
+
+    def __post_init__(self) -> None:
+        if self.window and not self.causal:
+            raise ValueError("a sliding window needs causal attention")
 
 
 @dataclass(frozen=True)
@@ -130,9 +137,12 @@ class Kernels(ABC):
         """How many rows to allot for this many real ones; a few fixed shapes let a device replay its work."""
         return rows
 
-    def replay(self, key: Hashable, work: Callable[[], None]) -> None:
-        """Runs `work`, or a recording of it: equal keys promise the same calls on the same buffers."""
-        work()
+    def replay(self, key: Hashable, work: Callable[[], T]) -> T:
+        """Runs `work`, or a CUDA graph of it. Equal keys promise the same calls on the same buffers, and one result."""
+        return work()
+
+    def drop_graphs(self) -> None:  # noqa: B027
+        """Forgets what `replay` has captured, and with it the results that keep their buffers alive."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all queued work."""
@@ -149,59 +159,82 @@ class Kernels(ABC):
         """x *= factor"""
         x *= factor
 
-    # Products
+    # Matmuls
 
     @abstractmethod
-    def matmul(self, out: Array, a: Array, b: Array, bias: Array | None = None, add: bool = False) -> None:
-        """out = a @ b, plus either `bias` or, with `add`, out. `a` and `b` may be `.T` views.
-
-        `out` is `dtype` or `sum_dtype`.
-        """
+    def matmul(
+        self,
+        out: Annotated[Float | Accum, "m n"],
+        a: Annotated[Float, "m k"],
+        b: Annotated[Float, "k n"],
+        bias: Annotated[Float, "n"] | None = None,
+        add: bool = False,
+    ) -> None:
+        """out = a @ b, plus either `bias` or, with `add`, out. `a` and `b` may be `.T` views."""
 
     @abstractmethod
-    def sum_rows(self, dbias: Array, dy: Array) -> None:
+    def sum_rows(self, dbias: Annotated[Accum, "width"], dy: Annotated[Float, "rows width"]) -> None:
         """dbias += the sum of dy's rows."""
 
-    # Between the products
+    # Between the matmuls
 
     @abstractmethod
     def norm(
         self,
-        out: Array,
-        stats: Array,
-        x: Array,
-        weight: Array,
-        bias: Array | None,
+        out: Annotated[Float, "rows width"],
+        stats: Annotated[Accum, "rows 2"],
+        x: Annotated[Float, "rows width"],
+        weight: Annotated[Float, "width"],
+        bias: Annotated[Float, "width"] | None,
         epsilon: float,
         center: bool,
     ) -> None:
-        """Layer norm, or without `center` RMS norm. stats [rows, 2] gets the mean (or 0) and 1 / deviation."""
+        """Layer norm, or without `center` RMS norm. `stats` gets the mean (or 0) and 1 / deviation."""
 
     @abstractmethod
     def norm_backward(
         self,
-        dx: Array,
-        dweight: Array,
-        dbias: Array | None,
-        dy: Array,
-        x: Array,
-        stats: Array,
-        weight: Array,
+        dx: Annotated[Float, "rows width"],
+        dweight: Annotated[Accum, "width"] | None,
+        dbias: Annotated[Accum, "width"] | None,
+        dy: Annotated[Float, "rows width"],
+        x: Annotated[Float, "rows width"],
+        stats: Annotated[Accum, "rows 2"],
+        weight: Annotated[Float, "width"],
         center: bool,
         add: bool,
     ) -> None:
-        """With `add`, adds to `dx`; without, `dx` may be `dy`."""
+        """With `add`, adds to `dx`; without, `dx` may be `dy`. A frozen parameter's gradient is None."""
 
     @abstractmethod
-    def residual(self, out: Array, x: Array | None, branch: Array, bias: Array | None, dropout: Dropout | None) -> None:
+    def residual(
+        self,
+        out: Annotated[Float, "rows width"],
+        x: Annotated[Float, "rows width"] | None,
+        branch: Annotated[Float, "rows width"],
+        bias: Annotated[Float, "width"] | None,
+        dropout: Dropout | None,
+    ) -> None:
         """out = x + dropout(branch + bias). `out` may be `branch`."""
 
     @abstractmethod
-    def residual_backward(self, dbranch: Array, dbias: Array | None, dy: Array, dropout: Dropout | None) -> None:
+    def residual_backward(
+        self,
+        dbranch: Annotated[Float, "rows width"],
+        dbias: Annotated[Accum, "width"] | None,
+        dy: Annotated[Float, "rows width"],
+        dropout: Dropout | None,
+    ) -> None:
         """`dbranch` may be `dy`."""
 
     @abstractmethod
-    def activate(self, out: Array, x: Array, kind: str, dropout: Dropout | None) -> None:
+    def activate(
+        self,
+        out: Annotated[Float, "rows width"],
+        x: Annotated[Float, "rows width|2*width"],
+        kind: str,
+        dropout: Dropout | None,
+    ) -> None:
         """out = dropout(f(x)), for f one of relu, gelu, gelu_tanh and silu.
 
         If `x` is twice as wide as `out`, it is gated: f(left half) * right half. For ungated relu, `out` may
@@ -209,87 +242,171 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def activate_backward(self, dx: Array, dy: Array, x: Array, kind: str, dropout: Dropout | None) -> None:
+    def activate_backward(
+        self,
+        dx: Annotated[Float, "rows width|2*width"],
+        dy: Annotated[Float, "rows width"],
+        x: Annotated[Float, "rows width|2*width"],
+        kind: str,
+        dropout: Dropout | None,
+    ) -> None:
         """Ungated, `dx` may be `dy`."""
 
     @abstractmethod
-    def embed(self, out: Array, table: Array, ids: Array, first: int, scale: float) -> None:
+    def embed(
+        self,
+        out: Annotated[Float, "rows width"],
+        table: Annotated[Float, "entries width"],
+        ids: Annotated[Index, "rows"],
+        first: int,
+        scale: float,
+    ) -> None:
         """out[r] += scale * table[ids[r] - first], for the ids that `table` holds."""
 
     @abstractmethod
-    def embed_backward(self, dtable: Array, dy: Array, ids: Array, first: int, scale: float) -> None: ...
+    def embed_backward(
+        self,
+        dtable: Annotated[Accum, "entries width"],
+        dy: Annotated[Float, "rows width"],
+        ids: Annotated[Index, "rows"],
+        first: int,
+        scale: float,
+    ) -> None:
+        """dtable[ids[r] - first] += scale * dy[r], for the ids that `dtable` holds."""
 
     # Attention
 
     @abstractmethod
-    def rotate(self, x: Array, positions: Array, table: Array, inverse: bool) -> None:
+    def head_norm(
+        self,
+        out: Annotated[Float, "rows heads*head_width"],
+        inverse_rms: Annotated[Accum, "rows heads"],
+        x: Annotated[Float, "rows heads*head_width"],
+        weight: Annotated[Float, "head_width"],
+        epsilon: float,
+    ) -> None:
+        """RMS norm of each head by itself, for queries and keys. `out` may be `x` if no backward pass follows."""
+
+    @abstractmethod
+    def head_norm_backward(
+        self,
+        dx: Annotated[Float, "rows heads*head_width"],
+        dweight: Annotated[Accum, "head_width"] | None,
+        dy: Annotated[Float, "rows heads*head_width"],
+        x: Annotated[Float, "rows heads*head_width"],
+        inverse_rms: Annotated[Accum, "rows heads"],
+        weight: Annotated[Float, "head_width"],
+    ) -> None:
+        """`dx` may be `dy`."""
+
+    @abstractmethod
+    def rotate(
+        self,
+        x: Annotated[Float, "rows heads*head_width"],
+        positions: Annotated[Index, "rows"],
+        table: Annotated[Accum, "positions head_width"],
+        inverse: bool,
+    ) -> None:
         """Rotary positions, in place: column i of each head turns with column i + half.
 
-        `table` is `sum_dtype` [positions, head width]: all sines, then all cosines.
+        A row of `table` holds all sines, then all cosines.
         """
 
     @abstractmethod
     def attend(
-        self, out: Array, lse: Array, q: Array, k: Array, v: Array, segments: Segments, attention: Attention
+        self,
+        out: Annotated[Float, "query_rows heads*head_width"],
+        lse: Annotated[Accum, "query_rows heads"],
+        q: Annotated[Float, "query_rows heads*head_width"],
+        k: Annotated[Float, "key_rows kv_heads*head_width"],
+        v: Annotated[Float, "key_rows kv_heads*head_width"],
+        segments: Segments,
+        attention: Attention,
     ) -> None:
-        """lse [query rows, heads] gets the log-sum-exp of each row's scores (0 without keys)."""
+        """`lse` gets the log-sum-exp of each row's scores, or 0 without keys. The scores are never stored."""
 
     @abstractmethod
     def attend_backward(
         self,
-        dq: Array,
-        dk: Array,
-        dv: Array,
-        dbias: Array | None,
-        dout: Array,
-        out: Array,
-        lse: Array,
-        q: Array,
-        k: Array,
-        v: Array,
+        dq: Annotated[Float, "query_rows heads*head_width"],
+        dk: Annotated[Float, "key_rows kv_heads*head_width"],
+        dv: Annotated[Float, "key_rows kv_heads*head_width"],
+        dbias: Annotated[Accum, "buckets heads"] | None,
+        dout: Annotated[Float, "query_rows heads*head_width"],
+        out: Annotated[Float, "query_rows heads*head_width"],
+        lse: Annotated[Accum, "query_rows heads"],
+        q: Annotated[Float, "query_rows heads*head_width"],
+        k: Annotated[Float, "key_rows kv_heads*head_width"],
+        v: Annotated[Float, "key_rows kv_heads*head_width"],
         segments: Segments,
         attention: Attention,
     ) -> None:
         """Overwrites dq, dk and dv."""
 
-    # The head. `logits` are the columns of the vocabulary from `first` on: one part of it.
+    # The head. `logits` are one shard of the vocabulary: its columns from `first` on.
 
     @abstractmethod
-    def logit_statistics(self, stats: Array, logits: Array, labels: Array | None, first: int) -> None:
-        """stats [rows, 4]: the maximum, sum of exp(logit - maximum), sum, and the label's logit or 0."""
+    def logit_statistics(
+        self,
+        stats: Annotated[Accum, "rows 4"],
+        logits: Annotated[Float, "rows vocab/shards"],
+        labels: Annotated[Index, "rows"] | None,
+        first: int,
+    ) -> None:
+        """`stats` gets the maximum, the sum of exp(logit - maximum), the sum, and the label's logit or 0."""
 
     @abstractmethod
-    def loss(self, losses: Array, lse: Array, stats: Array, labels: Array, smoothing: float, vocab: int) -> None:
-        """Joins stats [parts, rows, 4] into lse [rows] and losses [rows, 2]: smoothed, then plain.
+    def loss(
+        self,
+        losses: Annotated[Accum, "rows 2"],
+        lse: Annotated[Accum, "rows"],
+        stats: Annotated[Accum, "shards rows 4"],
+        labels: Annotated[Index, "rows"],
+        smoothing: float,
+        vocab: int,
+    ) -> None:
+        """Joins all shards' statistics into the cross-entropy: smoothed, then plain.
 
         Rows with NO_LABEL get no loss. Smoothing spreads its share evenly over the whole vocabulary.
         """
 
     @abstractmethod
     def loss_backward(
-        self, logits: Array, lse: Array, labels: Array, first: int, smoothing: float, vocab: int, scale: Array
+        self,
+        logits: Annotated[Float, "rows vocab/shards"],
+        lse: Annotated[Accum, "rows"],
+        labels: Annotated[Index, "rows"],
+        first: int,
+        smoothing: float,
+        vocab: int,
+        scale: Annotated[Accum, "1"],
     ) -> None:
         """Replaces the logits by scale[0] times the smoothed loss's gradient; zeros for NO_LABEL."""
 
     @abstractmethod
-    def top(self, values: Array, columns: Array, logits: Array) -> None:
-        """Each row's k <= width largest logits (`sum_dtype` [rows, k]), best first; ties go to the left."""
+    def top(
+        self,
+        values: Annotated[Accum, "rows k"],
+        columns: Annotated[Index, "rows k"],
+        logits: Annotated[Float, "rows width"],
+    ) -> None:
+        """Each row's k <= width largest logits, best first; ties go to the left."""
 
-    # The optimiser, on flat arrays
+    # The optimizer, on flat arrays
 
     @abstractmethod
-    def sum_squares(self, total: Array, x: Array) -> None:
+    def sum_squares(self, total: Array, x: Annotated[Accum, "count"]) -> None:
         """total[0] += the sum of squares. `total` is float64."""
 
     @abstractmethod
     def adamw(
         self,
-        master: Array,
-        rounded: Array | None,
-        first_moment: Array,
-        second_moment: Array,
-        gradient: Array,
+        master: Annotated[Accum, "count"],
+        rounded: Annotated[Float, "count"] | None,
+        first_moment: Annotated[Accum, "count"],
+        second_moment: Annotated[Accum, "count"],
+        gradient: Annotated[Accum, "count"],
         adam: Adam,
         decay_from: int,
     ) -> None:
-        """Updates master weights and moments, and their `dtype` copy if any. Decay starts at `decay_from`."""
+        """Updates master weights and moments, and their `rounded` copy if any. Decay starts at `decay_from`."""

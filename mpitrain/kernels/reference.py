@@ -18,7 +18,7 @@ def wide(x: Array) -> np.ndarray:
 
 def mask(dropout: Dropout, rows: slice, columns: np.ndarray) -> np.ndarray:
     key = int(dropout.key[0])
-    return random.kept(dropout.rate, key, dropout.site, dropout.places[rows], columns) / (1 - dropout.rate)
+    return random.kept(dropout.rate, key, dropout.site, dropout.token_indices[rows], columns) / (1 - dropout.rate)
 
 
 def dropped(x: np.ndarray, dropout: Dropout | None) -> np.ndarray:
@@ -86,6 +86,8 @@ def segment_scores(q: Array, k: Array, segments: Segments, attention: Attention)
             values += wide(attention.bias).T[:, buckets]
         if attention.causal:
             values[:, distance > 0] = -np.inf
+        if attention.window:
+            values[:, distance <= -attention.window] = -np.inf
         if dropout is not None:
             starts = (dropout.first_column + np.arange(heads)) << random.POSITION_BITS
             kept = np.stack([mask(dropout, rows, start + np.arange(keys)) for start in starts])
@@ -124,7 +126,7 @@ class ReferenceKernels(Kernels):
     def norm_backward(
         self,
         dx: Array,
-        dweight: Array,
+        dweight: Array | None,
         dbias: Array | None,
         dy: Array,
         x: Array,
@@ -135,7 +137,8 @@ class ReferenceKernels(Kernels):
     ) -> None:
         mean, inverse = stats[:, :1], stats[:, 1:]
         normed, dnormed = (wide(x) - mean) * inverse, wide(dy) * wide(weight)
-        dweight += (wide(dy) * normed).sum(0)
+        if dweight is not None:
+            dweight += (wide(dy) * normed).sum(0)
         if dbias is not None:
             self.sum_rows(dbias, dy)
         along = normed * (dnormed * normed).mean(1, keepdims=True) + dnormed.mean(1, keepdims=True) * center
@@ -167,6 +170,24 @@ class ReferenceKernels(Kernels):
     def embed_backward(self, dtable: Array, dy: Array, ids: Array, first: int, scale: float) -> None:
         rows, local = held(ids, first, len(dtable))
         np.add.at(dtable, local, scale * wide(dy[rows]))
+
+    def head_norm(self, out: Array, inverse_rms: Array, x: Array, weight: Array, epsilon: float) -> None:
+        heads = wide(x).reshape(*inverse_rms.shape, len(weight))
+        inverse = ((heads**2).mean(2, keepdims=True) + epsilon) ** -0.5
+        inverse_rms[...] = inverse[:, :, 0]
+        out[...] = (heads * inverse * wide(weight)).reshape(x.shape)
+
+    def head_norm_backward(
+        self, dx: Array, dweight: Array | None, dy: Array, x: Array, inverse_rms: Array, weight: Array
+    ) -> None:
+        inverse = wide(inverse_rms)[:, :, None]
+        normed = wide(x).reshape(*inverse_rms.shape, len(weight)) * inverse
+        dheads = wide(dy).reshape(normed.shape)
+        if dweight is not None:
+            dweight += (dheads * normed).sum((0, 1))
+        dnormed = dheads * wide(weight)
+        along = normed * (dnormed * normed).mean(2, keepdims=True)
+        dx[...] = ((dnormed - along) * inverse).reshape(dx.shape)
 
     def rotate(self, x: Array, positions: Array, table: Array, inverse: bool) -> None:
         sine, cosine = np.split(wide(table[positions])[:, None], 2, axis=2)

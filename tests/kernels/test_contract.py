@@ -15,7 +15,18 @@ FLAGS = [False, True]
 
 @cases(
     "m, n, k",
-    [(0, 8, 8), (8, 9, 0), (1, 1, 1), (1, 300, 64), (4, 37, 19), (67, 45, 131), (50, 40, 777), (301, 530, 600)],
+    [
+        (0, 8, 8),
+        (8, 9, 0),
+        (1, 1, 1),
+        (1, 300, 64),
+        (4, 37, 19),
+        (5, 3, 0),
+        (32, 301, 70),
+        (67, 45, 131),
+        (50, 40, 777),
+        (301, 530, 600),
+    ],
 )
 @cases("flip_a", FLAGS)
 @cases("flip_b", FLAGS)
@@ -58,6 +69,22 @@ def test_norm(agree, rows, width, center, biased):
         dweight, dbias, dy = make.sums(width), make.sums(width) if biased else None, make.values(rows, width)
         for dx, add in (make.values(rows, width), True), (make.blank(rows, width), False), (dy, False):
             kernels.norm_backward(dx, dweight, dbias, dy, x, stats, weight, center, add)
+        kernels.norm_backward(make.blank(rows, width), None, dbias, dy, x, stats, weight, center, False)
+
+
+@cases("rows, heads, head_width", [(0, 2, 64), (1, 1, 1), (5, 3, 10), (9, 2, 24), (300, 3, 64), (7, 2, 264)])
+def test_head_norm(agree, rows, heads, head_width):
+    @agree
+    def _(kernels, make):
+        def columns(matrix):
+            return matrix(rows, (heads + 2) * head_width)[:, head_width:-head_width]
+
+        x, dy, weight = columns(make.values), columns(make.values), make.values(head_width)
+        inverse_rms = make.blank_sums(rows, heads)
+        kernels.head_norm(columns(make.blank), inverse_rms, x, weight, 1e-2)
+        kernels.head_norm_backward(columns(make.blank), None, dy, x, inverse_rms, weight)
+        kernels.head_norm_backward(dy, make.sums(head_width), dy, x, inverse_rms, weight)
+        kernels.head_norm(x, inverse_rms, x, weight, 1e-2)
 
 
 @cases("rows, width", SHAPES)
@@ -78,8 +105,8 @@ def test_residual(agree, rows, width, rate, biased):
 def test_dropout_masks_are_exact(kernels, rate):
     make, rows, width = Bench(kernels), 200, 203
     dropout, ones = make.dropout(rate, rows, 1001), make.array(np.ones((rows, width)))
-    key, places = int(make.read(dropout.key)[0]), make.read(dropout.places)
-    kept = random.kept(rate, key, dropout.site, places, 1001 + np.arange(width))
+    key, token_indices = int(make.read(dropout.key)[0]), make.read(dropout.token_indices)
+    kept = random.kept(rate, key, dropout.site, token_indices, 1001 + np.arange(width))
     assert abs(kept.mean() - (1 - rate)) < 0.01
     outs = [make.blank(rows, width) for _ in range(4)]
     kernels.residual(outs[0], None, ones, None, dropout)
@@ -139,6 +166,7 @@ class Layout:
     shuffled: bool = False
     """The keys are found through `key_rows`."""
     spread: float = 1.0
+    window: int = 0
 
 
 SENTENCES = [(n, n) for n in (13, 1, 8, 16, 17, 5, 33, 12, 24)]
@@ -158,6 +186,11 @@ LAYOUTS = {
     "grouped decoding": Layout([(1, 5), (1, 19)], key_heads=2, head_width=12, causal=True, shuffled=True),
     "beams": Layout([(4, n) for n in (3, 13, 16, 35)], head_width=64),
     "sharp": Layout(SENTENCES, causal=True, spread=4.0),
+    "window": Layout([*SENTENCES, (4, 0), (0, 3)], key_heads=2, causal=True, window=5),
+    "window of two": Layout([(70, 70)], causal=True, window=2),
+    "long window": Layout([(450, 450), (70, 70)], heads=2, key_heads=1, head_width=64, causal=True, window=150),
+    "scattered window": Layout([(9, 30), (60, 600)], causal=True, scattered=True, shuffled=True, window=17),
+    "decoding window": Layout([(1, n) for n in (1, 8, 9, 10, 300)], causal=True, shuffled=True, window=9),
 }
 
 
@@ -186,7 +219,9 @@ def test_attention(agree, layout, extra):
             bias, dbias = make.values(6, layout.heads), make.sums(6, layout.heads)
             buckets = make.indices(make.random.integers(0, 6, 21))
         dropout = make.dropout(0.25 * (extra == "dropout"), queries, 2)
-        attention = Attention(layout.head_width, layout.head_width**-0.5, layout.causal, dropout, bias, buckets)
+        attention = Attention(
+            layout.head_width, layout.head_width**-0.5, layout.causal, dropout, bias, buckets, layout.window
+        )
         q = make.values(queries, width + 8, scale=layout.spread)[:, 8:]
         fused, dfused = make.values(keys, 2 * key_width), make.blank(keys, 2 * key_width)
         k, v, dk, dv = (
@@ -213,6 +248,29 @@ def test_attention_reads_only_the_keys_it_is_given(agree):
         segments = Segments(table, make.indices([8, 8, 8]), 1, 11, key_rows)
         q, k, v = make.values(3, 64), cache[:, :64], cache[:, 64:]
         kernels.attend(make.blank(3, 64), make.blank_sums(3, 2), q, k, v, segments, Attention(32, 0.2, True))
+
+
+@cases("queries", [1, 40])
+def test_a_window_skips_the_keys_outside_it(kernels, queries):
+    """A key that was only masked would still spread its NaN, as zero times NaN."""
+    make, keys, window = Bench(kernels), 500, 30
+    cache = make.random.normal(size=(keys, 64))
+    cache[: keys - queries + 1 - window] = np.nan
+    segments = Segments(
+        make.indices([[0, queries, 0, keys]]), make.indices(np.arange(keys - queries, keys)), queries, keys
+    )
+    attention, k = Attention(64, 0.125, True, window=window), make.array(cache)
+    q, out, dq, lse = (
+        make.values(queries, 64),
+        make.blank(queries, 64),
+        make.blank(queries, 64),
+        make.blank_sums(queries, 1),
+    )
+    kernels.attend(out, lse, q, k, k, segments, attention)
+    kernels.attend_backward(
+        dq, make.blank(keys, 64), make.blank(keys, 64), None, q, out, lse, q, k, k, segments, attention
+    )
+    assert np.isfinite(make.read(out).astype(float)).all() and np.isfinite(make.read(dq).astype(float)).all()
 
 
 @cases("rows, vocab", [(0, 16), (3, 2), (9, 37), (130, 2003)])

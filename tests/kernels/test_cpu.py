@@ -1,5 +1,6 @@
 """What the CPU back end promises beyond the contract."""
 
+import functools
 import gc
 import subprocess
 import sys
@@ -30,7 +31,7 @@ def product(kernels, a, b):
     return out
 
 
-@pytest.mark.parametrize("rows, width", [(3, 2000), (40, 2000), (500, 500), (2000, 20)])
+@pytest.mark.parametrize("rows, width", [(3, 2000), (40, 2000), (200, 2000), (500, 500), (2000, 20)])
 def test_threads_change_no_bit_of_a_product(cpu, rows, width):
     a, b = values(rows, 300), values(width, 300).T
     np.testing.assert_array_equal(product(cpu, a, b), product(CpuKernels(1), a, b))
@@ -74,6 +75,21 @@ def test_the_exponential_is_accurate_to_the_last_places(cpu):
 def test_the_callers_arithmetic_keeps_its_denormals(cpu):
     product(cpu, values(4, 4), values(4, 4))
     assert np.float32(1e-30) * np.float32(1e-10) > 0
+
+
+@pytest.mark.parametrize("size", [0, 1, 31, 32, 1003])
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_the_fused_sum_has_numpys_bits(cpu, size, count):
+    terms = values(count, size) * np.float32(10.0) ** np.random.default_rng(0).integers(-44, 9, size, np.int8)
+    expected, fenced = functools.reduce(np.add, terms).copy(), np.full(size + 1, 7, np.float32)
+    cpu.fused_sum([fenced[:-1], terms[-1]], list(terms))
+    assert fenced[:-1].tobytes() == terms[-1].tobytes() == expected.tobytes() and fenced[-1] == 7
+
+
+def test_the_fused_sum_refuses_what_it_would_misread(cpu):
+    for other in np.ones(4), values(5), values(8)[::2]:
+        with pytest.raises(ValueError, match="contiguous float32 arrays of one size"):
+            cpu.fused_sum([other], [values(4)])
 
 
 def test_a_warm_start_needs_no_numba_and_exits_cleanly(cpu):

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import shutil
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,7 +32,7 @@ class Compiler:
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "node"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "node"))
     return Compiler()
 
 
@@ -81,18 +80,15 @@ def test_it_works_with_nowhere_to_write(compiler, tmp_path):
 
 
 def test_a_full_disk_leaves_no_part_behind(compiler, tmp_path, monkeypatch):
-    def write_half(path, content):
-        with path.open("wb") as file:
-            file.write(content[:50])
-        failing(errno.ENOSPC)()
-
-    monkeypatch.setattr(Path, "write_bytes", write_half)
+    monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
     assert compiler.serves()
-    assert {path.suffix for path in tmp_path.rglob("*.*")} == {".lock"}
+    assert {path.suffix for path in tmp_path.rglob("*.*")} <= {".lock"}
 
 
-def test_it_works_without_file_locks(compiler, monkeypatch):
-    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
+@pytest.mark.filterwarnings("ignore:.*flock")
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_it_works_without_file_locks(compiler, monkeypatch, code):
+    monkeypatch.setattr(fcntl, "flock", failing(code))
     assert compiler.serves() and compiler.serves()
     assert compiler.runs == 1
 

@@ -1,6 +1,7 @@
 """The CUDA back end's Python side, with neither a GPU nor a compiler."""
 
 import sys
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,17 +10,18 @@ import pytest
 from mpitrain.config import Layout
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels
-from mpitrain.kernels.cuda import CudaKernels, gpu_count, launcher
+from mpitrain.kernels.arena import Arena
+from mpitrain.kernels.cuda import CudaKernels, gpu_count, graphs
 from mpitrain.kernels.cuda.kernels import DeviceKernels
 from mpitrain.parallel import devices
 from tests.kernels.emulator import Emulator
 
 
 class Counting(Emulator):
-    """Counts launches and recordings, and runs nothing."""
+    """Counts launches and captures, and runs nothing."""
 
     def __init__(self):
-        self.launches = self.recordings = 0
+        self.launches = self.captures = 0
 
     def compile(self, source):
         return lambda name: self.launch
@@ -27,8 +29,8 @@ class Counting(Emulator):
     def launch(self, *arguments):
         self.launches += 1
 
-    def record(self, work):
-        self.recordings += 1
+    def capture(self, work):
+        self.captures += 1
         work()
         return lambda: None
 
@@ -102,22 +104,39 @@ def test_capacities_are_few_and_waste_little(idle):
     assert len(set(capacities[16_385:32_769])) == 16
 
 
-def test_work_runs_once_is_recorded_once_and_is_then_replayed(idle):
+def test_work_runs_once_is_captured_once_and_is_then_replayed(idle):
     x, seen = idle.empty(8, np.float32), []
     for _ in range(4):
         idle.replay("key", lambda: idle.copy(x, None))
-        seen.append((idle.device.launches, idle.device.recordings))
+        seen.append((idle.device.launches, idle.device.captures))
     assert seen == [(1, 0), (2, 1), (2, 1), (2, 1)]
 
 
-def test_the_least_recently_used_recordings_are_dropped(idle, monkeypatch):
-    monkeypatch.setattr(launcher, "RECORDED_LAUNCHES", 9)
+def test_a_first_run_leaves_no_array_behind_and_a_growing_arena_frees_its_old_block(idle):
+    arena = Arena(idle)
+
+    def step(count):
+        array = idle.replay((count, arena.mark), lambda: arena.take(count))
+        memory = weakref.ref(array.base)
+        del array
+        arena.clear()
+        return memory
+
+    assert step(1000)() is None, "it was lent while the arena was too small"
+    block, _, replayed = (step(1000) for _ in range(3))
+    assert block() is replayed() is not None and idle.device.captures == 1
+    step(2000)
+    assert block() is None
+
+
+def test_the_least_recently_used_captures_are_dropped(idle, monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_LAUNCHES", 9)
     x = idle.empty(8, np.float32)
     for key in range(50):
         for each in key, key, "frequent":
             idle.replay(each, lambda: idle.copy(x, None))
-    assert list(idle.launch.recordings) == [47, 48, 49, "frequent"]
-    assert idle.device.recordings == 51
+    assert list(idle.launch.graphs.by_key) == [47, 48, 49, "frequent"]
+    assert idle.device.captures == 51
 
 
 def test_what_a_graph_cannot_repeat_is_refused(idle):
@@ -140,6 +159,6 @@ def test_arrays_that_a_kernel_would_misread_are_refused(idle):
 
 
 def test_no_kernel_is_inherited_from_the_host():
-    """CuPy would run NumPy's expression on another stream, and outside any recording."""
+    """CuPy would run NumPy's expression on another stream, and outside any graph."""
     kernels = {name for name, value in vars(Kernels).items() if callable(value) and not name.startswith("_")}
     assert kernels <= set(vars(DeviceKernels))

@@ -24,7 +24,7 @@ ROTARY = {"model.positions": "rotary", "model.kv_heads": 1, "model.norm_place": 
         ("tiles.cuh", "row < count && column < WIDTH", "column < WIDTH", Fault, "write out of bounds"),
         ("head.cu", "min(aligned, width)", "0", Fault, "misaligned"),
         ("head.cu", "float smoothing", "int smoothing", Fault, "loss takes int"),
-        ("tiles.cuh", "b[0], b[1]", "b[1], b[0]", MpitrainError, "kernel attend is wrong"),
+        ("tiles.cuh", "b[0], b[1]", "b[1], b[0]", MpitrainError, r"kernel attend \(several tiles\) is wrong"),
         ("common.cuh", "0x846CA68Bu", "0x846CA68Du", MpitrainError, "kernel residual is wrong"),
     ],
     ids=["barrier", "copy", "bounds", "alignment", "argument", "fragment", "mask"],
@@ -67,7 +67,7 @@ def test_emulated_training_follows_the_reference(train, monkeypatch, precision, 
     expected, kernels = curve(train("reference", changes, precision="float64")), emulated_kernels(precision)
     monkeypatch.setattr("mpitrain.parallel.devices.cuda_kernels", lambda *_: kernels)
     np.testing.assert_allclose(curve(train("emulated", changes, device="cuda")), expected, rtol=tolerance)
-    assert any(recording.run for recording in kernels.launch.recordings.values())
+    assert any(graph.run for graph in kernels.launch.graphs.by_key.values())
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def driver(monkeypatch):
 
 
 def test_uploads_survive_a_lap_of_the_pinned_ring(driver, monkeypatch):
-    monkeypatch.setattr("mpitrain.kernels.cuda.card.PINNED_BYTES", 1024)
+    monkeypatch.setattr("mpitrain.kernels.cuda.cupy_device.PINNED_BYTES", 1024)
     kernels, sent = CudaKernels("float32"), []
     for count in [1, 255, 3, 256, 5000, 0, *range(40, 80)]:
         values, out = np.arange(count) + count, kernels.empty(count, np.int32)

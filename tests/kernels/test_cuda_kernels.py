@@ -57,7 +57,7 @@ def test_attention_dropout_masks_are_exact(kernels):
     settings = Attention(size, 1.0, False, dropout)
     kernels.attend(out, make.blank_sums(size, 2), zeros, zeros, identity, segments, settings)
     columns = ((3 + np.arange(2)[:, None]) << random.POSITION_BITS) + np.arange(size)
-    kept = random.kept(0.25, int(make.read(dropout.key)[0]), 37, make.read(dropout.places), columns.ravel())
+    kept = random.kept(0.25, int(make.read(dropout.key)[0]), 37, make.read(dropout.token_indices), columns.ravel())
     np.testing.assert_array_equal(make.read(out) != 0, kept)
 
 

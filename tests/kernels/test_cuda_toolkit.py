@@ -43,15 +43,15 @@ class Collector(Emulator):
 
         return find
 
-    def multiply(self, *arguments):
+    def gemm(self, *arguments):
         return True
 
 
 def wanted_sources(precision):
     """The self-check's variants, and in bfloat16 also those of the presets and of unusual models."""
     kernels = DeviceKernels(precision, Collector())
-    make = check.Maker(kernels)
-    for calls in check.products, check.rows, check.attention, check.head, check.optimizer:
+    make = check.RandomArrays(kernels)
+    for calls in check.CHECKS:
         list(calls(kernels, make))
     if precision != "bfloat16":
         return kernels.device.wanted
@@ -63,6 +63,10 @@ def wanted_sources(precision):
     for width, extras in (10, ()), (128, ()), (32, (make.dropout(2), bias, make.put([0]))):
         x = make.values(2, width)
         kernels.attend(x, make.sums(2, 1), x, x, x, segments, Attention(width, 1.0, True, *extras))
+    for width in 128, 256:  # Mistral's heads and Gemma's
+        x = make.values(2, width)
+        kernels.head_norm(x, make.sums(2, 1), x, make.values(width), 1e-6)
+        kernels.attend(x, make.sums(2, 1), x, x, x, segments, Attention(width, 1.0, True, window=9))
     return kernels.device.wanted
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mpitrain.kernels.cpu.fused_sum import FusedSum
 from mpitrain.kernels.cpu.library import Library
 from mpitrain.kernels.cpu.pool import Pool
 from mpitrain.kernels.cpu.target import KEY_BLOCK, QUERY_BLOCK, Target
@@ -14,12 +15,13 @@ from mpitrain.kernels.random import threshold
 
 GRAIN = 8192
 """Elements that make a thread worth waking."""
-PARTIAL_PRODUCTS = 1 << 19
-"""Floats in all threads' copies of a product's result; with more, adding them up would cost too much."""
+PARTIAL_RESULTS = 1 << 19
+"""Floats in all threads' copies of a matmul's result; with more, adding them up would cost too much."""
 PAGE = 1024
 """Floats between two threads' sums: prefetchers would pull closer ones back and forth."""
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 NO_DROPOUT = (0, 1.0, 0, 0, None, 0)
+NO_WINDOW = 1 << 40
 
 
 def mask(dropout: Dropout | None) -> tuple[Any, ...]:
@@ -27,13 +29,22 @@ def mask(dropout: Dropout | None) -> tuple[Any, ...]:
     if dropout is None:
         return NO_DROPOUT
     rate, key = dropout.rate, int(dropout.key[0])
-    return threshold(rate), 1 / (1 - rate), key, dropout.site, dropout.places, dropout.first_column
+    return threshold(rate), 1 / (1 - rate), key, dropout.site, dropout.token_indices, dropout.first_column
 
 
 def pattern(segments: Segments, attention: Attention) -> tuple[Any, ...]:
     """The fields of `native.segments.Pattern`."""
-    s, a = segments, attention
-    return s.table, s.positions, s.key_rows, a.head_width, a.scale, a.causal, a.bias, a.buckets
+    return (
+        segments.table,
+        segments.positions,
+        segments.key_rows,
+        attention.head_width,
+        attention.scale,
+        attention.causal,
+        attention.bias,
+        attention.buckets,
+        attention.window or NO_WINDOW,
+    )
 
 
 def flat(x: Array) -> bool:
@@ -50,7 +61,8 @@ class CpuKernels(Kernels):
         self.description = f"CPU, float32, {threads} thread{'s' * (threads != 1)}"
         self.pool = Pool(Library(target or Target.host()), threads)
         self.run = self.pool.run
-        self.partial_products = self.empty(PARTIAL_PRODUCTS, np.float32)
+        self.fused_sum = FusedSum(self.pool.library)
+        self.partial_results = self.empty(PARTIAL_RESULTS, np.float32)
 
     def parts(self, elements: int) -> int:
         return min(self.threads, elements // GRAIN) or 1
@@ -86,9 +98,9 @@ class CpuKernels(Kernels):
         if out.shape != (rows, width) or len(b) != depth:
             raise ValueError(f"{a.shape} @ {b.shape} does not give {out.shape}")
         parts = self.parts((rows + 16) * width * depth // 32)
-        if parts > 1 and add and flat(out) and out.size * parts <= min(PARTIAL_PRODUCTS, depth * (rows + width) // 2):
+        if parts > 1 and add and flat(out) and out.size * parts <= min(PARTIAL_RESULTS, depth * (rows + width) // 2):
             # A weight's gradient: each thread takes the rows that it has in its cache already.
-            partial = self.partial_products[: (parts - 1) * out.size].reshape(parts - 1, -1)
+            partial = self.partial_results[: (parts - 1) * out.size].reshape(parts - 1, -1)
             self.run("matmul_by_depth", parts, out, partial, a, b)
             self.run("sum_rows", 1, out.reshape(1, -1), partial)
         elif out.size:
@@ -115,7 +127,7 @@ class CpuKernels(Kernels):
     def norm_backward(
         self,
         dx: Array,
-        dweight: Array,
+        dweight: Array | None,
         dbias: Array | None,
         dy: Array,
         x: Array,
@@ -151,6 +163,17 @@ class CpuKernels(Kernels):
     def embed_backward(self, dtable: Array, dy: Array, ids: Array, first: int, scale: float) -> None:
         self.run("embed_backward", self.parts(dy.size), dtable, dy, ids, first, scale)
 
+    def head_norm(self, out: Array, inverse_rms: Array, x: Array, weight: Array, epsilon: float) -> None:
+        self.run("head_norm", self.parts(x.size), out, inverse_rms, x, weight, epsilon)
+
+    def head_norm_backward(
+        self, dx: Array, dweight: Array | None, dy: Array, x: Array, inverse_rms: Array, weight: Array
+    ) -> None:
+        parts = self.parts(x.size)
+        sums = self.partial(dweight, parts)
+        self.run("head_norm_backward", parts, dx, sums, dy, x, inverse_rms, weight)
+        self.join(dweight, sums)
+
     def rotate(self, x: Array, positions: Array, table: Array, inverse: bool) -> None:
         self.run("rotate", self.parts(x.size), x, positions, table, -1.0 if inverse else 1.0)
 
@@ -181,12 +204,11 @@ class CpuKernels(Kernels):
         attention: Attention,
     ) -> None:
         parts = self.parts(q.size * segments.most_keys // 4)
-        sums, arguments = (
-            self.partial(dbias, parts),
-            (*pattern(segments, attention), *mask(attention.dropout)),
-        )
+        sums, visible = self.partial(dbias, parts), pattern(segments, attention)
         self.reserve_tiles(attention)
-        self.run("attend_backward", parts, dq, dk, dv, sums, dout, out, lse, q, k, v, *arguments)
+        self.run(
+            "attend_backward", parts, dq, dk, dv, sums, dout, out, lse, q, k, v, *visible, *mask(attention.dropout)
+        )
         self.join(dbias, sums)
 
     def reserve_tiles(self, attention: Attention) -> None:
@@ -224,8 +246,20 @@ class CpuKernels(Kernels):
         adam: Adam,
         decay_from: int,
     ) -> None:
-        arrays = master, rounded, first_moment, second_moment, gradient
-        rate = adam.lr / (1 - adam.beta1**adam.step)
-        correction = (1 - adam.beta2**adam.step) ** -0.5
-        scalars = 1 - adam.beta1, 1 - adam.beta2, adam.epsilon, adam.gradient_scale, rate, correction
-        self.run("adamw", self.parts(master.size), *arrays, *scalars, adam.lr * adam.weight_decay, decay_from)
+        self.run(
+            "adamw",
+            self.parts(master.size),
+            master,
+            rounded,
+            first_moment,
+            second_moment,
+            gradient,
+            1 - adam.beta1,
+            1 - adam.beta2,
+            adam.epsilon,
+            adam.gradient_scale,
+            adam.lr / (1 - adam.beta1**adam.step),
+            (1 - adam.beta2**adam.step) ** -0.5,
+            adam.lr * adam.weight_decay,
+            decay_from,
+        )

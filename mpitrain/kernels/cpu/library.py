@@ -49,7 +49,7 @@ def compile_kernels(target: Target) -> bytes:
     environment |= {
         TARGET_VARIABLE: json.dumps(target),
         "PYTHONPATH": os.pathsep.join([str(FOLDER.parents[2]), *filter(None, sys.path)]),
-        "NUMBA_OPT": "0",  # the whole library is optimised once, at the end
+        "NUMBA_OPT": "0",  # the whole library is optimized once, at the end
         "OPENBLAS_NUM_THREADS": "1",
     }
     command = [sys.executable, "-P", "-m", "mpitrain.kernels.cpu.native"]

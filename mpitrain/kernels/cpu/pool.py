@@ -1,4 +1,4 @@
-"""Calls kernels, on this thread alone or on a team. `native/team.py` is the other side."""
+"""Calls kernels, on this thread alone or on a pool of them. `native/threads.py` is the other side."""
 
 import ctypes
 import struct
@@ -16,7 +16,7 @@ OPERANDS = {"matmul": (1, 2), "matmul_by_depth": (2, 3)}
 """The only arguments that may be transposed."""
 
 
-class Call:
+class EntryPoint:
     """Lays a kernel's arguments out in 8-byte slots. An array goes as its object's address, None as 0."""
 
     def __init__(self, name: str, address: int, signature: list[str]) -> None:
@@ -47,7 +47,9 @@ class Pool:
 
     def __init__(self, library: Library, threads: int) -> None:
         self.library, self.threads = library, threads
-        self.calls = {name: Call(name, library.address(name), kinds) for name, kinds in library.signatures.items()}
+        self.calls = {
+            name: EntryPoint(name, library.address(name), kinds) for name, kinds in library.signatures.items()
+        }
         self.job = (ctypes.c_int64 * JOB_SLOTS)()
         self.busy = threading.Lock()
         self.scratch_size = 0

@@ -65,6 +65,6 @@ class CudaKernels(DeviceKernels):
             )
         if not 0 <= index < (count := visible_gpus()):
             raise InputError(f"there is no GPU {index}: {count} can be seen; check CUDA_VISIBLE_DEVICES")
-        from mpitrain.kernels.cuda.card import Card
+        from mpitrain.kernels.cuda.cupy_device import CupyDevice
 
-        super().__init__(precision, Card(index))
+        super().__init__(precision, CupyDevice(index))

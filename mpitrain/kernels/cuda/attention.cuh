@@ -1,4 +1,4 @@
-// What both attention sources share. WIDTH is a head's; DROPOUT and BIAS say whether those are in use.
+// What both attention sources share. WIDTH is a head's; DROPOUT, BIAS and WINDOW say whether those are in use.
 // Scores are kept in base 2, whose exponential is one instruction.
 //
 // The backward pass is two kernels, so that no sum needs atomics: one owns queries and gives dq, the other
@@ -28,7 +28,7 @@ struct Attention {
   const int *positions, *key_rows, *buckets;
   const Real* bias;
   Dropout dropout;
-  int rows, heads, group, segments, causal, reach, bucket_count;
+  int rows, heads, group, segments, causal, window, reach, bucket_count;
   float scale;
 
   METHOD Task task(unsigned index, unsigned own_heads, unsigned tiles) const {
@@ -37,8 +37,10 @@ struct Attention {
 
   METHOD int key_row(int key) const { return key_rows ? key_rows[key] : key; }
 
-  // How many of a segment's keys a query sees.
+  // A query sees a segment's keys from `first_visible` up to, but without, `visible`.
+  METHOD int first_visible(int position) const { return WINDOW ? max(0, position + 1 - window) : 0; }
   METHOD int visible(int keys, int position) const { return causal ? min(keys, position + 1) : keys; }
+  METHOD bool behind_window(int position, int key) const { return WINDOW && key <= position - window; }
 
   // The first of a segment's queries that sees a key.
   METHOD int first_to_see(Segment segment, int key) const {
@@ -49,6 +51,11 @@ struct Attention {
       else high = middle;
     }
     return low;
+  }
+
+  // The first of a segment's queries whose window has passed a key.
+  METHOD int first_past(Segment segment, int key) const {
+    return WINDOW ? first_to_see(segment, key + window) : segment.queries;
   }
 
   METHOD int bucket(int position, int key) const { return buckets[max(-reach, min(reach, key - position)) + reach]; }

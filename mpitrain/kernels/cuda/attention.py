@@ -14,10 +14,11 @@ from mpitrain.kernels.interface import Array, Attention, Segments
 
 WIDEST = 128  # on tensor cores, where a warp keeps its rows in registers
 PLAIN_WARPS = 4
+LONGEST_WINDOW = 1 << 30  # with a position, it still fits an int
 SHORT = 40  # queries in the mean segment; with fewer, half of a large tile's warps would mostly idle
 
 
-class AttentionCall:
+class AttentionLaunch:
     def __init__(
         self,
         launch: Launcher,
@@ -33,17 +34,29 @@ class AttentionCall:
         bias, buckets = attention.bias, attention.buckets
         biased = bias is not None and buckets is not None
         self.buckets, reach = (len(bias), len(buckets) // 2) if biased else (0, 0)  # type: ignore[arg-type]
-        self.struct = (
+        self.struct = (  # `Attention` in attention.cuh
             *map(Matrix, qkv),
-            *(segments.table, segments.positions, segments.key_rows, buckets, bias),
+            segments.table,
+            segments.positions,
+            segments.key_rows,
+            buckets,
+            bias,
             dropout_struct(attention.dropout),
-            *(self.rows, self.heads, self.heads // self.key_heads, len(segments.table)),
-            *(bool(attention.causal), reach, self.buckets, float(attention.scale)),
+            self.rows,
+            self.heads,
+            self.heads // self.key_heads,
+            len(segments.table),
+            bool(attention.causal),
+            min(int(attention.window), LONGEST_WINDOW),
+            reach,
+            self.buckets,
+            float(attention.scale),
         )
         self.settings: dict[str, Any] = {
             "WIDTH": width,
             "DROPOUT": attention.dropout is not None,
             "BIAS": biased,
+            "WINDOW": attention.window > 0,
             "POSITION_BITS": random.POSITION_BITS,
         }
         self.query_bytes = 16 if attention.dropout is None else 32  # sizeof(Query)
@@ -74,7 +87,9 @@ class AttentionCall:
         self.launch(
             f"{self.source}.{kernel}",
             blocks(len(self.segments.table) * tiles * heads, self.tasks_in_block),
-            *(*arguments, self.struct, tiles),
+            *arguments,
+            self.struct,
+            tiles,
             threads=self.threads,
             shared=self.shared + more_shared,
             **self.settings,
@@ -95,8 +110,18 @@ class AttentionCall:
         if parts * width:
             partials = space[split:].view(np.float32).reshape(1, parts, width)
             copy(self.launch, partials, None)
-        arguments = Matrix(dq), partials, queries, Matrix(dout), Matrix(out), lse
-        self.run("attend_dq", self.heads, tiles, *arguments, more_shared=self.bucket_bytes)
+        self.run(
+            "attend_dq",
+            self.heads,
+            tiles,
+            Matrix(dq),
+            partials,
+            queries,
+            Matrix(dout),
+            Matrix(out),
+            lse,
+            more_shared=self.bucket_bytes,
+        )
         self.run("attend_dkv", self.key_heads, key_tiles, Matrix(dk), Matrix(dv), queries, Matrix(dout))
         if partials is not None:
             add_partials(self.launch, partials, dbias)

@@ -58,7 +58,7 @@ KERNEL(WARPS * 32) attend(Matrix out, float* lse, Attention a, int most) {
   const int keys = a.visible(task.segment.keys, query.position);
   keep(scratch.own[0], a.q.row(row) + head * WIDTH);
   float largest = LOWEST, total = 0, sums[SLOTS] = {};
-  for (int first = 0; first < keys; first += 32) {
+  for (int first = a.first_visible(query.position); first < keys; first += 32) {
     __syncwarp();
     const int key = min(first + lane(), keys - 1), key_row = a.key_row(task.segment.first_key + key);
     const float score = a.score(dot(scratch.own[0], a.k.row(key_row) + key_head * WIDTH), head, query.position, key);
@@ -94,7 +94,7 @@ KERNEL(WARPS * 32) attend_dq(Matrix dq, float* dbias, Query* queries, Matrix dou
   query.lse = lse[i64(row) * a.heads + head] * LOG2_E;
   if (lane() == 0) queries[i64(head) * a.rows + row] = query;
   float sums[SLOTS] = {};
-  for (int first = 0; first < keys; first += 32) {
+  for (int first = a.first_visible(query.position); first < keys; first += 32) {
     __syncwarp();
     const int count = min(32, keys - first), key = min(first + lane(), keys - 1);
     const int key_row = a.key_row(task.segment.first_key + key);
@@ -122,14 +122,15 @@ KERNEL(WARPS * 32) attend_dkv(Matrix dk, Matrix dv, const Query* queries, Matrix
   if (!find_task(task, a, a.heads / a.group, most, true)) return;
   Scratch& scratch = warp_scratch();
   const Segment segment = task.segment;
-  const int key = task.tile, key_row = a.key_row(segment.first_key + key), start = a.first_to_see(segment, key);
+  const int key = task.tile, key_row = a.key_row(segment.first_key + key);
+  const int start = a.first_to_see(segment, key), stop = a.first_past(segment, key);
   keep(scratch.own[0], a.k.row(key_row) + task.head * WIDTH);
   keep(scratch.own[1], a.v.row(key_row) + task.head * WIDTH);
   float key_sums[SLOTS] = {}, value_sums[SLOTS] = {};
   for (int head = task.head * a.group; head < (task.head + 1) * a.group; ++head) {
-    for (int first = start; first < segment.queries; first += 32) {
+    for (int first = start; first < stop; first += 32) {
       __syncwarp();
-      const int count = min(32, segment.queries - first), row = segment.first_query + first + min(lane(), count - 1);
+      const int count = min(32, stop - first), row = segment.first_query + first + min(lane(), count - 1);
       const Query query = queries[i64(head) * a.rows + row];
       const float score = a.score(dot(scratch.own[0], a.q.row(row) + head * WIDTH), head, query.position, key);
       const float weight = fast_exp2(score - query.lse), kept = a.kept(query, head, key);

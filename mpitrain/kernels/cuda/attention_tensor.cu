@@ -24,7 +24,9 @@ DEVICE Shared& block_shared() { return *static_cast<Shared*>(dynamic_shared()); 
 struct QueryTile {
   Segment segment;
   int head, first, count;
-  int keys, warp_keys, common_keys;  // how many keys are seen by the block, by the warp, and by all of its rows
+  // Where the keys start and end that are seen by the block, by the warp, and by all of the warp's rows.
+  int first_key, warp_first_key, common_first_key;
+  int keys, warp_keys, common_keys;
 
   METHOD QueryTile(const Task& task, int skipped)
       : segment(task.segment), head(task.head), first(segment.first_query + skipped),
@@ -37,8 +39,14 @@ struct QueryTile {
     return a.causal ? a.visible(segment.keys, a.positions[row(in_tile)]) : segment.keys;
   }
 
+  METHOD int first_seen_by(const Attention& a, int in_tile) const {
+    return WINDOW ? a.first_visible(a.positions[row(in_tile)]) : 0;
+  }
+
+  METHOD int stage_of(int key) const { return (key - first_key) / TILE % 2; }
+
   METHOD void fetch_keys(const Attention& a, int key) const {
-    Tile(&stage)[2] = block_shared().stages[key / TILE % 2];
+    Tile(&stage)[2] = block_shared().stages[stage_of(key)];
     fetch(stage[0], a.k, head / a.group, segment.first_key + key, keys - key, a.key_rows);
     fetch(stage[1], a.v, head / a.group, segment.first_key + key, keys - key, a.key_rows);
   }
@@ -47,17 +55,21 @@ struct QueryTile {
     keys = seen_by(a, TILE - 1);
     warp_keys = 16 * warp() < count ? seen_by(a, 16 * warp() + 15) : 0;
     common_keys = seen_by(a, 16 * warp());
-    fetch_keys(a, 0);
+    first_key = first_seen_by(a, 0);
+    warp_first_key = first_seen_by(a, 16 * warp());
+    common_first_key = first_seen_by(a, 16 * warp() + 15);
+    fetch_keys(a, first_key);
   }
 
   // Calls visit(edge, first key, keys' tile, values' tile).
   template <class Visit> METHOD void walk(const Attention& a, Visit visit) const {
-    for (int key = 0; key < keys; key += TILE) {
+    for (int key = first_key; key < keys; key += TILE) {
       await_tiles();
       if (key + TILE < keys) fetch_keys(a, key + TILE);
-      const Tile(&stage)[2] = block_shared().stages[key / TILE % 2];
-      if (key >= warp_keys) continue;
-      if (key + TILE <= common_keys) visit(Constant<false>{}, key, stage[0], stage[1]);
+      const Tile(&stage)[2] = block_shared().stages[stage_of(key)];
+      if (key >= warp_keys || (WINDOW && key + TILE <= warp_first_key)) continue;
+      const bool seen_by_all = key + TILE <= common_keys && (!WINDOW || key >= common_first_key);
+      if (seen_by_all) visit(Constant<false>{}, key, stage[0], stage[1]);
       else visit(Constant<true>{}, key, stage[0], stage[1]);
     }
     __syncthreads();
@@ -86,7 +98,7 @@ DEVICE void tile_forward(QueryTile own, Matrix out, float* lse, const Attention&
         const int key = first + 16 * s + column_of(n, e), position = query[e / 2].position;
         float& score = scores[s][n][e];
         score = a.score(score, own.head, position, key);
-        if (edge && key >= a.visible(own.keys, position)) score = MINUS_INFINITY;
+        if (edge && (key >= a.visible(own.keys, position) || a.behind_window(position, key))) score = MINUS_INFINITY;
         largest[e / 2] = fmaxf(largest[e / 2], score);
       }
     }
@@ -163,7 +175,7 @@ DEVICE void tile_dq(QueryTile own, Matrix dq, float* dbias, Query* queries, Matr
         const Query& of = query[e / 2];
         const int key = first + 16 * s + column_of(n, e);
         float weight = fast_exp2(a.score(scores[n][e], own.head, of.position, key) - of.lse);
-        if (edge && key >= a.visible(own.keys, of.position)) weight = 0;
+        if (edge && (key >= a.visible(own.keys, of.position) || a.behind_window(of.position, key))) weight = 0;
         slopes[n][e] = weight * (slopes[n][e] * a.kept(of, own.head, key) - of.expected);
         if (BIAS && dbias && row_in_tile(e / 2) < own.count)
           bucket_sums[a.bucket(of.position, key) * THREADS + threadIdx.x] += slopes[n][e];
@@ -193,11 +205,11 @@ DEVICE void tile_dkv(const Task& task, int first_key, Matrix dk, Matrix dv, cons
   fetch(shared.stages[1][1], a.v, task.head, segment.first_key + first_key, keys, a.key_rows);
 
   // A turn is one tile of queries in one of the heads that share these keys.
-  const int start = a.first_to_see(segment, first_key);
-  const int turns = (segment.queries - start + TILE - 1) / TILE * a.group;
+  const int start = a.first_to_see(segment, first_key), stop = a.first_past(segment, first_key + keys - 1);
+  const int turns = (stop - start + TILE - 1) / TILE * a.group;
   auto fetch_queries = [&](int stage, int head, int first) {
     constexpr int PIECES = sizeof(Query) / 16;
-    const int row = segment.first_query + first, count = segment.queries - first;
+    const int row = segment.first_query + first, count = stop - first;
     fetch(shared.stages[stage][0], a.q, head, row, count);
     fetch(shared.stages[stage][1], dout, head, row, count);
     if (threadIdx.x < TILE * PIECES) {
@@ -215,7 +227,7 @@ DEVICE void tile_dkv(const Task& task, int first_key, Matrix dk, Matrix dv, cons
 
   Strip key_sums = {}, value_sums = {};
   for (int turn = 0; turn < turns; ++turn) {
-    const int head = next_head, count = segment.queries - next_first, warp_key = first_key + 16 * warp();
+    const int head = next_head, count = stop - next_first, warp_key = first_key + 16 * warp();
     if (count > TILE) next_first += TILE;
     else next_first = start, ++next_head;
     await_tiles();
@@ -236,6 +248,7 @@ DEVICE void tile_dkv(const Task& task, int first_key, Matrix dk, Matrix dv, cons
           const Query& of = query[column];
           float weight = fast_exp2(a.score(weights[n][e], head, of.position, key) - of.lse);
           if (edge && (column >= count || (a.causal && key > of.position))) weight = 0;
+          if (edge && a.behind_window(of.position, key)) weight = 0;
           const float kept = a.kept(of, head, key);
           weights[n][e] = weight * kept;
           slopes[n][e] = weight * (slopes[n][e] * kept - of.expected);
@@ -244,7 +257,8 @@ DEVICE void tile_dkv(const Task& task, int first_key, Matrix dk, Matrix dv, cons
         multiply(key_sums, slopes, q, 16 * s);
       }
     };
-    if (count >= TILE && (!a.causal || query[0].position >= warp_key + 15)) visit(Constant<false>{});
+    const bool after_keys = count >= TILE && (!a.causal || query[0].position >= warp_key + 15);
+    if (after_keys && !a.behind_window(query[TILE - 1].position, warp_key)) visit(Constant<false>{});
     else visit(Constant<true>{});
   }
 

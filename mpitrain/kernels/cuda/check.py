@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,13 @@ from mpitrain.kernels.reference import ReferenceKernels
 
 TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 """Of an array's largest value."""
-ROWS, WIDTH, VOCAB = 70, 128, 203
+ROWS, WIDTH, HEAD_WIDTH, VOCAB = 70, 128, 64, 203
 
 Calls = Iterator[tuple[str, list[Array]]]
 """After each call, its name and its outputs."""
 
 
-class Maker:
+class RandomArrays:
     """The same arrays on any back end."""
 
     def __init__(self, kernels: Kernels) -> None:
@@ -41,7 +41,7 @@ class Maker:
         return Dropout(0.25, key, 3, self.put(self.random.permutation(rows)), 5)
 
 
-def products(kernels: Kernels, make: Maker) -> Calls:
+def matmuls(kernels: Kernels, make: RandomArrays) -> Calls:
     x, weight, y = make.values(ROWS, WIDTH), make.values(72, WIDTH), make.values(ROWS, 72)
     dweight, dbias, bias = make.sums(72, WIDTH), make.sums(72), make.values(72)
 
@@ -57,6 +57,10 @@ def products(kernels: Kernels, make: Maker) -> Calls:
         yield name, [y, dweight, dbias]
     kernels.matmul(x, y, weight)
     yield "matmul", [x]
+    down, up, low_rank = make.values(8, WIDTH), make.values(72, 8), make.values(ROWS, 8)
+    kernels.matmul(low_rank, x, down.T)
+    kernels.matmul(y, low_rank, up.T, add=True)
+    yield "matmul (low rank)", [low_rank, y]
     kernels.copy(weight, dweight)
     kernels.copy(y[:, 8:], None)
     yield "copy", [weight, y]
@@ -66,23 +70,13 @@ def products(kernels: Kernels, make: Maker) -> Calls:
     yield "scale", [x]
 
 
-def rows(kernels: Kernels, make: Maker) -> Calls:
+def rows(kernels: Kernels, make: RandomArrays) -> Calls:
     x, y, dx, dy = (make.values(ROWS, WIDTH) for _ in range(4))
-    weight, bias, dweight, dbias = make.values(WIDTH), make.values(WIDTH), make.sums(WIDTH), make.sums(WIDTH)
-    stats, dropout = make.sums(ROWS, 2), make.dropout(ROWS)
-    kernels.norm(y, stats, x, weight, bias, 1e-5, True)
-    yield "norm", [y, stats]
-    kernels.norm_backward(dx, dweight, dbias, dy, x, stats, weight, True, True)
-    yield "norm_backward", [dx, dweight, dbias]
+    bias, dbias, dropout = make.values(WIDTH), make.sums(WIDTH), make.dropout(ROWS)
     kernels.residual(y, x, dy, bias, dropout)
     yield "residual", [y]
     kernels.residual_backward(dx, dbias, dy, dropout)
     yield "residual_backward", [dx, dbias]
-    for kind in "relu", "gelu", "gelu_tanh", "silu":
-        kernels.activate(y, x, kind, dropout)
-        yield f"activate ({kind})", [y]
-        kernels.activate_backward(dx, dy, x, kind, dropout)
-        yield f"activate_backward ({kind})", [dx]
     ids, dtable = make.put(make.random.integers(0, 20, ROWS)), make.sums(12, WIDTH)
     kernels.embed(y, make.values(12, WIDTH), ids, 4, 1.5)
     yield "embed", [y]
@@ -92,24 +86,81 @@ def rows(kernels: Kernels, make: Maker) -> Calls:
     yield "rotate", [x]
 
 
-def attention(kernels: Kernels, make: Maker) -> Calls:
-    """Several tiles, one small tile, and decoding: each has its own code."""
-    for sizes, causal in ([(135, 135), (9, 9)], True), ([(5, 21), (3, 0), (30, 4)], False), ([(1, 40)], True):
-        queries, keys = np.array(sizes).T
+def norms(kernels: Kernels, make: RandomArrays) -> Calls:
+    """A warp takes a narrow row, and a block a wide one."""
+    for name, width, center in ("layer", WIDTH, True), ("RMS", 1024, False):
+        x, y, dx, dy = (make.values(9, width) for _ in range(4))
+        weight, dweight, stats = make.values(width), make.sums(width), make.sums(9, 2)
+        bias, dbias = (make.values(width), make.sums(width)) if center else (None, None)
+        kernels.norm(y, stats, x, weight, bias, 1e-5, center)
+        yield f"norm ({name})", [y, stats]
+        kernels.norm_backward(dx, dweight, dbias, dy, x, stats, weight, center, True)
+        yield f"norm_backward ({name})", [dx, dweight, dbias] if center else [dx, dweight]
+    x, y, dy = (make.values(ROWS, 3 * HEAD_WIDTH)[:, HEAD_WIDTH:] for _ in range(3))
+    weight, dweight, inverse_rms = make.values(HEAD_WIDTH), make.sums(HEAD_WIDTH), make.sums(ROWS, 2)
+    kernels.head_norm(y, inverse_rms, x, weight, 1e-5)
+    yield "head_norm", [y, inverse_rms]
+    kernels.head_norm_backward(dy, dweight, dy, x, inverse_rms, weight)
+    yield "head_norm_backward", [dy, dweight]
+
+
+def activations(kernels: Kernels, make: RandomArrays) -> Calls:
+    y, dy, dropout = make.values(ROWS, WIDTH), make.values(ROWS, WIDTH), make.dropout(ROWS)
+    plain = [(kind, kind, WIDTH) for kind in ("relu", "gelu", "gelu_tanh", "silu")]
+    gated = [(f"gated {kind}", kind, 2 * WIDTH) for kind in ("gelu_tanh", "silu")]
+    for name, kind, width in plain + gated:
+        x, dx = make.values(ROWS, width), make.values(ROWS, width)
+        kernels.activate(y, x, kind, dropout)
+        yield f"activate ({name})", [y]
+        kernels.activate_backward(dx, dy, x, kind, dropout)
+        yield f"activate_backward ({name})", [dx]
+
+
+class AttentionCase(NamedTuple):
+    name: str
+    sizes: list[tuple[int, int]]
+    """Each segment's queries and keys."""
+    causal: bool = True
+    kv_heads: int = 2
+    window: int = 0
+    dropout: bool = False
+    bias: bool = False
+
+
+ATTENTION_CASES = [
+    AttentionCase("several tiles", [(135, 135), (9, 9)]),
+    AttentionCase("small tiles, dropout", [(5, 21), (3, 0), (30, 4)], causal=False, dropout=True),
+    AttentionCase("relative bias", [(20, 20), (7, 7)], causal=False, bias=True),
+    AttentionCase("grouped heads, sliding window", [(150, 150)], kv_heads=1, window=70),
+    AttentionCase("decoding", [(1, 40)], kv_heads=1),
+]
+
+
+def attention(kernels: Kernels, make: RandomArrays) -> Calls:
+    for case in ATTENTION_CASES:
+        queries, keys = np.array(case.sizes).T
         table = np.stack([queries.cumsum() - queries, queries, keys.cumsum() - keys, keys], axis=1)
-        positions = np.concatenate([np.arange(q) + max(0, k - q) for q, k in sizes])
+        positions = np.concatenate([np.arange(q) + max(0, k - q) for q, k in case.sizes])
         segments = Segments(make.put(table), make.put(positions), int(queries.max()), int(keys.max()))
-        settings = Attention(64, 0.125, causal, None if causal else make.dropout(len(positions)))
-        q, out, dq, dout = (make.values(len(positions), WIDTH) for _ in range(4))
-        k, v, dk, dv = (make.values(int(keys.sum()), WIDTH) for _ in range(4))
-        lse = make.sums(len(positions), 2)
+        settings = Attention(
+            head_width=HEAD_WIDTH,
+            scale=HEAD_WIDTH**-0.5,
+            causal=case.causal,
+            dropout=make.dropout(len(positions)) if case.dropout else None,
+            bias=make.values(6, 2) if case.bias else None,
+            buckets=make.put(make.random.integers(0, 6, 21)) if case.bias else None,
+            window=case.window,
+        )
+        q, out, dq, dout = (make.values(len(positions), 2 * HEAD_WIDTH) for _ in range(4))
+        k, v, dk, dv = (make.values(int(keys.sum()), case.kv_heads * HEAD_WIDTH) for _ in range(4))
+        lse, dbias = make.sums(len(positions), 2), make.sums(6, 2) if case.bias else None
         kernels.attend(out, lse, q, k, v, segments, settings)
-        yield "attend", [out, lse]
-        kernels.attend_backward(dq, dk, dv, None, dout, out, lse, q, k, v, segments, settings)
-        yield "attend_backward", [dq, dk, dv]
+        yield f"attend ({case.name})", [out, lse]
+        kernels.attend_backward(dq, dk, dv, dbias, dout, out, lse, q, k, v, segments, settings)
+        yield f"attend_backward ({case.name})", [dq, dk, dv, dbias] if case.bias else [dq, dk, dv]
 
 
-def head(kernels: Kernels, make: Maker) -> Calls:
+def head(kernels: Kernels, make: RandomArrays) -> Calls:
     logits, labels = make.values(4, VOCAB), make.put([0, NO_LABEL, VOCAB - 1, 77])
     stats, losses, lse = make.sums(1, 4, 4), make.sums(4, 2), make.sums(4)
     values, columns = make.sums(4, 3), make.put(np.zeros((4, 3)))
@@ -123,7 +174,7 @@ def head(kernels: Kernels, make: Maker) -> Calls:
     yield "loss_backward", [logits]
 
 
-def optimizer(kernels: Kernels, make: Maker) -> Calls:
+def optimizer(kernels: Kernels, make: RandomArrays) -> Calls:
     count = 5003
     master, first, gradient, rounded = make.sums(count), make.sums(count), make.sums(count), make.values(count)
     second, total = make.put(np.ones(count), kernels.sum_dtype), make.put([1.0], np.float64)
@@ -133,10 +184,13 @@ def optimizer(kernels: Kernels, make: Maker) -> Calls:
     yield "adamw", [master, rounded, first, second]
 
 
+CHECKS = matmuls, rows, norms, activations, attention, head, optimizer
+
+
 def check(kernels: Kernels) -> None:
     pair = kernels, ReferenceKernels(kernels.dtype)
-    for calls in products, rows, attention, head, optimizer:
-        for (name, found), (_, expected) in zip(*(calls(side, Maker(side)) for side in pair), strict=True):
+    for calls in CHECKS:
+        for (name, found), (_, expected) in zip(*(calls(side, RandomArrays(side)) for side in pair), strict=True):
             for mine, right in zip(found, expected, strict=True):
                 tolerance = 0 if right.dtype.kind == "i" else TOLERANCE[kernels.dtype.name]
                 wide = right.astype(np.float64)

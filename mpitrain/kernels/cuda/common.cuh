@@ -132,12 +132,12 @@ template <int WARPS, int N> DEVICE void store_block_sums(float* to, int count, c
 // The bits of `kept` in random.py.
 struct Dropout {
   const u64* key;  // null for no dropout
-  const int* places;
+  const int* token_indices;
   unsigned site, first_column, threshold;
   float gain;
 
   METHOD u64 row_key(int row) const {
-    u64 x = *key + (u64(i64(places[row])) + (u64(site) << 32)) * 0x9E3779B97F4A7C15ull;
+    u64 x = *key + (u64(i64(token_indices[row])) + (u64(site) << 32)) * 0x9E3779B97F4A7C15ull;
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
     x = (x ^ x >> 27) * 0x94D049BB133111EBull;
     return x ^ x >> 31;

@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import Any
 
 from mpitrain.errors import MpitrainError
-from mpitrain.kernels.cuda.device import Columns, Product
+from mpitrain.kernels.cuda.device import Gemm, MatrixLayout
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper
 PLANS = 8192
@@ -96,33 +96,33 @@ class Library:
 
 
 class Plan:
-    """A product's descriptors and algorithm. The choice is the library's first, never timed, so runs repeat."""
+    """A matmul's descriptors and algorithm. The choice is the library's first, never timed, so runs repeat."""
 
-    def __init__(self, library: Library, handle: c_void_p, product: Product, any_bias: int) -> None:
-        def layout(x: Columns) -> c_void_p:
+    def __init__(self, library: Library, handle: c_void_p, gemm: Gemm, any_bias: int) -> None:
+        def layout(x: MatrixLayout) -> c_void_p:
             return library.create(self, "MatrixLayout", TYPES[x.dtype.name], x.rows, x.columns, x.stride)
 
-        def operation(x: Columns) -> c_int:
+        def operation(x: MatrixLayout) -> c_int:
             return c_int(Code.CUBLAS_OP_T if x.transposed else Code.CUBLAS_OP_N)
 
-        self.a, self.b, self.out = layout(product.a), layout(product.b), layout(product.out)
+        self.a, self.b, self.out = layout(gemm.a), layout(gemm.b), layout(gemm.out)
         self.description = library.create(self, "MatmulDesc", Code.CUBLAS_COMPUTE_32F, Code.CUDA_R_32F)
         self.describe = functools.partial(library.set, "MatmulDesc", self.description)
-        self.describe(Code.CUBLASLT_MATMUL_DESC_TRANSA, operation(product.a))
-        self.describe(Code.CUBLASLT_MATMUL_DESC_TRANSB, operation(product.b))
-        if product.biased:
+        self.describe(Code.CUBLASLT_MATMUL_DESC_TRANSA, operation(gemm.a))
+        self.describe(Code.CUBLASLT_MATMUL_DESC_TRANSB, operation(gemm.b))
+        if gemm.biased:
             self.describe(Code.CUBLASLT_MATMUL_DESC_EPILOGUE, c_uint32(Code.CUBLASLT_EPILOGUE_BIAS))
             self.describe(Code.CUBLASLT_MATMUL_DESC_BIAS_POINTER, c_void_p(any_bias))
 
         preference = library.create(self, "MatmulPreference")
         prefer = functools.partial(library.set, "MatmulPreference", preference)
         prefer(Code.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, c_uint64(WORKSPACE_BYTES))
-        # A product that is split along k joins its parts in float32, not in 16 bits.
+        # A matmul that is split along k joins its parts in float32, not in 16 bits.
         prefer(Code.CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, c_uint32(Code.CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE))
-        prefer(Code.CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, c_uint32(product.a.alignment))
-        prefer(Code.CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, c_uint32(product.b.alignment))
-        prefer(Code.CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, c_uint32(product.out.alignment))
-        prefer(Code.CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, c_uint32(product.out.alignment))
+        prefer(Code.CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, c_uint32(gemm.a.alignment))
+        prefer(Code.CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, c_uint32(gemm.b.alignment))
+        prefer(Code.CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, c_uint32(gemm.out.alignment))
+        prefer(Code.CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, c_uint32(gemm.out.alignment))
 
         self.choice, found = Heuristic(), c_int(0)
         problem = self.description, self.a, self.b, self.out, self.out, preference
@@ -132,7 +132,7 @@ class Plan:
 
 
 class Multiplier:
-    """Products on one stream. `workspace` is the address of WORKSPACE_BYTES that outlive every graph."""
+    """Matmuls on one stream. `workspace` is the address of WORKSPACE_BYTES that outlive every graph."""
 
     def __init__(self, library: Library, stream: int, workspace: int) -> None:
         self.library, self.stream, self.workspace = library, stream, workspace
@@ -142,10 +142,10 @@ class Multiplier:
         planner = functools.partial(Plan, library, self.handle, any_bias=workspace)
         self.plan = functools.lru_cache(PLANS)(planner)
 
-    def __call__(self, product: Product, out: int, a: int, b: int, bias: int, add: bool) -> bool:
-        plan = self.plan(product)
+    def __call__(self, gemm: Gemm, out: int, a: int, b: int, bias: int, add: bool) -> bool:
+        plan = self.plan(gemm)
         if plan.possible:
-            if product.biased:
+            if gemm.biased:
                 plan.describe(Code.CUBLASLT_MATMUL_DESC_BIAS_POINTER, c_void_p(bias))
             terms = byref(c_float(1)), a, plan.a, b, plan.b, byref(c_float(add)), out, plan.out, out, plan.out
             means = byref(plan.choice.algo), self.workspace, WORKSPACE_BYTES, self.stream

@@ -1,4 +1,4 @@
-"""All that the back end needs of a GPU. `card.py` provides it through CuPy, and the tests through an emulator."""
+"""All that the back end needs of a GPU. `cupy_device.py` provides it, and so does the tests' emulator."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Launch = Callable[[tuple[int, int], int, int, Sequence[Any]], None]
 """Takes the grid, threads in a block, bytes of dynamic shared memory, and the arguments."""
 
 
-class Columns(NamedTuple):
+class MatrixLayout(NamedTuple):
     """A matrix as BLAS sees it: `rows` neighbours in each of `columns`, which start `stride` elements apart."""
 
     dtype: np.dtype
@@ -27,15 +27,15 @@ class Columns(NamedTuple):
     stride: int
     alignment: int
     transposed: bool
-    """Whether the product uses its transpose."""
+    """Whether the matmul uses its transpose."""
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """out = a b, plus with `biased` a column of out's type."""
 
-    out: Columns
-    a: Columns
-    b: Columns
+    out: MatrixLayout
+    a: MatrixLayout
+    b: MatrixLayout
     biased: bool
 
 
@@ -74,12 +74,12 @@ class Device(ABC):
         """Puts `hardware.cuh`, or its like, in front of `source`. The result finds kernels by name."""
 
     @abstractmethod
-    def multiply(self, product: Product, out: int, a: int, b: int, bias: int, add: bool) -> bool:
-        """On addresses. False, with nothing done, if there is no algorithm for this product."""
+    def gemm(self, gemm: Gemm, out: int, a: int, b: int, bias: int, add: bool) -> bool:
+        """On addresses. False, with nothing done, if there is no algorithm for this gemm."""
 
     @abstractmethod
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Notes the launches and products of `work` without running them. The result runs them."""
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Captures the launches and matmuls of `work` as a graph, without running them. The result runs the graph."""
 
     def encode(self, argument: Any) -> Any:
         """A kernel's argument as NumPy holds it: a scalar, or for a C struct an array of one element.

@@ -7,23 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.kernels.cuda import copies, products
-from mpitrain.kernels.cuda.attention import AttentionCall
+from mpitrain.kernels.cuda import copies, matmul, norms
+from mpitrain.kernels.cuda.attention import AttentionLaunch
 from mpitrain.kernels.cuda.device import Device
 from mpitrain.kernels.cuda.launcher import Launcher, Matrix, blocks, dropout_struct, type_name
-from mpitrain.kernels.cuda.sums import add_partials, drop_and_sum
-from mpitrain.kernels.interface import Adam, Array, Attention, Dropout, Kernels, Segments
+from mpitrain.kernels.cuda.sums import drop_and_sum
+from mpitrain.kernels.interface import Adam, Array, Attention, Dropout, Kernels, Segments, T
 
 EMBEDDING_OWNERS = 1024
-
-
-def norm_settings(width: int, vector: int) -> dict[str, Any]:
-    """A warp takes a row while that leaves it registers; a block takes a wider one."""
-    vectors = width // vector
-    team = 32 if vectors <= 96 else min(512, 1 << (blocks(vectors, 2) - 1).bit_length())
-    threads, chunks = 128 if team == 32 else team, blocks(vectors, team)
-    resident = max(1, (512 if chunks <= 2 else 384) // threads)
-    return {"VECTOR": vector, "TEAM": team, "THREADS": threads, "CHUNKS": chunks, "RESIDENT": resident}
 
 
 class DeviceKernels(Kernels):
@@ -41,7 +32,7 @@ class DeviceKernels(Kernels):
 
     def self_check(self) -> None:
         """Compares every kernel with the reference on small inputs; raises MpitrainError for one that differs."""
-        from mpitrain.kernels.cuda.check import check
+        from mpitrain.kernels.cuda.check import check  # The reference needs SciPy, which is slow to import.
 
         check(self)
 
@@ -49,7 +40,7 @@ class DeviceKernels(Kernels):
         return self.launch.empty(count, dtype)
 
     def upload(self, out: Array, values: np.ndarray) -> None:
-        self.launch.outside_replay("an upload")
+        self.launch.graphs.refuse_in_capture("an upload")
         whole = out if out.flags.c_contiguous else self.empty(out.size, out.dtype).reshape(out.shape)
         values = np.ascontiguousarray(np.broadcast_to(values, out.shape), out.dtype)
         self.device.write(whole, values.reshape(-1).view(np.uint8))
@@ -57,7 +48,7 @@ class DeviceKernels(Kernels):
             self.copy(out, whole)
 
     def download(self, x: Array) -> np.ndarray:
-        self.launch.outside_replay("a download")
+        self.launch.graphs.refuse_in_capture("a download")
         if x.flags.c_contiguous:
             return self.device.read(x)
         whole = self.empty(x.size, x.dtype).reshape(x.shape)
@@ -68,11 +59,14 @@ class DeviceKernels(Kernels):
         """16 sizes in each doubling."""
         return rows + -rows % (1 << max(0, int(rows).bit_length() - 5))
 
-    def replay(self, key: Hashable, work: Callable[[], None]) -> None:
-        self.launch.replay(key, work)
+    def replay(self, key: Hashable, work: Callable[[], T]) -> T:
+        return self.launch.graphs.replay(key, work)
+
+    def drop_graphs(self) -> None:
+        self.launch.graphs.clear()
 
     def synchronize(self) -> None:
-        self.launch.outside_replay("waiting for the device")
+        self.launch.graphs.refuse_in_capture("waiting for the device")
         self.device.synchronize()
 
     def copy(self, out: Array, x: Array | None) -> None:
@@ -85,7 +79,7 @@ class DeviceKernels(Kernels):
         copies.scale(self.launch, x, factor)
 
     def matmul(self, out: Array, a: Array, b: Array, bias: Array | None = None, add: bool = False) -> None:
-        products.matmul(self.launch, out, a, b, bias, add)
+        matmul.matmul(self.launch, out, a, b, bias, add)
 
     def sum_rows(self, dbias: Array, dy: Array) -> None:
         drop_and_sum(self.launch, None, dbias, dy, None)
@@ -100,16 +94,12 @@ class DeviceKernels(Kernels):
         epsilon: float,
         center: bool,
     ) -> None:
-        rows, width = x.shape
-        settings = norm_settings(width, self.launch.vector(width, out, x, weight, bias))
-        threads, arguments = settings["THREADS"], (out, stats, x, weight, bias, rows, width, float(epsilon), center)
-        grid = blocks(rows * settings["TEAM"], threads)
-        self.launch("norm.norm_forward", grid, *arguments, threads=threads, **settings)
+        norms.norm(self.launch, out, stats, x, weight, bias, float(epsilon), center)
 
     def norm_backward(
         self,
         dx: Array,
-        dweight: Array,
+        dweight: Array | None,
         dbias: Array | None,
         dy: Array,
         x: Array,
@@ -118,14 +108,7 @@ class DeviceKernels(Kernels):
         center: bool,
         add: bool,
     ) -> None:
-        rows, width = x.shape
-        settings = norm_settings(width, self.launch.vector(width, dx, dy, x, weight))
-        threads, at_once = settings["THREADS"], settings["RESIDENT"] * self.device.multiprocessors
-        if parts := min(blocks(rows * settings["TEAM"], threads), at_once):
-            partials = self.launch.workspace(2, parts, width)
-            arguments = dx, partials, dy, x, stats, weight, rows, width, center, add
-            self.launch("norm.norm_backward", parts, *arguments, threads=threads, **settings)
-            add_partials(self.launch, partials, dweight, dbias)
+        norms.norm_backward(self.launch, dx, dweight, dbias, dy, x, stats, weight, center, add)
 
     def by_vector(self, name: str, arrays: tuple, shape: tuple[int, int], *rest: Any, **settings: Any) -> None:
         """A kernel with a thread for each vector of `shape`."""
@@ -160,6 +143,14 @@ class DeviceKernels(Kernels):
             arguments = dtable, dy, rows, width, ids, int(first), len(dtable), float(scale)
             self.launch("rows.embed_backward", grid, *arguments, threads=128, VECTOR=vector)
 
+    def head_norm(self, out: Array, inverse_rms: Array, x: Array, weight: Array, epsilon: float) -> None:
+        norms.head_norm(self.launch, out, inverse_rms, x, weight, float(epsilon))
+
+    def head_norm_backward(
+        self, dx: Array, dweight: Array | None, dy: Array, x: Array, inverse_rms: Array, weight: Array
+    ) -> None:
+        norms.head_norm_backward(self.launch, dx, dweight, dy, x, inverse_rms, weight)
+
     def rotate(self, x: Array, positions: Array, table: Array, inverse: bool) -> None:
         heads, half = x.shape[1] // table.shape[1], table.shape[1] // 2
         vector = self.launch.vector(half, x, table)
@@ -169,7 +160,7 @@ class DeviceKernels(Kernels):
     def attend(
         self, out: Array, lse: Array, q: Array, k: Array, v: Array, segments: Segments, attention: Attention
     ) -> None:
-        AttentionCall(self.launch, (q, k, v), (out,), segments, attention).forward(out, lse)
+        AttentionLaunch(self.launch, (q, k, v), (out,), segments, attention).forward(out, lse)
 
     def attend_backward(
         self,
@@ -186,7 +177,7 @@ class DeviceKernels(Kernels):
         segments: Segments,
         attention: Attention,
     ) -> None:
-        call = AttentionCall(self.launch, (q, k, v), (dq, dk, dv, dout, out), segments, attention)
+        call = AttentionLaunch(self.launch, (q, k, v), (dq, dk, dv, dout, out), segments, attention)
         call.backward(dq, dk, dv, dbias, dout, out, lse)
 
     def logit_statistics(self, stats: Array, logits: Array, labels: Array | None, first: int) -> None:

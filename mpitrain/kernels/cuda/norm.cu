@@ -1,13 +1,13 @@
-// Layer and RMS norm. A team of TEAM threads keeps a row in registers, CHUNKS vectors each. A team is a warp,
+// Layer and RMS norm. ROW_THREADS threads keep a row in registers, CHUNKS vectors each. They are a warp,
 // or else the whole block of THREADS.
 
 using Vector = Floats<VECTOR>;
-constexpr int TEAMS = THREADS / TEAM;
+constexpr int ROWS_AT_ONCE = THREADS / ROW_THREADS;
 
-DEVICE int column_of(int chunk) { return (chunk * TEAM + threadIdx.x % TEAM) * VECTOR; }
+DEVICE int column_of(int chunk) { return (chunk * ROW_THREADS + threadIdx.x % ROW_THREADS) * VECTOR; }
 
-DEVICE float team_sum(float x) {
-  if constexpr (TEAM == 32) return across_lanes(x, Sum{});
+DEVICE float row_sum(float x) {
+  if constexpr (ROW_THREADS == 32) return across_lanes(x, Sum{});
   __shared__ float shared[THREADS / 32];
   return across_block(x, Sum{}, shared);
 }
@@ -23,20 +23,20 @@ struct Row {
 
 KERNEL(THREADS) norm_forward(Real* out, float* stats, const Real* x, const Real* weight, const Real* bias, int rows,
                              int width, float epsilon, int center) {
-  const i64 row = blockIdx.x * TEAMS + threadIdx.x / TEAM;
+  const i64 row = blockIdx.x * ROWS_AT_ONCE + threadIdx.x / ROW_THREADS;
   if (row >= rows) return;
   const Row input(x + row * width, width);
   Vector values[CHUNKS];
   float sum = 0, squares = 0;
   EACH(c, CHUNKS) values[c] = input[c];
   EACH(c, CHUNKS) EACH(j, VECTOR) sum += values[c][j];
-  const float mean = center ? team_sum(sum) / width : 0.f;
+  const float mean = center ? row_sum(sum) / width : 0.f;
   EACH(c, CHUNKS) if (column_of(c) < width) EACH(j, VECTOR) {
     values[c][j] -= mean;
     squares += values[c][j] * values[c][j];
   }
-  const float inverse = rsqrtf(team_sum(squares) / width + epsilon);
-  if (threadIdx.x % TEAM == 0) stats[2 * row] = mean, stats[2 * row + 1] = inverse;
+  const float inverse = rsqrtf(row_sum(squares) / width + epsilon);
+  if (threadIdx.x % ROW_THREADS == 0) stats[2 * row] = mean, stats[2 * row + 1] = inverse;
   const Row gain(weight, width), shift(bias, width, bias);
   EACH(c, CHUNKS) if (column_of(c) < width) {
     EACH(j, VECTOR) values[c][j] = values[c][j] * inverse * gain[c][j] + shift[c][j];
@@ -45,10 +45,10 @@ KERNEL(THREADS) norm_forward(Real* out, float* stats, const Real* x, const Real*
 }
 
 DEVICE void store_partials(float* to, const Vector (&sums)[CHUNKS], int width) {
-  __shared__ Packed<float, VECTOR> shared[TEAMS > 1 ? THREADS : 1];
+  __shared__ Packed<float, VECTOR> shared[ROWS_AT_ONCE > 1 ? THREADS : 1];
   EACH(c, CHUNKS) {
-    const int first = c * TEAM * VECTOR;
-    if constexpr (TEAMS > 1) store_block_sums<TEAMS>(to + first, width - first, sums[c], shared->at);
+    const int first = c * ROW_THREADS * VECTOR;
+    if constexpr (ROWS_AT_ONCE > 1) store_block_sums<ROWS_AT_ONCE>(to + first, width - first, sums[c], shared->at);
     else if (column_of(c) < width) store(to + column_of(c), sums[c]);
   }
 }
@@ -57,7 +57,7 @@ DEVICE void store_partials(float* to, const Vector (&sums)[CHUNKS], int width) {
 KERNEL(THREADS, RESIDENT) norm_backward(Real* dx, float* partials, const Real* dy, const Real* x, const float* stats,
                                         const Real* weight, int rows, int width, int center, int add) {
   Vector dweight[CHUNKS] = {}, dbias[CHUNKS] = {};
-  for (i64 row = blockIdx.x * TEAMS + threadIdx.x / TEAM; row < rows; row += gridDim.x * TEAMS) {
+  for (i64 row = blockIdx.x * ROWS_AT_ONCE + threadIdx.x / ROW_THREADS; row < rows; row += gridDim.x * ROWS_AT_ONCE) {
     const Row input(x + row * width, width), doutput(dy + row * width, width), before(dx + row * width, width, add);
     const Row gain(weight, width);
     Vector normed[CHUNKS], slope[CHUNKS];
@@ -73,8 +73,8 @@ KERNEL(THREADS, RESIDENT) norm_backward(Real* dx, float* partials, const Real* d
         level += slope[c][j];
       }
     }
-    along = team_sum(along) / width;
-    level = center ? team_sum(level) / width : 0.f;
+    along = row_sum(along) / width;
+    level = center ? row_sum(level) / width : 0.f;
     EACH(c, CHUNKS) if (column_of(c) < width) {
       EACH(j, VECTOR) slope[c][j] = (slope[c][j] - normed[c][j] * along - level) * inverse + before[c][j];
       store(dx + row * width + column_of(c), slope[c]);

@@ -110,7 +110,7 @@ class Emulator(Device):
         """Like a graph's, a recorded action knows addresses and keeps no array alive."""
         action() if self.recorded is None else self.recorded.append(action)
 
-    def record(self, work):
+    def capture(self, work):
         self.recorded = actions = []
         try:
             work()
@@ -118,13 +118,13 @@ class Emulator(Device):
             self.recorded = None
         return lambda: [action() for action in actions]
 
-    def multiply(self, product, out, a, b, bias, add):
+    def gemm(self, gemm, out, a, b, bias, add):
         def action():
-            result = view(a, product.a).astype(np.float32) @ view(b, product.b).astype(np.float32)
-            if product.biased:
+            result = view(a, gemm.a).astype(np.float32) @ view(b, gemm.b).astype(np.float32)
+            if gemm.biased:
                 assert bias % 16 == 0
-                result += view(bias, product.out._replace(columns=1, alignment=16)).astype(np.float32)
-            target = view(out, product.out)
+                result += view(bias, gemm.out._replace(columns=1, alignment=16)).astype(np.float32)
+            target = view(out, gemm.out)
             target[...] = result + target.astype(np.float32) if add else result
 
         self.submit(np.errstate(all="ignore")(action))

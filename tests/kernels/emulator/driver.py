@@ -1,4 +1,4 @@
-"""Puts the emulator under `card.py`, in place of the parts of CuPy and cuBLASLt that need a driver.
+"""Puts the emulator under `cupy_device.py`, in place of the parts of CuPy and cuBLASLt that need a driver.
 
 Arrays are CuPy's own, over host memory, and descriptors are cuBLASLt's own. Queued work runs only when it is
 waited for. The stand-ins follow the libraries' manuals, so this finds slips, not misreadings.
@@ -12,9 +12,9 @@ import cupy
 import ml_dtypes
 import numpy as np
 
-from mpitrain.kernels.cuda import card, cublaslt, sources
+from mpitrain.kernels.cuda import cublaslt, cupy_device, sources
 from mpitrain.kernels.cuda.cublaslt import Code
-from mpitrain.kernels.cuda.device import Columns, Product
+from mpitrain.kernels.cuda.device import Gemm, MatrixLayout
 from tests.kernels.emulator import Emulator
 
 ALL_MEMORY = (0, 2**63, 2**63, 2**63)
@@ -76,7 +76,7 @@ class Library(cublaslt.Library):
     def columns(self, layout, transposed=0):
         kind = self.get("MatrixLayout", layout, 0, ctypes.c_uint32)
         rows, columns, stride = (self.get("MatrixLayout", layout, field, ctypes.c_int64) for field in (2, 3, 4))
-        return Columns(DTYPES[kind], rows, columns, stride, 1, bool(transposed))
+        return MatrixLayout(DTYPES[kind], rows, columns, stride, 1, bool(transposed))
 
     def heuristic(self, handle, description, a, b, c, d, preference, wanted, results, found):
         found[0] = 1
@@ -89,13 +89,13 @@ class Library(cublaslt.Library):
         alpha, beta = (ctypes.c_float.from_address(scalar).value for scalar in (alpha, beta))
         if (alpha, c, c_layout, rest[-1]) != (1, d, d_layout, Stream.ptr) or beta not in (0, 1):
             return Code.CUBLAS_STATUS_NOT_SUPPORTED
-        product = Product(
+        gemm = Gemm(
             self.columns(d_layout),
             self.columns(a_layout, described(Code.CUBLASLT_MATMUL_DESC_TRANSA)),
             self.columns(b_layout, described(Code.CUBLASLT_MATMUL_DESC_TRANSB)),
             described(Code.CUBLASLT_MATMUL_DESC_EPILOGUE) == Code.CUBLASLT_EPILOGUE_BIAS,
         )
-        self.gpu.multiply(product, d, a, b, described(Code.CUBLASLT_MATMUL_DESC_BIAS_POINTER, ctypes.c_void_p), beta)
+        self.gpu.gemm(gemm, d, a, b, described(Code.CUBLASLT_MATMUL_DESC_BIAS_POINTER, ctypes.c_void_p), beta)
         return 0
 
 
@@ -145,5 +145,5 @@ def emulate_driver(monkeypatch):
     }
     for name, value in stand_ins.items():
         monkeypatch.setattr(f"cupy.{name}", value)
-    monkeypatch.setattr(card.cublaslt, "Library", lambda path: Library(path, gpu))
+    monkeypatch.setattr(cupy_device.cublaslt, "Library", lambda path: Library(path, gpu))
     return properties

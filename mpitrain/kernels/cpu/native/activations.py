@@ -7,7 +7,7 @@ from mpitrain.kernels.cpu.native.dropout import Mask, dropped, row_key
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.maths import normal_distribution, sigmoid
 from mpitrain.kernels.cpu.native.simd import LANES, Vector, inline, maximum, where
-from mpitrain.kernels.cpu.native.team import Team, share
+from mpitrain.kernels.cpu.native.threads import Thread, own_range
 
 RELU, GELU, GELU_TANH, SILU = range(4)
 STEEPNESS, CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -30,9 +30,9 @@ def activation(kind: int, x: Vector) -> tuple[Vector, Vector]:
 
 
 @Kernel
-def activate(team: Team, out: Matrix, x: Matrix, kind: int, mask: Mask) -> None:
+def activate(thread: Thread, out: Matrix, x: Matrix, kind: int, mask: Mask) -> None:
     width = out.width
-    for r in share(team, out.rows):
+    for r in own_range(thread, out.rows):
         key, left, right = row_key(mask, r), part_of(x[r], 0, width), part_of(x[r], width, width)
         for c in range(0, width, LANES):
             value, _ = activation(kind, load(left, c))
@@ -42,9 +42,9 @@ def activate(team: Team, out: Matrix, x: Matrix, kind: int, mask: Mask) -> None:
 
 
 @Kernel
-def activate_backward(team: Team, dx: Matrix, dy: Matrix, x: Matrix, kind: int, mask: Mask) -> None:
+def activate_backward(thread: Thread, dx: Matrix, dy: Matrix, x: Matrix, kind: int, mask: Mask) -> None:
     width = dy.width
-    for r in share(team, dy.rows):
+    for r in own_range(thread, dy.rows):
         key, left, right = row_key(mask, r), part_of(x[r], 0, width), part_of(x[r], width, width)
         for c in range(0, width, LANES):
             value, slope = activation(kind, load(left, c))

@@ -7,6 +7,8 @@ the queries are transposed. Each further block of keys is merged into the result
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from mpitrain.kernels.cpu.native.arrays import (
     LINE,
     Matrix,
@@ -22,11 +24,11 @@ from mpitrain.kernels.cpu.native.arrays import (
     store,
     store_whole,
 )
-from mpitrain.kernels.cpu.native.decoding import dot
 from mpitrain.kernels.cpu.native.dropout import Mask, factors, row_key
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.maths import exp, log
-from mpitrain.kernels.cpu.native.segments import Pattern, bucket, key_row, segment_of, share_pieces
+from mpitrain.kernels.cpu.native.rows import dot
+from mpitrain.kernels.cpu.native.segments import Pattern, bucket, first_visible, key_row, own_tasks, segment_of
 from mpitrain.kernels.cpu.native.simd import (
     LANES,
     Vector,
@@ -37,18 +39,20 @@ from mpitrain.kernels.cpu.native.simd import (
     splat,
     where,
 )
-from mpitrain.kernels.cpu.native.team import Team, round_up
+from mpitrain.kernels.cpu.native.threads import Thread, round_up
 from mpitrain.kernels.cpu.native.tiles import multiply
 from mpitrain.kernels.cpu.native.transpose import transpose
 from mpitrain.kernels.cpu.target import KEY_BLOCK, QUERY_BLOCK
 from mpitrain.kernels.random import POSITION_BITS
 
-# The rows of `Tiles.notes`, which have a lane for each query.
+# The rows of `Tiles.per_query`, which have a lane for each query.
 LAST_SEEN, LSE, FACTOR, KEY_LOW, KEY_HIGH = range(5)
+NO_SCORE_YET = -1e30
+"""Stands for minus infinity, which would give NaN for a query whose window starts after the tile."""
 
 
 class Tiles(NamedTuple):
-    notes: Matrix
+    per_query: Matrix
     scores: Matrix
     dscores: Matrix
     turned: Matrix
@@ -57,7 +61,7 @@ class Tiles(NamedTuple):
     """Four blocks: keys, values and their gradients."""
 
 
-class Place(NamedTuple):
+class Span(NamedTuple):
     """Where a tile lies."""
 
     row: int
@@ -66,6 +70,8 @@ class Place(NamedTuple):
     """Its first key's position."""
     keys: int
     head: int
+    continues: int
+    """1 if an earlier tile has given these queries a result already, else 0."""
 
 
 @inline
@@ -114,64 +120,77 @@ def key_block(t: Tiles, number: int, x: Matrix, first: int, count: int, column: 
 
 
 @inline
-def place_of(pattern: Pattern, row: int, stop: int, key: int, keys: int, head: int) -> Place:
-    queries = min(QUERY_BLOCK, stop - row)
+def span_of(pattern: Pattern, row: int, stop: int, key: int, keys: int, head: int) -> Span:
+    """Narrows a block of keys to those that the next block of queries sees, which may be none."""
+    queries, earliest, end = min(QUERY_BLOCK, stop - row), first_visible(pattern, row), key + keys
     if pattern.causal:
-        keys = min(keys, pattern.positions[row + queries - 1] + 1 - key)
-    return Place(row, queries, key, keys, head)
+        end = min(end, pattern.positions[row + queries - 1] + 1)
+    start = max(key, earliest)
+    return Span(row, queries, start, end - start, head, 1 if key > earliest else 0)
 
 
 @inline
-def products(t: Tiles, out: Matrix, keys: Matrix, queries: Matrix, place: Place) -> Matrix:
+def within(span: Span, keys: Matrix, key: int) -> Matrix:
+    """The span's rows of a block whose first key is at position `key`."""
+    return block(keys, span.key - key, span.keys, 0, keys.width)
+
+
+@inline
+def masked(score: Vector, key: Vector, last: Vector, before_first: Vector) -> Vector:
+    return where(key > last, -math.inf, where(key > before_first, score, -math.inf))
+
+
+@inline
+def dot_products(t: Tiles, out: Matrix, keys: Matrix, queries: Matrix, span: Span) -> Matrix:
     """keys @ queries.T, in whole vectors."""
-    out = block(out, 0, place.keys, 0, round_up(place.queries, LANES))
+    out = block(out, 0, span.keys, 0, round_up(span.queries, LANES))
     transpose(t.turned, queries)
     multiply(out, block(out, 0, 0, 0, 0), keys, t.turned)
     return out
 
 
 @inline
-def prepare(t: Tiles, pattern: Pattern, mask: Mask, place: Place) -> None:
+def prepare(t: Tiles, pattern: Pattern, mask: Mask, span: Span) -> None:
     """Adds the bias to the unscaled scores, and notes what each query may see."""
-    for i in range(place.queries):
-        position = pattern.positions[place.row + i] - place.key
-        t.notes[LAST_SEEN][i] = position if pattern.causal else KEY_BLOCK
+    for i in range(span.queries):
+        position = pattern.positions[span.row + i] - span.key
+        t.per_query[LAST_SEEN][i] = position if pattern.causal else KEY_BLOCK
         if mask.threshold:
-            key = row_key(mask, place.row + i)
-            as_indices(t.notes[KEY_LOW])[i] = key + ((mask.first_column + place.head) << POSITION_BITS) + place.key
-            as_indices(t.notes[KEY_HIGH])[i] = key >> 32
+            key = row_key(mask, span.row + i)
+            as_indices(t.per_query[KEY_LOW])[i] = key + ((mask.first_column + span.head) << POSITION_BITS) + span.key
+            as_indices(t.per_query[KEY_HIGH])[i] = key >> 32
         if pattern.bias.rows:
-            for j in range(place.keys):
-                t.scores[j][i] += pattern.bias[bucket(pattern, j - position)][place.head] / pattern.scale
+            for j in range(span.keys):
+                t.scores[j][i] += pattern.bias[bucket(pattern, j - position)][span.head] / pattern.scale
 
 
 @inline
 def kept(t: Tiles, mask: Mask, j: int, c: int) -> Vector:
-    low, high = reinterpret(load_whole(t.notes[KEY_LOW], c)), reinterpret(load_whole(t.notes[KEY_HIGH], c))
+    low, high = reinterpret(load_whole(t.per_query[KEY_LOW], c)), reinterpret(load_whole(t.per_query[KEY_HIGH], c))
     return factors(mask, low + j, high)
 
 
 @inline
-def softmax(t: Tiles, scale: float, mask: Mask, place: Place) -> None:
+def softmax(t: Tiles, pattern: Pattern, mask: Mask, span: Span) -> None:
     """Turns scores into weights, updates LSE, and notes the FACTOR by which earlier weights shrink."""
-    for c in range(0, place.queries, LANES):
-        last, earlier = load_whole(t.notes[LAST_SEEN], c), load_whole(t.notes[LSE], c)
-        peak, key = earlier, splat(0.0)
-        for j in range(place.keys):
-            score = where(key > last, -math.inf, load_whole(t.scores[j], c) * scale)
+    for c in range(0, span.queries, LANES):
+        last, earlier = load_whole(t.per_query[LAST_SEEN], c), load_whole(t.per_query[LSE], c)
+        peak, key, before_first = earlier, splat(0.0), last - np.float32(pattern.window)
+        for j in range(span.keys):
+            score = masked(load_whole(t.scores[j], c) * pattern.scale, key, last, before_first)
             store_whole(t.scores[j], c, score)
             peak, key = maximum(score, peak), key + 1.0
         total = earlier = exp(earlier - peak)
-        for j in range(place.keys):
+        for j in range(span.keys):
             weight = exp(load_whole(t.scores[j], c) - peak)
             store_whole(t.scores[j], c, weight)
             total += weight
         inverse = 1.0 / total
-        for j in range(place.keys):
+        for j in range(span.keys):
             weight = load_whole(t.scores[j], c) * inverse
             store_whole(t.scores[j], c, weight * kept(t, mask, j, c) if mask.threshold else weight)
-        store_whole(t.notes[LSE], c, peak + log(total))
-        store_whole(t.notes[FACTOR], c, earlier * inverse)
+        store_whole(t.per_query[LSE], c, peak + log(total))
+        store_whole(t.per_query[FACTOR], c, earlier * inverse)
 
 
 @inline
@@ -184,39 +203,41 @@ def attend_tile(
     values: Matrix,
     pattern: Pattern,
     mask: Mask,
-    place: Place,
+    span: Span,
 ) -> None:
     width = pattern.head_width
-    mixed = block(out, place.row, place.queries, place.head * width, width)
-    weights = products(t, t.scores, keys, block(q, place.row, place.queries, place.head * width, width), place)
-    prepare(t, pattern, mask, place)
-    for i in range(place.queries):
-        t.notes[LSE][i] = lse[place.row + i][place.head] if place.key else -math.inf
-    softmax(t, pattern.scale, mask, place)
-    for i in range(place.queries):
-        lse[place.row + i][place.head] = t.notes[LSE][i]
-        if place.key:
+    mixed = block(out, span.row, span.queries, span.head * width, width)
+    weights = dot_products(t, t.scores, keys, block(q, span.row, span.queries, span.head * width, width), span)
+    prepare(t, pattern, mask, span)
+    for i in range(span.queries):
+        t.per_query[LSE][i] = lse[span.row + i][span.head] if span.continues else NO_SCORE_YET
+    softmax(t, pattern, mask, span)
+    for i in range(span.queries):
+        lse[span.row + i][span.head] = t.per_query[LSE][i]
+        if span.continues:
             for c in range(0, width, LANES):
-                store(mixed[i], c, load(mixed[i], c) * t.notes[FACTOR][i])
-    multiply(mixed, block(mixed, 0, place.key, 0, width), flipped(weights), values)
+                store(mixed[i], c, load(mixed[i], c) * t.per_query[FACTOR][i])
+    multiply(mixed, block(mixed, 0, span.continues, 0, width), flipped(weights), values)
 
 
 @Kernel
-def attend(team: Team, out: Matrix, lse: Matrix, q: Matrix, k: Matrix, v: Matrix, pattern: Pattern, mask: Mask) -> None:
-    width, t = pattern.head_width, tiles(team.scratch, pattern.head_width)
+def attend(
+    thread: Thread, out: Matrix, lse: Matrix, q: Matrix, k: Matrix, v: Matrix, pattern: Pattern, mask: Mask
+) -> None:
+    width, t = pattern.head_width, tiles(thread.scratch, pattern.head_width)
     key_heads, group = k.width // width, q.width // k.width
-    for piece in share_pieces(team, pattern.table, key_heads):
-        first_query, queries, first_key, all_keys = segment_of(pattern, piece // key_heads)
-        first_head, column = piece % key_heads * group, piece % key_heads * width
+    for task in own_tasks(thread, pattern.table, key_heads):
+        first_query, queries, first_key, all_keys = segment_of(pattern, task // key_heads)
+        first_head, column = task % key_heads * group, task % key_heads * width
         gather = pattern.key_rows.size > 0 or queries > QUERY_BLOCK  # long strides thrash the cache
         if all_keys == 0:
             clear(block(out, first_query, queries, first_head * width, group * width))
             clear(block(lse, first_query, queries, first_head, group))
         if not gather:
-            fetch_after(q, first_query, queries, piece % key_heads, key_heads)
-            fetch_after(k, first_key, all_keys, piece % key_heads, key_heads)
-            fetch_after(v, first_key, all_keys, piece % key_heads, key_heads)
-            fetch_after(out, first_query, queries, piece % key_heads, key_heads)
+            fetch_after(q, first_query, queries, task % key_heads, key_heads)
+            fetch_after(k, first_key, all_keys, task % key_heads, key_heads)
+            fetch_after(v, first_key, all_keys, task % key_heads, key_heads)
+            fetch_after(out, first_query, queries, task % key_heads, key_heads)
         for key in range(0, all_keys, KEY_BLOCK):
             first, count = first_key + key, min(KEY_BLOCK, all_keys - key)
             keys = key_block(t, 0, k, first, count, column, gather)
@@ -226,19 +247,22 @@ def attend(team: Team, out: Matrix, lse: Matrix, q: Matrix, k: Matrix, v: Matrix
                 move_keys(values, v, pattern, first, column, False)
             for head in range(first_head, first_head + group):
                 for row in range(first_query, first_query + queries, QUERY_BLOCK):
-                    place = place_of(pattern, row, first_query + queries, key, count, head)
-                    if place.keys > 0:
-                        attend_tile(t, out, lse, q, keys, values, pattern, mask, place)
+                    span = span_of(pattern, row, first_query + queries, key, count, head)
+                    if span.keys > 0:
+                        attend_tile(
+                            t, out, lse, q, within(span, keys, key), within(span, values, key), pattern, mask, span
+                        )
 
 
 @inline
-def softmax_backward(t: Tiles, scale: float, mask: Mask, place: Place) -> None:
+def softmax_backward(t: Tiles, pattern: Pattern, mask: Mask, span: Span) -> None:
     """Turns scores into weights, and the weights' gradients into the scores'. FACTOR is dout . out."""
-    for c in range(0, place.queries, LANES):
-        last, lse = load_whole(t.notes[LAST_SEEN], c), load_whole(t.notes[LSE], c)
-        mean, key = load_whole(t.notes[FACTOR], c), splat(0.0)
-        for j in range(place.keys):
-            weight = exp(where(key > last, -math.inf, load_whole(t.scores[j], c) * scale - lse))
+    for c in range(0, span.queries, LANES):
+        last, lse = load_whole(t.per_query[LAST_SEEN], c), load_whole(t.per_query[LSE], c)
+        mean, key = load_whole(t.per_query[FACTOR], c), splat(0.0)
+        scale, before_first = pattern.scale, last - np.float32(pattern.window)
+        for j in range(span.keys):
+            weight = exp(masked(load_whole(t.scores[j], c) * scale - lse, key, last, before_first))
             factor = kept(t, mask, j, c) if mask.threshold else splat(1.0)
             store_whole(t.scores[j], c, weight * factor)
             store_whole(t.dscores[j], c, (load_whole(t.dscores[j], c) * factor - mean) * scale * weight)
@@ -246,16 +270,16 @@ def softmax_backward(t: Tiles, scale: float, mask: Mask, place: Place) -> None:
 
 
 @inline
-def add_bias_gradient(dbias: Row, t: Tiles, pattern: Pattern, place: Place) -> None:
-    for i in range(place.queries):
-        position = pattern.positions[place.row + i] - place.key
-        for j in range(place.keys):
-            dbias[bucket(pattern, j - position) * pattern.bias.width + place.head] += t.dscores[j][i] / pattern.scale
+def add_bias_gradient(dbias: Row, t: Tiles, pattern: Pattern, span: Span) -> None:
+    for i in range(span.queries):
+        position = pattern.positions[span.row + i] - span.key
+        for j in range(span.keys):
+            dbias[bucket(pattern, j - position) * pattern.bias.width + span.head] += t.dscores[j][i] / pattern.scale
 
 
 @Kernel
 def attend_backward(
-    team: Team,
+    thread: Thread,
     dq: Matrix,
     dk: Matrix,
     dv: Matrix,
@@ -269,11 +293,11 @@ def attend_backward(
     pattern: Pattern,
     mask: Mask,
 ) -> None:
-    width, t = pattern.head_width, tiles(team.scratch, pattern.head_width)
+    width, t = pattern.head_width, tiles(thread.scratch, pattern.head_width)
     key_heads, group = k.width // width, q.width // k.width
-    for piece in share_pieces(team, pattern.table, key_heads):
-        first_query, queries, first_key, all_keys = segment_of(pattern, piece // key_heads)
-        first_head, column = piece % key_heads * group, piece % key_heads * width
+    for task in own_tasks(thread, pattern.table, key_heads):
+        first_query, queries, first_key, all_keys = segment_of(pattern, task // key_heads)
+        first_head, column = task % key_heads * group, task % key_heads * width
         gather = pattern.key_rows.size > 0 or queries > QUERY_BLOCK
         if all_keys == 0:
             clear(block(dq, first_query, queries, first_head * width, group * width))
@@ -290,31 +314,33 @@ def attend_backward(
             clear(dvalues)
             for head in range(first_head, first_head + group):
                 for row in range(first_query, first_query + queries, QUERY_BLOCK):
-                    place = place_of(pattern, row, first_query + queries, key, count, head)
-                    if place.keys <= 0:
+                    span = span_of(pattern, row, first_query + queries, key, count, head)
+                    if span.keys <= 0:
                         continue
-                    asking = block(q, row, place.queries, head * width, width)
-                    dasking = block(dq, row, place.queries, head * width, width)
-                    dmixed = block(dout, row, place.queries, head * width, width)
+                    seen_keys, seen_dkeys = within(span, keys, key), within(span, dkeys, key)
+                    seen_values, seen_dvalues = within(span, values, key), within(span, dvalues, key)
+                    query = block(q, row, span.queries, head * width, width)
+                    dquery = block(dq, row, span.queries, head * width, width)
+                    dmixed = block(dout, row, span.queries, head * width, width)
                     fetch_after(q, first_query, queries, head, lse.width)
-                    products(t, t.scores, keys, asking, place)
+                    dot_products(t, t.scores, seen_keys, query, span)
                     fetch_after(k, first_key, all_keys, head, lse.width)
-                    products(t, t.dscores, values, dmixed, place)
+                    dot_products(t, t.dscores, seen_values, dmixed, span)
                     fetch_after(v, first_key, all_keys, head, lse.width)
-                    prepare(t, pattern, mask, place)
-                    for i in range(place.queries):
-                        t.notes[LSE][i] = lse[row + i][head]
-                        t.notes[FACTOR][i] = dot(dmixed[i], part_of(out[row + i], head * width, width))
+                    prepare(t, pattern, mask, span)
+                    for i in range(span.queries):
+                        t.per_query[LSE][i] = lse[row + i][head]
+                        t.per_query[FACTOR][i] = dot(dmixed[i], part_of(out[row + i], head * width, width))
                     fetch_after(out, first_query, queries, head, lse.width)
-                    softmax_backward(t, pattern.scale, mask, place)
+                    softmax_backward(t, pattern, mask, span)
                     if bias_sums.rows:
-                        add_bias_gradient(bias_sums[team.part], t, pattern, place)
-                    dscores = block(t.dscores, 0, place.keys, 0, place.queries)
-                    weights = block(t.scores, 0, place.keys, 0, place.queries)
-                    multiply(block(dvalues, 0, place.keys, 0, width), dvalues, weights, dmixed)
+                        add_bias_gradient(bias_sums[thread.id], t, pattern, span)
+                    dscores = block(t.dscores, 0, span.keys, 0, span.queries)
+                    weights = block(t.scores, 0, span.keys, 0, span.queries)
+                    multiply(seen_dvalues, seen_dvalues, weights, dmixed)
                     fetch_after(dout, first_query, queries, head, lse.width)
-                    multiply(block(dkeys, 0, place.keys, 0, width), dkeys, dscores, asking)
-                    multiply(dasking, block(dasking, 0, key, 0, width), flipped(dscores), keys)
+                    multiply(seen_dkeys, seen_dkeys, dscores, query)
+                    multiply(dquery, block(dquery, 0, span.continues, 0, width), flipped(dscores), seen_keys)
             if gather:
                 move_keys(dkeys, dk, pattern, first, column, True)
                 move_keys(dvalues, dv, pattern, first, column, True)

@@ -6,8 +6,7 @@ import numpy as np
 
 from mpitrain.kernels.cpu.native.arrays import Indices
 from mpitrain.kernels.cpu.native.simd import Vector, Words, inline, lane_numbers, where, words
-
-GOLDEN, FIRST, SECOND = (np.uint64(x) for x in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+from mpitrain.system.hashing import FIRST_MULTIPLIER, GOLDEN, SECOND_MULTIPLIER
 
 
 class Mask(NamedTuple):
@@ -16,7 +15,7 @@ class Mask(NamedTuple):
     growth: float
     key: np.uint64
     site: int
-    places: Indices
+    token_indices: Indices
     first_column: int
 
 
@@ -24,9 +23,9 @@ class Mask(NamedTuple):
 def row_key(mask: Mask, row: int) -> np.int64:
     if mask.threshold == 0:
         return np.int64(0)
-    x = mask.key + np.uint64(mask.places[row] + (mask.site << 32)) * GOLDEN
-    x = (x ^ (x >> np.uint64(30))) * FIRST
-    x = (x ^ (x >> np.uint64(27))) * SECOND
+    x = mask.key + np.uint64(mask.token_indices[row] + (mask.site << 32)) * GOLDEN
+    x = (x ^ (x >> np.uint64(30))) * FIRST_MULTIPLIER
+    x = (x ^ (x >> np.uint64(27))) * SECOND_MULTIPLIER
     return np.int64(x ^ (x >> np.uint64(31)))
 
 

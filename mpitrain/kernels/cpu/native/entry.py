@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from mpitrain.kernels.cpu.native.arrays import ArrayType, pack
 from mpitrain.kernels.cpu.native.simd import F32, I64, Code, inline
-from mpitrain.kernels.cpu.native.team import JOB, Team
+from mpitrain.kernels.cpu.native.threads import JOB, Thread
 
 SCALARS = {int: types.int64, bool: types.int64, float: types.float32, np.uint64: types.uint64}
 CODES = {types.int64: "q", types.uint64: "Q", types.float32: "d"}
@@ -74,7 +74,7 @@ def read(context: Any, builder: Code, kind: Any, slots: Iterator[Code]) -> Code:
 
 
 class Kernel:
-    """Decorates `body(team, *arguments)`, which every member of the team runs. Annotations give the types."""
+    """Decorates `body(thread, *arguments)`, which each thread of a call runs. Annotations give the types."""
 
     def __init__(self, body: Any) -> None:
         self.body = body
@@ -85,15 +85,15 @@ class Kernel:
         return list(codes(self.arguments))
 
     def entry(self) -> Any:
-        body, everything = inline(self.body), types.Tuple([numba_type(Team), *self.arguments])
+        body, everything = inline(self.body), types.Tuple([numba_type(Thread), *self.arguments])
 
         def emit(context: Any, builder: Code, _: Any, values: Any) -> Code:
             job, part = values
             slots = (builder.load(builder.gep(job, [I64(i)])) for i in range(1, 4 + len(self.signature())))
             parts, address, size = next(slots), next(slots), next(slots)
             scratch = builder.gep(builder.inttoptr(address, F32.as_pointer()), [builder.mul(part, size)])
-            team = pack(builder, part, parts, pack(builder, scratch, size))
-            return pack(builder, team, *(read(context, builder, kind, slots) for kind in self.arguments))
+            thread = pack(builder, part, parts, pack(builder, scratch, size))
+            return pack(builder, thread, *(read(context, builder, kind, slots) for kind in self.arguments))
 
         arguments: Any = intrinsic(lambda _, job, part: (everything(job, part), emit))
         return cfunc(types.void(JOB, types.int64), error_model="numpy")(lambda job, part: body(*arguments(job, part)))

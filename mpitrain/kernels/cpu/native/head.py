@@ -8,12 +8,12 @@ from mpitrain.kernels.cpu.native.arrays import Indices, Matrix, Row, Table, load
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.maths import exp
 from mpitrain.kernels.cpu.native.simd import LANES, any_lane, inline, lane_maximum, lane_sum, maximum, splat
-from mpitrain.kernels.cpu.native.team import Team, share
+from mpitrain.kernels.cpu.native.threads import Thread, own_range
 
 
 @Kernel
-def logit_statistics(team: Team, stats: Matrix, logits: Matrix, labels: Indices, first: int) -> None:
-    for r in share(team, logits.rows):
+def logit_statistics(thread: Thread, stats: Matrix, logits: Matrix, labels: Indices, first: int) -> None:
+    for r in own_range(thread, logits.rows):
         row, peaks, total, spread = logits[r], splat(-math.inf), splat(0.0), splat(0.0)
         for c in range(0, row.size, 2 * LANES):
             peaks = maximum(maximum(load(row, c, -math.inf), load(row, c + LANES, -math.inf)), peaks)
@@ -28,9 +28,11 @@ def logit_statistics(team: Team, stats: Matrix, logits: Matrix, labels: Indices,
 
 
 @Kernel
-def loss(team: Team, losses: Matrix, lse: Row, stats: Matrix, labels: Indices, smoothing: float, vocab: int) -> None:
+def loss(
+    thread: Thread, losses: Matrix, lse: Row, stats: Matrix, labels: Indices, smoothing: float, vocab: int
+) -> None:
     """A row of `stats` holds all rows' statistics for one part of the vocabulary."""
-    for r in share(team, lse.size):
+    for r in own_range(thread, lse.size):
         peak, spread, total, chosen = -math.inf, 0.0, 0.0, 0.0
         for part in range(stats.rows):
             peak = max(peak, stats[part][4 * r])
@@ -47,7 +49,7 @@ def loss(team: Team, losses: Matrix, lse: Row, stats: Matrix, labels: Indices, s
 
 @Kernel
 def loss_backward(
-    team: Team,
+    thread: Thread,
     logits: Matrix,
     lse: Row,
     labels: Indices,
@@ -56,7 +58,7 @@ def loss_backward(
     vocab: int,
     scale: float,
 ) -> None:
-    for r in share(team, logits.rows):
+    for r in own_range(thread, logits.rows):
         row, joined, weight = logits[r], lse[r], np.float32(0) if labels[r] < 0 else scale
         floor = np.float32(weight * smoothing / vocab)
         for c in range(0, row.size, LANES):
@@ -76,9 +78,9 @@ def insert(values: Row, columns: Indices, place: int, value: float, column: int)
 
 
 @Kernel
-def top(team: Team, values: Matrix, columns: Table, logits: Matrix) -> None:
+def top(thread: Thread, values: Matrix, columns: Table, logits: Matrix) -> None:
     last = values.width - 1
-    for r in share(team, logits.rows):
+    for r in own_range(thread, logits.rows):
         row, best = logits[r], values[r]
         for c in range(last + 1):
             insert(best, columns[r], c, row[c], c)

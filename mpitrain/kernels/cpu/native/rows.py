@@ -8,7 +8,7 @@ from mpitrain.kernels.cpu.native.arrays import Indices, Matrix, Row, load, part_
 from mpitrain.kernels.cpu.native.dropout import Mask, dropped, row_key
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.simd import LANES, inline, lane_sum, splat
-from mpitrain.kernels.cpu.native.team import Team, share, split
+from mpitrain.kernels.cpu.native.threads import Thread, own_range, split
 
 
 @inline
@@ -17,25 +17,33 @@ def add_scaled(out: Row, x: Row, scale: float) -> None:
         store(out, c, load(out, c) + scale * load(x, c))
 
 
+@inline
+def dot(x: Row, y: Row) -> float:
+    total = splat(0.0)
+    for c in range(0, x.size, LANES):
+        total += load(x, c) * load(y, c)
+    return lane_sum(total)
+
+
 @Kernel
-def add(team: Team, out: Row, x: Row, y: Row) -> None:
-    start, stop = split(out.size, team.part, team.parts, LANES)
+def add(thread: Thread, out: Row, x: Row, y: Row) -> None:
+    start, stop = split(out.size, thread.id, thread.pool_size, LANES)
     for c in range(start, stop, LANES):
         store(out, c, load(x, c) + load(y, c) if y.size else load(x, c))
 
 
 @Kernel
-def sum_rows(team: Team, sums: Matrix, x: Matrix) -> None:
-    for r in share(team, x.rows):
-        add_scaled(sums[team.part], x[r], np.float32(1))
+def sum_rows(thread: Thread, sums: Matrix, x: Matrix) -> None:
+    for r in own_range(thread, x.rows):
+        add_scaled(sums[thread.id], x[r], np.float32(1))
 
 
 @Kernel
 def norm(
-    team: Team, out: Matrix, stats: Matrix, x: Matrix, weight: Row, bias: Row, epsilon: float, center: bool
+    thread: Thread, out: Matrix, stats: Matrix, x: Matrix, weight: Row, bias: Row, epsilon: float, center: bool
 ) -> None:
     each = np.float32(1 / x.width)
-    for r in share(team, x.rows):
+    for r in own_range(thread, x.rows):
         row, total, squares = x[r], splat(0.0), splat(0.0)
         if center:
             for c in range(0, x.width, LANES):
@@ -52,7 +60,7 @@ def norm(
 
 @Kernel
 def norm_backward(
-    team: Team,
+    thread: Thread,
     dx: Matrix,
     weight_sums: Matrix,
     bias_sums: Matrix,
@@ -63,8 +71,8 @@ def norm_backward(
     center: bool,
     add: bool,
 ) -> None:
-    dweight, dbias, each = weight_sums[team.part], bias_sums[team.part], np.float32(1 / x.width)
-    for r in share(team, x.rows):
+    dweight, dbias, each = weight_sums[thread.id], bias_sums[thread.id], np.float32(1 / x.width)
+    for r in own_range(thread, x.rows):
         mean, inverse = stats[r][0], stats[r][1]
         total, along = splat(0.0), splat(0.0)
         for c in range(0, x.width, LANES):
@@ -81,17 +89,47 @@ def norm_backward(
 
 
 @Kernel
-def residual(team: Team, out: Matrix, x: Matrix, branch: Matrix, bias: Row, mask: Mask) -> None:
-    for r in share(team, out.rows):
+def head_norm(thread: Thread, out: Matrix, inverse_rms: Matrix, x: Matrix, weight: Row, epsilon: float) -> None:
+    width, each = weight.size, np.float32(1 / weight.size)
+    for r in own_range(thread, x.rows):
+        for head in range(inverse_rms.width):
+            values, result = part_of(x[r], head * width, width), part_of(out[r], head * width, width)
+            inverse_rms[r][head] = np.float32(1) / math.sqrt(dot(values, values) * each + epsilon)
+            inverse = inverse_rms[r][head]
+            for c in range(0, width, LANES):
+                store(result, c, load(values, c) * inverse * load(weight, c))
+
+
+@Kernel
+def head_norm_backward(
+    thread: Thread, dx: Matrix, weight_sums: Matrix, dy: Matrix, x: Matrix, inverse_rms: Matrix, weight: Row
+) -> None:
+    dweight, width, each = weight_sums[thread.id], weight.size, np.float32(1 / weight.size)
+    for r in own_range(thread, x.rows):
+        for head in range(inverse_rms.width):
+            values, gradient = part_of(x[r], head * width, width), part_of(dy[r], head * width, width)
+            inverse, along = inverse_rms[r][head], splat(0.0)
+            for c in range(0, width, LANES):
+                term = load(gradient, c) * load(values, c) * inverse
+                along += term * load(weight, c)
+                store(dweight, c, load(dweight, c) + term)
+            slope, result = lane_sum(along) * each * inverse, part_of(dx[r], head * width, width)
+            for c in range(0, width, LANES):
+                store(result, c, (load(gradient, c) * load(weight, c) - load(values, c) * slope) * inverse)
+
+
+@Kernel
+def residual(thread: Thread, out: Matrix, x: Matrix, branch: Matrix, bias: Row, mask: Mask) -> None:
+    for r in own_range(thread, out.rows):
         key = row_key(mask, r)
         for c in range(0, out.width, LANES):
             store(out[r], c, load(x[r], c) + dropped(load(branch[r], c) + load(bias, c), mask, key, c))
 
 
 @Kernel
-def residual_backward(team: Team, dbranch: Matrix, sums: Matrix, dy: Matrix, mask: Mask) -> None:
-    dbias = sums[team.part]
-    for r in share(team, dy.rows):
+def residual_backward(thread: Thread, dbranch: Matrix, sums: Matrix, dy: Matrix, mask: Mask) -> None:
+    dbias = sums[thread.id]
+    for r in own_range(thread, dy.rows):
         key = row_key(mask, r)
         for c in range(0, dy.width, LANES):
             gradient = dropped(load(dy[r], c), mask, key, c)
@@ -100,24 +138,24 @@ def residual_backward(team: Team, dbranch: Matrix, sums: Matrix, dy: Matrix, mas
 
 
 @Kernel
-def embed(team: Team, out: Matrix, table: Matrix, ids: Indices, first: int, scale: float) -> None:
-    for r in share(team, out.rows):
+def embed(thread: Thread, out: Matrix, table: Matrix, ids: Indices, first: int, scale: float) -> None:
+    for r in own_range(thread, out.rows):
         if 0 <= ids[r] - first < table.rows:
             add_scaled(out[r], table[ids[r] - first], scale)
 
 
 @Kernel
-def embed_backward(team: Team, dtable: Matrix, dy: Matrix, ids: Indices, first: int, scale: float) -> None:
+def embed_backward(thread: Thread, dtable: Matrix, dy: Matrix, ids: Indices, first: int, scale: float) -> None:
     for r in range(dy.rows):
         entry = ids[r] - first
-        if 0 <= entry < dtable.rows and entry % team.parts == team.part:  # each entry has one writer
+        if 0 <= entry < dtable.rows and entry % thread.pool_size == thread.id:  # each entry has one writer
             add_scaled(dtable[entry], dy[r], scale)
 
 
 @Kernel
-def rotate(team: Team, x: Matrix, positions: Indices, table: Matrix, direction: float) -> None:
+def rotate(thread: Thread, x: Matrix, positions: Indices, table: Matrix, direction: float) -> None:
     half = table.width // 2
-    for r in share(team, x.rows):
+    for r in own_range(thread, x.rows):
         sines, cosines = part_of(table[positions[r]], 0, half), part_of(table[positions[r]], half, half)
         for head in range(x.width // table.width):
             left, right = part_of(x[r], 2 * head * half, half), part_of(x[r], (2 * head + 1) * half, half)

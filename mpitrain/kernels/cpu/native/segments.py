@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mpitrain.kernels.cpu.native.arrays import Indices, Matrix, Table
 from mpitrain.kernels.cpu.native.simd import function, inline
-from mpitrain.kernels.cpu.native.team import Team
+from mpitrain.kernels.cpu.native.threads import Thread
 
 
 class Pattern(NamedTuple):
@@ -18,6 +18,8 @@ class Pattern(NamedTuple):
     causal: bool
     bias: Matrix
     buckets: Indices
+    window: int
+    """Without a sliding window, more than any sequence's length."""
 
 
 @inline
@@ -33,6 +35,12 @@ def key_row(pattern: Pattern, key: int) -> int:
 
 
 @inline
+def first_visible(pattern: Pattern, row: int) -> int:
+    """The position of the first key that a query sees."""
+    return max(pattern.positions[row] + 1 - pattern.window, 0)
+
+
+@inline
 def bucket(pattern: Pattern, distance: int) -> int:
     reach = pattern.buckets.size // 2
     return pattern.buckets[min(max(distance, -reach), reach) + reach]
@@ -44,15 +52,15 @@ def cost(table: Table, segment: int) -> int:
 
 
 @function
-def share_pieces(team: Team, table: Table, pieces: int) -> range:
-    """This thread's run of (segment, piece) pairs, numbered in order: about as costly as the others' runs."""
+def own_tasks(thread: Thread, table: Table, tasks: int) -> range:
+    """This thread's run of (segment, task) pairs, numbered in order: about as costly as the others' runs."""
     total = 0
     for segment in range(table.rows):
-        total += cost(table, segment) * pieces
-    low, high = total * team.part // team.parts, total * (team.part + 1) // team.parts
+        total += cost(table, segment) * tasks
+    low, high = total * thread.id // thread.pool_size, total * (thread.id + 1) // thread.pool_size
     spent = start = stop = 0
     for segment in range(table.rows):
-        for _ in range(pieces):
+        for _ in range(tasks):
             middle = spent + cost(table, segment) // 2
             start += middle < low
             stop += middle < high

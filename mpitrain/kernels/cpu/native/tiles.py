@@ -1,4 +1,4 @@
-"""Products of blocks that lie in cache, unrolled so that their sums stay in registers."""
+"""Matmuls of blocks that lie in cache, unrolled so that their sums stay in registers."""
 
 from llvmlite import ir
 from numba import types
@@ -62,10 +62,12 @@ def emit_tile(
     unroll: bool = False,
     flipped: bool = False,
     copy: Code = None,
+    ahead: Code = None,
 ) -> None:
     """out = start + a @ b for the operands in that order. No `vectors` means a part of one.
 
     Unroll only where the steps are constants: each further turn would need registers for its own offsets.
+    `ahead` is a matrix with a row for each turn, which is fetched meanwhile.
     """
     out, start, a, b = operands
     get, put = (load_whole, store_whole) if vectors else (load, store)
@@ -98,6 +100,8 @@ def emit_tile(
         unrolled = builder.and_(depth, I64(-UNROLL))
         with cgutils.for_range_slice(builder, I64(0), unrolled, I64(UNROLL)) as (k, _):
             for i in range(UNROLL):
+                if ahead is not None and i % 2 == 0:
+                    prefetch(builder, row_of(builder, ahead, builder.add(k, I64(i))), I64(0))
                 accumulate(builder.add(k, I64(i)))
     with cgutils.for_range(builder, depth, start=unrolled) as loop:
         accumulate(loop.index)
@@ -118,6 +122,12 @@ def whole_tile(builder: Code, *operands: Code) -> None:
 def flipped_tile(builder: Code, *operands: Code) -> None:
     """A whole tile of a transposed `a`. A fifth operand gets a dense copy of `a`, for next to nothing."""
     emit_tile(builder, operands[:4], TILE_ROWS, TILE_VECTORS, True, True, *operands[4:])
+
+
+@define(types.none, MATRIX, MATRIX, MATRIX, MATRIX, MATRIX)
+def streaming_tile(builder: Code, *operands: Code) -> None:
+    """A tile two vectors wide, for an `a` that comes from main memory. The fifth operand is what to fetch."""
+    emit_tile(builder, operands[:4], TILE_ROWS, 2, unroll=True, ahead=operands[4])
 
 
 @define(types.none, MATRIX, MATRIX, MATRIX, MATRIX)

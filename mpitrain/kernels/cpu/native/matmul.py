@@ -1,4 +1,4 @@
-"""The matrix product.
+"""Matrix multiplication.
 
 A block of `b` is packed to lie in the second-level cache, and strips of `a` pass over it from the first.
 Unlike a general BLAS, this never packs `a` in a pass of its own, fetches the next blocks meanwhile, and adds
@@ -12,16 +12,27 @@ from mpitrain.kernels.cpu.native.arrays import (
     block,
     flipped,
     load,
+    load_whole,
     matrix_at,
+    part_of,
     prefetch,
     store,
     store_whole,
 )
 from mpitrain.kernels.cpu.native.entry import Kernel
-from mpitrain.kernels.cpu.native.simd import LANES, function, inline
-from mpitrain.kernels.cpu.native.team import Team, ceiling, split
-from mpitrain.kernels.cpu.native.tiles import TILE_ROWS, TILE_WIDTH, dots, flipped_tile, multiply, whole_tile
+from mpitrain.kernels.cpu.native.simd import LANES, function, inline, splat
+from mpitrain.kernels.cpu.native.threads import Thread, ceiling, round_up, split
+from mpitrain.kernels.cpu.native.tiles import (
+    TILE_ROWS,
+    TILE_WIDTH,
+    dots,
+    flipped_tile,
+    multiply,
+    streaming_tile,
+    whole_tile,
+)
 from mpitrain.kernels.cpu.native.transpose import transpose
+from mpitrain.kernels.cpu.target import SCRATCH
 
 DEPTH, FLIPPED_DEPTH = 256, 128
 """Of a block. Fewer of a transposed `a`'s columns stay in cache, as they tend to fall into the same sets."""
@@ -30,8 +41,9 @@ BAND = 8 * TILE_ROWS
 """While this many rows of `a` are at work, the next are fetched."""
 LATE_BANDS = 4
 """During the last bands, the next block of `b` is fetched too."""
-FEW_ROWS = 32
-"""Up to here, transposing `b` would cost more than it gains."""
+SINGLE_ROWS, FEW_ROWS = 4, 160
+"""Up to so many rows of `a`, transposing a weight matrix would cost more than it gains. Each has its own loop."""
+PANEL = 2 * LANES
 STRIP = (DEPTH + 1) * WIDTH
 """Where in scratch memory a strip of a transposed `a` lies, after the block of `b`."""
 
@@ -135,7 +147,7 @@ def multiply_blocks(scratch: Row, out: Matrix, start: Matrix, a: Matrix, b: Matr
 
 
 @function
-def multiply_few(out: Matrix, start: Matrix, a: Matrix, weights: Matrix) -> None:
+def multiply_single_rows(out: Matrix, start: Matrix, a: Matrix, weights: Matrix) -> None:
     """By `weights` transposed, which are read once and where they lie."""
     for c in range(0, out.width, LANES):
         others = block(weights, c, out.width - c, 0, a.width)
@@ -143,33 +155,73 @@ def multiply_few(out: Matrix, start: Matrix, a: Matrix, weights: Matrix) -> None
             store(out[r], c, dots(a[r], others) + load(start[r], c))
 
 
+@inline
+def swapped_scratch(a: Matrix) -> int:
+    return round_up(a.rows, PANEL) * (round_up(a.width, LANES) + 2 * BAND)
+
+
+@function
+def multiply_swapped(scratch: Row, out: Matrix, start: Matrix, a: Matrix, weights: Matrix) -> None:
+    """out.T = weights @ a.T, so that the few rows are packed, and the weights stream past once where they lie."""
+    depth, panels, padded = a.width, ceiling(a.rows, PANEL), round_up(a.rows, PANEL)
+    panel_size, nothing = round_up(depth, LANES) * PANEL, block(out, 0, 0, 0, 0)
+    for c in range(0, panel_size, LANES):  # Lanes without a row would hold anything, and some values are slow.
+        store_whole(scratch, (panels - 1) * panel_size + c, splat(0.0))
+    for p in range(panels):
+        rows = block(a, p * PANEL, min(PANEL, a.rows - p * PANEL), 0, depth)
+        transpose(matrix_at(scratch, p * panel_size, depth, PANEL, PANEL), rows)
+    swapped = matrix_at(scratch, panels * panel_size, BAND, padded, padded)
+    result = matrix_at(scratch, panels * panel_size + BAND * padded, padded, BAND, BAND)
+    pace = ceiling(TILE_ROWS, panels)  # Floats a turn: all of a strip's tiles together fetch the next strip.
+    for c in range(0, out.width, BAND):
+        width = min(BAND, out.width - c)
+        for r in range(0, width, TILE_ROWS):
+            count = min(TILE_ROWS, width - r)
+            strip = matrix_at(weights[c + r], 0, count, depth, weights.stride)
+            for p in range(panels):
+                tile = block(swapped, r, count, p * PANEL, PANEL)
+                panel = matrix_at(scratch, p * panel_size, depth, PANEL, PANEL)
+                if count == TILE_ROWS:
+                    ahead = matrix_at(weights[c + r + TILE_ROWS], p * pace * depth, depth, pace, pace)
+                    streaming_tile(tile, nothing, strip, panel, ahead)
+                else:
+                    multiply(tile, nothing, strip, panel)
+        transpose(result, block(swapped, 0, width, 0, padded))
+        for r in range(out.rows):
+            target = part_of(out[r], c, width)
+            for i in range(0, width, LANES):
+                store(target, i, load_whole(result[r], i) + load(start[r], c + i))
+
+
 @Kernel
-def matmul(team: Team, out: Matrix, a: Matrix, b: Matrix, bias: Row, add: bool) -> None:
-    few = out.rows <= FEW_ROWS and a.step == 1 and b.stride == 1
+def matmul(thread: Thread, out: Matrix, a: Matrix, b: Matrix, bias: Row, add: bool) -> None:
+    few = out.rows <= FEW_ROWS and a.step == 1 and b.stride == 1 and swapped_scratch(a) <= SCRATCH
     across = 1  # of a grid of threads in which each packs and reads little
-    for choice in range(2, team.parts + 1):
-        if team.parts % choice == 0 and (few or 2 * out.rows * choice * across <= out.width * team.parts):
+    for choice in range(2, thread.pool_size + 1):
+        if thread.pool_size % choice == 0 and (few or 2 * out.rows * choice * across <= out.width * thread.pool_size):
             across = choice
-    r, r_stop = split(out.rows, team.part // across, team.parts // across, TILE_ROWS)
-    c, c_stop = split(out.width, team.part % across, across, TILE_WIDTH)
+    r, r_stop = split(out.rows, thread.id // across, thread.pool_size // across, TILE_ROWS)
+    c, c_stop = split(out.width, thread.id % across, across, TILE_WIDTH)
     rows, width = r_stop - r, c_stop - c
     if rows == 0 or width == 0:
         return
     start = out if add else matrix_at(bias, 0, bias.size, bias.size, 0)
     out, start = block(out, r, rows, c, width), block(start, r, start.rows, c, width if start.rows else 0)
     a, b = block(a, r, rows, 0, a.width), block(b, 0, b.rows, c, width)
-    if few:
-        multiply_few(out, start, a, flipped(b))
+    if few and rows <= SINGLE_ROWS:
+        multiply_single_rows(out, start, a, flipped(b))
+    elif few:
+        multiply_swapped(thread.scratch, out, start, a, flipped(b))
     else:
-        multiply_blocks(team.scratch, out, start, a, b)
+        multiply_blocks(thread.scratch, out, start, a, b)
 
 
 @Kernel
-def matmul_by_depth(team: Team, out: Matrix, partial: Matrix, a: Matrix, b: Matrix) -> None:
+def matmul_by_depth(thread: Thread, out: Matrix, partial: Matrix, a: Matrix, b: Matrix) -> None:
     """For a small result: the first thread adds its part to `out`, and each other fills a row of `partial`."""
-    k, stop = split(a.width, team.part, team.parts, 1)
+    k, stop = split(a.width, thread.id, thread.pool_size, 1)
     start = out
-    if team.part:
-        out = matrix_at(partial[team.part - 1], 0, out.rows, out.width, out.width)
+    if thread.id:
+        out = matrix_at(partial[thread.id - 1], 0, out.rows, out.width, out.width)
         start = block(out, 0, 0, 0, 0)
-    multiply_blocks(team.scratch, out, start, block(a, 0, a.rows, k, stop - k), block(b, k, stop - k, 0, b.width))
+    multiply_blocks(thread.scratch, out, start, block(a, 0, a.rows, k, stop - k), block(b, k, stop - k, 0, b.width))

@@ -19,11 +19,12 @@ give: Any = types.ExternalFunction("PyThread_release_lock", types.void(types.voi
 yield_core: Any = types.ExternalFunction("sched_yield", types.int32())
 
 
-class Team(NamedTuple):
-    part: int
-    parts: int
+class Thread(NamedTuple):
+    """One of the pool's threads that share a call."""
+
+    id: int
+    pool_size: int
     scratch: Row
-    """This thread's own."""
 
 
 @inline
@@ -44,8 +45,8 @@ def split(count: int, part: int, parts: int, unit: int) -> tuple[int, int]:
 
 
 @inline
-def share(team: Team, count: int) -> range:
-    return range(count * team.part // team.parts, count * (team.part + 1) // team.parts)
+def own_range(thread: Thread, count: int) -> range:
+    return range(count * thread.id // thread.pool_size, count * (thread.id + 1) // thread.pool_size)
 
 
 @define(types.none, JOB, types.int64)

@@ -13,7 +13,7 @@ from cupy.cuda import runtime
 
 from mpitrain.errors import InputError
 from mpitrain.kernels.cuda import cublaslt, sources
-from mpitrain.kernels.cuda.device import Device, Launch, Product
+from mpitrain.kernels.cuda.device import Device, Gemm, Launch
 from mpitrain.kernels.interface import Array
 
 OLDEST = (8, 0)
@@ -70,7 +70,7 @@ class PinnedRing:
             )
 
 
-class Card(Device):
+class CupyDevice(Device):
     @memory_errors()
     def __init__(self, index: int) -> None:
         properties = runtime.getDeviceProperties(index)
@@ -88,7 +88,7 @@ class Card(Device):
 
         cupy.cuda.Device(index).use()
         self.stream = cupy.cuda.get_current_stream()
-        if self.stream.ptr in (cupy.cuda.Stream.null.ptr, cupy.cuda.Stream.ptds.ptr):  # else it is another Card's
+        if self.stream.ptr in (cupy.cuda.Stream.null.ptr, cupy.cuda.Stream.ptds.ptr):  # else it is another CupyDevice's
             self.stream = cupy.cuda.Stream(non_blocking=True)
             self.stream.use()
         self.ring = PinnedRing(self.stream)
@@ -141,10 +141,10 @@ class Card(Device):
 
         return find
 
-    def multiply(self, product: Product, out: int, a: int, b: int, bias: int, add: bool) -> bool:
-        return self.multiplier(product, out, a, b, bias, add)
+    def gemm(self, gemm: Gemm, out: int, a: int, b: int, bias: int, add: bool) -> bool:
+        return self.multiplier(gemm, out, a, b, bias, add)
 
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         self.stream.begin_capture(runtime.streamCaptureModeRelaxed)  # other threads may be moving gradients
         try:
             work()
