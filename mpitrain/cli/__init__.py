@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from mpitrain import __version__
 from mpitrain.errors import InputError, MpitrainError
-from mpitrain.training.signals import hold_signals
+from mpitrain.stopping.signals import hold_signals
 
 COMMANDS = {
     "demo": "train a small translator on made-up sentences",
