@@ -3,50 +3,78 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from mpitrain.config.kinds import Count, Positive, PositiveAmount
+from mpitrain.config.kinds import Amount, Count, Positive, PositiveAmount, between
 from mpitrain.errors import InputError
+
+MOST_LAYERS = 1024
+MOST_WIDTH = 1 << 20
+Projection = Literal["query", "key", "value", "output", "gate", "up", "down"]
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    encoder_layers: Count = 4
+    encoder_layers: Annotated[int, between(0, MOST_LAYERS)] = 4
     """0 makes a language model."""
-    decoder_layers: Positive = 4
+    decoder_layers: Annotated[int, between(1, MOST_LAYERS)] = 4
     """Each has self-attention, cross-attention if there is an encoder, and a feed-forward layer."""
-    width: Positive = 128
-    """Of embeddings and of the residual stream."""
-    heads: Positive = 4
+    width: Annotated[int, between(1, MOST_WIDTH)] = 128
+    """The width of embeddings and of the residual stream."""
+    heads: Annotated[int, between(1, 4096)] = 4
     """Query heads."""
     kv_heads: Count = 0
     """Key and value heads; 0 gives each query head its own."""
-    head_width: Count = 0
+    head_width: Annotated[int, between(0, 4096)] = 0
     """0 is width / heads."""
-    ffn_width: Positive = 256
+    ffn_width: Annotated[int, between(1, MOST_WIDTH)] = 256
     """Hidden width of the feed-forward layers."""
-    vocab_size: Count = 0
+    vocab_size: Annotated[int, between(0, 1 << 24)] = 0
     """Rows of the embedding; 0 is the vocabulary's size."""
-    context: Positive = 1024
+    context: Annotated[int, between(1, 1 << 24)] = 1024
     """The longest sequence: the number of learned positions, if they are learned."""
     positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
     """`relative` is T5's bias on attention scores."""
+    sinusoids: Literal["marian", "fairseq"] = "marian"
+    """Whose table of sinusoids; fairseq's starts at position 2 and has other periods."""
     rotary_base: PositiveAmount = 10000.0
     """The base of the rotary wavelengths."""
-    relative_buckets: Annotated[int, "4 or more", lambda value: value >= 4] = 32
+    rotary_scaling: Literal["none", "linear", "llama3"] = "none"
+    """Stretches all rotary wavelengths or, as Llama 3.1 does, only the long ones."""
+    rotary_factor: PositiveAmount = 1.0
+    """By how much `rotary_scaling` stretches them."""
+    rotary_original_context: Positive = 8192
+    """For `llama3`: the context that the model was first trained on."""
+    rotary_low_frequency: PositiveAmount = 1.0
+    """For `llama3`: waves with fewer periods in the original context are stretched in full."""
+    rotary_high_frequency: PositiveAmount = 4.0
+    """For `llama3`: waves with more periods in the original context stay as they are."""
+    sliding_window: Count = 0
+    """How many tokens a decoder's token sees, itself included; 0 is all before it."""
+    full_attention_layers: tuple[Count, ...] = ()
+    """The decoder layers, counted from 0, that have no sliding window."""
+    sliding_rotary_base: Amount = 0.0
+    """Gives layers with a sliding window unscaled rotary positions of this base; 0 treats them like the others."""
+    relative_buckets: Annotated[int, between(4, 1 << 16)] = 32
     """Distinct relative distances."""
-    relative_distance: Positive = 128
+    relative_distance: Annotated[int, between(1, 1 << 20)] = 128
     """Distances beyond this share a bucket."""
     norm: Literal["layer", "rms"] = "layer"
     """RMS norm does not centre, and has no bias."""
-    norm_place: Literal["pre", "post"] = "pre"
-    """Before each branch (and at the end of each stack), or after each residual sum."""
+    norm_place: Literal["pre", "post", "sandwich"] = "pre"
+    """Before each branch (and at the end of each stack); after each residual sum; or as `pre`, and after each branch too."""
     norm_epsilon: PositiveAmount = 1e-5
     """Added to the variance."""
+    qk_norm: bool = False
+    """An RMS norm on each head's queries and keys in self-attention."""
+    embedding_norm: bool = False
+    """A norm on the sum of token and position embeddings."""
     activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "relu"
     """Of the feed-forward layers."""
     gated: bool = False
     """Multiplies the activation by a second projection, as in SwiGLU."""
     biases: bool = True
     """In projections and layer norms."""
+    biased_projections: tuple[Projection, ...] = ()
+    """Projections that have a bias even without `biases`."""
     head_bias: bool = False
     """A bias on the logits."""
     tied_embeddings: bool = True
@@ -55,10 +83,16 @@ class ModelConfig:
     """Multiplies embeddings by the root of the width."""
     scale_attention: bool = True
     """Divides attention scores by the root of the head width."""
+    attention_scale_width: Amount = 0.0
+    """Takes the head width's place in `scale_attention`, unless it is 0."""
     scale_logits: bool = False
     """Divides the head's input by the root of the width."""
     initial_weights: Literal["fan-in", "xavier", "gpt2"] = "fan-in"
     """Uniform within 1 / root(inputs); Xavier's uniform; or N(0, 0.02) with smaller residual projections."""
+    sublayers: tuple[str, ...] = ()
+    """Names of sublayers from `mpitrain.extend`, which follow each layer's feed-forward sublayer."""
+    family: str = ""
+    """The `model_type` that `export` writes, where several can express the model. An import sets it if need be."""
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -73,6 +107,13 @@ class ModelConfig:
     def head_size(self) -> int:
         return self.head_width or self.width // self.heads
 
+    def has_bias(self, projection: str) -> bool:
+        return self.biases or projection in self.biased_projections
+
+    def window_of(self, layer: int) -> int:
+        """A decoder layer's sliding window, or 0."""
+        return 0 if layer in self.full_attention_layers else self.sliding_window
+
     def __post_init__(self) -> None:
         if not self.head_width and self.width % self.heads:
             raise InputError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})")
@@ -84,3 +125,11 @@ class ModelConfig:
             raise InputError(f"rotary positions need an even model.head_width, not {self.head_size}")
         if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
             raise InputError("model.relative_distance must be above half of model.relative_buckets")
+        if self.rotary_scaling != "none" and self.positions != "rotary":
+            raise InputError("model.rotary_scaling needs model.positions = rotary")
+        if self.rotary_factor != 1 and self.rotary_scaling == "none":
+            raise InputError("model.rotary_factor needs a model.rotary_scaling")
+        if self.rotary_low_frequency >= self.rotary_high_frequency:
+            raise InputError("model.rotary_low_frequency must be below model.rotary_high_frequency")
+        if len(set(self.sublayers)) < len(self.sublayers):
+            raise InputError("model.sublayers names a sublayer twice")

@@ -2,151 +2,262 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable
+from typing import Annotated, NamedTuple
 
-from mpitrain.config import ModelConfig
-from mpitrain.kernels import Array, Attention, Segments
+from mpitrain.kernels import Accum, Attention, Float, Segments
+from mpitrain.model.linear import ColumnParallelLinear, RowParallelLinear, SavedLinear
 from mpitrain.model.packed_batch import Sequences, Stack
-from mpitrain.model.parameters import Bucket, Parameter, Shard, Views
-from mpitrain.model.sublayer import Saved, Sublayer
+from mpitrain.model.parameters import ONES, Bucket, Initializer, Parameter, Views
+from mpitrain.model.positions import Rotary
+from mpitrain.model.spec import ModelSpec
+from mpitrain.model.sublayer import EncoderOutput, SavedBranch, TensorParallelSublayer
 from mpitrain.model.workspace import Workspace
 
+Queries = Annotated[Float, "rows/cp heads/tp*head_width"]
+KeysValues = Annotated[Float, "key_rows/cp 2*kv_heads/tp*head_width"]
+QueriesKeysValues = Annotated[Float, "rows/cp (heads+2*kv_heads)/tp*head_width"]
 
-def halves(keys_values: Array) -> tuple[Array, Array]:
+
+def halves(keys_values: KeysValues) -> tuple[Float, Float]:
     width = keys_values.shape[1] // 2
     return keys_values[:, :width], keys_values[:, width:]
 
 
-def relative_bias(config: ModelConfig, stack: Stack, tensor: Shard) -> Bucket | None:
-    """One table for all layers of a stack."""
+def relative_bias(spec: ModelSpec, stack: Stack) -> tuple[Bucket, ...]:
+    """T5's table, which all layers of a stack share; or nothing."""
+    config = spec.config
     if config.positions != "relative":
-        return None
-    shape, spread = (config.relative_buckets, config.heads), config.width**-0.5
-    table = Parameter(f"{stack}.relative_bias.weight", "table", shape, ("normal", spread), 1, tensor)
-    return Bucket(f"{stack}.relative_bias", [table])
+        return ()
+    table = Parameter(
+        f"{stack}.relative_bias.weight",
+        view="table",
+        shape=(config.relative_buckets, config.heads),
+        initializer=Initializer("normal", config.width**-0.5),
+        axis=1,
+        shard=spec.tensor,
+    )
+    return (spec.table(f"{stack}.relative_bias", table),)
 
 
-class Attended(NamedTuple):
-    queries: Array
-    keys_values: Array
-    """Of this rank's rows. The backward pass gathers the others again, which keeps a long context's memory split."""
-    lse: Array
-    memory: Array = None
+class SavedAttention(NamedTuple):
+    queries: Queries
+    keys_values: KeysValues
+    """Only this rank's rows. The backward pass gathers the others again, which keeps a long context's memory split."""
+    lse: Annotated[Accum, "rows/cp heads/tp"]
 
 
-class AttentionLayer(Sublayer):
-    keys_role: str
-    relative_bias: Bucket | None = None
+class AttentionLayer(TensorParallelSublayer):
     causal = False
+    window = 0
 
-    @property
-    def heads(self) -> int:
-        return self.config.heads // self.tensor.parts
+    def __init__(
+        self,
+        spec: ModelSpec,
+        name: str,
+        stack: Stack,
+        index: int,
+        projections: ColumnParallelLinear,
+        core_parameters: Iterable[Parameter],
+    ) -> None:
+        config = spec.config
+        output = RowParallelLinear(spec, name, stack, config.heads * config.head_size, {"output": config.width})
+        super().__init__(spec, name, stack, index, projections, output, core_parameters)
+        self.heads = config.heads // spec.tensor.parts
+        self.scale = (config.attention_scale_width or config.head_size) ** -0.5 if config.scale_attention else 1.0
 
-    def projections(self) -> list[Parameter]:
-        config = self.config
-        queries, keys = config.heads * config.head_size, config.key_heads * config.head_size
-        return [
-            *self.projection("query", "inner", queries, config.width),
-            *self.projection("key", self.keys_role, keys, config.width),
-            *self.projection("value", self.keys_role, keys, config.width),
-            *self.projection("output", "outer", config.width, queries),
-        ]
-
-    def bias_views(self, work: Workspace, gradients: bool = False) -> AbstractContextManager[Views]:
-        if self.relative_bias is None:
-            return nullcontext({})
-        return (work.buffers.gradients if gradients else work.buffers.weights)(self.relative_bias)
-
-    def attention(self, work: Workspace, bias: Array) -> Attention:
-        size, places = self.config.head_size, work.batch.sequences(self.stack).token_indices
-        dropout = work.dropout("attention_dropout", self.inner_site, places, self.tensor.part * self.heads)
-        buckets = None if bias is None else work.tables.relative(self.causal)
-        return Attention(size, size**-0.5 if self.config.scale_attention else 1.0, self.causal, dropout, bias, buckets)
+    def attention(self, work: Workspace, bias: Annotated[Float, "buckets heads/tp"]) -> Attention:
+        token_indices = work.batch.sequences(self.stack).token_indices
+        first_head = self.tensor.part * self.heads
+        return Attention(
+            head_width=self.config.head_size,
+            scale=self.scale,
+            causal=self.causal,
+            dropout=work.dropout("attention_dropout", self.inner_site, token_indices, first_head),
+            bias=bias,
+            buckets=None if bias is None else work.tables.relative(self.causal),
+            window=self.window,
+        )
 
     def attend(
-        self, work: Workspace, queries: Array, keys_values: Array, key_side: Sequences, segments: Segments
-    ) -> tuple[Array, Attended]:
+        self, work: Workspace, queries: Queries, keys_values: KeysValues, key_sequences: Sequences, segments: Segments
+    ) -> tuple[Queries, SavedAttention]:
         out = work.keep.take(*queries.shape)
         lse = work.keep.take(len(queries), self.heads, dtype=work.kernels.sum_dtype)
-        visible = work.hooks.all_gather_keys_values(self.name, keys_values, key_side, work.scratch)
-        with self.bias_views(work) as bias:
-            attention = self.attention(work, bias.get("table"))
-            work.kernels.attend(out, lse, queries, *halves(visible), segments, attention)
-        return out, Attended(queries, keys_values, lse)
+        keys, values = halves(work.hooks.all_gather_keys_values(self.name, keys_values, key_sequences, work.scratch))
+        with work.weights(*self.shared) as bias:
+            work.kernels.attend(out, lse, queries, keys, values, segments, self.attention(work, bias.get("table")))
+        return out, SavedAttention(queries, keys_values, lse)
 
     def attend_backward(
         self,
         work: Workspace,
-        dqueries: Array,
-        dkeys_values: Array,
-        dout: Array,
-        saved: Saved,
-        key_side: Sequences,
+        dqueries: Queries,
+        dkeys_values: KeysValues,
+        dout: Queries,
+        out: Queries,
+        saved: SavedAttention,
+        key_sequences: Sequences,
         segments: Segments,
     ) -> None:
-        queries, keys_values, lse, _ = saved.mixing
-        visible = work.hooks.all_gather_keys_values(self.name, keys_values, key_side, work.scratch)
-        dvisible = dkeys_values if visible is keys_values else work.scratch.take(*visible.shape)
-        with self.bias_views(work) as bias, self.bias_views(work, gradients=True) as dbias:
-            (dkeys, dvalues), (keys, values) = halves(dvisible), halves(visible)
-            gradients = dqueries, dkeys, dvalues, dbias.get("table")
-            attention = self.attention(work, bias.get("table"))
-            work.kernels.attend_backward(*gradients, dout, saved.mixed, lse, queries, keys, values, segments, attention)
-        if dvisible is not dkeys_values:
-            work.kernels.copy(dkeys_values, work.hooks.reduce_scatter_keys_values(dvisible, key_side, work.scratch))
+        gathered = work.hooks.all_gather_keys_values(self.name, saved.keys_values, key_sequences, work.scratch)
+        context_parallel = gathered is not saved.keys_values
+        dgathered = work.scratch.take(*gathered.shape) if context_parallel else dkeys_values
+        keys, values = halves(gathered)
+        dkeys, dvalues = halves(dgathered)
+        with work.weights(*self.shared) as bias, work.gradients(*self.shared) as dbias:
+            work.kernels.attend_backward(
+                dqueries,
+                dkeys,
+                dvalues,
+                dbias.get("table"),
+                dout,
+                out,
+                saved.lse,
+                saved.queries,
+                keys,
+                values,
+                segments,
+                self.attention(work, bias.get("table")),
+            )
+        if context_parallel:
+            own = work.hooks.reduce_scatter_keys_values(dgathered, key_sequences, work.scratch)
+            work.kernels.copy(dkeys_values, own)
 
     def multiplications(self, source: float, target: float) -> float:
         queries = source if self.stack == "encoder" else target
-        pairs = queries * (target / 2 if self.causal else source)
-        return super().multiplications(source, target) + 2 * pairs * self.heads * self.config.head_size
+        keys = target / 2 if self.causal else source
+        if 0 < self.window < target:
+            keys = self.window * (1 - self.window / (2 * target))
+        return super().multiplications(source, target) + 2 * queries * keys * self.heads * self.config.head_size
 
 
 class SelfAttention(AttentionLayer):
-    keys_role = "inner"
-
     def __init__(
-        self, config: ModelConfig, name: str, stack: Stack, index: int, tensor: Shard, relative_bias: Bucket | None
+        self, spec: ModelSpec, name: str, stack: Stack, index: int, layer: int, relative_bias: tuple[Bucket, ...]
     ) -> None:
-        super().__init__(config, name, stack, index, tensor)
+        config = spec.config
+        query_width = config.heads * config.head_size
+        key_width = config.key_heads * config.head_size
+        outputs = {"query": query_width, "key": key_width, "value": key_width}
+        head_norms = [
+            Parameter(f"{name}.{view}", view, (config.head_size,), ONES, in_tensor_parallel_region=True)
+            for view in ("query_norm.weight", "key_norm.weight")
+            if config.qk_norm
+        ]
+        super().__init__(spec, name, stack, index, ColumnParallelLinear(spec, name, stack, config.width, outputs), head_norms)
+        self.shared = relative_bias
         self.causal = stack == "decoder"
-        self.relative_bias, self.shared = relative_bias, (relative_bias,) if relative_bias else ()
+        self.window = config.window_of(layer) if self.causal else 0
+        self.rotary = Rotary.of(config, sliding=self.window > 0)
+        # These are columns of the projection's output.
+        self.keys_from = query_width // spec.tensor.parts
+        self.values_from = self.keys_from + key_width // spec.tensor.parts
+        self.normed_columns = {
+            "query_norm.weight": slice(0, self.keys_from),
+            "key_norm.weight": slice(self.keys_from, self.values_from),
+        }
 
-    def split(self, inner: Array) -> tuple[Array, Array]:
-        width = self.heads * self.config.head_size
-        return inner[:, :width], inner[:, width:]
+    def variant(self) -> Hashable:
+        return self.window
 
-    def rotate(self, work: Workspace, inner: Array, inverse: bool) -> None:
+    def split(self, qkv: QueriesKeysValues) -> tuple[Queries, KeysValues]:
+        return qkv[:, : self.keys_from], qkv[:, self.keys_from :]
+
+    def rotate(self, work: Workspace, qkv: QueriesKeysValues, inverse: bool) -> None:
         if self.config.positions == "rotary":
             segments = work.batch.sequences(self.stack).segments
-            queries_keys = inner[:, : -self.config.key_heads // self.tensor.parts * self.config.head_size]
-            work.kernels.rotate(queries_keys, segments.positions, work.tables.rotary(segments.most_keys), inverse)
+            table = work.tables.rotary(segments.most_keys, self.rotary)
+            work.kernels.rotate(qkv[:, : self.values_from], segments.positions, table, inverse)
 
-    def mix(self, work: Workspace, weights: Views, inner: Array, memory: Array) -> tuple[Array, Attended]:
-        side = work.batch.sequences(self.stack)
-        self.rotate(work, inner, inverse=False)
-        return self.attend(work, *self.split(inner), side, side.segments)
+    def norm_heads(
+        self, work: Workspace, weights: Views, qkv: QueriesKeysValues
+    ) -> tuple[QueriesKeysValues, dict[str, Accum]]:
+        """Returns a copy with each query and key head normed, and each norm's statistics."""
+        kernels = work.kernels
+        out = work.keep.take(*qkv.shape)
+        stats = {}
+        for view, columns in self.normed_columns.items():
+            heads = (columns.stop - columns.start) // self.config.head_size
+            stats[view] = work.keep.take(len(qkv), heads, dtype=kernels.sum_dtype)
+            kernels.head_norm(out[:, columns], stats[view], qkv[:, columns], weights[view], self.config.norm_epsilon)
+        kernels.copy(out[:, self.values_from :], qkv[:, self.values_from :])
+        return out, stats
 
-    def mix_backward(self, work: Workspace, weights: Views, dmixed: Array, dmemory: Array, saved: Saved) -> Array:
-        side, dinner = work.batch.sequences(self.stack), work.operands.take(*saved.inner.shape)
-        self.attend_backward(work, *self.split(dinner), dmixed, saved, side, side.segments)
-        self.rotate(work, dinner, inverse=True)
-        return dinner
+    def core(
+        self, work: Workspace, weights: Views, projected: QueriesKeysValues, encoder_output: EncoderOutput
+    ) -> tuple[Queries, tuple[SavedAttention, dict[str, Accum]]]:
+        sequences = work.batch.sequences(self.stack)
+        qkv, norm_stats = self.norm_heads(work, weights, projected) if self.config.qk_norm else (projected, {})
+        self.rotate(work, qkv, inverse=False)
+        queries, keys_values = self.split(qkv)
+        out, saved = self.attend(work, queries, keys_values, sequences, sequences.segments)
+        return out, (saved, norm_stats)
+
+    def core_backward(
+        self,
+        work: Workspace,
+        weights: Views,
+        gradients: Views,
+        dout: Queries,
+        dencoder_output: EncoderOutput,
+        saved: SavedBranch,
+    ) -> QueriesKeysValues:
+        sequences = work.batch.sequences(self.stack)
+        attended, norm_stats = saved.core
+        dqkv = work.operands.take(*saved.projected.shape)
+        dqueries, dkeys_values = self.split(dqkv)
+        self.attend_backward(
+            work, dqueries, dkeys_values, dout, saved.core_output, attended, sequences, sequences.segments
+        )
+        self.rotate(work, dqkv, inverse=True)
+        for view, stats in norm_stats.items():
+            dheads = dqkv[:, self.normed_columns[view]]
+            heads = saved.projected[:, self.normed_columns[view]]
+            work.kernels.head_norm_backward(dheads, gradients.get(view), dheads, heads, stats, weights[view])
+        return dqkv
+
+
+class SavedCrossAttention(NamedTuple):
+    encoder_output: EncoderOutput
+    key_value: SavedLinear
+    attended: SavedAttention
 
 
 class CrossAttention(AttentionLayer):
-    keys_role = "memory"
+    def __init__(self, spec: ModelSpec, name: str, index: int) -> None:
+        config = spec.config
+        query = ColumnParallelLinear(spec, name, "decoder", config.width, {"query": config.heads * config.head_size})
+        outputs = dict.fromkeys(["key", "value"], config.key_heads * config.head_size)
+        self.key_value = ColumnParallelLinear(spec, name, "encoder", config.width, outputs)
+        super().__init__(spec, name, "decoder", index, query, self.key_value.parameters)
 
-    def mix(self, work: Workspace, weights: Views, inner: Array, memory: Array) -> tuple[Array, Attended]:
-        keys_values = work.project(memory, weights, "memory", work.keep)
-        out, attended = self.attend(work, inner, keys_values, work.batch.encoder, work.batch.cross)
-        return out, attended._replace(memory=memory)
+    def core(
+        self, work: Workspace, weights: Views, projected: Queries, encoder_output: EncoderOutput
+    ) -> tuple[Queries, SavedCrossAttention]:
+        keys_values, saved_linear = self.key_value.forward(work, weights, encoder_output, work.keep)
+        out, attended = self.attend(work, projected, keys_values, work.batch.encoder, work.batch.cross)
+        return out, SavedCrossAttention(encoder_output, saved_linear, attended)
 
-    def mix_backward(self, work: Workspace, weights: Views, dmixed: Array, dmemory: Array, saved: Saved) -> Array:
-        dqueries = work.operands.take(*saved.inner.shape)
-        dkeys_values = work.operands.take(*saved.mixing.keys_values.shape)
-        self.attend_backward(work, dqueries, dkeys_values, dmixed, saved, work.batch.encoder, work.batch.cross)
-        work.kernels.matmul(dmemory, dkeys_values, weights["memory.weight"], add=True)
-        work.weight_gradient(self.bucket, "memory", dkeys_values, saved.mixing.memory)
+    def core_backward(
+        self,
+        work: Workspace,
+        weights: Views,
+        gradients: Views,
+        dout: Queries,
+        dencoder_output: EncoderOutput,
+        saved: SavedBranch,
+    ) -> Queries:
+        encoder_output, saved_linear, attended = saved.core
+        dqueries = work.operands.take(*attended.queries.shape)
+        dkeys_values = work.operands.take(*attended.keys_values.shape)
+        self.attend_backward(
+            work, dqueries, dkeys_values, dout, saved.core_output, attended, work.batch.encoder, work.batch.cross
+        )
+        self.key_value.backward(
+            work, weights, self.own_buckets, dencoder_output, dkeys_values, encoder_output, saved_linear, add=True
+        )
         return dqueries
+
+    def multiplications(self, source: float, target: float) -> float:
+        return super().multiplications(source, target) + source * self.key_value.multiplications

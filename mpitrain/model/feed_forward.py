@@ -1,33 +1,51 @@
-"""The feed-forward sublayer, plain or gated."""
+"""The feed-forward sublayer, plain or gated. Tensor ranks split its hidden width."""
 
-from mpitrain.kernels import Array, Dropout
-from mpitrain.model.parameters import Parameter, Views, cut
-from mpitrain.model.sublayer import Saved, Sublayer
+from typing import Annotated
+
+from mpitrain.kernels import Dropout, Float
+from mpitrain.model.linear import ColumnParallelLinear, RowParallelLinear
+from mpitrain.model.packed_batch import Stack
+from mpitrain.model.parameters import Views, cut
+from mpitrain.model.spec import ModelSpec
+from mpitrain.model.sublayer import EncoderOutput, SavedBranch, TensorParallelSublayer
 from mpitrain.model.workspace import Workspace
 
 
-class FeedForward(Sublayer):
-    def projections(self) -> list[Parameter]:
-        width, hidden = self.config.width, self.config.ffn_width
-        return [
-            *(self.projection("gate", "inner", hidden, width) if self.config.gated else []),
-            *self.projection("up", "inner", hidden, width),
-            *self.projection("down", "outer", width, hidden),
-        ]
+class FeedForward(TensorParallelSublayer):
+    def __init__(self, spec: ModelSpec, name: str, stack: Stack, index: int) -> None:
+        config = spec.config
+        outputs = dict.fromkeys(["gate", "up"] if config.gated else ["up"], config.ffn_width)
+        up = ColumnParallelLinear(spec, name, stack, config.width, outputs)
+        down = RowParallelLinear(spec, name, stack, config.ffn_width, {"down": config.width})
+        super().__init__(spec, name, stack, index, up, down)
+        self.columns = cut(config.ffn_width, *spec.tensor)
 
     def dropout(self, work: Workspace) -> Dropout | None:
-        first_column = cut(self.config.ffn_width, *self.tensor).start
-        return work.dropout(
-            "activation_dropout", self.inner_site, work.batch.sequences(self.stack).token_indices, first_column
-        )
+        token_indices = work.batch.sequences(self.stack).token_indices
+        return work.dropout("activation_dropout", self.inner_site, token_indices, self.columns.start)
 
-    def mix(self, work: Workspace, weights: Views, inner: Array, memory: Array) -> tuple[Array, None]:
-        in_place = self.config.activation == "relu" and not self.config.gated  # its output tells its slope
-        out = inner if in_place else work.keep.take(len(inner), weights["outer.weight"].shape[1])
-        work.kernels.activate(out, inner, self.config.activation, self.dropout(work))
+    def core(
+        self,
+        work: Workspace,
+        weights: Views,
+        projected: Annotated[Float, "rows (gate+up)/tp"],
+        encoder_output: EncoderOutput,
+    ) -> tuple[Annotated[Float, "rows ffn_width/tp"], None]:
+        # The output of a plain ReLU tells its slope, so its input need not be kept.
+        in_place = self.config.activation == "relu" and not self.config.gated
+        out = projected if in_place else work.keep.take(len(projected), self.columns.stop - self.columns.start)
+        work.kernels.activate(out, projected, self.config.activation, self.dropout(work))
         return out, None
 
-    def mix_backward(self, work: Workspace, weights: Views, dmixed: Array, dmemory: Array, saved: Saved) -> Array:
-        dinner = work.operands.take(*saved.inner.shape) if self.config.gated else dmixed
-        work.kernels.activate_backward(dinner, dmixed, saved.inner, self.config.activation, self.dropout(work))
-        return dinner
+    def core_backward(
+        self,
+        work: Workspace,
+        weights: Views,
+        gradients: Views,
+        dout: Annotated[Float, "rows ffn_width/tp"],
+        dencoder_output: EncoderOutput,
+        saved: SavedBranch,
+    ) -> Annotated[Float, "rows (gate+up)/tp"]:
+        dprojected = work.operands.take(*saved.projected.shape) if self.config.gated else dout
+        work.kernels.activate_backward(dprojected, dout, saved.projected, self.config.activation, self.dropout(work))
+        return dprojected

@@ -1,9 +1,9 @@
 """A micro-batch as one rank's units see it: packed rows, with no batch axis and no padding between sentences."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from mpitrain.kernels import Array, Segments
+from mpitrain.kernels import Accum, Index, Segments
 
 Stack = Literal["encoder", "decoder"]
 
@@ -12,11 +12,11 @@ Stack = Literal["encoder", "decoder"]
 class Sequences:
     """The rows of the encoder or of the decoder."""
 
-    tokens: Array
-    token_indices: Array
-    """Each row's place in the step's global batch, which decides its dropout."""
+    tokens: Annotated[Index, "rows"]
+    token_indices: Annotated[Index, "rows"]
+    """Each row's index among the tokens of the step's global batch, which decides its dropout."""
     segments: Segments
-    """For self-attention; it also holds the rows' positions."""
+    """The segments of self-attention, which also hold the rows' positions."""
     own: slice
     """The rows that this rank holds between tensor-parallel regions."""
     tensor_rows: tuple[int, ...] = ()
@@ -37,10 +37,10 @@ class PackedBatch:
     encoder: Sequences
     decoder: Sequences
     cross: Segments
-    """From the decoder's rows to the encoder's."""
-    labels: Array = None
-    losses: Array = None
-    """[decoder rows, 2], where the head leaves each row's smoothed and plain loss."""
+    """The segments of cross-attention, from the decoder's rows to the encoder's."""
+    labels: Annotated[Index, "decoder_rows"] = None
+    losses: Annotated[Accum, "decoder_rows 2"] = None
+    """Where the head leaves each row's training loss and its plain cross-entropy."""
 
     def sequences(self, stack: Stack) -> Sequences:
         return self.encoder if stack == "encoder" else self.decoder

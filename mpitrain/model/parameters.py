@@ -1,4 +1,4 @@
-"""Descriptions of parameters, and where each lies in its unit's flat bucket. No arrays live here."""
+"""Descriptions of parameters, and where each lies in its flat bucket. No arrays live here."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mpitrain.kernels import Array, random
+from mpitrain.system.hashing import stable_hash
 
 ALIGNMENT = 16
 Box = tuple[slice, ...]
+"""A range along each axis of a logical tensor."""
 Views = dict[str, Array]
+"""Arrays inside a bucket's buffer, by `Parameter.view`."""
 
 
 def cut(total: int, part: int, parts: int) -> slice:
@@ -31,20 +34,37 @@ class Shard(NamedTuple):
     parts: int = 1
 
 
+class Initializer(NamedTuple):
+    distribution: Literal["constant", "uniform", "normal"]
+    scale: float
+    """The constant, the bound or the standard deviation."""
+
+
+ZEROS = Initializer("constant", 0.0)
+ONES = Initializer("constant", 1.0)
+
+
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    role: str
-    """Its key in the unit's views. Neighbours with one role are stacked, so one product serves them all."""
+    """As in a checkpoint."""
+    view: str
+    """Its key in the unit's views. Neighbours with one key are stacked, so that one matmul serves them all."""
     shape: tuple[int, ...]
-    """Of the logical tensor. Projections are [outputs, inputs]."""
-    start_as: tuple[Literal["constant", "uniform", "normal"], float]
+    """The shape of the logical tensor, which no layout changes."""
+    initializer: Initializer
     axis: int | None = None
-    """Where tensor parallelism and tiling cut it; None if every tensor rank holds it whole."""
+    """The axis along which tensor parallelism and tiling cut it. With None, every tensor rank holds it whole."""
     shard: Shard = Shard()  # noqa: RUF009
+    is_projection: bool = False
+    """It is a layer's matrix [outputs, inputs], and not a table, the head or a vector."""
+    in_tensor_parallel_region: bool = False
+    """It is replicated, but each tensor rank computes only a partial sum of its gradient."""
+    frozen: bool = False
 
     @property
     def box(self) -> Box:
+        """The part of the logical tensor that this rank holds."""
         return tuple(cut(n, *self.shard) if axis == self.axis else slice(0, n) for axis, n in enumerate(self.shape))
 
     @property
@@ -57,55 +77,62 @@ class Parameter:
 
     @property
     def largest_size(self) -> int:
-        """On any tensor rank."""
+        """Its size on the tensor rank that holds most of it."""
         return math.prod(-(-n // self.shard.parts) if axis == self.axis else n for axis, n in enumerate(self.shape))
 
     def initial(self, seed: int, box: Box) -> np.ndarray:
         """A function of the seed, the name and the logical index, so any shard can be made alone."""
         index = np.ravel_multi_index(np.ogrid[box], self.shape)
-        (kind, scale), key = self.start_as, random.stable_hash(seed, self.name)
-        if kind == "constant":
+        distribution, scale = self.initializer
+        if distribution == "constant":
             return np.full(index.shape, scale)
-        return scale * (random.normal(key, index) if kind == "normal" else 2 * random.uniform(key, index) - 1)
+        key = stable_hash(seed, self.name)
+        if distribution == "normal":
+            return scale * random.normal(key, index)
+        return scale * (2 * random.uniform(key, index) - 1)
 
 
-class Piece(NamedTuple):
-    """A flat range of a parameter's box, and where it lies in the range of the bucket that was asked for."""
+class ParameterRange(NamedTuple):
+    """A flat range of a parameter's box."""
 
     parameter: Parameter
     start: int
+    """Where it starts in the box."""
     place: slice
+    """Where it lies in the range of the bucket that was asked for."""
 
     def read(self, read_box: Callable[[Parameter, Box], np.ndarray]) -> np.ndarray:
-        """Asks only for the rows that the piece touches."""
+        """Asks only for the rows that the range touches."""
         rows, *columns = self.parameter.box
         width = math.prod(self.parameter.local_shape[1:])
         count = self.place.stop - self.place.start
-        first, skipped = divmod(self.start, width)
-        touched = slice(rows.start + first, rows.start + -(-(self.start + count) // width))
-        return read_box(self.parameter, (touched, *columns)).reshape(-1)[skipped : skipped + count]
+        first_row, skipped = divmod(self.start, width)
+        end_row = -(-(self.start + count) // width)
+        values = read_box(self.parameter, (slice(rows.start + first_row, rows.start + end_row), *columns))
+        return values.reshape(-1)[skipped : skipped + count]
 
 
 class Bucket:
     """Parameters that are gathered, reduced and updated together. Units that name the same bucket are tied.
 
-    Replicated parameters come first and matrices last, so that each kind is one range. The size is that
-    of the largest tensor rank's, so that all of them cut ZeRO shards at the same places.
+    Replicated parameters come first, so that they are one range. The size is that of the largest tensor
+    rank's, so that all of them cut ZeRO shards at the same places. A bucket is frozen as a whole, or not at all.
     """
 
     def __init__(self, name: str, parameters: Iterable[Parameter]) -> None:
         self.name = name
         self.parameters = sorted(parameters, key=lambda p: (p.axis is not None, len(p.shape)))
+        (self.frozen,) = {parameter.frozen for parameter in self.parameters}
         self.offsets: list[int] = []
-        self.roles: dict[str, tuple[int, tuple[int, ...]]] = {}
-        self.size = self.replicated_until = self.decay_from = 0
-        for role, group in itertools.groupby(self.parameters, lambda p: p.role):
+        self.size = 0
+        self.replicated_until = 0
+        self.decay_from = 0
+        self._views: dict[str, tuple[slice, tuple[int, ...]]] = {}
+        for view, group in itertools.groupby(self.parameters, lambda p: p.view):
             stacked = list(group)
+            shape = (sum(p.local_shape[0] for p in stacked), *stacked[0].local_shape[1:])
+            self._views[view] = slice(self.size, self.size + math.prod(shape)), shape
             self.offsets += itertools.accumulate([p.size for p in stacked[:-1]], initial=self.size)
-            self.roles[role] = (
-                self.size,
-                (sum(p.local_shape[0] for p in stacked), *stacked[0].local_shape[1:]),
-            )
             self.size += round_up(sum(p.largest_size for p in stacked), ALIGNMENT)
             if stacked[0].axis is None:
                 self.replicated_until = self.size
@@ -119,10 +146,12 @@ class Bucket:
         return hash(self.name)
 
     def views(self, flat: Array) -> Views:
-        return {role: flat[at : at + math.prod(shape)].reshape(shape) for role, (at, shape) in self.roles.items()}
+        return {view: flat[span].reshape(shape) for view, (span, shape) in self._views.items()}
 
-    def pieces(self, span: slice) -> Iterator[Piece]:
+    def pieces(self, span: slice) -> Iterator[ParameterRange]:
+        """The parameters' parts that lie in a range of the bucket."""
         for parameter, offset in zip(self.parameters, self.offsets, strict=True):
-            start, stop = max(span.start, offset), min(span.stop, offset + parameter.size)
+            start = max(span.start, offset)
+            stop = min(span.stop, offset + parameter.size)
             if start < stop:
-                yield Piece(parameter, start - offset, slice(start - span.start, stop - span.start))
+                yield ParameterRange(parameter, start - offset, slice(start - span.start, stop - span.start))

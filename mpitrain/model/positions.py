@@ -1,18 +1,59 @@
 """The fixed tables behind sinusoidal, rotary and relative positions."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
 from mpitrain.config import ModelConfig
-from mpitrain.kernels import Array, Kernels
+from mpitrain.kernels import Accum, Array, Float, Index, Kernels
 
 
-def sinusoids(length: int, width: int, base: float = 10000.0) -> np.ndarray:
-    """All sines, then all cosines."""
-    angles = np.arange(length)[:, None] / base ** (np.arange(0, width, 2) / width)
+def sines_and_cosines(angles: np.ndarray) -> np.ndarray:
     return np.hstack([np.sin(angles), np.cos(angles)])
+
+
+def sinusoids(length: int, width: int, style: str = "marian") -> np.ndarray:
+    """[length, width]: all sines, then all cosines."""
+    half = width // 2
+    if style == "fairseq":  # its positions count from the padding token's id + 1, and its last period is 10,000
+        return sines_and_cosines(np.arange(2, length + 2)[:, None] / 10000.0 ** np.linspace(0, 1, half))
+    return sines_and_cosines(np.arange(length)[:, None] / 10000.0 ** (np.arange(half) / half))
+
+
+class Rotary(NamedTuple):
+    """One layer's rotary positions (RoPE; Su et al., 2021)."""
+
+    base: float
+    scaling: str = "none"
+    factor: float = 1.0
+    low_frequency: float = 1.0
+    high_frequency: float = 4.0
+    original_context: int = 0
+
+    @staticmethod
+    def of(config: ModelConfig, sliding: bool) -> "Rotary":
+        if sliding and config.sliding_rotary_base:
+            return Rotary(config.sliding_rotary_base)
+        return Rotary(
+            base=config.rotary_base,
+            scaling=config.rotary_scaling,
+            factor=config.rotary_factor,
+            low_frequency=config.rotary_low_frequency,
+            high_frequency=config.rotary_high_frequency,
+            original_context=config.rotary_original_context,
+        )
+
+    def table(self, length: int, head_width: int) -> np.ndarray:
+        steps_per_radian = self.base ** (np.arange(0, head_width, 2) / head_width)
+        if self.scaling == "linear":
+            steps_per_radian *= self.factor
+        elif self.scaling == "llama3":
+            # Columns that turn often in the original context stay, those that turn seldom slow down by the factor.
+            turns = self.original_context / (2 * np.pi * steps_per_radian)
+            kept = np.interp(turns, [self.low_frequency, self.high_frequency], [0, 1])
+            steps_per_radian /= kept + (1 - kept) / self.factor
+        return sines_and_cosines(np.arange(length)[:, None] / steps_per_radian)
 
 
 def relative_buckets(buckets: int, reach: int, causal: bool) -> np.ndarray:
@@ -31,17 +72,18 @@ class PositionTables:
     """Made on first use, and kept on the device."""
 
     def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
-        self.config, self.kernels = config, kernels
+        self.config = config
+        self.kernels = kernels
         self.made: dict[Hashable, Array] = {}
 
-    def sinusoidal(self, length: int) -> Array:
-        return self._table(sinusoids, self.kernels.dtype, 1 << length.bit_length(), self.config.width)
+    def sinusoidal(self, length: int) -> Annotated[Float, "positions width"]:
+        config = self.config
+        return self._table(sinusoids, self.kernels.dtype, 1 << length.bit_length(), config.width, config.sinusoids)
 
-    def rotary(self, length: int) -> Array:
-        shape = 1 << length.bit_length(), self.config.head_size
-        return self._table(sinusoids, self.kernels.sum_dtype, *shape, self.config.rotary_base)
+    def rotary(self, length: int, rotary: Rotary) -> Annotated[Accum, "positions head_width"]:
+        return self._table(Rotary.table, self.kernels.sum_dtype, rotary, 1 << length.bit_length(), self.config.head_size)
 
-    def relative(self, causal: bool) -> Array:
+    def relative(self, causal: bool) -> Annotated[Index, "2*relative_distance+1"]:
         config = self.config
         return self._table(relative_buckets, np.int32, config.relative_buckets, config.relative_distance, causal)
 

@@ -1,124 +1,187 @@
-"""The frame that attention and feed-forward layers share: norm, project in, mix, project out, add.
-
-The inner projection is split over tensor ranks by outputs and the outer one by inputs, so all that lies
-between them is local.
-"""
+"""The frames that attention and feed-forward layers share: a residual branch, and inside it a tensor-parallel one."""
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Annotated, Any, NamedTuple
 
-from mpitrain.config import ModelConfig
-from mpitrain.kernels import Array, Dropout
+from mpitrain.kernels import Float
+from mpitrain.kernels.arena import Arena
+from mpitrain.model.linear import ColumnParallelLinear, RowParallelLinear, SavedLinear
+from mpitrain.model.norm import Norm, SavedNorm
 from mpitrain.model.packed_batch import Stack
-from mpitrain.model.parameters import Bucket, Parameter, Shard, Views
-from mpitrain.model.unit import Activations, Normed, Unit, norm, norm_backward, norm_parameters
+from mpitrain.model.parameters import Parameter, Views
+from mpitrain.model.spec import ModelSpec
+from mpitrain.model.unit import Activations, Unit
 from mpitrain.model.workspace import Workspace
 
+Hidden = Annotated[Float, "own_rows width"]
+EncoderOutput = Annotated[Float, "source_rows width"]
 
-class Saved(NamedTuple):
-    normed: Normed
-    entering: Array
-    inner: Array
-    mixed: Array
-    mixing: Any
+
+class SavedSublayer(NamedTuple):
+    norm: SavedNorm
+    branch: Any
+    post_norm: SavedNorm | None
 
 
 class Sublayer(Unit):
-    bucket: Bucket
+    """pre-norm:   x + dropout(branch(norm(x)))
+    post-norm:  norm(x + dropout(branch(x)))
+    sandwich:   x + dropout(post_norm(branch(norm(x))))
+    """
 
-    def __init__(self, config: ModelConfig, name: str, stack: Stack, index: int, tensor: Shard) -> None:
-        super().__init__(config, name, stack, index)
-        self.tensor = tensor
-        self.bucket = Bucket(name, [*norm_parameters(config, name), *self.projections()])
+    def __init__(self, spec: ModelSpec, name: str, stack: Stack, index: int, parameters: Iterable[Parameter]) -> None:
+        super().__init__(spec, name, stack, index)
+        self.norm_first = spec.config.norm_place != "post"
+        self.norm = Norm(spec.config, name)
+        parameters = [*self.norm.parameters, *parameters]
+        self.post_norm = None
+        if spec.config.norm_place == "sandwich":
+            self.post_norm = Norm(spec.config, name, "post_norm")
+            parameters += self.post_norm.parameters
+        self.own_buckets = spec.buckets(name, parameters)
 
     @abstractmethod
-    def projections(self) -> list[Parameter]: ...
+    def branch(
+        self, work: Workspace, weights: Views, x: Hidden, encoder_output: EncoderOutput, arena: Arena
+    ) -> tuple[Hidden, Any]:
+        """Returns its output, in `arena` and without the last bias; and what `branch_backward` needs."""
 
     @abstractmethod
-    def mix(self, work: Workspace, weights: Views, inner: Array, memory: Array) -> tuple[Array, Any]:
-        """From the inner projection's output to the outer one's input; and what `mix_backward` needs."""
+    def branch_backward(
+        self, work: Workspace, weights: Views, gradients: Views, dy: Hidden, dencoder_output: EncoderOutput, saved: Any
+    ) -> Hidden:
+        """Returns the gradient of `x`, and adds to that of the encoder's output."""
 
-    @abstractmethod
-    def mix_backward(self, work: Workspace, weights: Views, dmixed: Array, dmemory: Array, saved: Saved) -> Array:
-        """Returns the gradient of `inner`, in `work.operands`."""
+    def forward(self, work: Workspace, activations: Activations) -> tuple[Activations, SavedSublayer]:
+        x, encoder_output = activations
+        with work.weights(*self.own_buckets) as weights:
+            if self.norm_first:
+                x, saved_norm = self.norm.forward(work, weights, x)
+            arena = work.keep if self.post_norm else work.scratch
+            y, saved_branch = self.branch(work, weights, x, encoder_output, arena)
+            bias = weights.get(RowParallelLinear.BIAS)
+            saved_post_norm = None
+            if self.post_norm:
+                if bias is not None:
+                    work.kernels.residual(y, None, y, bias, None)
+                    bias = None
+                y, saved_post_norm = self.post_norm.forward(work, weights, y)
+            out = y if self.post_norm else work.keep.take(*y.shape)
+            work.kernels.residual(out, activations.hidden, y, bias, self.residual_dropout(work))
+            if not self.norm_first:
+                out, saved_norm = self.norm.forward(work, weights, out)
+        return Activations(out, encoder_output), SavedSublayer(saved_norm, saved_branch, saved_post_norm)
 
-    def projection(self, name: str, role: str, outputs: int, inputs: int) -> list[Parameter]:
-        config, outer = self.config, role == "outer"
-        start_as: Any = {
-            "fan-in": ("uniform", inputs**-0.5),
-            "xavier": ("uniform", math.sqrt(6 / (inputs + outputs))),
-            "gpt2": ("normal", 0.02 / math.sqrt(2 * config.decoder_layers) if outer else 0.02),
-        }[config.initial_weights]
-        name = f"{self.name}.{name}"
-        weight = Parameter(f"{name}.weight", f"{role}.weight", (outputs, inputs), start_as, int(outer), self.tensor)
-        if not config.biases:
-            return [weight]
-        if outer:  # added once, after the ranks' partial products are summed
-            return [weight, Parameter(f"{name}.bias", "branch.bias", (outputs,), ("constant", 0.0))]
-        return [
-            weight,
-            Parameter(f"{name}.bias", f"{role}.bias", (outputs,), ("constant", 0.0), 0, self.tensor),
-        ]
-
-    def branch_dropout(self, work: Workspace) -> Dropout | None:
-        side = work.batch.sequences(self.stack)
-        return work.dropout("dropout", self.outer_site, side.token_indices[side.own])
-
-    def forward(self, work: Workspace, activations: Activations) -> tuple[Activations, Saved]:
-        side, pre_norm = work.batch.sequences(self.stack), self.config.norm_place == "pre"
-        with work.buffers.weights(self.bucket) as weights:
-            entering = activations.hidden
-            if pre_norm:
-                entering, normed = norm(self.config, work, self.bucket, entering)
-            inner = work.project(
-                work.hooks.copy_to_tensor_parallel_region(entering, side, work.scratch), weights, "inner", work.keep
-            )
-            mixed, mixing = self.mix(work, weights, inner, activations.encoder_output)
-            branch = work.hooks.reduce_from_tensor_parallel_region(
-                work.project(mixed, weights, "outer", work.scratch), side, work.scratch
-            )
-            out = work.keep.take(*branch.shape)
-            work.kernels.residual(
-                out, activations.hidden, branch, weights.get("branch.bias"), self.branch_dropout(work)
-            )
-            if not pre_norm:
-                out, normed = norm(self.config, work, self.bucket, out)
-        return Activations(out, activations.encoder_output), Saved(normed, entering, inner, mixed, mixing)
-
-    def backward(self, work: Workspace, gradient: Activations, saved: Saved) -> Activations:
-        kernels, side, dx = work.kernels, work.batch.sequences(self.stack), gradient.hidden
-        pre_norm = self.config.norm_place == "pre"
-        with work.buffers.weights(self.bucket) as weights, work.buffers.gradients(self.bucket) as gradients:
-            if not pre_norm:
-                norm_backward(self.config, work, self.bucket, dx, saved.normed)
-            dbranch = work.operands.take(*dx.shape)
-            kernels.residual_backward(dbranch, gradients.get("branch.bias"), dx, self.branch_dropout(work))
-            dbranch = work.hooks.copy_to_tensor_parallel_region(dbranch, side, work.operands)
-            dmixed = work.operands.take(*saved.mixed.shape)
-            kernels.matmul(dmixed, dbranch, weights["outer.weight"])
-            work.weight_gradient(self.bucket, "outer", dbranch, saved.mixed)
-
-            dinner = self.mix_backward(work, weights, dmixed, gradient.encoder_output, saved)
-            # Entering again spares sequence parallelism from keeping every rank's rows.
-            work.weight_gradient(
-                self.bucket,
-                "inner",
-                dinner,
-                work.hooks.copy_to_tensor_parallel_region(saved.entering, side, work.operands),
-            )
-            dentering = work.scratch.take(*dbranch.shape)
-            kernels.matmul(dentering, dinner, weights["inner.weight"])
-            dentering = work.hooks.reduce_from_tensor_parallel_region(dentering, side, work.scratch)
-            if pre_norm:
-                norm_backward(self.config, work, self.bucket, dentering, saved.normed, add_to=dx)
+    def backward(self, work: Workspace, gradient: Activations, saved: SavedSublayer) -> Activations:
+        if not self.needs_backward:
+            return gradient
+        kernels = work.kernels
+        dhidden, dencoder_output = gradient
+        with work.weights(*self.own_buckets) as weights, work.gradients(*self.own_buckets) as gradients:
+            if not self.norm_first:
+                self.norm.backward(work, weights, gradients, dhidden, saved.norm)
+            dy = work.operands.take(*dhidden.shape)
+            dbias = gradients.get(RowParallelLinear.BIAS)
+            if self.post_norm and saved.post_norm:
+                kernels.residual_backward(dy, None, dhidden, self.residual_dropout(work))
+                self.post_norm.backward(work, weights, gradients, dy, saved.post_norm)
+                if dbias is not None:
+                    kernels.sum_rows(dbias, dy)
             else:
-                kernels.add(dx, dentering)
+                kernels.residual_backward(dy, dbias, dhidden, self.residual_dropout(work))
+            dx = self.branch_backward(work, weights, gradients, dy, dencoder_output, saved.branch)
+            if self.norm_first:
+                self.norm.backward(work, weights, gradients, dx, saved.norm, add_to=dhidden)
+            else:
+                kernels.add(dhidden, dx)
         return gradient
 
+
+class SavedBranch(NamedTuple):
+    x: Hidden
+    column_parallel: SavedLinear
+    projected: Annotated[Float, "rows projected/tp"]
+    core: Any
+    core_output: Annotated[Float, "rows inner/tp"]
+    row_parallel: SavedLinear
+
+
+class TensorParallelSublayer(Sublayer):
+    """Its branch is a column-parallel layer, a core that needs nothing from other tensor ranks, and a row-parallel one."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        name: str,
+        stack: Stack,
+        index: int,
+        column_parallel: ColumnParallelLinear,
+        row_parallel: RowParallelLinear,
+        core_parameters: Iterable[Parameter] = (),
+    ) -> None:
+        parameters = [*column_parallel.parameters, *core_parameters, *row_parallel.parameters]
+        super().__init__(spec, name, stack, index, parameters)
+        self.column_parallel = column_parallel
+        self.row_parallel = row_parallel
+
+    @abstractmethod
+    def core(
+        self,
+        work: Workspace,
+        weights: Views,
+        projected: Annotated[Float, "rows projected/tp"],
+        encoder_output: EncoderOutput,
+    ) -> tuple[Annotated[Float, "rows inner/tp"], Any]:
+        """Returns its output, and what `core_backward` needs."""
+
+    @abstractmethod
+    def core_backward(
+        self,
+        work: Workspace,
+        weights: Views,
+        gradients: Views,
+        dout: Annotated[Float, "rows inner/tp"],
+        dencoder_output: EncoderOutput,
+        saved: SavedBranch,
+    ) -> Annotated[Float, "rows projected/tp"]:
+        """Returns the gradient of `projected`, in `work.operands`."""
+
+    def branch(
+        self, work: Workspace, weights: Views, x: Hidden, encoder_output: EncoderOutput, arena: Arena
+    ) -> tuple[Hidden, SavedBranch]:
+        sequences = work.batch.sequences(self.stack)
+        all_rows = work.hooks.copy_to_tensor_parallel_region(x, sequences, work.scratch)
+        projected, saved_column = self.column_parallel.forward(work, weights, all_rows, work.keep)
+        core_output, saved_core = self.core(work, weights, projected, encoder_output)
+        partial_sum, saved_row = self.row_parallel.forward(work, weights, core_output, arena)
+        y = work.hooks.reduce_from_tensor_parallel_region(partial_sum, sequences, arena)  # the all-reduce
+        return y, SavedBranch(x, saved_column, projected, saved_core, core_output, saved_row)
+
+    def branch_backward(
+        self,
+        work: Workspace,
+        weights: Views,
+        gradients: Views,
+        dy: Hidden,
+        dencoder_output: EncoderOutput,
+        saved: SavedBranch,
+    ) -> Hidden:
+        sequences = work.batch.sequences(self.stack)
+        dy = work.hooks.copy_to_tensor_parallel_region(dy, sequences, work.operands)
+        dcore = work.operands.take(*saved.core_output.shape)
+        self.row_parallel.backward(work, weights, self.own_buckets, dcore, dy, saved.core_output, saved.row_parallel)
+        dprojected = self.core_backward(work, weights, gradients, dcore, dencoder_output, saved)
+        x = None
+        if self.column_parallel.trains:
+            # Gathering the input again spares sequence parallelism from keeping every rank's rows.
+            x = work.hooks.copy_to_tensor_parallel_region(saved.x, sequences, work.operands)
+        dx = work.scratch.take(*dy.shape)
+        self.column_parallel.backward(work, weights, self.own_buckets, dx, dprojected, x, saved.column_parallel)
+        return work.hooks.reduce_from_tensor_parallel_region(dx, sequences, work.scratch)  # the all-reduce
+
     def multiplications(self, source: float, target: float) -> float:
-        own = source if self.stack == "encoder" else target
-        matrices = (p for p in self.bucket.parameters if len(p.shape) == 2)
-        return sum(p.largest_size * (source if p.role == "memory.weight" else own) for p in matrices)
+        rows = source if self.stack == "encoder" else target
+        return rows * (self.column_parallel.multiplications + self.row_parallel.multiplications)

@@ -3,55 +3,86 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
+from functools import cached_property
 
-from mpitrain.config import ModelConfig
+from mpitrain.config import ModelConfig, TrainConfig
+from mpitrain.model import extensions
 from mpitrain.model.attention import CrossAttention, SelfAttention, relative_bias
+from mpitrain.model.custom_sublayer import CustomSublayer
 from mpitrain.model.embedding import Embedding, vocabulary_tiles
 from mpitrain.model.feed_forward import FeedForward
 from mpitrain.model.head import Head
 from mpitrain.model.packed_batch import Stack
-from mpitrain.model.parameters import Shard
+from mpitrain.model.parameters import Bucket, Parameter, Shard
+from mpitrain.model.spec import ModelSpec
 from mpitrain.model.stack_end import Bridge
 from mpitrain.model.sublayer import Sublayer
 from mpitrain.model.unit import Unit
 
 
 class Transformer:
-    """As one of `tensor_ranks` sees it."""
+    """The model as one of `tensor_ranks` sees it. `train` adds LoRA's adapters and loss terms, and freezes weights."""
 
-    def __init__(self, config: ModelConfig, tensor_rank: int = 0, tensor_ranks: int = 1, tiles: int = 1) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        tensor_rank: int = 0,
+        tensor_ranks: int = 1,
+        tiles: int = 1,
+        train: TrainConfig | None = None,
+    ) -> None:
         self.config = config
         self.units: list[Unit] = []
-        tensor = Shard(tensor_rank, tensor_ranks)
-        tokens = vocabulary_tiles(config, "embedding.weight", tensor, tiles)
+        spec = ModelSpec(config, Shard(tensor_rank, tensor_ranks), train or TrainConfig())
+        if spec.train.schedule:
+            extensions.SCHEDULES.find(spec.train.schedule)  # so that a missing one is refused before the first step
 
-        def add_stack(stack: Stack, layers: int) -> None:
-            attention = partial(SelfAttention, relative_bias=relative_bias(config, stack, tensor))
-            kinds: dict[str, Callable[..., Sublayer]] = {"attention": attention}
-            if stack == "decoder" and config.encoder_layers:
-                kinds["cross_attention"] = CrossAttention
-            kinds["feed_forward"] = FeedForward
-            self.units.append(Embedding(config, stack, len(self.units), tokens))
-            for layer in range(layers):
-                for name, kind in kinds.items():
-                    self.units.append(kind(config, f"{stack}.{layer}.{name}", stack, len(self.units), tensor))
-
-        if config.encoder_layers:
-            add_stack("encoder", config.encoder_layers)
-            self.units.append(Bridge(config, "bridge", "encoder", len(self.units)))
-        add_stack("decoder", config.decoder_layers)
-        outputs = tokens if config.tied_embeddings else vocabulary_tiles(config, "head.weight", tensor, tiles)
-        biases = vocabulary_tiles(config, "head.bias", tensor, tiles) if config.head_bias else ()
-        self.head = Head(config, len(self.units), outputs, biases)
+        tokens = vocabulary_tiles(spec, "embedding.weight", tiles)
+        if config.is_encoder_decoder:
+            self._add_stack(spec, "encoder", config.encoder_layers, tokens)
+            self.units.append(Bridge(spec, "bridge", "encoder", len(self.units)))
+        self._add_stack(spec, "decoder", config.decoder_layers, tokens)
+        outputs = tokens if config.tied_embeddings else vocabulary_tiles(spec, "head.weight", tiles)
+        biases = vocabulary_tiles(spec, "head.bias", tiles) if config.head_bias else ()
+        self.head = Head(spec, len(self.units), outputs, biases)
         self.units.append(self.head)
+
+        for unit in self.units:
+            if not all(bucket.frozen for bucket in unit.buckets):
+                break
+            if isinstance(unit, Sublayer):
+                unit.needs_backward = unit.saves = False
+
+    def _add_stack(self, spec: ModelSpec, stack: Stack, layers: int, tokens: tuple[Bucket, ...]) -> None:
+        units = self.units
+        bias = relative_bias(spec, stack)
+        units.append(Embedding(spec, stack, len(units), tokens))
+        for layer in range(layers):
+            units.append(SelfAttention(spec, f"{stack}.{layer}.attention", stack, len(units), layer, bias))
+            if stack == "decoder" and spec.config.is_encoder_decoder:
+                units.append(CrossAttention(spec, f"{stack}.{layer}.cross_attention", len(units)))
+            units.append(FeedForward(spec, f"{stack}.{layer}.feed_forward", stack, len(units)))
+            for extension in spec.config.sublayers:
+                units.append(CustomSublayer(spec, f"{stack}.{layer}.{extension}", stack, len(units), extension))
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        """By name. A table that is cut into tiles is given by its last."""
+        return {p.name: p for unit in self.units for bucket in unit.buckets for p in bucket.parameters}
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of every logical tensor."""
-        return {p.name: p.shape for unit in self.units for bucket in unit.buckets for p in bucket.parameters}
+        """The shape of every logical tensor."""
+        return {name: parameter.shape for name, parameter in self.parameters.items()}
+
+    @property
+    def trained_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: parameter.shape for name, parameter in self.parameters.items() if not parameter.frozen}
 
     @property
     def parameter_count(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def trained_parameter_count(self) -> int:
+        return sum(map(math.prod, self.trained_shapes.values()))

@@ -1,42 +1,72 @@
-"""What every unit of the model is, and the norm that most of them hold."""
+"""What every unit of the model is."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Annotated, Any, NamedTuple
 
-from mpitrain.config import ModelConfig
-from mpitrain.kernels import Array
+from mpitrain.kernels import Dropout, Float
 from mpitrain.model.packed_batch import Stack
-from mpitrain.model.parameters import Bucket, Parameter, Views
+from mpitrain.model.parameters import Bucket
+from mpitrain.model.spec import ModelSpec
 from mpitrain.model.workspace import Workspace
 
 
 class Activations(NamedTuple):
     """What passes from unit to unit, and in the backward pass its gradient."""
 
-    hidden: Array = None
-    encoder_output: Array = None
-    """The encoder's output. It lies inside the tensor-parallel region: all rows, with a partial gradient."""
+    hidden: Annotated[Float, "own_rows width"] = None
+    """The hidden states."""
+    encoder_output: Annotated[Float, "source_rows width"] = None
+    """It lies inside the tensor-parallel region: a rank holds all its rows, and a partial sum of its gradient."""
 
 
 class Unit(ABC):
-    """A unit holds no arrays, so ZeRO, recomputation and pipelines can act on the model from outside."""
+    """A unit holds no arrays, so ZeRO, activation checkpointing and pipelines can act on the model from outside."""
 
-    bucket: Bucket | None = None
-    """The weights that both passes need first, which ZeRO-3 fetches ahead."""
+    own_buckets: tuple[Bucket, ...] = ()
+    """The weights that only this unit uses, which ZeRO-3 fetches ahead: those that train, and those that are frozen."""
     shared: tuple[Bucket, ...] = ()
     """Its other buckets: tables that other units may name too."""
     saves = True
     """Whether the backward pass needs anything from the forward one."""
+    needs_backward = True
+    """False where this unit and all before it are frozen."""
+    replayable = True
+    """Whether a pass calls nothing but kernels, so that a CUDA graph can record it."""
 
-    def __init__(self, config: ModelConfig, name: str, stack: Stack, index: int) -> None:
-        self.config, self.name, self.stack = config, name, stack
-        self.outer_site, self.inner_site = 2 * index, 2 * index + 1  # of its dropout
+    def __init__(self, spec: ModelSpec, name: str, stack: Stack, index: int) -> None:
+        self.config = spec.config
+        self.tensor = spec.tensor
+        self.name = name
+        self.stack = stack
+        # A site tells one dropout mask from all others in the model.
+        self.residual_site = 2 * index
+        self.inner_site = 2 * index + 1
+
+    @property
+    def bucket(self) -> Bucket | None:
+        return self.own_buckets[0] if self.own_buckets else None
 
     @property
     def buckets(self) -> tuple[Bucket, ...]:
-        return (self.bucket, *self.shared) if self.bucket else self.shared
+        return self.own_buckets + self.shared
+
+    @cached_property
+    def kind(self) -> Hashable:
+        """Units of one kind allocate, compute and exchange alike, so the cost model runs only one of them."""
+        parameters = tuple((p.view, p.shape, p.frozen) for bucket in self.buckets for p in bucket.parameters)
+        return type(self), self.stack, self.needs_backward, parameters, self.variant()
+
+    def variant(self) -> Hashable:
+        """Whatever sets this unit's work apart from that of others with the same class and parameters."""
+        return None
+
+    def residual_dropout(self, work: Workspace) -> Dropout | None:
+        sequences = work.batch.sequences(self.stack)
+        return work.dropout("dropout", self.residual_site, sequences.token_indices[sequences.own])
 
     @abstractmethod
     def forward(self, work: Workspace, activations: Activations) -> tuple[Activations, Any]:
@@ -47,36 +77,5 @@ class Unit(ABC):
         """Adds to the weights' gradients and returns the input's. May overwrite `gradient`."""
 
     def multiplications(self, source: float, target: float) -> float:
-        """In this rank's forward pass over one example of these lengths."""
+        """How many this rank's forward pass takes for one example of these lengths."""
         return 0.0
-
-
-def norm_parameters(config: ModelConfig, prefix: str) -> list[Parameter]:
-    starts = {"norm.weight": 1.0} | ({"norm.bias": 0.0} if config.biases and config.norm == "layer" else {})
-    return [Parameter(f"{prefix}.{role}", role, (config.width,), ("constant", at)) for role, at in starts.items()]
-
-
-class Normed(NamedTuple):
-    x: Array
-    stats: Array
-
-
-def norm(config: ModelConfig, work: Workspace, bucket: Bucket, x: Array) -> tuple[Array, Normed]:
-    out, stats = work.keep.take(*x.shape), work.keep.take(len(x), 2, dtype=work.kernels.sum_dtype)
-    with work.buffers.weights(bucket) as weights:
-        work.kernels.norm(out, stats, x, *scale_and_shift(weights), config.norm_epsilon, config.norm == "layer")
-    return out, Normed(x, stats)
-
-
-def norm_backward(
-    config: ModelConfig, work: Workspace, bucket: Bucket, dy: Array, saved: Normed, add_to: Array = None
-) -> None:
-    """The input's gradient replaces `dy`, or is added to `add_to`."""
-    dx, center = dy if add_to is None else add_to, config.norm == "layer"
-    with work.buffers.weights(bucket) as weights, work.buffers.gradients(bucket) as gradients:
-        dweight, dbias = scale_and_shift(gradients)
-        work.kernels.norm_backward(dx, dweight, dbias, dy, *saved, weights["norm.weight"], center, dx is not dy)
-
-
-def scale_and_shift(views: Views) -> tuple[Array, Array]:
-    return views["norm.weight"], views.get("norm.bias")

@@ -1,14 +1,14 @@
-"""All that a unit is lent for one pass: kernels, rows, weights, memory, and the hooks of parallelism."""
+"""All that a unit is lent for one pass: kernels, the packed batch, weights, memory, and the hooks of parallelism."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Annotated, Protocol
 
 from mpitrain.config import TrainConfig
-from mpitrain.kernels import Array, Dropout, Kernels
+from mpitrain.kernels import Accum, Array, Dropout, Float, Index, Kernels
 from mpitrain.kernels.arena import Arena
 from mpitrain.model.packed_batch import PackedBatch, Sequences
 from mpitrain.model.parameters import Bucket, Views
@@ -24,28 +24,37 @@ class ParameterBuffers(Protocol):
 
 
 class Hooks:
-    """Where parallelism enters the model. These are one process's, and do nothing.
+    """Where parallelism enters the model. These are one process's, and do nothing; `parallel/` has the collectives.
 
-    `enter` and `leave` are each other's backward pass, as are `gather_keys` and `scatter_keys`.
+    The first two are each other's backward pass, as are the last two. "own_rows" are all rows, except under
+    sequence parallelism.
     """
 
-    def copy_to_tensor_parallel_region(self, x: Array, side: Sequences, arena: Arena) -> Array:
-        """Into a tensor-parallel region: from this rank's own rows to all rows."""
+    def copy_to_tensor_parallel_region(
+        self, x: Annotated[Float, "own_rows width"], sequences: Sequences, arena: Arena, /
+    ) -> Annotated[Float, "rows width"]:
+        """Nothing to do, or an all-gather under sequence parallelism."""
         return x
 
-    def reduce_from_tensor_parallel_region(self, x: Array, side: Sequences, arena: Arena) -> Array:
-        """Out of the region: from partial sums of all rows to full sums of own rows. May overwrite `x`."""
+    def reduce_from_tensor_parallel_region(
+        self, x: Annotated[Float, "rows width"], sequences: Sequences, arena: Arena, /
+    ) -> Annotated[Float, "own_rows width"]:
+        """An all-reduce of partial sums, or a reduce-scatter under sequence parallelism. It may overwrite `x`."""
         return x
 
-    def all_gather_over_tensor_ranks(self, x: Array, arena: Arena) -> Array:
+    def all_gather_over_tensor_ranks(self, x: Array, arena: Arena, /) -> Array:
         """Joins the tensor ranks' arrays along the first axis."""
         return x
 
-    def all_gather_keys_values(self, unit: str, keys_values: Array, side: Sequences, arena: Arena) -> Array:
+    def all_gather_keys_values(
+        self, unit: str, keys_values: Annotated[Float, "rows/cp kv/tp"], sequences: Sequences, arena: Arena, /
+    ) -> Annotated[Float, "rows kv/tp"]:
         """From the keys and values of this rank's rows to all that its queries may see."""
         return keys_values
 
-    def reduce_scatter_keys_values(self, gradient: Array, side: Sequences, arena: Arena) -> Array:
+    def reduce_scatter_keys_values(
+        self, gradient: Annotated[Float, "rows kv/tp"], sequences: Sequences, arena: Arena, /
+    ) -> Annotated[Float, "rows/cp kv/tp"]:
         """From this rank's gradient of all keys and values to all ranks' gradient of its own."""
         return gradient
 
@@ -54,8 +63,17 @@ class Hooks:
 class StepContext:
     config: TrainConfig
     dropout_key: Array
-    loss_scale: Array
-    """[1]: 1 / the step's global token count, times float16's loss scale."""
+    loss_scale: Annotated[Accum, "1"]
+    """1 / the step's global token count, times float16's loss scale."""
+
+
+@contextmanager
+def merged(blocks: Sequence[AbstractContextManager[Views]]) -> Iterator[Views]:
+    with ExitStack() as stack:
+        views: Views = {}
+        for block in blocks:
+            views |= stack.enter_context(block)
+        yield views
 
 
 @dataclass
@@ -66,37 +84,45 @@ class Workspace:
     tables: PositionTables
     batch: PackedBatch
     keep: Arena
-    """Lasts until this micro-batch's backward pass has ended."""
+    """Memory that lasts until this micro-batch's backward pass has ended."""
     scratch: Arena
-    """Lasts until the unit returns."""
+    """Memory that lasts until the unit returns."""
     training: StepContext | None = None
     deferred: list[Callable[[], None]] | None = None
     """If given, weight gradients are listed here for the schedule to run later."""
+    dry_run: bool = False
+    """The arrays have shapes but no values, so users' code must not see them."""
 
     @property
     def operands(self) -> Arena:
-        """For arrays that `weight_gradient` reads."""
+        """Memory for the arrays that `weight_gradient` reads."""
         return self.scratch if self.deferred is None else self.keep
 
-    def dropout(self, setting: str, site: int, places: Array, first_column: int = 0) -> Dropout | None:
-        if self.training is None or not (rate := getattr(self.training.config, setting)):
-            return None
-        return Dropout(rate, self.training.dropout_key, site, places, first_column)
+    def weights(self, *buckets: Bucket) -> AbstractContextManager[Views]:
+        blocks = [self.buffers.weights(bucket) for bucket in buckets]
+        return blocks[0] if len(blocks) == 1 else merged(blocks)
 
-    def project(self, x: Array, weights: Views, role: str, arena: Arena) -> Array:
-        weight = weights[f"{role}.weight"]
-        out = arena.take(len(x), len(weight))
-        self.kernels.matmul(out, x, weight.T, weights.get(f"{role}.bias"))
-        return out
+    def gradients(self, *buckets: Bucket) -> AbstractContextManager[Views]:
+        """A frozen parameter has no gradient, and so is missing from the views."""
+        blocks = [self.buffers.gradients(bucket) for bucket in buckets if not bucket.frozen]
+        return blocks[0] if len(blocks) == 1 else merged(blocks)
 
-    def weight_gradient(self, bucket: Bucket, role: str, dy: Array, x: Array) -> None:
-        def accumulate() -> None:
-            with self.buffers.gradients(bucket) as gradients:
-                self.kernels.matmul(gradients[f"{role}.weight"], dy.T, x, add=True)
-                if f"{role}.bias" in gradients:
-                    self.kernels.sum_rows(gradients[f"{role}.bias"], dy)
+    def weight_gradient(self, buckets: Sequence[Bucket], accumulate: Callable[[Views], None]) -> None:
+        """Calls `accumulate` with the buckets' gradients: now, or when a zero-bubble schedule has time."""
+
+        def run() -> None:
+            with self.gradients(*buckets) as gradients:
+                accumulate(gradients)
 
         if self.deferred is None:
-            accumulate()
+            run()
         else:
-            self.deferred.append(accumulate)
+            self.deferred.append(run)
+
+    def dropout(
+        self, setting: str, site: int, token_indices: Annotated[Index, "rows"], first_column: int = 0
+    ) -> Dropout | None:
+        """The mask at a site, with the rate of a `[train]` setting; None if nothing is dropped."""
+        if self.training is None or not (rate := getattr(self.training.config, setting)):
+            return None
+        return Dropout(rate, self.training.dropout_key, site, token_indices, first_column)

@@ -1,0 +1,40 @@
+"""What every unit is built from: the model's shape, this rank's tensor-parallel shard, and what trains."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from mpitrain.config import ModelConfig, TrainConfig
+from mpitrain.model.parameters import Bucket, Parameter, Shard
+
+LORA_FACTORS = (".lora_a.weight", ".lora_b.weight")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSpec:
+    config: ModelConfig
+    tensor: Shard
+    train: TrainConfig
+
+    def is_frozen(self, name: str) -> bool:
+        if self.train.lora_rank and not name.endswith(LORA_FACTORS):
+            return True
+        return any(fnmatchcase(name, pattern) for pattern in self.train.freeze)
+
+    def buckets(self, name: str, parameters: Iterable[Parameter]) -> tuple[Bucket, ...]:
+        """One for the parameters that train and one for those that are frozen, where there are any."""
+        groups: dict[str, list[Parameter]] = {name: [], f"{name} (frozen)": []}
+        trained, frozen = groups.values()
+        for parameter in parameters:
+            if self.is_frozen(parameter.name):
+                frozen.append(dataclasses.replace(parameter, frozen=True))
+            else:
+                trained.append(parameter)
+        return tuple(Bucket(label, group) for label, group in groups.items() if group)
+
+    def table(self, name: str, parameter: Parameter) -> Bucket:
+        """A bucket of one parameter, which several units may share."""
+        (bucket,) = self.buckets(name, [parameter])
+        return bucket
