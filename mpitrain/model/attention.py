@@ -145,7 +145,9 @@ class SelfAttention(AttentionLayer):
             for view in ("query_norm.weight", "key_norm.weight")
             if config.qk_norm
         ]
-        super().__init__(spec, name, stack, index, ColumnParallelLinear(spec, name, stack, config.width, outputs), head_norms)
+        super().__init__(
+            spec, name, stack, index, ColumnParallelLinear(spec, name, stack, config.width, outputs), head_norms
+        )
         self.shared = relative_bias
         self.causal = stack == "decoder"
         self.window = config.window_of(layer) if self.causal else 0

@@ -81,7 +81,9 @@ class PositionTables:
         return self._table(sinusoids, self.kernels.dtype, 1 << length.bit_length(), config.width, config.sinusoids)
 
     def rotary(self, length: int, rotary: Rotary) -> Annotated[Accum, "positions head_width"]:
-        return self._table(Rotary.table, self.kernels.sum_dtype, rotary, 1 << length.bit_length(), self.config.head_size)
+        return self._table(
+            Rotary.table, self.kernels.sum_dtype, rotary, 1 << length.bit_length(), self.config.head_size
+        )
 
     def relative(self, causal: bool) -> Annotated[Index, "2*relative_distance+1"]:
         config = self.config

@@ -35,7 +35,7 @@ class Random:
         self.window = 0 if self.model.encoder_layers else 17
 
     def read(self, parameter, box):
-        return dataclasses.replace(parameter, start_as=("normal", 0.5)).initial(1, box).astype(np.float32)
+        return dataclasses.replace(parameter, initializer=("normal", 0.5)).initial(1, box).astype(np.float32)
 
 
 def exported(comm, folder, family="gpt2"):

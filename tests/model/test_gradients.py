@@ -1,6 +1,7 @@
 """Every unit's backward pass against central differences, in float64 and with dropout on."""
 
 import contextlib
+import dataclasses
 
 import numpy as np
 import pytest
@@ -18,6 +19,14 @@ from mpitrain.parallel.pipeline_parallel import activation_rows
 from tests.tiny import FAMILIES, model_config
 
 STEP = 1e-6
+VARIANTS = {
+    "sandwich": ("llama", {"norm_place": "sandwich", "biased_projections": ("key", "output")}, {}),
+    "windows": ("llama", {"qk_norm": True, "sliding_window": 3, "sliding_rotary_base": 20.0}, {}),
+    "embedding-norm": ("marian", {"embedding_norm": True, "positions": "learned"}, {}),
+    "lora": ("t5", {}, {"lora_rank": 3}),
+    "lora-qkv": ("gpt2", {}, {"lora_rank": 2, "lora_targets": ("c_attn", "down"), "freeze": ("*down.lora_a*",)}),
+    "frozen": ("marian", {}, {"freeze": ("*.key.weight", "*.value.bias", "*.norm.weight", "embedding.*", "*.up.*")}),
+}
 
 
 class PlainStore:
@@ -29,6 +38,7 @@ class PlainStore:
         return contextlib.nullcontext(bucket.views(self.values[bucket]))
 
     def gradients(self, bucket):
+        assert not bucket.frozen
         return contextlib.nullcontext(bucket.views(self.sums[bucket]))
 
 
@@ -39,7 +49,7 @@ def workspace(unit, rng):
     targets = offsets_of([3, 1, 14])
     source, inputs, labels = (rng.integers(config.vocab_size, size=ends[-1]) for ends in (sources, targets, targets))
     rows = Collator(Arena(kernels), Shard(), Shard()).pack(Batch(source, sources, inputs, labels, targets), 0, 3)
-    rates = TrainConfig(dropout=0.2, attention_dropout=0.2, activation_dropout=0.2)
+    rates = TrainConfig(dropout=0.2, attention_dropout=0.2, activation_dropout=0.2, lora_dropout=0.2)
     training = StepContext(rates, np.array([5], np.uint64), np.ones(1))
     store, tables = PlainStore(unit, rng), PositionTables(config, kernels)
     return Workspace(kernels, store, Hooks(), tables, rows, Arena(kernels), Arena(kernels), training)
@@ -51,6 +61,11 @@ def cases():
             for unit in Transformer(model_config(family), tiles=tiles).units:
                 if ".1." not in unit.name and (tiles == 1 or hasattr(unit, "tiles")):
                     yield pytest.param(unit, id=f"{family}-{unit.name}-{tiles}")
+    for name, (family, shape, train) in VARIANTS.items():
+        config = dataclasses.replace(model_config(family), **shape)
+        for unit in Transformer(config, train=TrainConfig(**train)).units:
+            if ".1." not in unit.name and unit.needs_backward:
+                yield pytest.param(unit, id=f"{name}-{unit.name}")
 
 
 @pytest.mark.parametrize("unit", list(cases()))
@@ -76,13 +91,13 @@ def test_backward_matches_finite_differences(unit, monkeypatch):
     pairs = {
         name: (x, dx) for name, x, dx in zip(Activations._fields, activations, gradient, strict=True) if x is not None
     }
-    for bucket in unit.buckets:
+    for bucket in (bucket for bucket in unit.buckets if not bucket.frozen):
         for parameter, _, place in bucket.pieces(slice(0, bucket.size)):
             pairs[f"{bucket.name}: {parameter.name}"] = (
                 work.buffers.values[bucket][place],
                 work.buffers.sums[bucket][place],
             )
-    assert pairs
+    assert pairs or all(bucket.frozen for bucket in unit.buckets)
     for name, (x, dx) in pairs.items():
         direction, original, ends = rng.normal(size=x.shape), x.copy(), []
         for sign in (1, -1, 0):

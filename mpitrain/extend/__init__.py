@@ -1,0 +1,18 @@
+"""Add a learning-rate schedule, a loss term or a sublayer from your own file. See docs/extending.md.
+
+    @extend.schedule("name")    def rate(step, config) -> float                       train.schedule = "name"
+    @extend.loss_term("name")   def term(log_z, log_p) -> (value, dlog_z, dlog_p)     train.loss_terms = ["name"]
+    @extend.sublayer("name")    class Layer(extend.Sublayer)                          model.sublayers = ["name"]
+
+`extend.check("name")` compares a backward pass with finite differences.
+"""
+
+from mpitrain.extend.checking import check
+from mpitrain.extend.loading import load
+from mpitrain.model.extensions import LOSS_TERMS, SCHEDULES, SUBLAYERS, Context, Sublayer, Weight
+
+schedule = SCHEDULES.register
+loss_term = LOSS_TERMS.register
+sublayer = SUBLAYERS.register
+
+__all__ = ["Context", "Sublayer", "Weight", "check", "load", "loss_term", "schedule", "sublayer"]
