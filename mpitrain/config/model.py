@@ -60,7 +60,7 @@ class ModelConfig:
     norm: Literal["layer", "rms"] = "layer"
     """RMS norm does not centre, and has no bias."""
     norm_place: Literal["pre", "post", "sandwich"] = "pre"
-    """Before each branch (and at the end of each stack); after each residual sum; or as `pre`, and after each branch too."""
+    """Before each branch and at each stack's end; after each residual sum; or as `pre`, and after each branch too."""
     norm_epsilon: PositiveAmount = 1e-5
     """Added to the variance."""
     qk_norm: bool = False

@@ -110,7 +110,7 @@ class SavedBranch(NamedTuple):
 
 
 class TensorParallelSublayer(Sublayer):
-    """Its branch is a column-parallel layer, a core that needs nothing from other tensor ranks, and a row-parallel one."""
+    """Its branch is a column-parallel layer, a core that is local to a tensor rank, and a row-parallel layer."""
 
     def __init__(
         self,
