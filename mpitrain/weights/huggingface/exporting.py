@@ -70,14 +70,18 @@ class Weights:
 
     def make(self, name: str) -> np.ndarray:
         if name not in self.stored:
-            return sinusoids(*self.shapes[name])
+            return sinusoids(self.model.context, self.model.width)
         parts = [self._ours(*part) for part in self.stored[name].parts.items()]
         stacked = np.concatenate(parts) if parts[1:] else parts[0]
         return stacked.T if self.stored[name].transposed else stacked
 
     def _ours(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         if name not in self.parameters and name != "head.weight":
-            return np.zeros(shape) if name.endswith(".bias") else sinusoids(*shape)
+            return (
+                np.zeros(shape)
+                if name.endswith(".bias")
+                else sinusoids(self.model.context, self.model.width, self.saved.model.sinusoids)
+            )
         parameter = self.parameters.get(name, self.parameters["embedding.weight"])
         values = self.saved.read(parameter, parameter.box)
         scaled = name == "embedding.weight" and self.saved.model.scale_embeddings != self.model.scale_embeddings
