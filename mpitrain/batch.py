@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
@@ -23,20 +24,46 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 class Batch:
     """Tokens are int32 and offsets int64. A language model's sources are all empty."""
 
-    source: np.ndarray
-    """What the encoder reads, end marks included."""
-    source_offsets: np.ndarray
-    inputs: np.ndarray
+    source: Annotated[np.ndarray, "source_rows"]
+    """What the encoder reads, end tokens included."""
+    source_offsets: Annotated[np.ndarray, "examples+1"]
+    inputs: Annotated[np.ndarray, "target_rows"]
     """What the decoder reads."""
-    labels: np.ndarray
-    """What the decoder must predict at each row of `inputs`."""
-    target_offsets: np.ndarray
+    labels: Annotated[np.ndarray, "target_rows"]
+    """What the decoder must predict at each row of `inputs`. A negative label carries no loss."""
+    target_offsets: Annotated[np.ndarray, "examples+1"]
+    first_source_index: int = 0
+    first_target_index: int = 0
+    """The global token index of each side's first row: its place in the step's whole batch, which decides dropout."""
 
     def __len__(self) -> int:
         return len(self.target_offsets) - 1
 
+    @property
+    def tokens(self) -> int:
+        """The rows that carry loss."""
+        return int(np.count_nonzero(self.labels >= 0))
+
     def cut(self, start: int, stop: int) -> Batch:
-        source, target = self.source_offsets[start : stop + 1], self.target_offsets[start : stop + 1]
-        rows = slice(target[0], target[-1])
-        sources = self.source[source[0] : source[-1]]
-        return Batch(sources, source - source[0], self.inputs[rows], self.labels[rows], target - target[0])
+        source = self.source_offsets[start : stop + 1]
+        target = self.target_offsets[start : stop + 1]
+        return Batch(
+            source=self.source[source[0] : source[-1]],
+            source_offsets=source - source[0],
+            inputs=self.inputs[target[0] : target[-1]],
+            labels=self.labels[target[0] : target[-1]],
+            target_offsets=target - target[0],
+            first_source_index=self.first_source_index + int(source[0]),
+            first_target_index=self.first_target_index + int(target[0]),
+        )
+
+
+def micro_batch_edges(rows: np.ndarray, total_rows: int, replica: int, replicas: int, micro_batches: int) -> np.ndarray:
+    """The example at which each of a replica's micro-batches starts, and where the last one ends.
+
+    `rows` counts the batch's rows before each example and after the last. It may cover only the examples around the
+    replica's own. Micro-batches get near-equal numbers of rows, and may be empty.
+    """
+    numbers = replica * micro_batches + np.arange(micro_batches + 1)
+    middles = (rows[:-1] + rows[1:]) / 2
+    return np.searchsorted(middles, total_rows * numbers / (replicas * micro_batches))

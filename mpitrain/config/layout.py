@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from mpitrain.config.kinds import Count, Positive
+from mpitrain.config.kinds import Positive, between
+
+MOST_RANKS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -12,33 +14,37 @@ class Layout:
     """Where to compute."""
     precision: Literal["auto", "float64", "float32", "bfloat16", "float16"] = "auto"
     """By default float32 on a CPU and bfloat16 on a GPU. On a CPU, all but float32 run the slow reference."""
-    threads: Count = 0
+    threads: Annotated[int, between(0, 4096)] = 0
     """Threads of each rank; 0 shares the cores out."""
-    tp: Positive = 1
+    tp: Annotated[int, between(1, MOST_RANKS)] = 1
     """Tensor parallelism: ranks that split each layer."""
     sequence_parallel: bool = False
     """With `tp`, also splits the rows between the layers."""
-    cp: Positive = 1
+    cp: Annotated[int, between(1, MOST_RANKS)] = 1
     """Context parallelism: ranks that split each sequence."""
-    pp: Positive = 1
+    pp: Annotated[int, between(1, MOST_RANKS)] = 1
     """Pipeline stages."""
     schedule: Literal["gpipe", "1f1b", "interleaved", "zero-bubble"] = "1f1b"
     """The order in which a pipeline runs its micro-batches."""
-    interleave: Annotated[int, "2 or more", lambda value: value >= 2] = 2
+    interleave: Annotated[int, between(2, 4096)] = 2
     """Chunks of the model on each stage, under the interleaved schedule."""
     cuts: tuple[Positive, ...] = ()
     """The unit at which each chunk after the first starts; by default, chunks of equal cost."""
-    micro_batches: Count = 0
+    micro_batches: Annotated[int, between(0, 65536)] = 0
     """Parts in which a rank runs its share of a step; 0 picks a number that fits memory."""
     zero: Literal[0, 1, 2, 3] = 0
-    """Shards optimiser state (1), gradients too (2) and weights too (3) over the data-parallel ranks."""
+    """Shards optimizer state (1), gradients too (2) and weights too (3, FSDP) over the data-parallel ranks."""
+    zero_group: Annotated[int, between(0, MOST_RANKS)] = 0
+    """Hybrid sharding: ZeRO shards over groups of this many ranks, which replicate each other; 0 shards over all."""
     recompute: bool = False
-    """Keeps only each unit's input, and repeats its forward pass in the backward one."""
+    """Activation checkpointing: keeps only each unit's input, and repeats its forward pass in the backward one."""
     offload: Literal["none", "host", "disk"] = "none"
-    """Where master weights and optimiser state live between updates."""
+    """Where master weights and optimizer state live between updates."""
     offload_folder: str = ""
     """For `offload = "disk"`: a folder on a local disk; by default `TMPDIR`."""
-    tiles: Positive = 1
+    async_save: bool = True
+    """Saves in the background, from a copy of the optimizer's state, if the memory holds one."""
+    tiles: Annotated[int, between(1, 4096)] = 1
     """Parts of the embedding and head, so that ZeRO never gathers them whole."""
     auto: bool = False
     """Lets the planner choose (`--layout auto`)."""

@@ -1,59 +1,88 @@
-"""Batches as a pure function of the corpora, the seed, a position and a token budget."""
+"""Batches as a pure function of the corpora, the seed, a position and a token budget.
 
+A batch ends where its examples' lengths add up to the budget. Each replica looks up the lengths of one block of the
+coming examples, and the blocks' totals are all-gathered. From those it finds the batch's end and its own examples, so
+what it reads does not grow with the number of replicas.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from mpitrain.batch import Batch, offsets_of, ranges
+from mpitrain.batch import Batch, micro_batch_edges, offsets_of, ranges
+from mpitrain.comm import Communicator
 from mpitrain.data.corpus import Corpus
-from mpitrain.data.shuffle import seeded, shuffled
+from mpitrain.data.shuffle import shuffled
 from mpitrain.errors import InputError
+from mpitrain.system.hashing import GOLDEN, stable_keys
 
 Position = list[list[int]]
 """The epoch and the cursor within it, for each corpus."""
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+SAMPLE_TOKENS = 1 << 16
+
+# A row of spans describes an example without its tokens. These are its columns.
+SOURCE_ROWS, TARGET_ROWS, TRAINED, START, CORPUS = range(5)
+SIZES = slice(SOURCE_ROWS, TRAINED + 1)
+
+
+def _spans(starts: np.ndarray, source_rows: np.ndarray | int, target_rows: np.ndarray | int) -> np.ndarray:
+    spans = np.zeros((len(starts), CORPUS + 1), np.int64)
+    spans[:, SOURCE_ROWS] = source_rows
+    spans[:, TARGET_ROWS] = target_rows
+    spans[:, TRAINED] = target_rows
+    spans[:, START] = starts
+    return spans
 
 
 class _Pairs:
-    """A span is where an example starts in the tokens, where its target starts, and where it ends."""
-
     def __init__(self, corpus: Corpus, split: str) -> None:
-        self.file, self.split, self.start_id = corpus.file, split, corpus.vocabulary.start_id
+        self.file = corpus.file
+        self.split = split
+        self.start_id = corpus.vocabulary.start_id
         self.count = corpus.count(split)
         self.typical = corpus.file.attributes["target_tokens"][split] / max(self.count, 1)
 
     def spans(self, indices: np.ndarray, shift: int = 0) -> np.ndarray:
-        return self.file.gather(f"{self.split}/offsets", 2 * indices, np.full(len(indices), 3)).reshape(-1, 3)
+        offsets = self.file.gather(f"{self.split}/offsets", 2 * indices, np.full(len(indices), 3))
+        source_starts, target_starts, ends = offsets.reshape(-1, 3).T
+        return _spans(source_starts, source_rows=target_starts - source_starts, target_rows=ends - target_starts)
 
     def examples(self, spans: np.ndarray) -> Batch:
-        tokens = self.file.gather(f"{self.split}/tokens", spans[:, 0], spans[:, 2] - spans[:, 0])
-        lengths = np.diff(spans)
+        lengths = spans[:, [SOURCE_ROWS, TARGET_ROWS]]
+        tokens = self.file.gather(f"{self.split}/tokens", spans[:, START], lengths.sum(axis=1)).astype(np.int32)
         in_source = np.repeat(np.arange(lengths.size) % 2 == 0, lengths.ravel())
-        source, labels = tokens[in_source].astype(np.int32), tokens[~in_source].astype(np.int32)
-        inputs, offsets = np.concatenate([labels[-1:], labels[:-1]]), offsets_of(lengths[:, 1])
+        labels = tokens[~in_source]
+        offsets = offsets_of(spans[:, TARGET_ROWS])
+        inputs = np.roll(labels, 1)
         inputs[offsets[:-1]] = self.start_id
-        return Batch(source, offsets_of(lengths[:, 0]), inputs, labels, offsets)
+        return Batch(tokens[in_source], offsets_of(spans[:, SOURCE_ROWS]), inputs, labels, offsets)
 
 
-class _Windows:
-    """The text is a ring, so that every window is whole and an end mark comes before the first document."""
+class _Text:
+    """The text is a ring, so that every sequence is whole and an end token comes before the first document."""
 
     def __init__(self, corpus: Corpus, context: int) -> None:
-        self.file, self.tokens = corpus.file, corpus.token_count("train")
+        self.file = corpus.file
+        self.tokens = corpus.token_count("train")
         self.typical = min(context, self.tokens)
         self.count = -(-self.tokens // self.typical)
 
     def spans(self, indices: np.ndarray, shift: int) -> np.ndarray:
         starts = (indices * self.typical + shift % self.typical) % self.tokens
-        return starts[:, None] + np.array([0, 0, self.typical])
+        return _spans(starts, source_rows=0, target_rows=self.typical)
 
     def examples(self, spans: np.ndarray) -> Batch:
-        starts = np.stack([spans[:, 0], np.zeros_like(spans[:, 0])], axis=1)
-        before_end = np.minimum(self.typical + 1, self.tokens - spans[:, 0])
+        starts = np.stack([spans[:, START], np.zeros(len(spans), np.int64)], axis=1)
+        before_end = np.minimum(self.typical + 1, self.tokens - spans[:, START])
         lengths = np.stack([before_end, self.typical + 1 - before_end], axis=1)
         rows = self.file.gather("train/tokens", starts[lengths > 0], lengths[lengths > 0])
-        rows = rows.reshape(len(spans), -1)
+        rows = rows.reshape(len(spans), self.typical + 1)
         return _text(rows[:, :-1].ravel(), rows[:, 1:].ravel(), self.typical)
 
 
@@ -63,21 +92,43 @@ def _text(inputs: np.ndarray, labels: np.ndarray, context: int) -> Batch:
     return Batch(nothing, np.zeros_like(offsets), inputs.astype(np.int32), labels.astype(np.int32), offsets)
 
 
-def _fitting(spans: np.ndarray, token_budget: int) -> int:
-    """How many of these examples make a batch."""
-    return max(1, int(np.searchsorted(np.cumsum(spans[:, 2] - spans[:, 1]), token_budget, side="right")))
-
-
 def _interleaved(parts: Sequence[Batch], order: np.ndarray) -> Batch:
     """The examples of all parts, joined and then taken in this order."""
+    source_lengths = np.concatenate([np.diff(part.source_offsets) for part in parts])
+    target_lengths = np.concatenate([np.diff(part.target_offsets) for part in parts])
+    source_rows = ranges(offsets_of(source_lengths)[order], source_lengths[order])
+    target_rows = ranges(offsets_of(target_lengths)[order], target_lengths[order])
+    return Batch(
+        source=np.concatenate([part.source for part in parts])[source_rows],
+        source_offsets=offsets_of(source_lengths[order]),
+        inputs=np.concatenate([part.inputs for part in parts])[target_rows],
+        labels=np.concatenate([part.labels for part in parts])[target_rows],
+        target_offsets=offsets_of(target_lengths[order]),
+    )
 
-    def taken(values: str, offsets: str) -> tuple[np.ndarray, np.ndarray]:
-        lengths = np.concatenate([np.diff(getattr(part, offsets)) for part in parts])
-        rows = ranges(offsets_of(lengths)[order], lengths[order])
-        return np.concatenate([getattr(part, values) for part in parts])[rows], offsets_of(lengths[order])
 
-    inputs = taken("inputs", "target_offsets")[0]
-    return Batch(*taken("source", "source_offsets"), inputs, *taken("labels", "target_offsets"))
+def _running(first: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The totals before each row and after the last, starting from `first`."""
+    return np.cumsum(np.vstack([first, rows]), axis=0)
+
+
+def _all_gather(replicas: Communicator | None, own: np.ndarray) -> np.ndarray:
+    """[replicas, len(own)]"""
+    if replicas is None or replicas.size == 1:
+        return own[None]
+    everyone = np.empty((replicas.size, len(own)), np.int64)
+    replicas.all_gather(everyone, own.astype(np.int64))
+    return everyone
+
+
+class BatchShard(NamedTuple):
+    """One replica's part of a batch."""
+
+    micro_batches: list[Batch]
+    tokens: int
+    """The tokens that carry loss, in the whole batch."""
+    position: Position
+    """Where the next batch starts."""
 
 
 class Batches:
@@ -95,55 +146,144 @@ class Batches:
                     f"{first.path} and {other.path} have different vocabularies: "
                     f"prepare the second with --vocab {first.path}"
                 )
-        for corpus in corpora:
-            corpus.file.read_ahead()
-        self._seed = seed
-        self._shares = np.array(weights, float) / sum(weights)
-        self._sources = [
-            _Pairs(corpus, "train") if corpus.kind == "pairs" else _Windows(corpus, context) for corpus in corpora
+        self.seed = seed
+        self.shares = np.array(weights, float) / sum(weights)
+        self.sources = [
+            _Pairs(corpus, "train") if corpus.kind == "pairs" else _Text(corpus, context) for corpus in corpora
         ]
-        self._typical = float(self._shares @ [source.typical for source in self._sources])
+        self.typical = float(self.shares @ [source.typical for source in self.sources])
+        """The tokens that carry loss in an average example."""
         self.first: Position = [[0, 0] for _ in corpora]
 
-    def _drawn(self, position: Position) -> list[int]:
-        return [epoch * own.count + cursor for own, (epoch, cursor) in zip(self._sources, position, strict=True)]
+    def drawn(self, position: Position) -> np.ndarray:
+        """The examples taken so far from each corpus."""
+        counts = [source.count for source in self.sources]
+        return np.array([epoch * count + cursor for count, (epoch, cursor) in zip(counts, position, strict=True)])
 
     def epochs(self, position: Position) -> float:
         """The examples taken so far, over the examples that all corpora hold."""
-        return sum(self._drawn(position)) / sum(source.count for source in self._sources)
+        return int(self.drawn(position).sum()) / sum(source.count for source in self.sources)
 
     def take(self, position: Position, token_budget: int) -> tuple[Batch, Position]:
-        """Whole examples of at most `token_budget` target tokens, at least one; and the next position."""
-        drawn, alone = self._drawn(position), len(self._sources) == 1
-        most = self._sources[0].count - position[0][1] if alone else token_budget + 1
-        owners, spans = np.empty(0, np.int64), np.empty((0, 3), np.int64)
-        while len(spans) < most and (room := token_budget - (spans[:, 2] - spans[:, 1]).sum()) >= 0:
-            wanted = min(most - len(spans), int(1.05 * room / self._typical) + 8)
-            ahead = np.bincount(owners, minlength=len(drawn)) + drawn
-            new_owners, new_spans = self._next(ahead.tolist(), wanted)
-            owners, spans = np.append(owners, new_owners), np.concatenate([spans, new_spans])
-        count = _fitting(spans, token_budget)
-        owners, spans = owners[:count], spans[:count]
-        parts = [own.examples(spans[owners == i]) for i, own in enumerate(self._sources) if i in owners]
-        batch = parts[0] if alone else _interleaved(parts, np.argsort(np.argsort(owners, kind="stable")))
-        drawn = (np.bincount(owners, minlength=len(drawn)) + drawn).tolist()
-        return batch, [list(divmod(done, own.count)) for done, own in zip(drawn, self._sources, strict=True)]
+        """Whole examples of at most `token_budget` tokens that carry loss, at least one; and the next position."""
+        shard = self.take_shard(position, token_budget)
+        return shard.micro_batches[0], shard.position
 
-    def _next(self, drawn: list[int], count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The corpus and the span of each of the next examples."""
+    def sample(self, token_budget: int) -> Batch:
+        """The first batch, or enough of it to tell what examples are like."""
+        return self.take(self.first, min(token_budget, SAMPLE_TOKENS))[0]
+
+    def advance(self, position: Position, token_budget: int, replicas: Communicator | None = None) -> Position:
+        """The position after a batch, for which no token is read."""
+        return _BatchIndex(self, position, token_budget, replicas).next_position
+
+    def take_shard(
+        self, position: Position, token_budget: int, micro_batches: int = 1, replicas: Communicator | None = None
+    ) -> BatchShard:
+        """Collective over `replicas`. This one's part of the batch that `take` gives."""
+        index = _BatchIndex(self, position, token_budget, replicas)
+        spans, before, edges = index.own_examples(micro_batches)
+        own = dataclasses.replace(
+            self._read(spans),
+            first_source_index=int(before[SOURCE_ROWS]),
+            first_target_index=int(before[TARGET_ROWS]),
+        )
+        parts = [own.cut(start, stop) for start, stop in itertools.pairwise(edges)]
+        return BatchShard(parts, int(index.sizes[TRAINED]), index.next_position)
+
+    def _read(self, spans: np.ndarray) -> Batch:
+        if len(self.sources) == 1:
+            return self.sources[0].examples(spans)
+        corpora = spans[:, CORPUS]
+        parts = [source.examples(spans[corpora == number]) for number, source in enumerate(self.sources)]
+        return _interleaved(parts, np.argsort(np.argsort(corpora, kind="stable")))
+
+    def corpora_of(self, first: int, count: int) -> np.ndarray:
+        """The corpus that supplies each of these examples of the run."""
         # Steps of the golden ratio round a circle meet each corpus's arc evenly, even within one batch.
-        turns = np.arange(sum(drawn), sum(drawn) + count, dtype=np.uint64) * GOLDEN + seeded(self._seed)[0]
-        owners = np.searchsorted(np.cumsum(self._shares)[:-1], turns / 2.0**64)
-        spans = np.empty((count, 3), np.int64)
-        for index, source in enumerate(self._sources):
-            slots, done = np.flatnonzero(owners == index), drawn[index]
+        turns = np.arange(first, first + count, dtype=np.uint64) * GOLDEN + stable_keys(self.seed)[0]
+        return np.searchsorted(np.cumsum(self.shares)[:-1], turns / 2.0**64)
+
+    def spans_after(self, drawn: np.ndarray, count: int) -> np.ndarray:
+        """The spans of the next examples, once so many have been taken from each corpus."""
+        corpora = self.corpora_of(int(drawn.sum()), count)
+        spans = np.empty((count, CORPUS + 1), np.int64)
+        for number, source in enumerate(self.sources):
+            slots = np.flatnonzero(corpora == number)
+            done = int(drawn[number])
             while len(slots):
                 epoch, cursor = divmod(done, source.count)
                 places = np.arange(cursor, min(cursor + len(slots), source.count))
-                keys = seeded(self._seed, index, epoch)
+                keys = stable_keys(self.seed, number, epoch)
                 spans[slots[: len(places)]] = source.spans(shuffled(places, source.count, keys), int(keys[-1]))
-                slots, done = slots[len(places) :], done + len(places)
-        return owners, spans
+                slots = slots[len(places) :]
+                done += len(places)
+        spans[:, CORPUS] = corpora
+        return spans
+
+
+class _BatchIndex:
+    """One batch as blocks of examples. All replicas know every block's totals, and look into few blocks."""
+
+    def __init__(self, batches: Batches, position: Position, token_budget: int, replicas: Communicator | None) -> None:
+        self.batches = batches
+        self.replicas = replicas
+        self.replica, self.replica_count = (0, 1) if replicas is None else (replicas.rank, replicas.size)
+        self.drawn_before = batches.drawn(position)[None]
+        """[blocks + 1, corpora]: the examples taken from each corpus before each block."""
+        self.sizes_before = np.zeros((1, SIZES.stop), np.int64)
+        """[blocks + 1, 3]: the batch's source rows, target rows and trained tokens before each block."""
+        self.known: dict[int, np.ndarray] = {}
+
+        # A lone corpus's batch ends with its epoch.
+        left = batches.sources[0].count - position[0][1] if len(position) == 1 else token_budget + 1
+        while left and (room := token_budget - self.sizes_before[-1, TRAINED]) >= 0:
+            count = min(left, int(1.05 * room / batches.typical) + 8)
+            self._add_blocks(count)
+            left -= count
+
+        # The batch ends in the last block that starts within the budget.
+        self.last = int(np.searchsorted(self.sizes_before[:-1, TRAINED], token_budget, side="right")) - 1
+        before = self.sizes_before[self.last]
+        spans = self._block(self.last)
+        fitting = int(np.searchsorted(before[TRAINED] + np.cumsum(spans[:, TRAINED]), token_budget, side="right"))
+        spans = self.known[self.last] = spans[: fitting if before.any() else max(fitting, 1)]
+        self.sizes = before + spans[:, SIZES].sum(axis=0)
+        drawn = self.drawn_before[self.last] + np.bincount(spans[:, CORPUS], minlength=len(position))
+        self.next_position = [
+            list(divmod(done, source.count)) for done, source in zip(drawn.tolist(), batches.sources, strict=True)
+        ]
+
+    def own_examples(self, micro_batches: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """This replica's spans, the batch's sizes before them, and the edges of its micro-batches among them."""
+        total_rows = int(self.sizes[SOURCE_ROWS] + self.sizes[TARGET_ROWS])
+        rows_before = self.sizes_before[: self.last + 1, SOURCE_ROWS] + self.sizes_before[: self.last + 1, TARGET_ROWS]
+        first = int(np.searchsorted(rows_before, total_rows * self.replica / self.replica_count, side="right")) - 1
+        stop = int(np.searchsorted(rows_before, total_rows * (self.replica + 1) / self.replica_count))
+        spans = np.concatenate([self._block(block) for block in range(first, stop)])
+        sizes = _running(self.sizes_before[first], spans[:, SIZES])
+        rows = sizes[:, SOURCE_ROWS] + sizes[:, TARGET_ROWS]
+        edges = micro_batch_edges(rows, total_rows, self.replica, self.replica_count, micro_batches)
+        return spans[edges[0] : edges[-1]], sizes[edges[0]], edges - edges[0]
+
+    def _add_blocks(self, examples: int) -> None:
+        """Deals the next examples out as one block for each replica."""
+        own_block = len(self.sizes_before) - 1 + self.replica
+        edges = examples * np.arange(self.replica_count + 1) // self.replica_count
+        counts = np.diff(edges)[:, None]
+        if (corpora := self.drawn_before.shape[1]) > 1:
+            first = int(self.drawn_before[-1].sum() + edges[self.replica])
+            own = np.bincount(self.batches.corpora_of(first, int(counts[self.replica, 0])), minlength=corpora)
+            counts = _all_gather(self.replicas, own)
+        self.drawn_before = np.vstack([self.drawn_before[:-1], _running(self.drawn_before[-1], counts)])
+        sizes = _all_gather(self.replicas, self._block(own_block)[:, SIZES].sum(axis=0))
+        self.sizes_before = np.vstack([self.sizes_before[:-1], _running(self.sizes_before[-1], sizes)])
+
+    def _block(self, block: int) -> np.ndarray:
+        if block not in self.known:
+            drawn, after = self.drawn_before[block : block + 2]
+            self.known[block] = self.batches.spans_after(drawn, int(after.sum() - drawn.sum()))
+        return self.known[block]
 
 
 def validation(corpus: Corpus, context: int, token_budget: int) -> Iterator[Batch]:
@@ -158,13 +298,13 @@ def validation(corpus: Corpus, context: int, token_budget: int) -> Iterator[Batc
     pairs = _Pairs(corpus, "valid")
     spans = pairs.spans(np.arange(pairs.count))
     while len(spans):
-        count = _fitting(spans[:token_budget], token_budget)
+        count = max(1, int(np.searchsorted(np.cumsum(spans[:token_budget, TRAINED]), token_budget, side="right")))
         yield pairs.examples(spans[:count])
         spans = spans[count:]
 
 
 def windows(tokens: Sequence[int] | np.ndarray, context: int, token_budget: int) -> Iterator[Batch]:
-    """Predicts each token but the first once, in order: put the start mark first."""
+    """Predicts each token but the first once, in order: put the start token first."""
     tokens, step = np.asarray(tokens), max(1, token_budget // context) * context
     for start in range(0, len(tokens) - 1, step):
         stretch = tokens[start : start + step + 1]

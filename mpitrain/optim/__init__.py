@@ -1,1 +1,13 @@
-"""Optimizers, their state, and learning-rate schedules."""
+"""Optimizers, their state, parameter groups and learning-rate schedules."""
+
+from mpitrain.config import TrainConfig
+from mpitrain.optim.adamw import AdamW
+from mpitrain.optim.optimizer import Optimizer
+from mpitrain.parallel.engine import Engine
+
+__all__ = ["Optimizer", "make_optimizer"]
+
+
+def make_optimizer(engine: Engine, config: TrainConfig) -> Optimizer:
+    """Collective."""
+    return AdamW(engine, config)

@@ -3,10 +3,13 @@
 import math
 
 from mpitrain.config import TrainConfig
+from mpitrain.model import extensions
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
     """`step` counts from 1."""
+    if config.schedule:
+        return extensions.learning_rate(config, step)
     if step <= config.warmup:
         return config.lr * step / config.warmup
     if config.decay == "inverse-sqrt":

@@ -1,4 +1,4 @@
-"""Where optimiser state lives between updates: on the device, in host memory, or on a local disk."""
+"""Where optimizer state lives between updates: on the device, in host memory, or on a local disk."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from mpitrain.config import Layout
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels import Array, Kernels
-from mpitrain.parallel.engine import PIECE
+from mpitrain.parallel.loading import PIECE
 
 
 class Resident:

@@ -1,24 +1,42 @@
-"""Cuts a step's batch into what one rank computes: first by examples, then within each sequence."""
+"""Turns a micro-batch into the packed rows that one rank's units compute on."""
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 
-from mpitrain.batch import Batch, offsets_of, ranges
-from mpitrain.kernels import NO_LABEL, Segments
+from mpitrain.batch import Batch
+from mpitrain.kernels import NO_LABEL, Array, Segments
 from mpitrain.kernels.arena import Arena
 from mpitrain.model import PackedBatch, Sequences
 from mpitrain.model.parameters import Shard, cut
+from mpitrain.parallel.context_parallel import ContextSplit, split_sequences
+
+T = TypeVar("T")
 
 
-def shard_edges(examples: Batch, shares: int) -> np.ndarray:
-    """The example at which each share starts, for near-equal numbers of rows. Shares may be empty."""
-    rows = examples.source_offsets + examples.target_offsets
-    middles = (rows[:-1] + rows[1:]) / 2
-    return np.searchsorted(middles, np.linspace(0, rows[-1], shares + 1))
+class HostArena(Arena):
+    """Gives ordinary host arrays, so that a batch can be packed while the one before it is in use."""
+
+    def take(self, *shape: int, dtype: Any = None) -> Array:
+        return np.empty(shape, dtype)
+
+    def put(self, values: np.ndarray, dtype: Any = np.int32) -> Array:
+        return values.astype(dtype)
+
+
+def uploaded(packed: T, arena: Arena) -> T:
+    """A packed batch, or a part of one, with its arrays on the device."""
+    changes = {}
+    for name, value in vars(packed).items():
+        if isinstance(value, np.ndarray):
+            changes[name] = arena.put(value, value.dtype)
+        elif dataclasses.is_dataclass(value):
+            changes[name] = uploaded(value, arena)
+    return dataclasses.replace(packed, **changes)  # type: ignore[type-var]
 
 
 def power_of_two(count: int) -> int:
@@ -26,32 +44,23 @@ def power_of_two(count: int) -> int:
 
 
 def segments(arena: Arena, table: np.ndarray, positions: np.ndarray, key_rows: np.ndarray | None) -> Segments:
-    most_queries, most_keys = (power_of_two(int(table[:, column].max(initial=0))) for column in (1, 3))
-    if arena.kernels.on_device:  # fewer shapes to record
+    """Bounds and, on a device, the table's length are rounded up, which leaves few shapes to record as graphs."""
+    _, most_queries, _, most_keys = table.max(axis=0, initial=0).tolist()
+    if arena.kernels.on_device:
         table = np.pad(table, ((0, power_of_two(len(table)) - len(table)), (0, 0)))
-    indirect = None if key_rows is None else arena.put(key_rows)
-    return Segments(arena.put(table), arena.put(positions), most_queries, most_keys, indirect)
+    return Segments(
+        table=arena.put(table),
+        positions=arena.put(positions),
+        most_queries=power_of_two(most_queries),
+        most_keys=power_of_two(most_keys),
+        key_rows=None if key_rows is None else arena.put(key_rows),
+    )
 
 
 def filler_runs(start: int, stop: int, longest: int) -> np.ndarray:
     """(first, count) of runs that cover the filler rows without being longer than a real sequence."""
     firsts = np.arange(start, stop, max(longest, 1))
     return np.stack([firsts, np.diff(firsts, append=stop)], axis=1)
-
-
-class ContextSplit(NamedTuple):
-    """How one side's rows lie over the context ranks."""
-
-    offsets: np.ndarray
-    """Of the whole sequences."""
-    mine: np.ndarray
-    """Which of their rows this rank holds."""
-    positions: np.ndarray
-    capacities: list[int]
-    key_rows: np.ndarray | None
-
-    def padded(self, values: np.ndarray, filler: int = 0) -> np.ndarray:
-        return np.concatenate([values[self.mine], np.full(len(self.positions) - len(self.mine), filler)])
 
 
 @dataclass(frozen=True)
@@ -61,53 +70,38 @@ class Collator:
     sequence: Shard
     """The tensor group under sequence parallelism; else a group of one."""
 
-    def spread(self, offsets: np.ndarray) -> ContextSplit:
-        """Of 2 n chunks of a sequence, rank i takes the i-th from each end: causal attention costs all alike."""
-        lengths, (rank, ranks) = np.diff(offsets), self.context
-        positions = ranges(np.zeros_like(lengths), lengths)
-        chunk = positions * 2 * ranks // np.repeat(lengths, lengths)
-        owner = np.minimum(chunk, 2 * ranks - 1 - chunk)
-        counts = np.bincount(owner, minlength=ranks)
-        capacities = [self.arena.kernels.capacity(int(count)) for count in counts]
-        key_rows = None
-        if ranks > 1:
-            starts = offsets_of(capacities)[:-1]
-            real = np.empty_like(owner)
-            real[np.argsort(owner, kind="stable")] = ranges(starts, counts)
-            key_rows = np.concatenate([real, ranges(starts + counts, capacities - counts)])
-        mine = np.flatnonzero(owner == rank)
-        return ContextSplit(
-            offsets, mine, np.pad(positions[mine], (0, capacities[rank] - len(mine))), capacities, key_rows
-        )
-
-    def segments(self, queries: ContextSplit, keys: ContextSplit) -> Segments:
-        starts = np.searchsorted(queries.mine, queries.offsets)
-        table = np.stack([starts[:-1], np.diff(starts), keys.offsets[:-1], np.diff(keys.offsets)], axis=1)
-        longest = table.max(axis=0, initial=0)
-        idle_queries = filler_runs(len(queries.mine), len(queries.positions), longest[1])
-        idle_keys = filler_runs(keys.offsets[-1], sum(keys.capacities), longest[3])
-        table = np.vstack([table, np.pad(idle_queries, ((0, 0), (0, 2))), np.pad(idle_keys, ((0, 0), (2, 0)))])
-        return segments(self.arena, table, queries.positions, keys.key_rows)
-
-    def side(self, tokens: np.ndarray, spread: ContextSplit, first_place: int) -> Sequences:
-        count, parts = len(spread.positions), self.sequence.parts
-        shards = [cut(count, part, parts) for part in range(parts)]
-        return Sequences(
-            tokens=self.arena.put(spread.padded(tokens)),
-            token_indices=self.arena.put(spread.padded(first_place + np.arange(len(tokens)))),
-            segments=self.segments(spread, spread),
-            own=shards[self.sequence.part],
-            tensor_rows=tuple(shard.stop - shard.start for shard in shards) if parts > 1 else (),
-            context_rows=tuple(spread.capacities) if self.context.parts > 1 else (),
+    def collate(self, batch: Batch) -> PackedBatch:
+        kernels = self.arena.kernels
+        source = split_sequences(batch.source_offsets, self.context, kernels)
+        target = split_sequences(batch.target_offsets, self.context, kernels)
+        return PackedBatch(
+            encoder=self._sequences(batch.source, source, batch.first_source_index),
+            decoder=self._sequences(batch.inputs, target, batch.first_target_index),
+            cross=self._segments(queries=target, keys=source),
+            labels=self.arena.put(target.own(batch.labels, filler=NO_LABEL)),
+            losses=self.arena.take(len(target.positions), 2, dtype=kernels.sum_dtype),
         )
 
     def pack(self, batch: Batch, start: int, stop: int) -> PackedBatch:
-        examples = batch.cut(start, stop)
-        source, target = self.spread(examples.source_offsets), self.spread(examples.target_offsets)
-        return PackedBatch(
-            encoder=self.side(examples.source, source, batch.source_offsets[start]),
-            decoder=self.side(examples.inputs, target, batch.target_offsets[start]),
-            cross=self.segments(target, source),
-            labels=self.arena.put(target.padded(examples.labels, NO_LABEL)),
-            losses=self.arena.take(len(target.positions), 2, dtype=self.arena.kernels.sum_dtype),
+        return self.collate(batch.cut(start, stop))
+
+    def _sequences(self, tokens: np.ndarray, split: ContextSplit, first_index: int) -> Sequences:
+        parts = self.sequence.parts
+        shards = [cut(len(split.positions), part, parts) for part in range(parts)]
+        return Sequences(
+            tokens=self.arena.put(split.own(tokens)),
+            token_indices=self.arena.put(split.own(first_index + np.arange(len(tokens)))),
+            segments=self._segments(queries=split, keys=split),
+            own=shards[self.sequence.part],
+            tensor_rows=tuple(shard.stop - shard.start for shard in shards) if parts > 1 else (),
+            context_rows=tuple(split.capacities) if self.context.parts > 1 else (),
         )
+
+    def _segments(self, queries: ContextSplit, keys: ContextSplit) -> Segments:
+        starts = np.searchsorted(queries.own_rows, queries.offsets)
+        table = np.stack([starts[:-1], np.diff(starts), keys.offsets[:-1], np.diff(keys.offsets)], axis=1)
+        _, most_queries, _, most_keys = table.max(axis=0, initial=0)
+        idle_queries = filler_runs(len(queries.own_rows), len(queries.positions), most_queries)
+        idle_keys = filler_runs(keys.offsets[-1], sum(keys.capacities), most_keys)
+        table = np.vstack([table, np.pad(idle_queries, ((0, 0), (0, 2))), np.pad(idle_keys, ((0, 0), (2, 0)))])
+        return segments(self.arena, table, queries.positions, keys.key_rows)

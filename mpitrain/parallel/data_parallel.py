@@ -1,152 +1,234 @@
-"""Weights and gradients as flat buffers, under every ZeRO stage.
+"""Data parallelism: this rank's weights and gradients, and the gradient sync, under every ZeRO stage.
 
-| Stage | Weights | Gradients | A rank updates |
-| 0     | whole   | whole     | everything     |
-| 1     | whole   | whole     | its shard      |
-| 2     | whole   | shard     | its shard      |
-| 3     | shard   | shard     | its shard      |
+| Stage | Weights | Gradients | In the shard group, a step does                      |
+| 0     | whole   | whole     | nothing: it is one rank                              |
+| 1     | whole   | whole     | a reduce-scatter, and an all-gather after the update |
+| 2     | whole   | shard     | the same, with a reduce-scatter for each micro-batch |
+| 3     | shard   | shard     | a reduce-scatter and two all-gathers a micro-batch   |
+
+The ranks that hold the same shard then all-reduce it. That is all of plain data parallelism, and the second half of
+hybrid sharding.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from mpitrain.comm import Communicator
+from mpitrain.comm import Communicator, Pending
 from mpitrain.config import Layout
-from mpitrain.kernels import Array, Kernels
+from mpitrain.kernels import Accum, Array, Float, Kernels
 from mpitrain.model import Bucket, Unit
 from mpitrain.model.parameters import ALIGNMENT, Views, cut, round_up
+from mpitrain.parallel.flat_buffers import BucketShard, FlatBuffer, fuse, holders
 from mpitrain.parallel.mesh import Mesh
-from mpitrain.parallel.zero import GatheredWeights, ScatteredGradients, allocate
+from mpitrain.parallel.tensor_parallel import ReplicatedGradients
+from mpitrain.parallel.zero import BufferPool, GatheredWeights, ScatteredGradients, allocate
 
-
-@dataclass
-class BucketBuffer:
-    """One bucket on this rank. Ranges count from the bucket's start."""
-
-    bucket: Bucket
-    size: int
-    """Padded to equal shards."""
-    shard: slice
-    owned: slice
-    """What this rank updates."""
-    unique: slice
-    """What it counts in the norm and saves: over all ranks, every parameter once."""
-    tie: Communicator | None
-    """The stages that hold this bucket, if there are several."""
-    weights: Array = None
-    gradient: Array = None
-
-    def part(self, array: Array, span: slice) -> Array:
-        """A range of `weights` or `gradient`, whether that is whole or a shard."""
-        first = 0 if len(array) == self.size else self.shard.start
-        return array[span.start - first : span.stop - first]
-
-
-def holders(chunks: Sequence[Sequence[Unit]], stages: int) -> dict[Bucket, frozenset[int]]:
-    found: dict[Bucket, frozenset[int]] = {}
-    for index, chunk in enumerate(chunks):
-        for bucket in (bucket for unit in chunk for bucket in unit.buckets):
-            found[bucket] = found.get(bucket, frozenset()) | {index % stages}
-    return found
+__all__ = ["ParameterBuffers", "holders", "padded_size"]
 
 
 def padded_size(bucket: Bucket, shards: int) -> int:
     return round_up(bucket.size, ALIGNMENT * shards)
 
 
+def clipped(span: slice, start: int, stop: int) -> slice:
+    """The part of a range that lies between two bounds."""
+    first = min(max(span.start, start), stop)
+    return slice(first, max(min(span.stop, stop), first))
+
+
 class ParameterBuffers:
     def __init__(
         self, chunks: Sequence[Sequence[Unit]], mesh: Mesh, kernels: Kernels, layout: Layout, training: bool
     ) -> None:
-        self.mesh, self.kernels, self.layout = mesh, kernels, layout
-        self.zero = layout.zero if mesh.data.size > 1 else 0
-        stages = holders(chunks, layout.pp)
-        ties = {members: mesh.stages(members) for members in dict.fromkeys(stages.values()) if len(members) > 1}
-        self.slots = {
-            bucket: self._slot(bucket, min(members) == mesh.pipeline.rank, ties.get(members))
-            for bucket, members in stages.items()
-            if mesh.pipeline.rank in members
+        self.mesh = mesh
+        self.kernels = kernels
+        shard_group = mesh.shard_group
+        self.zero = layout.zero if shard_group.size > 1 else 0
+        self.flats = fuse(chunks, layout, mesh.pipeline.rank, shard_group.size)
+        self.trained = [flat for flat in self.flats if training and not flat.frozen]
+        self.flat_of = {bucket: flat for flat in self.flats for bucket in flat.offsets}
+        tied = {bucket: stages for bucket, stages in holders(chunks, layout.pp).items() if len(stages) > 1}
+        groups = {stages: mesh.stages(stages) for stages in dict.fromkeys(tied.values())}
+        self.ties = {
+            self.flat_of[bucket]: group
+            for bucket, stages in tied.items()
+            if (group := groups[stages]) is not None and not bucket.frozen
         }
-        self._lay_out("weights", kernels.dtype, sharded=self.zero == 3)
-        if training:
-            self.all_gradients = self._lay_out("gradient", kernels.sum_dtype, sharded=self.zero >= 2)
-        slots = self.slots.items()
-        self.gathered = GatheredWeights(mesh.data, kernels, kernels.dtype)
-        self.scattered = ScatteredGradients(mesh.data, kernels, kernels.sum_dtype)
-        self.weight_views = {b: b.views(slot.weights) for b, slot in slots if self.zero < 3}
-        self.gradient_views = {b: b.views(slot.gradient) for b, slot in slots if self.zero < 2 and training}
-        self.reductions: list[Any] = []
+        """The stages that sum each tied gradient, in an order that all of them share."""
 
-    def _slot(self, bucket: Bucket, first_holder: bool, tie: Communicator | None) -> BucketBuffer:
-        data = self.mesh.data
-        size = padded_size(bucket, data.size)
-        shard = cut(size, data.rank, data.size)
-        copies_until = size if not first_holder else bucket.replicated_until if self.mesh.tensor.rank else 0
-        unique = slice(min(max(shard.start, copies_until), shard.stop), shard.stop)
-        return BucketBuffer(bucket, size, shard, shard if self.zero else slice(0, size), unique, tie)
+        weights_group = shard_group if self.zero in (1, 2) else None
+        gradients_group = shard_group if self.zero == 1 else mesh.replicate_group
+        self.all_weights, self.flat_weights = self._allocate(
+            self.flats, kernels.dtype, weights_group, sharded=self.zero == 3
+        )
+        self.all_gradients, self.flat_gradients = self._allocate(
+            self.trained, kernels.sum_dtype, gradients_group, sharded=self.zero >= 2
+        )
+        self.gathered = GatheredWeights(shard_group, kernels, kernels.dtype)
+        self.scattered = ScatteredGradients(shard_group, kernels, kernels.sum_dtype)
+        self.weight_views = self._views(self.flat_weights) if self.zero < 3 else {}
+        self.gradient_views = self._views(self.flat_gradients) if self.zero < 2 else {}
 
-    def _lay_out(self, field: str, dtype: Any, sharded: bool) -> Array:
-        sizes = [slot.size // (self.mesh.data.size if sharded else 1) for slot in self.slots.values()]
-        exchanged = not sharded and (field == "gradient" or self.zero > 0)
-        flat = rest = allocate(self.mesh.data if exchanged else None, self.kernels, sum(sizes), dtype)
-        for slot, size in zip(self.slots.values(), sizes, strict=True):
-            setattr(slot, field, rest[:size])
-            rest = rest[size:]
-        return flat
+        self.shards = [shard for flat in self.flats for shard in self._bucket_shards(flat)]
+        self.trained_shards = [shard for shard in self.shards if shard.gradient is not None]
+        self.slots = {shard.bucket: shard for shard in self.shards}
+        self.replicated = ReplicatedGradients(self.trained_shards, mesh.tensor, kernels, layout.sequence_parallel)
+        self.scattering: list[tuple[FlatBuffer, Pending | None]] = []
+        self.reducing: list[Pending] = []
+
+    # Memory
+
+    def _allocate(
+        self, flats: list[FlatBuffer], dtype: Any, group: Communicator | None, sharded: bool
+    ) -> tuple[Array, dict[FlatBuffer, Array]]:
+        """One array, and each buffer's part of it. `group` exchanges it where it lies."""
+        sizes = {flat: flat.size // flat.shards if sharded else flat.size for flat in flats}
+        whole = allocate(group if flats else None, self.kernels, sum(sizes.values()), dtype)
+        parts, start = {}, 0
+        for flat, size in sizes.items():
+            parts[flat] = whole[start : start + size]
+            start += size
+        return whole, parts
+
+    @staticmethod
+    def _views(arrays: dict[FlatBuffer, Array]) -> dict[Bucket, Views]:
+        return {bucket: bucket.views(arrays[flat][at:]) for flat in arrays for bucket, at in flat.offsets.items()}
+
+    def _own(self, flat: FlatBuffer, array: Array) -> Array:
+        """This rank's shard of a buffer's weights or gradient, whether those are whole or sharded at rest."""
+        if len(array) < flat.size:
+            return array
+        return array[cut(flat.size, self.mesh.shard_group.rank, flat.shards)]
+
+    def _bucket_shards(self, flat: FlatBuffer) -> Iterator[BucketShard]:
+        mesh = self.mesh
+        shard = cut(flat.size, mesh.shard_group.rank, flat.shards)
+        blocks = cut(flat.size // flat.shards // ALIGNMENT, mesh.replicate_group.rank, mesh.replicate_group.size)
+        weights: Float = self._own(flat, self.flat_weights[flat])
+        gradient: Accum = self._own(flat, self.flat_gradients[flat]) if flat in self.flat_gradients else None
+        for bucket, offset in flat.offsets.items():
+            first = shard.start - offset
+            owned = clipped(slice(first, first + len(weights)), 0, bucket.size)
+            # Copies count on their first holder: the first stage of a tie, and tensor rank 0.
+            copies_until = bucket.replicated_until if mesh.tensor.rank > 0 else 0
+            if mesh.pipeline.rank > min(flat.stages):
+                copies_until = bucket.size
+            unique = slice(max(first + blocks.start * ALIGNMENT, copies_until), first + blocks.stop * ALIGNMENT)
+            local = clipped(slice(-first, bucket.size - first), 0, len(weights))
+            yield BucketShard(
+                bucket=bucket,
+                owned=owned,
+                unique=clipped(unique, owned.start, owned.stop),
+                weights=weights[local],
+                gradient=None if gradient is None else gradient[local],
+            )
+
+    def drop_buffers(self) -> None:
+        """Makes room between steps. Every rank of the shard group must call it."""
+        self.gathered.spare.clear()
+        self.scattered.spare.clear()
+
+    # What units borrow
 
     def weights(self, bucket: Bucket) -> AbstractContextManager[Views]:
         if self.zero < 3:
             return nullcontext(self.weight_views[bucket])
-        return self.gathered.lend(bucket, self.slots[bucket].weights)
+        return self._unsharded(self.gathered, self.flat_weights, bucket)
 
     def gradients(self, bucket: Bucket) -> AbstractContextManager[Views]:
         if self.zero < 2:
             return nullcontext(self.gradient_views[bucket])
-        return self.scattered.lend(bucket, self.slots[bucket].gradient)
+        return self._unsharded(self.scattered, self.flat_gradients, bucket)
 
-    def prefetch(self, bucket: Bucket | None) -> None:
-        """Starts to gather a bucket that is certain to be used."""
-        if bucket and self.zero == 3:
-            self.gathered.start(bucket, self.slots[bucket].weights)
+    @contextmanager
+    def _unsharded(self, pool: BufferPool, shards: dict[FlatBuffer, Array], bucket: Bucket) -> Iterator[Views]:
+        flat = self.flat_of[bucket]
+        with pool.lend(flat, shards[flat]) as whole:
+            yield bucket.views(whole[flat.offsets[bucket] :])
 
-    def drop_buffers(self) -> None:
-        """Makes room between steps. Every rank of the data group must call it."""
-        self.gathered.spare.clear()
-        self.scattered.spare.clear()
+    def walk(
+        self, units: Sequence[Unit], weights: bool, gradients: bool, completed: Collection[FlatBuffer] = ()
+    ) -> Iterator[Unit]:
+        """Yields each unit, for a pass that needs its weights, its gradients or both.
 
-    def clear_gradients(self) -> None:
+        Under ZeRO a buffer stays whole from its first unit to its last, and the next one's weights are prefetched.
+        The pass completes the gradients of `completed`, so their sync starts as soon as their last unit is done.
+        """
+        gathers = weights and self.zero == 3
+        scatters = gradients and self.zero >= 2
+        if not (gathers or scatters or completed):
+            yield from units
+            return
+        last_unit = {self.flat_of[bucket]: unit for unit in units for bucket in unit.buckets}
+        upcoming = list(dict.fromkeys(self.flat_of[bucket] for unit in units for bucket in unit.own_buckets))
+        held: dict[FlatBuffer, ExitStack] = {}
+        for unit in units:
+            own = dict.fromkeys(self.flat_of[bucket] for bucket in unit.own_buckets)
+            starting = [flat for flat in own if flat not in held]
+            if gathers:
+                for flat in upcoming[: len(starting) + 1]:
+                    self.gathered.start(flat, self.flat_weights[flat])
+            for flat in starting:
+                upcoming.remove(flat)
+                held[flat] = ExitStack()
+                if gathers:
+                    held[flat].enter_context(self.gathered.lend(flat, self.flat_weights[flat]))
+                if scatters and not flat.frozen:
+                    held[flat].enter_context(self.scattered.lend(flat, self.flat_gradients[flat]))
+            yield unit
+            for flat in dict.fromkeys(self.flat_of[bucket] for bucket in unit.buckets):
+                if last_unit[flat] is unit:
+                    if flat in held:
+                        held.pop(flat).close()
+                    if flat in completed:
+                        self.start_gradient_sync(flat)
+
+    # The gradient sync
+
+    def zero_gradients(self) -> None:
         self.kernels.copy(self.all_gradients, None)
 
-    def start_gradient_sync(self, bucket: Bucket) -> None:
+    def start_gradient_sync(self, flat: FlatBuffer) -> None:
         """This rank has nothing more to add to a gradient, so its reduction can overlap the rest of the step."""
-        slot, data = self.slots[bucket], self.mesh.data
-        if self.zero == 0 and data.size > 1:
-            self.reductions.append(data.all_reduce(slot.gradient, wait=False))
-        elif self.zero == 1:
-            self.reductions.append(data.reduce_scatter(slot.gradient[slot.shard], slot.gradient, wait=False))
+        gradient = self.flat_gradients[flat]
+        pending = None
+        if self.zero == 1:
+            pending = self.mesh.shard_group.reduce_scatter(self._own(flat, gradient), gradient, wait=False)
+        self.scattering.append((flat, pending))
+        if self.mesh.replicate_group.size > 1:
+            # The newest reduce-scatter is left to travel, so that the backward pass need not wait for it.
+            self._all_reduce_shards(leaving=1 if self.zero else 0)
+
+    def _all_reduce_shards(self, leaving: int) -> None:
+        while len(self.scattering) > leaving:
+            flat, pending = self.scattering.pop(0)
+            shard = self._own(flat, self.flat_gradients[flat])
+            if pending is not None:
+                pending.wait()
+            if self.scattered.is_travelling(shard):
+                self.scattered.drain()
+            if self.mesh.replicate_group.size > 1:
+                self.reducing.append(self.mesh.replicate_group.all_reduce(shard, wait=False))
 
     def finish_gradient_sync(self) -> None:
-        """Afterwards each owned range holds the whole batch's gradient, the same bits in every copy."""
-        while self.reductions:
-            self.reductions.pop(0).wait()
-        self.scattered.drain()
-        tensor = self.mesh.tensor
-        for bucket, slot in self.slots.items():
-            replicated = slice(slot.owned.start, min(slot.owned.stop, bucket.replicated_until))
-            if tensor.size > 1 and replicated.start < replicated.stop:
-                # Without sequence parallelism all have it already, but hosts of two makes would round it apart.
-                agree = tensor.all_reduce if self.layout.sequence_parallel else tensor.broadcast
-                agree(slot.part(slot.gradient, replicated))
-            if slot.tie:
-                slot.tie.all_reduce(slot.part(slot.gradient, slot.owned))
+        """Afterwards each owned range holds the whole batch's gradient, with the same bits in every copy."""
+        self._all_reduce_shards(leaving=0)
+        while self.reducing:
+            self.reducing.pop(0).wait()
+        self.replicated.all_reduce()
+        for flat, stages in self.ties.items():
+            stages.all_reduce(self._own(flat, self.flat_gradients[flat]))
 
-    def all_gather_weights(self) -> None:
-        """After each rank has changed its owned ranges."""
-        if self.zero in (1, 2):
-            data, slots = self.mesh.data, self.slots.values()
-            for pending in [data.all_gather(slot.weights, slot.weights[slot.shard], wait=False) for slot in slots]:
-                pending.wait()
+    def all_gather_weights(self, flats: Sequence[FlatBuffer]) -> None:
+        """Spreads what each rank has written to its shards, where weights are whole at rest."""
+        if self.zero not in (1, 2):
+            return
+        gathering = []
+        for flat in flats:
+            weights = self.flat_weights[flat]
+            gathering.append(self.mesh.shard_group.all_gather(weights, self._own(flat, weights), wait=False))
+        for pending in gathering:
+            pending.wait()

@@ -1,30 +1,40 @@
-"""A model spread over ranks: its mesh, kernels, weights and executor."""
+"""A model spread over ranks, and the calls that a training step is made of."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.batch import Batch
+from mpitrain.batch import Batch, micro_batch_edges
 from mpitrain.comm import Communicator
-from mpitrain.config import Layout, ModelConfig
+from mpitrain.config import Layout, ModelConfig, TrainConfig
+from mpitrain.errors import InputError
 from mpitrain.kernels import Array, Kernels
-from mpitrain.model import Parameter, Transformer
-from mpitrain.model.parameters import Box
-from mpitrain.parallel.data_parallel import BucketBuffer, ParameterBuffers
+from mpitrain.model import PackedBatch, Transformer
+from mpitrain.model.parameters import Shard
+from mpitrain.model.workspace import StepContext
+from mpitrain.parallel.collator import Collator, HostArena
+from mpitrain.parallel.data_parallel import ParameterBuffers
 from mpitrain.parallel.executor import Executor
+from mpitrain.parallel.flat_buffers import BucketShard
+from mpitrain.parallel.loading import PIECE, Reader, read_owned
 from mpitrain.parallel.mesh import Mesh, check_layout
 from mpitrain.parallel.partition import Lengths, partition
 
-PIECE = 1 << 20
-"""The most elements of an array that pass between device, host and disk at a time."""
-Reader = Callable[[Parameter, Box], np.ndarray]
-"""Gives any box of any logical tensor."""
+__all__ = ["PIECE", "Engine", "Reader", "StepBatch", "typical_lengths"]
 
 
-def in_pieces(span: slice, most: int = PIECE) -> Iterator[slice]:
-    return (slice(start, min(start + most, span.stop)) for start in range(span.start, span.stop, most))
+class StepBatch(NamedTuple):
+    """This rank's part of one step's batch."""
+
+    micro_batches: list[PackedBatch]
+    tokens: int
+    """The tokens that carry loss, over all ranks."""
+    position: Any = None
+    """Where in the corpora the next batch starts."""
 
 
 def typical_lengths(batch: Batch) -> Lengths:
@@ -39,37 +49,124 @@ class Engine:
         layout: Layout,
         kernels: Kernels,
         lengths: Lengths,
-        training: bool,
+        training: TrainConfig | bool | None,
     ) -> None:
+        """Collective. Without `training` there are no gradients."""
         check_layout(config, layout, comm.size)
-        self.comm, self.layout, self.kernels = comm, layout, kernels
-        self.mesh = Mesh(comm, layout)
-        self.model = Transformer(config, self.mesh.tensor.rank, layout.tp, layout.tiles)
+        self.comm = comm
+        self.layout = layout
+        self.kernels = kernels
+        self.mesh = mesh = Mesh(comm, layout)
+        self.model = Transformer(
+            config, mesh.tensor.rank, layout.tp, layout.tiles, None if isinstance(training, bool) else training
+        )
         chunks = partition(self.model, layout, lengths)
-        self.buffers = ParameterBuffers(chunks, self.mesh, kernels, layout, training)
-        self.executor = Executor(self.model, chunks, self.mesh, self.buffers, kernels, layout)
+        self.buffers = ParameterBuffers(chunks, mesh, kernels, layout, training=bool(training))
+        self.executor = Executor(self.model, chunks, mesh, self.buffers, kernels, layout)
+        self.timeline = self.executor.timeline
+        self.collator = Collator(
+            arena=HostArena(kernels),
+            context=Shard(mesh.context.rank, layout.cp),
+            sequence=Shard(mesh.tensor.rank, layout.tp) if layout.sequence_parallel else Shard(),
+        )
+        self.squared_norm = kernels.empty(1, np.float64)
+        self.executor.run = self._run
+        self.executor.pack = lambda *_: None
 
-    def fill(self, out: Array, slot: BucketBuffer, span: slice, read: Reader) -> None:
-        """Reads a range of a bucket into `out`, leaving the padding between parameters alone."""
-        for piece in slot.bucket.pieces(span):
-            self.kernels.upload(out[piece.place], piece.read(read))
-
-    def load(self, read: Reader) -> None:
-        """Each rank reads what it owns, a piece at a time."""
-        with self.comm.together(), self.comm.busy("loading the weights"):
-            for slot in self.buffers.slots.values():
-                for span in in_pieces(slot.owned):
-                    self.fill(slot.part(slot.weights, span), slot, span, read)
-        self.buffers.all_gather_weights()
-
-    def mean_loss(self, batches: Iterator[Batch], micros: int) -> tuple[float, int]:
-        """Nats a token, unsmoothed and without dropout; and the number of tokens."""
-        total, tokens = np.zeros(2), 0
-        for batch in batches:
-            total += self.executor.run(batch, micros)
-            tokens += len(batch.labels)
-        self.comm.all_reduce(total)
-        return float(total[1]) / max(tokens, 1), tokens
+    def _run(self, batch: Batch, micros: int, training: StepContext, meanwhile: Any = None) -> np.ndarray:
+        self.forward_backward(self.pack(batch, micros), training)
+        self.finish_gradient_sync()
+        return self.executor.summed_losses()
 
     def close(self) -> None:
         self.mesh.free()
+
+    def load(self, read: Reader, shards: Sequence[BucketShard] | None = None) -> None:
+        """Collective. Reads the weights of these shards; by default, of all."""
+        shards = self.buffers.shards if shards is None else shards
+        with self.comm.together(), self.comm.busy("loading the weights"):
+            for shard, span, values in read_owned(self.mesh.replicate_group, shards, [read], self.kernels.sum_dtype):
+                self.kernels.upload(shard.weights[shard.local(span)], values[0])
+        flats = dict.fromkeys(self.buffers.flat_of[shard.bucket] for shard in shards)
+        self.buffers.all_gather_weights(list(flats))
+
+    def pack(self, batch: Batch, micro_batches: int) -> StepBatch:
+        """This rank's part of a batch that every rank has whole. In training, `DataLoader` reads only that part."""
+        rows = batch.source_offsets + batch.target_offsets
+        edges = micro_batch_edges(rows, rows[-1], self.mesh.replica, self.mesh.replicas, micro_batches)
+        parts = (batch.cut(edges[micro], edges[micro + 1]) for micro in range(micro_batches))
+        return StepBatch([self.collator.collate(part) for part in parts], batch.tokens)
+
+    # A step, in its order. The optimizer's step comes before the last.
+
+    def forward_backward(self, batch: StepBatch, training: StepContext) -> None:
+        """Runs every micro-batch, and starts each gradient's sync as soon as that gradient is complete."""
+        self.executor.forward_backward(batch.micro_batches, training)
+
+    def finish_gradient_sync(self) -> None:
+        with self.timeline.span("gradient sync"):
+            self.buffers.finish_gradient_sync()
+            self.executor.channel.flush()
+
+    def all_reduce_loss_and_gradient_norm(self) -> tuple[float, float]:
+        """The loss, summed over the batch's tokens, and the norm. Every rank gets the same, and so decides alike."""
+        with self.timeline.span("gradient norm"):
+            self.kernels.replay((self, "gradient norm"), self._sum_squares)
+            smoothed_loss, _ = self.executor.summed_losses()
+            sums = np.array([smoothed_loss, self.kernels.download(self.squared_norm)[0]])
+            self.comm.all_reduce(sums)
+        return float(sums[0]), math.sqrt(sums[1])
+
+    def _sum_squares(self) -> None:
+        self.kernels.copy(self.squared_norm, None)
+        for shard in self.buffers.trained_shards:
+            if shard.unique.start < shard.unique.stop:
+                self.kernels.sum_squares(self.squared_norm, shard.gradient[shard.local(shard.unique)])
+
+    def all_gather_weights(self) -> None:
+        with self.timeline.span("all-gather weights"):
+            self.buffers.all_gather_weights(self.buffers.trained)
+
+    # Between steps
+
+    def mean_loss(self, batches: Iterable[Batch], micro_batches: int) -> tuple[float, int]:
+        """Nats a token, unsmoothed and without dropout; and the number of tokens."""
+        losses = np.zeros(2)
+        tokens = 0
+        for batch in batches:
+            self.executor.score(self.pack(batch, micro_batches).micro_batches)
+            losses += self.executor.summed_losses()
+            tokens += batch.tokens
+        self.comm.all_reduce(losses)
+        return float(losses[1]) / max(tokens, 1), tokens
+
+    def weight(self, name: str) -> np.ndarray:
+        """Collective. A whole logical weight, as the matmuls see it."""
+        return self.assemble(name, lambda shard: [(shard.unique, shard.weights[shard.local(shard.unique)])])
+
+    def gradient(self, name: str) -> np.ndarray:
+        """Collective. A whole logical gradient, from the end of the gradient sync until the next backward pass."""
+        if self.is_frozen(name):
+            raise InputError(f"{name} is frozen, and so has no gradient")
+        return self.assemble(name, lambda shard: [(shard.unique, shard.gradient[shard.local(shard.unique)])])
+
+    def is_frozen(self, name: str) -> bool:
+        return name in self.model.parameters and self.model.parameters[name].frozen
+
+    def assemble(self, name: str, unique: Callable[[BucketShard], Iterable[tuple[slice, Array]]]) -> np.ndarray:
+        """Collective. A logical tensor, from ranges that cover each shard's unique part, and their values."""
+        shapes = self.model.shapes
+        if name not in shapes:
+            raise InputError(f"the model has no parameter {name!r}; its first are {', '.join(list(shapes)[:4])}")
+        whole = np.zeros(shapes[name], self.kernels.sum_dtype)
+        for shard in self._shards_of(name):
+            for span, values in unique(shard):
+                for parameter, start, place in shard.bucket.pieces(span):
+                    if parameter.name == name:
+                        found = self.kernels.download(values[place])
+                        whole[parameter.box].flat[start : start + len(found)] = found
+        self.comm.all_reduce(whole)  # each element is 0 on all ranks but one, so the sum is exact
+        return whole
+
+    def _shards_of(self, name: str) -> Iterator[BucketShard]:
+        return (shard for shard in self.buffers.shards if any(each.name == name for each in shard.bucket.parameters))

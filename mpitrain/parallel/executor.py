@@ -2,35 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from mpitrain.batch import Batch
 from mpitrain.config import Layout
-from mpitrain.kernels import Kernels
+from mpitrain.kernels import Accum, Kernels
 from mpitrain.kernels.arena import Arena
 from mpitrain.model import Activations, Hooks, PackedBatch, Transformer, Unit, Workspace
-from mpitrain.model.parameters import Shard
 from mpitrain.model.positions import PositionTables
 from mpitrain.model.workspace import StepContext
 from mpitrain.parallel import passes
-from mpitrain.parallel.collator import Collator, shard_edges
-from mpitrain.parallel.cuda_graphs import Replayer, fingerprint
+from mpitrain.parallel.collator import uploaded
+from mpitrain.parallel.cuda_graphs import fingerprint, replay_pass
 from mpitrain.parallel.data_parallel import ParameterBuffers
+from mpitrain.parallel.flat_buffers import FlatBuffer
+from mpitrain.parallel.hooks import MeshHooks
 from mpitrain.parallel.mesh import Mesh
 from mpitrain.parallel.pipeline_parallel import PipelineChannel
 from mpitrain.parallel.schedules import Action, actions_of, last_kind
-from mpitrain.parallel.tensor_parallel import MeshHooks
 from mpitrain.parallel.timeline import Timeline
 
-
-class MicroBatch(NamedTuple):
-    rows: PackedBatch
-    replay_key: Hashable
+Observer = Callable[[Unit, Activations], None]
 
 
 @dataclass
@@ -38,7 +35,6 @@ class MicroBatchState:
     """One micro-batch on one chunk, from its forward pass to its last gradient."""
 
     work: Workspace
-    replay_key: Hashable = None
     saved: dict[Unit, Any] = field(default_factory=dict)
     deferred: dict[Unit, list[Callable[[], None]]] = field(default_factory=dict)
 
@@ -49,159 +45,195 @@ class Executor:
         model: Transformer,
         chunks: list[list[Unit]],
         mesh: Mesh,
-        store: ParameterBuffers,
+        buffers: ParameterBuffers,
         kernels: Kernels,
         layout: Layout,
     ) -> None:
-        self.model, self.chunks, self.mesh, self.buffers = model, chunks, mesh, store
-        self.kernels, self.layout = kernels, layout
-        self.hooks, self.tables = MeshHooks(mesh.tensor, mesh.context), PositionTables(model.config, kernels)
+        self.model = model
+        self.chunks = chunks
+        self.mesh = mesh
+        self.buffers = buffers
+        self.kernels = kernels
+        self.layout = layout
+        self.hooks = MeshHooks(mesh.tensor, mesh.context)
+        self.tables = PositionTables(model.config, kernels)
         self.channel = PipelineChannel(mesh.pipeline, kernels, model.config.width)
-        self.inputs, self.scratch = Arena(kernels), Arena(kernels)
-        self.packed: tuple[Batch | None, list[MicroBatch]] = None, []
-        self.spare: list[Arena] = []
         self.timeline = Timeline(kernels.synchronize, self._waits)
-        self.last_kind, self.has_head = last_kind(layout), mesh.pipeline.rank == layout.pp - 1
+        self.last_kind = last_kind(layout)
+        self.has_head = mesh.pipeline.rank == layout.pp - 1
+        self.scratch = Arena(kernels)
+        self.spare: list[Arena] = []
+        self.alternating = [Arena(kernels), Arena(kernels)]
+        self.loss_arena = Arena(kernels)
+        self.losses: Accum = None
+        """[rows, 2]: the smoothed and the plain loss of each row of the last batch that this rank counts."""
+        self.losses_filled = 0
         # A recording cannot hold communication, and these layouts have none inside a unit.
-        silent = layout.tp == layout.cp == 1 and store.zero < 2 and self.last_kind == "backward"
-        self.replayer = Replayer() if kernels.on_device and silent else None
+        silent = layout.tp == layout.cp == 1 and buffers.zero < 2 and self.last_kind == "backward"
+        self.replays = kernels.on_device and silent
 
-    def _waits(self) -> tuple[float, float]:
-        others = [group for group in (self.mesh.world, *self.mesh.groups) if group is not self.mesh.pipeline]
-        return sum(group.waited_seconds for group in others), self.mesh.pipeline.waited_seconds
+    def forward_backward(self, micro_batches: Sequence[PackedBatch], training: StepContext) -> None:
+        """Leaves the losses and the gradients, whose sync it has started."""
+        self._clear_losses(micro_batches)
+        self.buffers.zero_gradients()
+        actions = actions_of(self.mesh.pipeline.rank, self.layout, len(micro_batches))
+        completed = self._completed_gradients(actions)
+        states: dict[tuple[int, int], MicroBatchState] = {}
+        for action in actions:
+            kind, micro, chunk = action
+            with self.timeline.span(f"{kind} {micro} of chunk {chunk}"):
+                if kind == "forward":
+                    states[micro, chunk] = MicroBatchState(self._load(micro_batches[micro], training))
+                    self._forward(action, states[micro, chunk])
+                elif kind == "backward":
+                    self._backward(action, states[micro, chunk], completed.get(action, ()))
+                else:
+                    self._weight_gradients(states[micro, chunk], completed.get(action, ()))
+                if kind == self.last_kind:
+                    self._finish(states.pop((micro, chunk)).work, chunk)
 
-    def pack(self, batch: Batch, micros: int) -> list[MicroBatch]:
-        """This rank's rows of a batch, on the device. They last until another batch is packed."""
-        if self.packed[0] is batch and len(self.packed[1]) == micros:
-            return self.packed[1]
-        mesh, arena, micro_batches = self.mesh, self.inputs, []
-        with self.timeline.span("data"):
-            sequence = Shard(mesh.tensor.rank, mesh.tensor.size) if self.layout.sequence_parallel else Shard()
-            packer = Collator(arena, Shard(mesh.context.rank, mesh.context.size), sequence)
-            edges = shard_edges(batch, mesh.replicas * micros)[mesh.replica * micros :]
-            arena.clear()
-            for micro in range(micros):
-                mark, rows = arena.mark, packer.pack(batch, edges[micro], edges[micro + 1])
-                micro_batches.append(MicroBatch(rows, (mark, fingerprint(rows))))
-        self.packed = batch, micro_batches
-        return micro_batches
-
-    def run(
-        self, batch: Batch, micros: int, training: StepContext | None = None, meanwhile: Callable[[], Any] | None = None
-    ) -> np.ndarray:
-        """Returns this rank's part of the summed loss, smoothed and plain. Training leaves the gradients.
-
-        `meanwhile` is the host's work for the time that a device needs to catch up; it may pack the next batch.
-        """
-        micro_batches = self.pack(batch, micros)
-        actions = actions_of(self.mesh.pipeline.rank, self.layout, micros)
-        if training is None:
-            for _, micro, chunk in (action for action in actions if action.kind == "forward"):
-                work = self.workspace(micro_batches[micro].rows, self.hooks)
-                activations = self._forward(Action("forward", micro, chunk), MicroBatchState(work), self.chunks[chunk])
-                if chunk == len(self.chunks) - 1:
+    def score(self, micro_batches: Sequence[PackedBatch]) -> None:
+        """Forward passes alone, without dropout. Leaves the losses."""
+        self._clear_losses(micro_batches)
+        for action in actions_of(self.mesh.pipeline.rank, self.layout, len(micro_batches)):
+            if action.kind == "forward":
+                work = self._load(micro_batches[action.micro], training=None)
+                activations = self._forward_only(action, work, self.chunks[action.chunk])
+                if action.chunk == len(self.chunks) - 1:
                     self.model.head.score(work, activations.hidden)
-                self.release(work)
-        else:
-            self._train(actions, micro_batches, training)
-        counted = micro_batches if self.has_head and self.mesh.tensor.rank == 0 else []
-        losses = [self.scratch.take(*rows.losses.shape, dtype=self.kernels.sum_dtype) for rows, _ in counted]
-        for copy, (rows, _) in zip(losses, counted, strict=True):
-            self.kernels.copy(copy, rows.losses)
-        if meanwhile:
-            meanwhile()
+                self._finish(work, action.chunk)
         self.channel.flush()
-        total = sum((self.kernels.download(each).sum(0, np.float64) for each in losses), np.zeros(2))
-        self.scratch.clear()
-        return total
 
-    def infer(self, work: Workspace, wanted: Callable[[Unit], bool]) -> Activations:
-        """A forward pass through the wanted units. Where the head is, `x` is its input."""
+    def summed_losses(self) -> np.ndarray:
+        """This rank's part of the last batch's loss, smoothed and plain. It waits for the device."""
+        return self.kernels.download(self.losses).sum(axis=0, dtype=np.float64)
+
+    def infer(self, work: Workspace, wanted: Callable[[Unit], bool], observe: Observer | None = None) -> Activations:
+        """A forward pass through the wanted units. Where the head is, it returns the input of the logits.
+
+        The hidden states last until the next pass, and those that `observe` is shown only until it returns.
+        """
         for chunk in range(self.mesh.pipeline.rank, len(self.chunks), self.layout.pp):
-            activations = self._forward(
-                Action("forward", 0, chunk), MicroBatchState(work), list(filter(wanted, self.chunks[chunk]))
-            )
+            units = [unit for unit in self.chunks[chunk] if wanted(unit)]
+            activations = self._forward_only(Action("forward", 0, chunk), work, units, observe)
         self.channel.flush()
         return activations
 
-    def workspace(self, rows: PackedBatch, hooks: Hooks, training: StepContext | None = None) -> Workspace:
+    # Memory
+
+    def workspace(self, batch: PackedBatch, hooks: Hooks, training: StepContext | None = None) -> Workspace:
         keep = self.spare.pop() if self.spare else Arena(self.kernels)
-        return Workspace(self.kernels, self.buffers, hooks, self.tables, rows, keep, self.scratch, training)
+        return Workspace(self.kernels, self.buffers, hooks, self.tables, batch, keep, self.scratch, training)
 
     def release(self, work: Workspace) -> None:
         work.keep.clear()
         work.scratch.clear()
         self.spare.append(work.keep)
 
-    def _train(self, actions: list[Action], micro_batches: list[MicroBatch], training: StepContext) -> None:
-        self.buffers.clear_gradients()
-        final_actions = {action.chunk: action for action in actions if action.kind == self.last_kind}
-        last_use = {
-            bucket: (action, unit)
-            for action in sorted(final_actions.values(), key=actions.index)
-            for unit in reversed(self.chunks[action.chunk])
-            for bucket in unit.buckets
-        }
-        visits: dict[tuple[int, int], MicroBatchState] = {}
-        for action in actions:
-            kind, micro, chunk = action
-            with self.timeline.span(f"{kind} {micro} of chunk {chunk}"):
-                if kind == "forward":
-                    rows, replay_key = micro_batches[micro]
-                    visits[micro, chunk] = MicroBatchState(self.workspace(rows, self.hooks, training), replay_key)
-                    self._forward(action, visits[micro, chunk], self.chunks[chunk])
-                    continue
-                for unit in (self._backward if kind == "backward" else self._weights)(action, visits[micro, chunk]):
-                    for bucket in unit.buckets:
-                        if last_use[bucket] == (action, unit):
-                            self.buffers.start_gradient_sync(bucket)
-                if kind == self.last_kind:
-                    self.release(visits.pop((micro, chunk)).work)
-        with self.timeline.span("sum gradients"):
-            self.buffers.finish_gradient_sync()
+    def _load(self, batch: PackedBatch, training: StepContext | None) -> Workspace:
+        """On a device, every micro-batch starts its arena, so that all of one shape can share their graphs."""
+        work = self.workspace(batch, self.hooks, training)
+        if self.kernels.on_device:
+            work.batch = uploaded(batch, work.keep)
+        return work
 
-    def _in_turn(self, units: Sequence[Unit]) -> Iterator[Unit]:
-        """While a unit computes, the next one's weights are on their way."""
-        for index, unit in enumerate(units):
-            for needed in units[index : index + 2]:
-                self.buffers.prefetch(needed.bucket)
+    def _clear_losses(self, micro_batches: Sequence[PackedBatch]) -> None:
+        counts = self.has_head and self.mesh.tensor.rank == 0
+        rows = sum(len(batch.decoder) for batch in micro_batches) if counts else 0
+        self.loss_arena.clear()
+        self.losses = self.loss_arena.take(rows, 2, dtype=self.kernels.sum_dtype)
+        self.losses_filled = 0
+
+    def _finish(self, work: Workspace, chunk: int) -> None:
+        if chunk == len(self.chunks) - 1 and self.mesh.tensor.rank == 0:
+            start = self.losses_filled
+            self.losses_filled += len(work.batch.losses)
+            self.kernels.copy(self.losses[start : self.losses_filled], work.batch.losses)
+        self.release(work)
+
+    # The passes
+
+    def _completed_gradients(self, actions: Sequence[Action]) -> dict[Action, set[FlatBuffer]]:
+        """For each chunk's last action, the buffers to whose gradients no later action adds."""
+        last_actions = {action.chunk: action for action in actions if action.kind == self.last_kind}
+        remaining = set(self.buffers.trained)
+        completed = {}
+        for action in sorted(last_actions.values(), key=actions.index, reverse=True):
+            used = {self.buffers.flat_of[bucket] for unit in self.chunks[action.chunk] for bucket in unit.buckets}
+            completed[action] = used & remaining
+            remaining -= used
+        return completed
+
+    def _timed(self, walk: Iterator[Unit]) -> Iterator[Unit]:
+        for unit in walk:
             with self.timeline.span(unit.name):
                 yield unit
             self.scratch.clear()
 
-    def _call(self, visit: MicroBatchState, one_pass: Callable[..., Any], unit: Unit, *arguments: Any) -> Any:
-        call = partial(one_pass, unit, visit.work, *arguments, self.layout.recompute)
-        if self.replayer is None or visit.replay_key is None:
+    def _call(self, one_pass: Callable[..., Any], unit: Unit, work: Workspace, *arguments: Any) -> Any:
+        call = partial(one_pass, unit, work, *arguments, self.layout.recompute)
+        if not (self.replays and unit.replayable):
             return call()
-        return self.replayer.run((one_pass, unit, visit.replay_key), visit.work, call)
+        return replay_pass((one_pass, unit, fingerprint(work.batch)), work, call)
 
-    def _forward(self, action: Action, visit: MicroBatchState, units: Sequence[Unit]) -> Activations:
-        activations, work, chunk = Activations(), visit.work, action.chunk
-        if chunk > 0:
-            activations = self.channel.receive(action, chunk - 1, self.chunks[chunk][0], work.batch, work.keep)
-        for unit in self._in_turn(units):
-            activations, visit.saved[unit] = self._call(visit, passes.forward, unit, activations)
-        if chunk + 1 < len(self.chunks):
-            self.channel.send(action._replace(chunk=chunk + 1), activations, chunk + 1)
+    def _receive_activations(self, action: Action, work: Workspace) -> Activations:
+        if action.chunk == 0:
+            return Activations()
+        return self.channel.receive(action, action.chunk - 1, self.chunks[action.chunk][0], work.batch, work.keep)
+
+    def _send_activations(self, action: Action, activations: Activations) -> None:
+        if (following := action.chunk + 1) < len(self.chunks):
+            self.channel.send(action._replace(chunk=following), activations, following)
+
+    def _forward(self, action: Action, state: MicroBatchState) -> None:
+        activations = self._receive_activations(action, state.work)
+        for unit in self._timed(self.buffers.walk(self.chunks[action.chunk], weights=True, gradients=False)):
+            activations, state.saved[unit] = self._call(passes.forward, unit, state.work, activations)
+        self._send_activations(action, activations)
+
+    def _forward_only(
+        self, action: Action, work: Workspace, units: Sequence[Unit], observe: Observer | None = None
+    ) -> Activations:
+        """No backward pass follows, so each unit overwrites what the one before the last has left."""
+        activations = self._receive_activations(action, work)
+        current, other = (dataclasses.replace(work, keep=arena) for arena in self.alternating)
+        for unit in self.buffers.walk(units, weights=True, gradients=False):
+            current.keep.clear()
+            entering = activations
+            activations, _ = unit.forward(current, entering)
+            if activations.encoder_output is not None and activations.encoder_output is not entering.encoder_output:
+                lasting = work.keep.take(*activations.encoder_output.shape)
+                self.kernels.copy(lasting, activations.encoder_output)
+                activations = activations._replace(encoder_output=lasting)
+            if activations.hidden is not entering.hidden:
+                current, other = other, current
+            self.scratch.clear()
+            if observe is not None:
+                observe(unit, activations)
+        self._send_activations(action, activations)
         return activations
 
-    def _backward(self, action: Action, visit: MicroBatchState) -> Iterator[Unit]:
-        """Yields each unit when it is done."""
-        gradient, work, chunk = Activations(), visit.work, action.chunk
+    def _backward(self, action: Action, state: MicroBatchState, completed: Collection[FlatBuffer]) -> None:
+        work, chunk = state.work, action.chunk
+        gradient = Activations()
         if chunk + 1 < len(self.chunks):
             gradient = self.channel.receive(action, chunk + 1, self.chunks[chunk + 1][0], work.batch, work.keep)
-        for unit in self._in_turn(self.chunks[chunk][::-1]):
+        walk = self.buffers.walk(self.chunks[chunk][::-1], weights=True, gradients=True, completed=completed)
+        for unit in self._timed(walk):
             if self.last_kind == "weights":
-                work.deferred = visit.deferred[unit] = []
-            gradient = self._call(visit, passes.backward, unit, gradient, visit.saved[unit])
-            yield unit
+                work.deferred = state.deferred[unit] = []
+            gradient = self._call(passes.backward, unit, work, gradient, state.saved[unit])
         if chunk > 0:
             self.channel.send(action._replace(chunk=chunk - 1), gradient, chunk - 1)
 
-    def _weights(self, action: Action, visit: MicroBatchState) -> Iterator[Unit]:
-        for unit, products in visit.deferred.items():
-            if products and unit.bucket:
-                with self.buffers.gradients(unit.bucket):  # one reduction serves them all
-                    for accumulate in products:
-                        accumulate()
-            yield unit
+    def _weight_gradients(self, state: MicroBatchState, completed: Collection[FlatBuffer]) -> None:
+        for unit in self.buffers.walk(list(state.deferred), weights=False, gradients=True, completed=completed):
+            for accumulate in state.deferred[unit]:
+                accumulate()
+
+    def _waits(self) -> tuple[float, float]:
+        others = [group for group in (self.mesh.world, *self.mesh.groups) if group is not self.mesh.pipeline]
+        return sum(group.waited_seconds for group in others), self.mesh.pipeline.waited_seconds
+
+    run: Any = None
+    pack: Any = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 
 import numpy as np
@@ -10,7 +11,14 @@ import numpy as np
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout, ModelConfig
 from mpitrain.errors import InputError
-from mpitrain.model import Transformer
+from mpitrain.model import Transformer, extensions
+
+
+def zero_shards(layout: Layout, data_ranks: int) -> int:
+    """The size of a shard group, when this many ranks hold the same weights."""
+    if not layout.zero:
+        return 1
+    return layout.zero_group or data_ranks
 
 
 def obstacle(model: ModelConfig, layout: Layout, ranks: int, units: int) -> str | None:
@@ -18,6 +26,11 @@ def obstacle(model: ModelConfig, layout: Layout, ranks: int, units: int) -> str 
     if ranks % (layout.tp * layout.cp * layout.pp):
         product = f"tp {layout.tp} x cp {layout.cp} x pp {layout.pp}"
         return f"{product} does not divide the {ranks} rank{'s' * (ranks > 1)} that were started"
+    data_ranks = ranks // (layout.tp * layout.pp)
+    if layout.zero_group and not layout.zero:
+        return "layout.zero_group needs --zero 1, 2 or 3"
+    if data_ranks % zero_shards(layout, data_ranks):
+        return f"layout.zero_group {layout.zero_group} does not divide the {data_ranks} rank(s) of dp x cp"
     if model.key_heads % layout.tp:
         return f"tp {layout.tp} does not divide the model's {model.key_heads} key and value heads"
     if layout.tp > model.ffn_width:
@@ -29,7 +42,7 @@ def obstacle(model: ModelConfig, layout: Layout, ranks: int, units: int) -> str 
     edges = [0, *layout.cuts, units]
     if layout.cuts and (len(edges) != layout.chunks + 1 or edges != sorted(set(edges))):
         return f"layout.cuts must be {layout.chunks - 1} rising numbers below {units}"
-    return None
+    return extensions.obstacle(model, layout)
 
 
 def check_layout(model: ModelConfig, layout: Layout, ranks: int) -> None:
@@ -37,8 +50,16 @@ def check_layout(model: ModelConfig, layout: Layout, ranks: int) -> None:
     if (reason := obstacle(model, layout, ranks, units)) is None:
         return
     divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
-    plain = dataclasses.replace(layout, cuts=(), tiles=1)
-    others = [dataclasses.replace(plain, tp=t, cp=c, pp=p) for t in divisors for c in divisors for p in divisors]
+    if not obstacle(model, dataclasses.replace(layout, zero_group=0), ranks, units):
+        sizes = [str(size) for size in divisors if ranks // (layout.tp * layout.pp) % size == 0]
+        advice = f"It may be {', '.join(sizes)}" if layout.zero else "Add one, or leave it out"
+        raise InputError(f"this layout cannot work: {reason}. {advice}")
+    plain = dataclasses.replace(layout, cuts=(), tiles=1, zero_group=0, sequence_parallel=False)
+    others = [
+        dataclasses.replace(plain, tp=tp, cp=cp, pp=pp)
+        for tp, cp, pp in itertools.product(divisors, repeat=3)
+        if ranks % (tp * cp * pp) == 0
+    ]
 
     def distance(other: Layout) -> float:
         return sum(abs(math.log(getattr(other, axis) / getattr(layout, axis))) for axis in ("tp", "cp", "pp"))
@@ -49,26 +70,39 @@ def check_layout(model: ModelConfig, layout: Layout, ranks: int) -> None:
 
 
 class Mesh:
-    """Ranks as a grid [stage, data, context, tensor]. Tensor groups talk most, so they are neighbours."""
+    """Ranks as a grid [stage, replica, context, tensor]. Tensor groups talk most, so they are neighbours."""
 
     def __init__(self, world: Communicator, layout: Layout) -> None:
         self.world = world
         self.replicas = world.size // (layout.pp * layout.cp * layout.tp)
-        shape = layout.pp, self.replicas, layout.cp, layout.tp
         # A launcher may deal ranks round the hosts; the grid takes them host by host.
         by_host = np.argsort(np.unique(world.hosts, return_inverse=True)[1], kind="stable")
         index = int(np.flatnonzero(by_host == world.rank)[0])
-        place = [int(at) for at in np.unravel_index(index, shape)]
-        self.replica = place[1]
+        shape = (layout.pp, self.replicas, layout.cp, layout.tp)
+        stage, self.replica, context, tensor = map(int, np.unravel_index(index, shape))
+        self.groups: list[Communicator] = []
 
-        def along(*axes: int) -> Communicator:
-            corner = [0 if axis in axes else at for axis, at in enumerate(place)]
-            return world.split(int(np.ravel_multi_index(corner, shape)), index)
+        def sharing(*coordinates: int) -> Communicator:
+            """The group of the ranks that have these coordinates in common."""
+            self.groups.append(world.split(coordinates, index))
+            return self.groups[-1]
 
-        self.pipeline, self.context, self.tensor = along(0), along(2), along(3)
-        self.data = along(1, 2)
-        """Ranks with the same weights, and different rows. ZeRO shards over them."""
-        self.groups = [self.pipeline, self.context, self.tensor, self.data]
+        alone = sharing(index)
+        self.pipeline = sharing(self.replica, context, tensor)
+        self.context = sharing(stage, self.replica, tensor) if layout.cp > 1 else alone
+        self.tensor = sharing(stage, self.replica, context) if layout.tp > 1 else alone
+        self.loaders = sharing(stage, context, tensor) if self.replicas > 1 else alone
+        """One rank of each replica. They agree on the next batch here, so that it need not queue behind gradients."""
+        self.data = sharing(stage, tensor)
+        """The dp x cp ranks with the same weights, and different rows."""
+        shards = zero_shards(layout, self.data.size)
+        self.shard_group = alone if shards == 1 else self.data
+        """The neighbours in `data` over which ZeRO shards."""
+        self.replicate_group = self.data if shards == 1 else alone
+        """The ranks in `data` that hold the same shard."""
+        if 1 < shards < self.data.size:
+            self.shard_group = sharing(stage, tensor, self.data.rank // shards)
+            self.replicate_group = sharing(stage, tensor, self.data.rank % shards)
 
     def stages(self, members: frozenset[int]) -> Communicator | None:
         """A group of some stages of this pipeline. All stages must call it."""

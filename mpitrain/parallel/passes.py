@@ -1,9 +1,8 @@
-"""One unit's passes as the executor runs them: plain, or recomputed."""
+"""One unit's passes as the executor runs them: plain, or with activation checkpointing."""
 
 from __future__ import annotations
 
 import dataclasses
-from contextlib import nullcontext
 from typing import Any
 
 from mpitrain.kernels import Array
@@ -27,7 +26,6 @@ def forward(unit: Unit, work: Workspace, activations: Activations, recompute: bo
 
 
 def backward(unit: Unit, work: Workspace, gradient: Activations, saved: Any, recompute: bool) -> Activations:
-    with work.buffers.weights(unit.bucket) if unit.bucket else nullcontext():  # one gather serves both passes
-        if recompute and unit.saves:
-            _, saved = unit.forward(dataclasses.replace(work, keep=work.operands), saved)
-        return unit.backward(work, gradient, saved)
+    if recompute and unit.saves:
+        _, saved = unit.forward(dataclasses.replace(work, keep=work.operands), saved)
+    return unit.backward(work, gradient, saved)

@@ -1,52 +1,62 @@
-"""Moves carries, and their gradients, between pipeline stages."""
+"""Pipeline parallelism: sends activations, and their gradients, between stages. `schedules.py` says when."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
 
-from mpitrain.comm import Communicator
+from mpitrain.comm import Communicator, Pending
 from mpitrain.kernels import Kernels
 from mpitrain.kernels.arena import Arena
 from mpitrain.model import Activations, PackedBatch, Unit
 from mpitrain.model.embedding import Embedding
 
 
-def activation_rows(unit: Unit, rows: PackedBatch) -> tuple[int | None, int | None]:
-    """The rows of the `x` and the `memory` that enter a unit; None for one that is absent."""
-    has_memory = unit.stack == "decoder" and unit.config.encoder_layers > 0
-    x = None if isinstance(unit, Embedding) else rows.sequences(unit.stack).own_rows
-    return x, len(rows.encoder) if has_memory else None
+def activation_rows(unit: Unit, batch: PackedBatch) -> tuple[int | None, int | None]:
+    """The rows of the hidden states and of the encoder output that enter a unit; None for one that is absent."""
+    hidden = None if isinstance(unit, Embedding) else batch.sequences(unit.stack).own_rows
+    has_encoder_output = unit.stack == "decoder" and unit.config.is_encoder_decoder
+    return hidden, len(batch.encoder) if has_encoder_output else None
 
 
 class PipelineChannel:
-    """Sending never blocks: a activations waits in a parcel of its own until its receiver fetches it."""
+    """Sending never blocks: activations wait in a send buffer of their own until the receiver fetches them."""
 
     def __init__(self, pipeline: Communicator, kernels: Kernels, width: int) -> None:
-        self.pipeline, self.kernels, self.width = pipeline, kernels, width
-        self.parcels: list[tuple[Arena, Any]] = []
+        self.pipeline = pipeline
+        self.kernels = kernels
+        self.width = width
+        self.sending: list[tuple[Arena, Pending]] = []
 
-    def send(self, key: Hashable, activations: Activations, chunk: int) -> None:
-        free = next((index for index, (_, pending) in enumerate(self.parcels) if pending.done()), None)
-        if free is None:
-            arena = Arena(self.kernels)
-        else:
-            arena, pending = self.parcels.pop(free)
-            pending.wait()
-            arena.clear()
+    def send(self, key: Hashable, activations: Activations, to_chunk: int) -> None:
+        arena = self._free_arena()
         parts = [part for part in activations if part is not None]
-        parcel = rest = arena.take(sum(map(len, parts)), self.width)
+        message = arena.take(sum(map(len, parts)), self.width)
+        start = 0
         for part in parts:
-            self.kernels.copy(rest[: len(part)], part)
-            rest = rest[len(part) :]
-        self.parcels.append((arena, self.pipeline.post(key, parcel, to=chunk % self.pipeline.size)))
+            self.kernels.copy(message[start : start + len(part)], part)
+            start += len(part)
+        self.sending.append((arena, self.pipeline.post(key, message, to=to_chunk % self.pipeline.size)))
 
-    def receive(self, key: Hashable, chunk: int, entering: Unit, rows: PackedBatch, arena: Arena) -> Activations:
-        x, memory = activation_rows(entering, rows)
-        parcel = arena.take((x or 0) + (memory or 0), self.width)
-        self.pipeline.fetch(key, parcel, source=chunk % self.pipeline.size).wait()
-        return Activations(None if x is None else parcel[:x], None if memory is None else parcel[x or 0 :])
+    def receive(self, key: Hashable, from_chunk: int, entering: Unit, batch: PackedBatch, arena: Arena) -> Activations:
+        """What enters a unit, or the gradient of that."""
+        hidden_rows, encoder_rows = activation_rows(entering, batch)
+        boundary = hidden_rows or 0
+        message = arena.take(boundary + (encoder_rows or 0), self.width)
+        self.pipeline.fetch(key, message, source=from_chunk % self.pipeline.size).wait()
+        return Activations(
+            hidden=None if hidden_rows is None else message[:boundary],
+            encoder_output=None if encoder_rows is None else message[boundary:],
+        )
 
     def flush(self) -> None:
-        for _, pending in self.parcels:
+        for _, pending in self.sending:
             pending.wait()
+
+    def _free_arena(self) -> Arena:
+        for index, (arena, pending) in enumerate(self.sending):
+            if pending.done():
+                del self.sending[index]
+                pending.wait()
+                arena.clear()
+                return arena
+        return Arena(self.kernels)

@@ -1,37 +1,39 @@
-"""Tensor, sequence and context parallelism: the collectives behind the model's hooks."""
+"""Tensor and sequence parallelism, after Megatron-LM.
+
+A tensor-parallel region starts with a column-parallel matmul and ends with a row-parallel one. Between regions every
+rank holds all rows or, under sequence parallelism, its own.
+"""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
+from typing import Annotated, Any
+
 from mpitrain.comm import Communicator
-from mpitrain.kernels import Array
+from mpitrain.kernels import Accum, Array, Float, Kernels
 from mpitrain.kernels.arena import Arena
-from mpitrain.model import Hooks, Sequences
+from mpitrain.model import Hooks, Parameter, Sequences
+from mpitrain.parallel.context_parallel import ContextParallelHooks
+from mpitrain.parallel.flat_buffers import BucketShard
+from mpitrain.parallel.rows import all_gather_rows, reduce_scatter_rows
 
 
-def gather_rows(group: Communicator, x: Array, rows: tuple[int, ...], arena: Arena) -> Array:
-    out = arena.take(sum(rows), x.shape[1])
-    own = out[sum(rows[: group.rank]) :][: len(x)]
-    arena.kernels.copy(own, x)
-    group.all_gather(out, own, counts=[count * x.shape[1] for count in rows])
-    return out
+class TensorParallelHooks(Hooks):
+    tensor: Communicator
 
+    def copy_to_tensor_parallel_region(
+        self, x: Annotated[Float, "own_rows width"], sequences: Sequences, arena: Arena
+    ) -> Annotated[Float, "rows width"]:
+        if not sequences.tensor_rows:
+            return x
+        return all_gather_rows(self.tensor, x, sequences.tensor_rows, arena)
 
-def scatter_rows(group: Communicator, x: Array, rows: tuple[int, ...], arena: Arena) -> Array:
-    own = arena.take(rows[group.rank], x.shape[1])
-    group.reduce_scatter(own, x, counts=[count * x.shape[1] for count in rows])
-    return own
-
-
-class MeshHooks(Hooks):
-    def __init__(self, tensor: Communicator, context: Communicator) -> None:
-        self.tensor, self.context = tensor, context
-
-    def copy_to_tensor_parallel_region(self, x: Array, side: Sequences, arena: Arena) -> Array:
-        return gather_rows(self.tensor, x, side.tensor_rows, arena) if side.tensor_rows else x
-
-    def reduce_from_tensor_parallel_region(self, x: Array, side: Sequences, arena: Arena) -> Array:
-        if side.tensor_rows:
-            return scatter_rows(self.tensor, x, side.tensor_rows, arena)
+    def reduce_from_tensor_parallel_region(
+        self, x: Annotated[Float, "rows width"], sequences: Sequences, arena: Arena
+    ) -> Annotated[Float, "own_rows width"]:
+        if sequences.tensor_rows:
+            return reduce_scatter_rows(self.tensor, x, sequences.tensor_rows, arena)
         if self.tensor.size > 1 and len(x):
             self.tensor.all_reduce(x)
         return x
@@ -43,8 +45,45 @@ class MeshHooks(Hooks):
         self.tensor.all_gather(out, x)
         return out
 
-    def all_gather_keys_values(self, unit: str, keys_values: Array, side: Sequences, arena: Arena) -> Array:
-        return gather_rows(self.context, keys_values, side.context_rows, arena) if side.context_rows else keys_values
 
-    def reduce_scatter_keys_values(self, gradient: Array, side: Sequences, arena: Arena) -> Array:
-        return scatter_rows(self.context, gradient, side.context_rows, arena) if side.context_rows else gradient
+class ReplicatedGradients:
+    """The gradients of the parameters that every tensor rank holds whole, such as norms.
+
+    A rank has a partial sum if it saw only its own rows (sequence parallelism), or only its own heads or columns (a
+    parameter inside the region). Otherwise each has the whole gradient already, but hosts of two makes would round
+    it apart, so only the first rank's counts.
+    """
+
+    def __init__(
+        self, shards: Iterable[BucketShard], tensor: Communicator, kernels: Kernels, sequence_parallel: bool
+    ) -> None:
+        self.tensor = tensor
+        self.kernels = kernels
+        self.gradients: list[tuple[Accum, bool]] = []
+        """Each range of a gradient, and whether this rank's values go into the sum."""
+
+        def contributes(parameter: Parameter) -> bool:
+            return sequence_parallel or parameter.in_tensor_parallel_region or tensor.rank == 0
+
+        for shard in shards if tensor.size > 1 else ():
+            replicated = (piece for piece in shard.bucket.pieces(shard.owned) if piece.parameter.axis is None)
+            self.gradients += [(shard.gradient[piece.place], contributes(piece.parameter)) for piece in replicated]
+        sizes = [len(gradient) for gradient, _ in self.gradients]
+        self.joined = kernels.empty(sum(sizes), kernels.sum_dtype)
+        edges = itertools.accumulate(sizes, initial=0)
+        self.parts = [self.joined[start:stop] for start, stop in itertools.pairwise(edges)]
+
+    def all_reduce(self) -> None:
+        """They are small, so they travel as one message."""
+        if not self.gradients:
+            return
+        for part, (gradient, contributes) in zip(self.parts, self.gradients, strict=True):
+            self.kernels.copy(part, gradient if contributes else None)
+        self.tensor.all_reduce(self.joined)
+        for part, (gradient, _) in zip(self.parts, self.gradients, strict=True):
+            self.kernels.copy(gradient, part)
+
+
+class MeshHooks(TensorParallelHooks, ContextParallelHooks):
+    def __init__(self, tensor: Any, context: Any) -> None:
+        self.tensor, self.context = tensor, context

@@ -1,16 +1,18 @@
-"""Whole buckets that exist only while a unit uses them: ZeRO-3's weights, and ZeRO-2's gradients."""
+"""ZeRO-2 and ZeRO-3 (FSDP): buffers that are sharded at rest, and whole only while units use them.
+
+ZeRO-3 all-gathers weights before a unit's pass, and both stages reduce-scatter gradients after it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from mpitrain.comm import Communicator
+from mpitrain.comm import Communicator, Pending
 from mpitrain.kernels import Array, Kernels
-from mpitrain.model import Bucket
-from mpitrain.model.parameters import Views
 
 SMALL = 1 << 16
 
@@ -26,86 +28,100 @@ def allocate(group: Communicator | None, kernels: Kernels, count: int, dtype: An
 
 @dataclass
 class UnshardedBuffer:
-    buffer: Array
-    whole: Array
-    own: Array
+    memory: Array
+    whole: Annotated[Array, "size"]
+    own: Annotated[Array, "size/shards"]
     """This rank's part of `whole`."""
-    shard: Array
-    pending: Any = None
+    shard: Annotated[Array, "size/shards"]
+    """The same part, at rest."""
+    pending: Pending | None = None
     users: int = 0
 
+    def wait(self) -> None:
+        if self.pending is not None:
+            self.pending.wait()
+            self.pending = None
 
-class BufferPool:
-    """Every rank of the group borrows the same buckets in the same order, so their buffers correspond."""
+
+class BufferPool(ABC):
+    """Every rank of the group unshards the same buffers in the same order, so their memory corresponds."""
 
     def __init__(self, group: Communicator, kernels: Kernels, dtype: Any) -> None:
-        self.group, self.kernels, self.dtype = group, kernels, dtype
+        self.group = group
+        self.kernels = kernels
+        self.dtype = dtype
         self.spare: list[Array] = []
-        self.loans: dict[Bucket, UnshardedBuffer] = {}
+        self.unsharded: dict[Hashable, UnshardedBuffer] = {}
 
-    def borrow(self, bucket: Bucket, shard: Array) -> UnshardedBuffer:
-        size = len(shard) * self.group.size
-        self.spare.sort(key=len)
-        # A lone norm must not occupy a buffer that a matrix needs.
-        alike = [index for index, spare in enumerate(self.spare) if (len(spare) < SMALL) == (size < SMALL)]
-        fitting = [index for index in alike if len(self.spare[index]) >= size] or alike[-1:]
-        buffer: Array = self.spare.pop(fitting[0]) if fitting else ()
-        if len(buffer) < size:
-            del buffer  # outgrown: there are never more buffers than loans at one time
-            buffer = allocate(self.group, self.kernels, size, self.dtype)
-        own = buffer[self.group.rank * len(shard) :][: len(shard)]
-        self.loans[bucket] = UnshardedBuffer(buffer, buffer[:size], own, shard)
-        return self.loans[bucket]
+    @abstractmethod
+    def start(self, key: Hashable, shard: Array) -> UnshardedBuffer:
+        """Begins to unshard, unless that has begun."""
 
-    def start(self, bucket: Bucket, shard: Array) -> UnshardedBuffer:
-        raise NotImplementedError
-
-    def end(self, loan: UnshardedBuffer) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def reshard(self, buffer: UnshardedBuffer) -> None: ...
 
     @contextmanager
-    def lend(self, bucket: Bucket, shard: Array) -> Iterator[Views]:
-        loan = self.start(bucket, shard)
-        if loan.pending is not None:
-            loan.pending.wait()
-            loan.pending = None
-        loan.users += 1
-        yield bucket.views(loan.whole)
-        loan.users -= 1
-        if not loan.users:
-            self.end(self.loans.pop(bucket))
+    def lend(self, key: Hashable, shard: Array) -> Iterator[Array]:
+        """The whole buffer. Blocks may nest, and it is resharded when the last one ends."""
+        buffer = self.start(key, shard)
+        buffer.wait()
+        buffer.users += 1
+        yield buffer.whole
+        buffer.users -= 1
+        if not buffer.users:
+            self.reshard(self.unsharded.pop(key))
+
+    def _take(self, key: Hashable, shard: Array) -> UnshardedBuffer:
+        size = len(shard) * self.group.size
+        self.spare.sort(key=len)
+        # A lone norm must not occupy memory that a matrix needs.
+        alike = [index for index, spare in enumerate(self.spare) if (len(spare) < SMALL) == (size < SMALL)]
+        fitting = [index for index in alike if len(self.spare[index]) >= size]
+        if fitting:
+            memory = self.spare.pop(fitting[0])
+        else:
+            if alike:  # an outgrown one goes first, so that there are never more than are in use at one time
+                del self.spare[alike[-1]]
+            memory = allocate(self.group, self.kernels, size, self.dtype)
+        first = self.group.rank * len(shard)
+        self.unsharded[key] = UnshardedBuffer(memory, memory[:size], memory[first : first + len(shard)], shard)
+        return self.unsharded[key]
 
 
 class GatheredWeights(BufferPool):
-    def start(self, bucket: Bucket, shard: Array) -> UnshardedBuffer:
-        if bucket not in self.loans:
-            loan = self.borrow(bucket, shard)
-            self.kernels.copy(loan.own, shard)
-            loan.pending = self.group.all_gather(loan.whole, loan.own, wait=False)
-        return self.loans[bucket]
+    def start(self, key: Hashable, shard: Array) -> UnshardedBuffer:
+        if key not in self.unsharded:
+            buffer = self._take(key, shard)
+            self.kernels.copy(buffer.own, shard)
+            buffer.pending = self.group.all_gather(buffer.whole, buffer.own, wait=False)
+        return self.unsharded[key]
 
-    def end(self, loan: UnshardedBuffer) -> None:
-        self.spare.append(loan.buffer)
+    def reshard(self, buffer: UnshardedBuffer) -> None:
+        self.spare.append(buffer.memory)
 
 
 class ScatteredGradients(BufferPool):
-    """One bucket travels while the next unit computes."""
+    """One buffer travels while the next units compute."""
 
     travelling: UnshardedBuffer | None = None
 
-    def start(self, bucket: Bucket, shard: Array) -> UnshardedBuffer:
-        if bucket not in self.loans:
-            self.kernels.copy(self.borrow(bucket, shard).whole, None)
-        return self.loans[bucket]
+    def start(self, key: Hashable, shard: Array) -> UnshardedBuffer:
+        if key not in self.unsharded:
+            self.kernels.copy(self._take(key, shard).whole, None)
+        return self.unsharded[key]
 
-    def end(self, loan: UnshardedBuffer) -> None:
+    def reshard(self, buffer: UnshardedBuffer) -> None:
         self.drain()
-        loan.pending = self.group.reduce_scatter(loan.own, loan.whole, wait=False)
-        self.travelling = loan
+        buffer.pending = self.group.reduce_scatter(buffer.own, buffer.whole, wait=False)
+        self.travelling = buffer
+
+    def is_travelling(self, shard: Array) -> bool:
+        return self.travelling is not None and self.travelling.shard is shard
 
     def drain(self) -> None:
-        if (loan := self.travelling) is not None:
-            loan.pending.wait()
-            self.kernels.add(loan.shard, loan.own)
-            self.spare.append(loan.buffer)
+        """Adds the travelling buffer's sum to its shard."""
+        if (buffer := self.travelling) is not None:
+            buffer.wait()
+            self.kernels.add(buffer.shard, buffer.own)
+            self.spare.append(buffer.memory)
             self.travelling = None

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpitrain.data.batches import Batches, validation, windows
-from mpitrain.data.shuffle import seeded, shuffled
+from mpitrain.data.shuffle import shuffled
 from mpitrain.errors import InputError
-from mpitrain.storage import reader
+from mpitrain.system.hashing import stable_keys
 from tests.data.files import EVERY_CHARACTER, aligned, prepared, write
 
 TEXT = "".join(map(chr, range(33, 127)))
@@ -44,19 +44,18 @@ def epoch(batches, position, budget):
 
 @given(st.integers(1, 3000), st.integers())
 def test_the_shuffle_is_a_permutation(count, seed):
-    assert sorted(shuffled(np.arange(count), count, seeded(seed))) == list(range(count))
+    assert sorted(shuffled(np.arange(count), count, stable_keys(seed))) == list(range(count))
 
 
 def test_the_shuffle_is_global_and_never_changes():
-    first = shuffled(np.arange(10_000), 5 * 10**9, seeded(1))
+    first = shuffled(np.arange(10_000), 5 * 10**9, stable_keys(1))
     assert np.bincount(first // (5 * 10**8)) == pytest.approx(1000, rel=0.12)
     assert abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < 0.03
-    assert shuffled(np.arange(10), 10, seeded(1)).tolist() == [8, 7, 0, 4, 3, 1, 9, 6, 5, 2]
+    assert shuffled(np.arange(10), 10, stable_keys(1)).tolist() == [8, 7, 0, 4, 3, 1, 9, 6, 5, 2]
 
 
-@pytest.mark.parametrize(("count", "mapped"), [(1, 1 << 20), (7, 0), (101, 1 << 20), (101, 0)])
-def test_an_epoch_has_each_example_once_in_full_batches(solo, tmp_path, monkeypatch, count, mapped):
-    monkeypatch.setattr(reader, "MAPPED_BYTES", mapped)
+@pytest.mark.parametrize("count", [1, 7, 101])
+def test_an_epoch_has_each_example_once_in_full_batches(solo, tmp_path, count):
     pairs, corpus = numbered(solo, tmp_path, count)
     batches, orders = Batches([corpus], [1], seed=1, context=0), []
     for budget in (1, 30, 10**6):

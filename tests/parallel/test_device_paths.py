@@ -16,7 +16,7 @@ class Replaying(ReferenceKernels):
 
     def __init__(self):
         super().__init__()
-        self.graphs, self.recording, self.replays = {}, None, 0
+        self.graphs, self.results, self.recording, self.replays = {}, {}, None, 0
         for name in (*Kernels.__abstractmethods__, "copy", "add", "scale"):
             setattr(self, name, self.recorded(getattr(self, name)))
 
@@ -39,13 +39,14 @@ class Replaying(ReferenceKernels):
 
     def replay(self, key, work):
         if self.graphs.get(key):
-            self.replays += 1
+            self.replays += isinstance(key[0], tuple)  # a unit's pass
             for call in self.graphs[key]:
                 call()
         else:
             self.recording = self.graphs[key] = [] if key in self.graphs else None
-            work()
+            self.results[key] = work()
             self.recording = None
+        return self.results[key]
 
 
 @pytest.mark.parametrize(

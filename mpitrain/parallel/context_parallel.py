@@ -1,0 +1,73 @@
+"""Context parallelism: ranks split each sequence, and all-gather its keys and values for attention."""
+
+from __future__ import annotations
+
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from mpitrain.batch import offsets_of, ranges
+from mpitrain.comm import Communicator
+from mpitrain.kernels import Float, Kernels
+from mpitrain.kernels.arena import Arena
+from mpitrain.model import Hooks, Sequences
+from mpitrain.model.parameters import Shard
+from mpitrain.parallel.rows import all_gather_rows, reduce_scatter_rows
+
+
+class ContextSplit(NamedTuple):
+    """How the encoder's or the decoder's rows lie over the context ranks."""
+
+    offsets: np.ndarray
+    """Where each whole sequence starts."""
+    own_rows: np.ndarray
+    """The rows of those sequences that this rank holds."""
+    positions: np.ndarray
+    """The position of each own row in its sequence, then zeros for the filler."""
+    capacities: list[int]
+    """Each rank's rows, with the filler that a device adds."""
+    key_rows: np.ndarray | None
+    """Where each row lies once all ranks' rows are gathered."""
+
+    def own(self, values: np.ndarray, filler: int = 0) -> np.ndarray:
+        """This rank's part of an array with a value for each row."""
+        padding = np.full(len(self.positions) - len(self.own_rows), filler)
+        return np.concatenate([values[self.own_rows], padding])
+
+
+def split_sequences(offsets: np.ndarray, context: Shard, kernels: Kernels) -> ContextSplit:
+    """Of 2 n chunks of a sequence, rank i takes the i-th from each end, so that causal attention costs all alike."""
+    rank, ranks = context
+    lengths = np.diff(offsets)
+    positions = ranges(np.zeros_like(lengths), lengths)
+    chunk = positions * 2 * ranks // np.repeat(lengths, lengths)
+    owner = np.minimum(chunk, 2 * ranks - 1 - chunk)
+    counts = np.bincount(owner, minlength=ranks)
+    capacities = [kernels.capacity(int(count)) for count in counts]
+    key_rows = None
+    if ranks > 1:
+        starts = offsets_of(capacities)[:-1]
+        real = np.empty_like(owner)
+        real[np.argsort(owner, kind="stable")] = ranges(starts, counts)
+        key_rows = np.concatenate([real, ranges(starts + counts, capacities - counts)])
+    own_rows = np.flatnonzero(owner == rank)
+    own_positions = np.pad(positions[own_rows], (0, capacities[rank] - len(own_rows)))
+    return ContextSplit(offsets, own_rows, own_positions, capacities, key_rows)
+
+
+class ContextParallelHooks(Hooks):
+    context: Communicator
+
+    def all_gather_keys_values(
+        self, unit: str, keys_values: Annotated[Float, "rows/cp 2*keys/tp"], sequences: Sequences, arena: Arena
+    ) -> Annotated[Float, "rows 2*keys/tp"]:
+        if not sequences.context_rows:
+            return keys_values
+        return all_gather_rows(self.context, keys_values, sequences.context_rows, arena)
+
+    def reduce_scatter_keys_values(
+        self, gradient: Annotated[Float, "rows 2*keys/tp"], sequences: Sequences, arena: Arena
+    ) -> Annotated[Float, "rows/cp 2*keys/tp"]:
+        if not sequences.context_rows:
+            return gradient
+        return reduce_scatter_rows(self.context, gradient, sequences.context_rows, arena)
