@@ -44,7 +44,7 @@ class Model:
         self._lengths = Lengths(32, 32) if saved.model.encoder_layers else Lengths(0, saved.window)
         with advice_on_memory(comm):
             kernels = choose_kernels(comm, layout, self._console)
-            self._engine = Engine(comm, saved.model, layout, kernels, self._lengths, training=False)
+            self._engine = Engine(comm, saved.model, layout, kernels, self._lengths, training=None)
             self._engine.load(saved.read)
 
     def _require(self, translator: bool) -> None:

@@ -28,6 +28,7 @@ COMMANDS = {
     "submit": "run a command as a Slurm job",
     "doctor": "check MPI, cores, GPUs and storage",
 }
+EXTENSIBLE = ("train", "plan", "translate", "generate", "score", "evaluate")
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,6 +45,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         if name in argv[:1]:
             module = importlib.import_module(f"mpitrain.cli.{name}")
             module.add_arguments(command)
+            if name in EXTENSIBLE:
+                command.add_argument(
+                    "--extension", action="append", metavar="FILE", help="Python that registers with mpitrain.extend"
+                )
             command.set_defaults(run=module.run)
     return parser.parse_args(argv)
 
@@ -55,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         hold_signals()  # for the process's whole life: a second signal must not spoil its exit status
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
+        for file in getattr(args, "extension", None) or ():
+            importlib.import_module("mpitrain.extend").load(file)
         args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants

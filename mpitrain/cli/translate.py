@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     from mpitrain import api
     from mpitrain.comm import world
     from mpitrain.data.readers import read_lines
-    from mpitrain.storage import write_whole
+    from mpitrain.system.files import write_whole
 
     comm = world()
     if args.output != "-":

@@ -15,7 +15,7 @@ from mpitrain.model.embedding import first_token
 from mpitrain.model.sublayer import Sublayer
 from mpitrain.parallel.collator import segments
 from mpitrain.parallel.engine import Engine
-from mpitrain.parallel.tensor_parallel import MeshHooks
+from mpitrain.parallel.hooks import MeshHooks
 
 
 class Cache(MeshHooks):

@@ -13,6 +13,7 @@ from mpitrain.decode.translator import unwanted_ids
 from mpitrain.errors import InputError
 from mpitrain.kernels import random
 from mpitrain.parallel.engine import Engine
+from mpitrain.system.hashing import stable_hash
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Sampler:
         order = np.argsort(-logits, kind="stable")[: self.top_k or None]
         mass = np.cumsum(np.exp((logits[order] - logits.max()) / self.temperature))
         mass = mass[: np.searchsorted(mass, self.top_p * mass[-1]) + 1]
-        chance = random.uniform(random.stable_hash(self.seed, "sample"), np.array([draw]))[0]
+        chance = random.uniform(stable_hash(self.seed, "sample"), np.array([draw]))[0]
         return int(order[np.searchsorted(mass, chance * mass[-1])])
 
 

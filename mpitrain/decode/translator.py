@@ -92,3 +92,10 @@ class Translator:
                 advance(min(len(found) * replicas.size, len(sources)))
         found = {index: result for theirs in replicas.gather_objects(found) for index, result in theirs.items()}
         return [found[index] for index in range(len(sources))]
+
+
+def translate_lines(
+    engine: Engine, vocabulary: Vocabulary, lines: Sequence[str], beam: int, console: Console
+) -> list[str]:
+    """Collective. For validation, which has the trainer's engine."""
+    return Translator(engine, vocabulary, console).translate(lines, beam)
