@@ -3,35 +3,52 @@
 from __future__ import annotations
 
 import itertools
-import math
+import json
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from html import escape
 from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
 from mpitrain.errors import InputError
 from mpitrain.report.charts import Line, chart
-from mpitrain.storage import write_whole
-from mpitrain.training.run_folder import read_records
+from mpitrain.report.curves import Run
+from mpitrain.system.files import write_whole
 
 COLORS = ("#2b7bd6", "#e0701a", "#1f9e6b", "#c7457f", "#8465c9", "#a8900f", "#1ba3b5", "#888888")
 CHARTS = {
     "loss": "Training loss",
     "valid_loss": "Validation loss",
     "valid_bleu": "Validation BLEU",
+    "mean_loss": "Validation loss, mean of the corpora",
+    "mean_bleu": "Validation BLEU, mean of the corpora",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
     "throughput": "Tokens a second",
 }
+MEANS = ("mean_loss", "mean_bleu")
+SCORES = ("loss", "valid_loss", "valid_bleu", *MEANS)
+"""These are also drawn against tokens and time, which compare runs fairly across batch sizes and layouts."""
+TOKEN_UNITS = {"tokens": 1, "thousands of tokens": 1e3, "millions of tokens": 1e6, "billions of tokens": 1e9}
+TIME_UNITS = {"seconds in steps": 1, "minutes in steps": 60, "hours in steps": 3600, "days in steps": 86400}
 OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="mpitrain">'
+Colored = Sequence[tuple[Run, str]]
 
 
 class Markup(str):
     """Text that is already safe."""
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+class Axis(NamedTuple):
+    field: str
+    """Of a curve's points."""
+    name: str
+    unit: float
+    title_ending: str = ""
+
+
+def table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     def row(tag: str, cells: Sequence[object]) -> str:
         texts = (cell if isinstance(cell, Markup) else escape(str(cell)) for cell in cells)
         return "<tr>" + "".join(f'<{tag} dir="auto">{text}</{tag}>' for text in texts) + "</tr>"
@@ -39,72 +56,104 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return f"<table>{row('th', headings)}{''.join(row('td', cells) for cells in rows)}</table>"
 
 
-class Run:
-    def __init__(self, path: Path, color: str) -> None:
-        if not (path / "metrics.jsonl").is_file():
-            raise InputError(f"{path} is not a run: it has no metrics.jsonl")
-        self.path, self.color = path, color
-        self.records, self.starts = read_records(path / "metrics.jsonl"), read_records(path / "starts.jsonl")
-        for record in self.records:
-            if record.get("seconds"):
-                record["throughput"] = record.get("tokens", 0) / record["seconds"]
+def legend(run: Run, color: str) -> Markup:
+    return Markup(f'<span style="color:{color}">■</span> {escape(str(run.path))}')
 
-    def points(self, key: str) -> list[tuple[float, float]]:
-        pairs = ((record["step"], record.get(key)) for record in self.records)
-        return [(step, value) for step, value in pairs if isinstance(value, int | float) and math.isfinite(value)]
 
-    def values(self, key: str) -> list[float]:
-        return [value for _, value in self.points(key)]
-
-    def line(self, key: str) -> Line:
-        return Line(str(self.path), self.color, self.points(key), [start["step"] for start in self.starts[1:]])
-
-    def overview(self) -> list[object]:
-        losses, bleus, seconds = self.values("valid_loss"), self.values("valid_bleu"), sum(self.values("seconds"))
+def overview(runs: Colored) -> str:
+    def row(run: Run, color: str) -> list[object]:
+        losses, bleus = run.curves.get("valid_loss"), run.curves.get("valid_bleu")
         return [
-            Markup(f'<span style="color:{self.color}">■</span> {escape(str(self.path))}'),
-            f"{max((record['step'] for record in self.records), default=0):,}",
-            f"{min(losses):.3f}" if losses else "",
-            f"{max(bleus):.1f}" if bleus else "",
-            f"{sum(self.values('tokens')) / seconds:,.0f}" if seconds else "",
-            timedelta(seconds=round(seconds)),
+            legend(run, color),
+            f"{run.now.step:,}",
+            f"{run.now.tokens:,.0f}",
+            f"{losses.lowest:.3f}" if losses else "",
+            f"{bleus.highest:.1f}" if bleus else "",
+            f"{run.now.tokens / run.now.seconds:,.0f}" if run.now.seconds else "",
+            timedelta(seconds=round(run.now.seconds)),
         ]
 
-    def details(self) -> str:
-        starts = (
-            [
-                str(start.get("time", "")).replace("T", " "),
-                start["step"],
-                start.get("job") or "",
-                start.get("summary", ""),
-            ]
-            for start in self.starts
-        )
-        parts = [f"<h2>{escape(str(self.path))}</h2>", table(["Started", "After step", "Job", "Layout"], starts)]
-        if last := next((record for record in reversed(self.records) if record.get("samples")), None):
-            columns = "source", "translation", "reference"
-            samples = ([sample.get(column, "") for column in columns] for sample in last["samples"])
-            parts.append(table(["Source", f"Translation at step {last['step']:,}", "Reference"], samples))
-        if (settings := self.path / "config.toml").is_file():
-            text = escape(settings.read_text("utf-8", "replace"))
-            parts.append(f"<details><summary>Settings</summary><pre>{text}</pre></details>")
-        return "\n".join(parts)
+    headings = ["Run", "Steps", "Tokens", "Best validation loss", "Best BLEU", "Tokens a second", "Time in steps"]
+    return table(headings, itertools.starmap(row, runs))
+
+
+def differing_settings(runs: Colored) -> str:
+    known = [(legend(run, color), settings) for run, color in runs if (settings := run.settings())]
+    if len(known) < 2:
+        return ""
+    rows = []
+    for key in dict.fromkeys(key for _, settings in known for key in settings):
+        values = [settings.get(key) for _, settings in known]
+        if any(value != values[0] for value in values):
+            rows.append([key, *(json.dumps(value, ensure_ascii=False, default=str) for value in values)])
+    if not rows:
+        return "<p>The runs have the same settings.</p>"
+    return "<h2>Settings that differ</h2>" + table(["Setting", *(name for name, _ in known)], rows)
+
+
+def fitting_axis(runs: Colored, field: str, units: dict[str, float], title_ending: str) -> Axis:
+    """In the largest unit that the longest run spans twice."""
+    longest = max(getattr(run.now, field) for run, _ in runs)
+    name = [name for name, unit in units.items() if unit == 1 or longest >= 2 * unit][-1]
+    return Axis(field, name, units[name], title_ending)
+
+
+def title_of(key: str) -> str:
+    score, colon, corpus = key.partition(": ")
+    return CHARTS.get(score, score) + colon + corpus
+
+
+def charts(runs: Colored, keys: Iterable[str], axis: Axis) -> str:
+    def line(run: Run, color: str, key: str) -> Line:
+        points = [(getattr(point, axis.field) / axis.unit, point.value) for point in run.curves[key].points()]
+        restarts = [(getattr(point, axis.field) / axis.unit, step) for step, point in run.restarts.items()]
+        return Line(str(run.path), color, points, restarts)
+
+    figures = []
+    for key in keys:
+        lines = [line(run, color, key) for run, color in runs if key in run.curves]
+        figures.append(chart(title_of(key) + axis.title_ending, axis.name, lines))
+    return '<div class="charts">' + "\n".join(figures) + "</div>"
+
+
+def details(run: Run) -> str:
+    starts = (
+        [str(start.get("time", "")).replace("T", " "), start["step"], start.get("job") or "", start.get("summary", "")]
+        for start in run.starts
+    )
+    parts = [f"<h2>{escape(str(run.path))}</h2>", table(["Started", "After step", "Job", "Layout"], starts)]
+    if run.sampled:
+        columns = "source", "translation", "reference"
+        samples = ([sample.get(column, "") for column in columns] for sample in run.sampled["samples"])
+        parts.append(table(["Source", f"Translation at step {run.sampled['step']:,}", "Reference"], samples))
+    if (settings := run.path / "config.toml").is_file():
+        text = escape(settings.read_text("utf-8", "replace"))
+        parts.append(f"<details><summary>Settings</summary><pre>{text}</pre></details>")
+    return "\n".join(parts)
 
 
 def page(paths: Sequence[Path]) -> str:
-    runs = list(map(Run, paths, itertools.cycle(COLORS)))
-    headings = ["Run", "Steps", "Best validation loss", "Best BLEU", "Tokens a second", "Time in steps"]
+    runs = list(zip(map(Run, paths), itertools.cycle(COLORS)))
+    keys = list(dict.fromkeys([*CHARTS, *(key for run, _ in runs for key in run.curves)]))
+    if not any(key.startswith("valid_loss: ") for key in keys):  # The mean of one corpus says nothing new.
+        keys = [key for key in keys if key not in MEANS]
+    scores = [key for key in keys if key in SCORES]
     parts = [
         OPENING,
         '<meta name="viewport" content="width=device-width"><title>mpitrain report</title>',
         f"<style>{files('mpitrain.report').joinpath('style.css').read_text()}</style>",
         "<h1>mpitrain report</h1>",
-        table(headings, map(Run.overview, runs)),
+        overview(runs),
+        differing_settings(runs),
+        "<h2>By step</h2>",
         "<p>A dashed line marks a restart. Long curves show means of neighbouring steps.</p>",
-        '<div class="charts">',
-        *(chart(title, [run.line(key) for run in runs]) for key, title in CHARTS.items()),
-        "</div>",
-        *map(Run.details, runs),
+        charts(runs, keys, Axis("step", "step", 1)),
+        "<h2>By tokens</h2>",
+        charts(runs, scores, fitting_axis(runs, "tokens", TOKEN_UNITS, ", by tokens")),
+        "<h2>By time</h2>",
+        "<p>Only the steps count: not validation, saving or waiting in a queue.</p>",
+        charts(runs, scores, fitting_axis(runs, "seconds", TIME_UNITS, ", by time")),
+        *(details(run) for run, _ in runs),
         "</html>\n",
     ]
     return "\n".join(parts)

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 from html.parser import HTMLParser
 
 import pytest
@@ -7,7 +8,8 @@ from hypothesis import strategies as st
 
 from mpitrain.errors import InputError
 from mpitrain.report.charts import ticks
-from mpitrain.report.page import CHARTS, page, write_report
+from mpitrain.report.curves import MOST_POINTS, Run
+from mpitrain.report.page import page, write_report
 from tests import tiny
 
 HOSTILE = '"><script>alert(1)<img src=x> &amp;'
@@ -25,13 +27,31 @@ class Parsed(HTMLParser):
     def handle_data(self, data):
         self.texts.append(data)
 
+    def titles(self):
+        return [attributes["aria-label"] for tag, attributes in self.tags if tag == "svg"]
+
+
+def write_run(run, records, settings=""):
+    run.mkdir()
+    with (run / "metrics.jsonl").open("w") as lines:
+        lines.writelines(json.dumps(record) + "\n" for record in records)
+    (run / "config.toml").write_text(settings)
+    return run
+
+
+def steps(count, tokens=100):
+    return ({"step": step, "loss": step / 2, "tokens": tokens, "seconds": 3} for step in range(1, count + 1))
+
 
 def test_a_resumed_run_has_every_chart_and_its_restart(solo, corpora, tmp_path):
     for steps in (2, 4):
         tiny.train(solo, corpora, tmp_path, steps=steps, eval_every=2)
     parsed = Parsed(page([tmp_path]))
-    assert [attributes["aria-label"] for tag, attributes in parsed.tags if tag == "svg"] == list(CHARTS.values())
-    assert parsed.texts.count(f"{tmp_path}: restarted after step 2") == len(CHARTS)
+    scores = ["Training loss", "Validation loss", "Validation BLEU"]
+    wanted = [*scores, "Learning rate", "Gradient norm, before clipping", "Tokens a second"]
+    wanted += [f"{score}, by {axis}" for axis in ("tokens", "time") for score in scores]
+    assert parsed.titles() == wanted
+    assert parsed.texts.count(f"{tmp_path}: restarted after step 2") == len(wanted)
     assert tiny.records(tmp_path, "samples")[-1]["samples"][0]["source"] in parsed.texts
     assert any("dp 1 x pp 1" in text for text in parsed.texts)
 
@@ -45,6 +65,39 @@ def test_users_text_stays_text_and_torn_lines_are_passed_over(tmp_path):
     parsed = Parsed(page([run, run]))
     assert parsed.texts.count(HOSTILE) == 4
     assert not [tag for tag, attributes in parsed.tags if tag == "script" or {"src", "href"} & set(attributes)]
+
+
+def test_only_the_settings_that_differ_are_tabled(tmp_path):
+    first = write_run(tmp_path / "a", steps(2), "[train]\nlr = 0.1\nseed = 3\nkeep = 5\n[data]\nweights = []")
+    second = write_run(tmp_path / "b", steps(2), "[train]\nlr = 0.2\nseed = 3")  # `keep` has its default.
+    texts = [text for text in Parsed(page([first, second])).texts if text.strip()]
+    assert texts[texts.index("Setting") + 5 : texts.index("By step")] == ["train.lr", "0.1", "0.2"]
+
+
+def test_tokens_and_time_place_the_points_in_fitting_units(tmp_path):
+    texts = Parsed(page([write_run(tmp_path / "a", steps(40, tokens=10**6))])).texts
+    assert f"{tmp_path}/a: 10 at 20 (millions of tokens)" in texts
+    assert f"{tmp_path}/a: 10 at 1 (minutes in steps)" in texts
+
+
+def test_each_corpus_and_a_callbacks_values_are_drawn(tmp_path):
+    record = {"step": 1, "valid": {"de": {"loss": 2, "bleu": None}, "fr": {"loss": 3}}, "mean_loss": 2.5, "mine": 1}
+    titles = Parsed(page([write_run(tmp_path / "a", [record])])).titles()
+    assert titles[:4] == ["Validation loss, mean of the corpora", "mine", "Validation loss: de", "Validation loss: fr"]
+
+
+def test_memory_does_not_grow_with_the_run(tmp_path):
+    peaks = []
+    for count in (1000, 10_001):
+        write_run(path := tmp_path / str(count), steps(count))
+        tracemalloc.start()
+        points = Run(path).curves["loss"].points()
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.3 * peaks[0]
+    assert MOST_POINTS / 2 <= len(points) <= MOST_POINTS
+    assert points[0] == (16.5, 1650, 49.5, 8.25)  # The mean of the first 32.
+    assert points[-1].step == (9985 + 10_001) / 2
 
 
 def test_a_report_overwrites_no_data(tmp_path):

@@ -1,0 +1,120 @@
+"""A run's metrics as curves, read in one pass and in memory that does not grow with the run."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mpitrain.config import Config, to_changes
+from mpitrain.config.recipes import flattened
+from mpitrain.config.toml import read_toml
+from mpitrain.errors import InputError
+from mpitrain.training.records import METRICS, STARTS, Record, read_records
+
+MOST_POINTS = 400
+MOST_CURVES = 64
+NOT_DRAWN = {"step", "tokens", "tokens_seen", "seconds", "epoch"}
+
+
+class Point(NamedTuple):
+    step: float
+    tokens: float
+    seconds: float
+    value: float
+
+
+class Curve:
+    """Means of neighbouring points. Whenever there are too many, each two become one."""
+
+    def __init__(self) -> None:
+        self.lowest = math.inf
+        self.highest = -math.inf
+        self._means: list[Point] = []
+        self._points_a_mean = 1
+        self._sums = [0.0] * len(Point._fields)
+        self._count = 0
+
+    def add(self, point: Point) -> None:
+        self.lowest = min(self.lowest, point.value)
+        self.highest = max(self.highest, point.value)
+        self._sums = [total + part for total, part in zip(self._sums, point, strict=True)]
+        self._count += 1
+        if self._count < self._points_a_mean:
+            return
+        self._means.append(self._open_mean())
+        self._sums = [0.0] * len(Point._fields)
+        self._count = 0
+        if len(self._means) == MOST_POINTS:
+            pairs = zip(self._means[::2], self._means[1::2], strict=True)
+            self._means = [Point(*((a + b) / 2 for a, b in zip(*pair, strict=True))) for pair in pairs]
+            self._points_a_mean *= 2
+
+    def points(self) -> list[Point]:
+        return [*self._means, self._open_mean()] if self._count else self._means
+
+    def _open_mean(self) -> Point:
+        return Point(*(total / self._count for total in self._sums))
+
+
+def is_number(value: object) -> bool:
+    """Not one so large that sums of it, or an axis around it, would overflow."""
+    return isinstance(value, int | float) and abs(value) < 1e200
+
+
+def values_of(record: Record) -> Iterator[tuple[str, Any]]:
+    """What can be drawn, with the keys that callbacks add, and the scores of each corpus if there are several."""
+    yield from record.items()
+    if is_number(record.get("tokens")) and is_number(record.get("seconds")) and record["seconds"] > 0:
+        yield "throughput", record["tokens"] / record["seconds"]
+    corpora = record.get("valid")
+    if isinstance(corpora, dict) and len(corpora) > 1:
+        for name, scores in corpora.items():
+            for score in ("loss", "bleu") if isinstance(scores, dict) else ():
+                yield f"valid_{score}: {name}", scores.get(score)
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        if not (path / METRICS).is_file():
+            raise InputError(f"{path} is not a run: it has no {METRICS}")
+        self.path = path
+        self.starts = list(read_records(path / STARTS))
+        self.curves: dict[str, Curve] = {}
+        self.now = Point(step=0, tokens=0, seconds=0, value=0)
+        """How far the run has come."""
+        self.restarts: dict[int, Point] = {}
+        self.sampled: Record | None = None
+        """The last validation that has sample sentences."""
+        restart_steps = {start["step"] for start in self.starts[1:]}
+        if 0 in restart_steps:
+            self.restarts[0] = self.now
+        for record in read_records(path / METRICS):
+            self._add(record)
+            if record["step"] in restart_steps:
+                self.restarts[record["step"]] = self.now
+
+    def _add(self, record: Record) -> None:
+        step = record["step"]
+        tokens = self.now.tokens + (record["tokens"] if is_number(record.get("tokens")) else 0)
+        seconds = self.now.seconds + (record["seconds"] if is_number(record.get("seconds")) else 0)
+        self.now = Point(step, tokens, seconds, 0)
+        for key, value in values_of(record):
+            if key in NOT_DRAWN or not is_number(value):
+                continue
+            if key not in self.curves and len(self.curves) < MOST_CURVES:
+                self.curves[key] = Curve()
+            if key in self.curves:
+                self.curves[key].add(Point(step, tokens, seconds, value))
+        if record.get("samples"):
+            self.sampled = record
+
+    def settings(self) -> dict[str, Any]:
+        """By "section.key", and empty if they cannot be read. A setting that is newer than the run has its default."""
+        with contextlib.suppress(InputError):
+            given = flattened(read_toml(self.path / "config.toml", "the settings"))
+            defaults = to_changes(Config())
+            return {key: list(value) if isinstance(value, tuple) else value for key, value in defaults.items()} | given
+        return {}
