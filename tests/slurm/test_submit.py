@@ -1,10 +1,7 @@
 """`submit`, its script and the recipes, with stand-ins for Slurm's programs. test_cluster.py has the real ones."""
 
-import json
 import os
-import signal
 import subprocess
-import sys
 
 import pytest
 
@@ -13,45 +10,14 @@ from mpitrain.cli import parse
 from mpitrain.config import read_recipe
 from mpitrain.errors import InputError
 from mpitrain.slurm import allocation
+from mpitrain.slurm.arrays import tasks_of
+from mpitrain.slurm.request import slurm_size
+from mpitrain.slurm.submission import environment_for_job
 from mpitrain.weights.checkpoint import open_checkpoint
 from tests.launch import ROOT
-from tests.resilience.runs import wait_for
+from tests.slurm.conftest import read
 
 TRAIN = ("train", "--data", "c.h5", "--out", "run")
-
-
-@pytest.fixture
-def program(tmp_path, monkeypatch):
-    """Puts a stand-in on PATH, and works in a folder with an awkward name."""
-    (tools := tmp_path / "bin").mkdir()
-    (folder := tmp_path / "a 'b' $(c) %j").mkdir()
-    monkeypatch.chdir(folder)
-    monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
-    monkeypatch.setattr(sys, "base_prefix", sys.prefix)  # or an environment's own mpirun would come first
-
-    def write(name, body):
-        (tools / name).write_text(f"#!/bin/bash\n{body}\n")
-        (tools / name).chmod(0o755)
-
-    write("sbatch", "cat > given; echo 'A site greets you'; echo '41;cluster'")
-    write("scontrol", 'echo "$@" > requeued')
-    write("mpirun", 'exec "${@:3}"')
-    return write
-
-
-@pytest.fixture
-def submit(program, capfd):
-    def run(*words):
-        args = parse(["submit", *words])
-        args.run(args)
-        return capfd.readouterr()
-
-    return run
-
-
-def read(name):
-    with open(name) as file:
-        return file.read()
 
 
 def test_it_submits_what_dry_run_shows(submit):
@@ -65,11 +31,98 @@ def test_it_submits_what_dry_run_shows(submit):
     out, err = submit(*options.split(), *TRAIN)
     assert out == "41\n" and os.path.abspath("mpitrain-41.log") in err
     assert read("given") == read("mpitrain-41.sbatch") == shown
+    # Only there do they beat the SBATCH_* variables.
+    assert {f"--{option}" for option in [*wanted.split(), "export=ALL"]} <= set(read("arguments").splitlines())
 
 
-def test_only_training_is_warned_and_the_log_can_move(submit):
+def options_of(submit, *words):
+    submit(*words)
+    return read("arguments").splitlines()
+
+
+@pytest.mark.parametrize(
+    ("words", "wanted"),
+    [
+        (("--gpus-per-node", "a100:4", "--", *TRAIN), ["--gpus-per-node=a100:4", "--ntasks-per-node=4"]),
+        (("--after", "7", "--after", "8,9_1", "--", *TRAIN), ["--dependency=afterok:7:8:9_1"]),
+        (("--after", "7", "--sbatch=-d singleton", "--", *TRAIN), ["--dependency=afterok:7,singleton"]),
+        (("--mem", "64gb", "--name", "my run", "--", *TRAIN), ["--mem=64G", "--job-name=my run"]),
+        (("--", *TRAIN[:-1], "runs/first/"), ["--job-name=first", "--output=mpitrain-%j.log", "--no-kill"]),
+        (("--array", "0-2", "--", *TRAIN[:-1], "lr-{task}"), ["--job-name=lr", "--output=mpitrain-%A_%a.log"]),
+        (("--sbatch=--array=1-5%1", "--", *TRAIN), ["--array=1-5%1"]),
+        (("--sbatch=-N2", "--sbatch=--qos long", "--", *TRAIN, "--tp", "2"), ["-N2", "--qos", "long"]),
+        (("--after", "7", "--", *TRAIN, "made-later.toml"), ["--dependency=afterok:7"]),
+    ],
+)
+def test_what_sbatch_is_given(submit, words, wanted):
+    assert set(wanted) <= set(options_of(submit, *words))
+
+
+@pytest.mark.parametrize(
+    ("command", "is_warned"),
+    [
+        (("apptainer", "exec", "--nv", "image.sif", "mpitrain", *TRAIN), True),
+        (("env", "A=1", "B=2", "/opt/bin/python", "-m", "mpitrain", *TRAIN), True),
+        (("bash", "-c", "cd here && mpitrain train --out run"), True),
+        (("translate", "run", "--input", "a", "--output=b"), True),
+        (("translate", "run", "--input", "a"), False),
+        (("python", "mine.py", "train"), False),
+    ],
+)
+def test_only_work_that_can_continue_is_warned(submit, command, is_warned):
+    assert ("--signal=B:USR1@120" in options_of(submit, "--", *command)) == is_warned
+
+
+def test_a_forgotten_dependency_is_looked_up_in_the_accounts(submit, program):
+    program("squeue", "echo 'Invalid job id specified' >&2; exit 1")
+    program("sacct", "exit 1")
+    assert "Slurm knows no job 7" in submit("--after", "7", "--", "doctor").err
+    program("sacct", "echo COMPLETED")
+    assert "WARNING" not in submit("--after", "7", "--", "doctor").err
+    program("sacct", "echo COMPLETED; echo CANCELLED by 0")
+    with pytest.raises(InputError, match=r"did not succeed \(CANCELLED\)"):
+        submit("--after", "7", "--", "doctor")
+
+
+def test_a_missing_corpus_is_said_unless_another_job_comes_first(submit):
+    assert "there is no c.h5 yet" in submit("--", *TRAIN).err
+    assert "c.h5" not in submit("--after", "7", "--", *TRAIN).err
+
+
+def test_an_outer_jobs_variables_are_dropped():
+    mine = {
+        "PATH": "/bin",
+        "SLURM_CONF": "/etc/s",
+        "SBATCH_QOS": "long",
+        "OMPI_MCA_btl": "tcp",
+        "SLURM_MPI_TYPE": "pmix",
+    }
+    outer = {"SLURM_JOB_ID": "7", "SLURM_MEM_PER_NODE": "1", "TMPDIR": "/scratch/job_7", "OMPI_UNIVERSE_SIZE": "2"}
+    assert environment_for_job(mine | outer) == mine
+    assert environment_for_job(mine | {"SLURM_HINT": "x"}) == mine | {"SLURM_HINT": "x"}
+
+
+def test_sizes_and_arrays_as_people_type_them():
+    sizes = {"64G": "64G", "64 GiB": "64G", "1.5g": "1536M", "500": "500", "0": "0", "2TB": "2T"}
+    assert {text: slurm_size(text) for text in sizes} == sizes
+    assert tasks_of("0-30:10,5,7-8%2") == [0, 5, 7, 8, 10, 20, 30]
+
+
+@pytest.mark.parametrize(
+    ("variables", "task"),
+    [
+        ({"SLURM_PROCID": "1"}, (1, 2)),
+        ({"SLURM_PROCID": "0", "SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(os.getpid())}, (0, 2)),
+        ({"SLURM_PROCID": "0", "SLURM_PTY_PORT": "1", "SLURM_TASK_PID": "1"}, None),
+    ],
+)
+def test_a_command_typed_in_an_srun_shell_is_no_rank(monkeypatch, variables, task):
+    monkeypatch.setattr(os, "environ", variables | {"SLURM_STEP_NUM_TASKS": "2"})
+    assert allocation.step_task() == task
+
+
+def test_the_log_can_move(submit):
     assert os.path.abspath("mpitrain-doctor.41") in submit("--sbatch=-o %x.%j", "--", "doctor").err
-    assert "--signal" not in read("given")
 
 
 @pytest.mark.parametrize(
@@ -82,6 +135,20 @@ def test_only_training_is_warned_and_the_log_can_move(submit):
         (("--account", "a\nreboot", "--", *TRAIN), "line break"),
         (("--sbatch", "", "--", *TRAIN), "not an sbatch option"),
         (("--sbatch=--output=missing/log", "--", *TRAIN), "log"),
+        (("--nodes", "1000000000", "--", *TRAIN), "from 1 to 65,536"),
+        (("--time", "9" * 5000, "--", *TRAIN), "--time"),
+        (("--gpus-per-node", "a100", "--", *TRAIN), "--gpus-per-node"),
+        (("--mem", "9999T", "--", *TRAIN), "up to 1024T"),
+        (("--name", "x" * 201, "--", *TRAIN), "1 to 200"),
+        (("--array", "3-1", "--", *TRAIN), "--array takes indices"),
+        (("--array", "0-999999999", "--", *TRAIN), "at most 100,000"),
+        (("--array", "0-2", "--", *TRAIN), "all tasks of the array would write run"),
+        (("--sbatch=--array=0-2%1", "--", *TRAIN[:-1], "$SLURM_ARRAY_TASK_ID"), "all tasks"),
+        (("--array", "1-4", "--", *TRAIN[:-1], "{task}", "--zero", "{task}"), "zero"),
+        (("--", *TRAIN[:-1], "run-{task}"), "there is no --array"),
+        (("--", *TRAIN, "--preset", "smal"), "smal"),
+        (("--", *TRAIN, "missing.toml"), "missing.toml"),
+        (("--", *TRAIN, "--tp", "2"), "does not divide the job's 1 rank"),
         (("--", *TRAIN, "--step", "3"), "--step"),
         (("--", *TRAIN, "--set", "train.lrr=1"), "train.lr"),
     ],
@@ -99,39 +166,6 @@ def test_slurms_refusal_or_absence_is_one_message(submit, program, monkeypatch):
     monkeypatch.setenv("PATH", "/missing")
     with pytest.raises(InputError, match="--dry-run"):
         submit("--", *TRAIN)
-
-
-def start_script(submit, *command, **variables):
-    submit("--", *command)
-    return subprocess.Popen(["bash", "given"], env=os.environ | {"SLURM_JOB_ID": "41"} | variables)
-
-
-def test_words_stay_words(submit):
-    words = ["", "a b", "$(touch x) `touch x`; *", "'\"\\", "one\r\n#SBATCH -N9", "ü\u2028", os.fsdecode(b"\xff"), "~"]
-    code = "import json, sys; open('words', 'w').write(json.dumps(sys.argv[1:]))"
-    assert start_script(submit, sys.executable, "-c", code, *words).wait() == 0
-    assert json.loads(read("words")) == words and "\r" not in read("given")
-
-
-@pytest.mark.parametrize(
-    ("number", "progress", "status", "requeued"),
-    [
-        (signal.SIGUSR1, True, 75, True),
-        (signal.SIGUSR2, True, 75, True),
-        (signal.SIGTERM, True, 75, False),
-        (signal.SIGUSR1, False, 75, False),
-        (signal.SIGUSR1, False, 1, False),
-        (signal.SIGUSR1, True, 0, False),
-    ],
-)
-def test_when_the_script_requeues(submit, number, progress, status, requeued):
-    note = 'echo requeue > "$MPITRAIN_REQUEUE_NOTE"' if progress else ":"
-    rank = f"trap 'sleep 0.1; {note}; exit {status}' USR1; sleep 0.1; touch ready; while :; do sleep 0.02; done"
-    job = start_script(submit, "bash", "-c", rank, SLURM_ARRAY_JOB_ID="41", SLURM_ARRAY_TASK_ID="3")
-    wait_for(lambda: os.path.exists("ready"))
-    job.send_signal(number)
-    assert job.wait(30) == status
-    assert (os.path.exists("requeued") and read("requeued")) == (requeued and "requeue 41_3\n")
 
 
 @pytest.mark.parametrize(
