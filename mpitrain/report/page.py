@@ -31,7 +31,7 @@ MEANS = ("mean_loss", "mean_bleu")
 SCORES = ("loss", "valid_loss", "valid_bleu", *MEANS)
 """These are also drawn against tokens and time, which compare runs fairly across batch sizes and layouts."""
 TOKEN_UNITS = {"tokens": 1, "thousands of tokens": 1e3, "millions of tokens": 1e6, "billions of tokens": 1e9}
-TIME_UNITS = {"seconds in steps": 1, "minutes in steps": 60, "hours in steps": 3600, "days in steps": 86400}
+TIME_UNITS = {"seconds in steps": 1.0, "minutes in steps": 60, "hours in steps": 3600, "days in steps": 86400}
 OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="mpitrain">'
 Colored = Sequence[tuple[Run, str]]
 
