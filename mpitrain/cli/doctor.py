@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.comm.diagnosis import diagnose, render
+    from mpitrain.doctor.diagnosis import diagnose, render
 
     findings, speaks = diagnose()
     if speaks:

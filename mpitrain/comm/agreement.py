@@ -9,20 +9,18 @@ from __future__ import annotations
 
 import functools
 import struct
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from mpitrain.comm.buffers import shortened
-from mpitrain.comm.engine import Steps
-from mpitrain.comm.errors import CommError
-from mpitrain.comm.regions import NOWHERE, PLACE
-
-if TYPE_CHECKING:
-    from mpitrain.comm.board import Board
-    from mpitrain.comm.group import Group
+from mpitrain.comm.progress import Steps
+from mpitrain.comm.transports.messages import Messages
+from mpitrain.comm.transports.regions import NOWHERE, PLACE
+from mpitrain.comm.transports.window import SharedWindow
 
 TEXT_BYTES = 160
 SIGNATURE = struct.Struct(f"{TEXT_BYTES}s?{PLACE.size}s")
 SUMMARY = struct.Struct(f"{TEXT_BYTES}si{TEXT_BYTES}si?{PLACE.size}s")
+TAG = 0
 
 
 class Summary(NamedTuple):
@@ -42,46 +40,51 @@ class Summary(NamedTuple):
 
     def merge(self, other: Summary) -> Summary:
         place = self.place if self.place == other.place else NOWHERE
-        low, high = min(self[:2], other[:2]), max(self[2:4], other[2:4])
+        low = min(self[:2], other[:2])
+        high = max(self[2:4], other[2:4])
         return Summary(*low, *high, self.blocking and other.blocking, place)
 
-
-def agree(group: Group, number: int, what: str, blocking: bool, place: bytes) -> Steps:
-    """Gives whether all ranks block, and the place that all their arrays have."""
-    signature = SIGNATURE.pack(shortened(what, TEXT_BYTES).encode("ascii", "replace"), blocking, place)
-    if group.board and group.one_node:
-        summary = yield from _on_board(group.board, signature)
-        if summary is None:
-            return blocking, place
-    else:
-        summary = yield from _by_messages(group, signature)
-    if summary.low != summary.high:
-        sides = sorted([(summary.low_rank, summary.low), (summary.high_rank, summary.high)])
-        told = [f"{group.name(rank)} called {text.rstrip(bytes(1)).decode()}" for rank, text in sides]
-        raise CommError(f"ranks disagree on collective {number}: {told[0]}, but {told[1]}")
-    return summary.blocking, summary.place
+    def sides(self) -> list[tuple[int, str]]:
+        """The two ranks, and what each called."""
+        sides = sorted([(self.low_rank, self.low), (self.high_rank, self.high)])
+        return [(rank, text.rstrip(b"\0").decode()) for rank, text in sides]
 
 
-def _on_board(board: Board, signature: bytes) -> Steps:
-    """Gives None when all signatures are equal, as they nearly always are."""
-    notes = board.notes()
-    notes[board.rank][: SIGNATURE.size] = signature
-    yield board.meet()
+def sign(what: str, blocking: bool, place: bytes) -> bytes:
+    return SIGNATURE.pack(shortened(what, TEXT_BYTES).encode("ascii", "replace"), blocking, place)
+
+
+def in_node(window: SharedWindow, ranks: list[int], signature: bytes) -> Steps:
+    """Gives the summary of a node's `ranks`, or None when their signatures are equal, as they nearly always are."""
+    notes = window.notes()
+    notes[window.rank][: SIGNATURE.size] = signature
+    yield window.barrier()
     signatures = [note[: SIGNATURE.size].tobytes() for note in notes]
-    if signatures.count(signature) == board.size:
+    if signatures.count(signature) == window.size:
         return None
-    return functools.reduce(Summary.merge, map(Summary.of, range(board.size), signatures))
+    return functools.reduce(Summary.merge, map(Summary.of, ranks, signatures))
 
 
-def _by_messages(group: Group, signature: bytes) -> Steps:
-    """Each round doubles the number of ranks that a summary covers."""
-    summary, incoming = Summary.of(group.rank, signature), bytearray(SUMMARY.size)
+def by_messages(messages: Messages, handle: Any, summary: Summary) -> Steps:
+    """Each round doubles the number of ranks that the summary covers."""
+    incoming = bytearray(SUMMARY.size)
+    rank = handle.rank
+    size = handle.size
     distance = 1
-    while distance < group.size:
-        sent = group.engine.track(group.mpi.Isend(SUMMARY.pack(*summary), (group.rank + distance) % group.size))
-        yield group.engine.track(group.mpi.Irecv(incoming, (group.rank - distance) % group.size))
+    while distance < size:
+        sent = messages.send(handle, SUMMARY.pack(*summary), (rank + distance) % size, TAG)
+        yield messages.receive(handle, incoming, (rank - distance) % size, TAG)
         if not sent():
             yield sent
         summary = summary.merge(Summary(*SUMMARY.unpack(incoming)))
         distance *= 2
     return summary
+
+
+def from_first_in_node(window: SharedWindow, summary: Summary) -> Steps:
+    """Gives the summary that the node's first rank holds."""
+    note = window.notes()[0]
+    if window.rank == 0:
+        SUMMARY.pack_into(note, 0, *summary)
+    yield window.barrier()
+    return Summary(*SUMMARY.unpack_from(note))

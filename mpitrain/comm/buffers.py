@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ import numpy as np
 from mpitrain.comm.errors import CommError
 
 Array = Any  # NumPy's or CuPy's
-Edges = Sequence[int]  # rank r owns the elements from edges[r] up to edges[r + 1]
+Edges = tuple[int, ...]
+"""Rank r owns the elements from edges[r] up to edges[r + 1]."""
 COMBINE = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
 
 
@@ -95,25 +96,39 @@ def shares(x: Array, edges: Edges) -> list[Array]:
     return [x[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
-def longest(edges: Edges) -> int:
-    return max(stop - start for start, stop in itertools.pairwise(edges))
+def share(x: Array, edges: Edges, rank: int) -> Array:
+    return x[edges[rank] : edges[rank + 1]]
 
 
+def counts_of(edges: Edges) -> list[int]:
+    return list(map(operator.sub, edges[1:], edges))
+
+
+def edges_from(counts: Iterable[int]) -> Edges:
+    return tuple(itertools.accumulate(counts, initial=0))
+
+
+@functools.lru_cache(256)
+def in_bytes(edges: Edges, itemsize: int) -> Edges:
+    return tuple(edge * itemsize for edge in edges)
+
+
+@functools.lru_cache(256)
 def even_edges(count: int, size: int) -> Edges:
     """As `np.array_split` cuts."""
     each, extra = divmod(count, size)
-    return [rank * each + min(rank, extra) for rank in range(size + 1)]
+    return tuple(rank * each + min(rank, extra) for rank in range(size + 1))
 
 
 def root_edges(count: int, size: int, root: int) -> Edges:
     """The root owns everything: a reduce-scatter becomes a reduce, and an all-gather a broadcast."""
-    return [0] * (root + 1) + [count] * (size - root)
+    return (0,) * (root + 1) + (count,) * (size - root)
 
 
 def edges_of(count: int, size: int, counts: Sequence[int] | None) -> Edges:
     if counts is None:
         return even_edges(count, size)
-    counts = [operator.index(each) for each in counts]
+    counts = list(map(operator.index, counts))
     if len(counts) != size or min(counts) < 0 or sum(counts) != count:
         raise CommError(f"counts must be {size} numbers, none negative, that add up to {count}, not {counts}")
-    return [0, *itertools.accumulate(counts)]
+    return edges_from(counts)

@@ -6,18 +6,19 @@ import functools
 import operator
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import numpy as np
 
-from mpitrain.comm import buffers, collectives, device_path, files, mailbox, objects, runtime, splitting
+from mpitrain.comm import buffers, device_path, files, runtime, selection, splitting
+from mpitrain.comm.algorithms import dispatch, objects
 from mpitrain.comm.buffers import Array, Edges, describe, flat
-from mpitrain.comm.engine import Pending, Steps, blocking
 from mpitrain.comm.errors import CommError
-from mpitrain.comm.group import Call, Group
-from mpitrain.errors import MpitrainError
+from mpitrain.comm.group import Collective, Group
+from mpitrain.comm.progress import Pending, Steps, blocking
+from mpitrain.comm.transports import mailbox
 
 T = TypeVar("T")
 Counts = Sequence[int] | None
@@ -28,10 +29,16 @@ class Communicator:
 
     def __init__(self, group: Group, algorithm: str = "auto", agreement: bool = True) -> None:
         self._group = group
-        self.algorithm, self.agreement = algorithm, agreement
-        self.rank, self.size = group.rank, group.size
-        self.hosts = [group.runtime.hosts[member] for member in group.members]
-        self.local_rank, self.local_size = group.neighbours.index(group.runtime.rank), len(group.neighbours)
+        self.algorithm = algorithm
+        self.agreement = agreement
+        self.rank = group.rank
+        self.size = group.size
+        self.hosts: list[str] = group.topology.hosts.tolist()
+        self.local_rank = group.local_rank
+        self.local_size = len(group.neighbours)
+        self.node_count = group.topology.node_count
+        self.ranks_per_node = int(group.topology.node_sizes.max())
+        """Of the fullest node."""
         self._messages: Counter[tuple[bool, int]] = Counter()
 
     @property
@@ -43,7 +50,7 @@ class Communicator:
         """In place. `op` is sum, mean, max or min. Every rank gets the same bits."""
         x = flat(x, written=True)
         buffers.check_reduction(op, x.dtype)
-        return self._start(f"all_reduce ({op})", x, wait, lambda call: collectives.all_reduce(call, x, op))
+        return self._start(f"all_reduce ({op})", x, wait, lambda call: dispatch.all_reduce(call, x, op))
 
     def reduce(self, x: Array, op: str = "sum", root: int = 0, wait: bool = True) -> Pending:
         """In place on the root; the other ranks' arrays are left as they are."""
@@ -53,12 +60,12 @@ class Communicator:
         out = x if self.rank == root else np.empty_like(x, shape=0)
         edges = buffers.root_edges(x.size, self.size, root)
         what = f"reduce ({op}, root {root})"
-        return self._start(what, x, wait, lambda call: collectives.reduce_scatter(call, out, x, edges, op))
+        return self._start(what, x, wait, lambda call: dispatch.reduce_scatter(call, out, x, edges, op))
 
     def broadcast(self, x: Array, root: int = 0, wait: bool = True) -> Pending:
         root = self._check_rank(root)
         x = flat(x, written=self.rank != root)
-        return self._start(f"broadcast (root {root})", x, wait, lambda call: collectives.broadcast(call, x, root))
+        return self._start(f"broadcast (root {root})", x, wait, lambda call: dispatch.broadcast(call, x, root))
 
     def all_gather(self, out: Array, x: Array, counts: Counts = None, wait: bool = True) -> Pending:
         """Joins every rank's `x` in `out`. `x` may be this rank's share of `out`."""
@@ -66,7 +73,7 @@ class Communicator:
         what, edges = self._shares("all_gather", out, x, counts)
         if self.size == 1:
             buffers.copy(out, x)
-        return self._start(what, out, wait, lambda call: collectives.all_gather(call, out, x, edges))
+        return self._start(what, out, wait, lambda call: dispatch.all_gather(call, out, x, edges))
 
     def reduce_scatter(
         self, out: Array, x: Array, op: str = "sum", counts: Counts = None, wait: bool = True
@@ -79,7 +86,7 @@ class Communicator:
             raise CommError("the output of reduce_scatter must be this rank's share of the input, or lie apart")
         if self.size == 1:
             buffers.copy(out, x)
-        return self._start(what, x, wait, lambda call: collectives.reduce_scatter(call, out, x, edges, op))
+        return self._start(what, x, wait, lambda call: dispatch.reduce_scatter(call, out, x, edges, op))
 
     def all_to_all(self, out: Array, x: Array, wait: bool = True) -> Pending:
         """Block r of `out` is this rank's block of rank r's `x`."""
@@ -88,10 +95,10 @@ class Communicator:
             self._refuse(f"all_to_all of {x.size} elements into {out.size}; both must be {self.size} equal blocks")
         if self.size == 1:
             buffers.copy(out, x)
-        return self._start("all_to_all", x, wait, lambda call: collectives.all_to_all(call, out, x))
+        return self._start("all_to_all", x, wait, lambda call: dispatch.all_to_all(call, out, x))
 
     def barrier(self, wait: bool = True) -> Pending:
-        return self._group.start("barrier", collectives.barrier, wait)
+        return self._group.start("barrier", dispatch.barrier, wait)
 
     def post(self, key: Hashable, x: Array, to: int) -> Pending:
         """Offers `x` to one rank. It finishes once that rank has fetched it, which frees the key."""
@@ -110,25 +117,45 @@ class Communicator:
 
     def broadcast_object(self, obj: T, root: int = 0) -> T:
         root = self._check_rank(root)
-        if self.size == 1:
-            return obj
-        packed = objects.pack(obj if self.rank == root else None)
-        what = f"broadcast_object (root {root})"
-        packed = self._group.result(what, lambda call: objects.broadcast(call, packed, root))
-        return obj if self.rank == root else objects.unpack(packed)
+        return objects.broadcast(self._group, f"broadcast_object (root {root})", obj, root)
 
     def gather_objects(self, obj: T) -> list[T]:
-        """Every rank's object, on every rank."""
-        return objects.gather(self._group, "gather_objects", obj)
+        """Every rank's object, on every rank. Its cost to each rank grows with the communicator."""
+        return objects.all_gather(self._group, "gather_objects", obj)
+
+    def all_reduce_object(self, obj: T, combine: Callable[[T, T], T]) -> T:
+        """All ranks' objects, combined in their order by an associative function such as `max`."""
+        return objects.all_reduce(self._group, "all_reduce_object", obj, combine)
+
+    def gather_to_root(self, obj: T) -> list[T] | None:
+        """Every rank's object on rank 0, and None elsewhere."""
+        return objects.gather_to_root(self._group, "gather_to_root", obj)
+
+    def scatter_from_root(self, objs: Sequence[T] | None) -> T:
+        """This rank's entry of rank 0's list. The other ranks pass None."""
+        objs = objs or []
+        if self.rank == 0 and len(objs) != self.size:
+            self._refuse(f"scatter_from_root of {len(objs)} objects to {self.size} ranks")
+        return objects.scatter_from_root(self._group, "scatter_from_root", objs)
 
     def split(self, color: Hashable, key: int | None = None) -> Any:
         """The communicator of the ranks with this color, ordered by key and then rank. None gives None."""
         group = splitting.split(self._group, color, key or 0)
         return group and Communicator(group, self.algorithm, self.agreement)
 
+    def split_by_node(self) -> Communicator:
+        """The communicator of the ranks on this rank's node."""
+        return self.split(int(self._group.topology.nodes[self.rank]))
+
+    def for_background(self) -> Communicator:
+        """A copy for one other thread, which may use it while this thread goes on. Its waits never spin."""
+        copy = self.split(0)
+        copy._group.background = True
+        return copy
+
     def free(self) -> None:
         """Waits for nobody. Operations under way still finish, and allocated arrays stay valid."""
-        if self._group is self._group.runtime.world:
+        if self._group is runtime.start().world:
             raise CommError("the world cannot be freed; free only what split returned")
         self._group.freed = True
 
@@ -138,67 +165,55 @@ class Communicator:
 
     def allocate(self, count: int, dtype: Any) -> np.ndarray:
         """Collective. Zeros, in shared memory if that helps: collectives on its slices are then fastest."""
-        group, dtype = self._group, np.dtype(dtype)
+        group = self._group
+        dtype = np.dtype(dtype)
         if operator.index(count) < 0 or dtype.hasobject:
             raise CommError(f"cannot allocate {count} {dtype}")
-        largest = max(objects.gather(group, "allocate", int(count) * dtype.itemsize))
-        if group.board and largest:
-            arguments = (
-                group.runtime.regions.allocate,
-                group.mpi,
-                group.runtime.rank,
-                group.neighbours,
-                largest,
-            )
-            memory = group.result("allocate", lambda _: blocking(*arguments))
+        largest = objects.all_reduce(group, "allocate", int(count) * dtype.itemsize, max)
+
+        def share() -> np.ndarray | None:
+            return group.transports.regions.allocate(group.mpi, group.neighbours, group.local_rank, largest)
+
+        if group.window and largest:
+            memory = group.result("allocate", lambda _: blocking(share))
             if memory is not None:
                 return memory[: count * dtype.itemsize].view(dtype)
         return np.zeros(count, dtype)
 
     def use_device(self) -> str:
         """Collective. Picks and checks the fastest path for the current GPU; returns a line for the log."""
-        return device_path.choose(self, self._group.runtime, self._group.members)
+        return device_path.choose(self._group)
 
-    def busy(self, what: str) -> AbstractContextManager[None]:
-        """Declares long work on this rank: the other ranks' watchdogs wait for it."""
-        return self._group.runtime.watchdog.busy(what)
+    def busy(self, what: str, bounded: bool = False) -> AbstractContextManager[None]:
+        """Declares long work on this rank: the other ranks' watchdogs wait for it.
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
+        They wait for as long as it takes or, if it is `bounded`, up to the slow time-out.
+        """
+        return runtime.start().watchdog.busy(what, bounded)
+
+    def together(self) -> AbstractContextManager[None]:
         """If the body raises MpitrainError or OSError on any rank, all raise the lowest such rank's error."""
-        failure = None
-        try:
-            yield
-        except MpitrainError as error:
-            failure = error
-        except OSError as error:
-            failure = MpitrainError(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-            failure.__cause__ = error
-        for rank, theirs in enumerate(objects.gather(self._group, "together", failure)):
-            if theirs is not None:
-                failure = failure if failure and rank == self.rank else theirs
-                vars(failure)["raised_on"] = self._group.context  # clean-up there may be collective
-                raise failure
+        return objects.together(self._group)
 
-    def on_root(self, function: Callable[[], T]) -> T:
-        """Runs on rank 0 for as long as it takes; every rank gets the result, or the error."""
+    def on_root(self, function: Callable[[], T], bounded: bool = False) -> T:
+        """Runs on rank 0, inside `busy`; every rank gets the result, or the error."""
         result: Any = None
         with self.together():
             if self.rank == 0:
-                with self.busy(getattr(function, "__name__", "work for all ranks")):
+                with self.busy(getattr(function, "__name__", "work for all ranks"), bounded):
                     result = function()
         return self.broadcast_object(result)
 
     def open_file(self, path: str | os.PathLike) -> AbstractContextManager[files.SharedFile]:
         """Collective. Opens an existing file for all ranks to write through MPI-IO."""
-        return files.open_shared(self, self._group, os.fspath(path))
+        return files.open_shared(self._group, runtime.start().watchdog, os.fspath(path))
 
     def _check_rank(self, rank: int) -> int:
         if not isinstance(rank, int | np.integer) or not 0 <= rank < self.size:
             raise CommError(f"there is no rank {rank!r}: this communicator has ranks 0 to {self.size - 1}")
         return int(rank)
 
-    def _start(self, what: str, x: Array, wait: bool, work: Callable[[Call], Steps]) -> Pending:
+    def _start(self, what: str, x: Array, wait: bool, work: Callable[[Collective], Steps]) -> Pending:
         if self.size == 1:
             self._group.check_usable()
             return self._group.nothing_to_do
@@ -210,7 +225,7 @@ class Communicator:
 
     def _refuse(self, what: str) -> None:
         """Sizes often come from the data, and so are wrong on some ranks only; the others must hear."""
-        self._group.start(what, collectives.barrier)
+        self._group.start(what, dispatch.barrier)
         raise CommError(f"cannot do {what}")
 
     def _shares(self, what: str, whole: Array, share: Array, counts: Counts) -> tuple[str, Edges]:
@@ -222,7 +237,9 @@ class Communicator:
         return what, edges
 
     def _transfer(self, outgoing: bool, space: str, key: Hashable, x: Array, peer: int, wait: bool) -> Pending:
-        group, peer, x = self._group, self._check_rank(peer), flat(x, written=not outgoing)
+        group = self._group
+        peer = self._check_rank(peer)
+        x = flat(x, written=not outgoing)
         if space == "keys":
             mailbox.check_key(key)
             what = f"{'post' if outgoing else 'fetch'} {key!r} of {describe(x)}"
@@ -230,17 +247,18 @@ class Communicator:
             self._messages[outgoing, peer] += 1
             key = f"message {self._messages[outgoing, peer]}"
             what = f"{'send' if outgoing else 'receive'} of {describe(x)}"
-        address, memory = group.address(peer, key, space), group.runtime.memory_of(x)
+        address = group.address(peer, key, space)
+        memory = group.transports.memory_of(x)
         if outgoing:
-            steps = group.runtime.mailbox.post(address, x, memory, group.piece_limit, memory.produced(wait))
+            steps = group.transports.mailbox.post(address, x, memory, group.piece_limit, memory.produced(wait))
         else:
-            steps = group.runtime.mailbox.fetch(address, x, memory, memory.produced(wait))
+            steps = group.transports.mailbox.fetch(address, x, memory, memory.produced(wait))
         return group.engine.start(Pending(group, steps, what, peer=peer), wait)
 
 
 def _check_algorithm(name: str) -> str:
-    if name not in collectives.ALGORITHMS:
-        raise CommError(f"there is no algorithm {name!r}; choose from {', '.join(collectives.ALGORITHMS)}")
+    if name not in selection.ALGORITHMS:
+        raise CommError(f"there is no algorithm {name!r}; choose from {', '.join(selection.ALGORITHMS)}")
     return name
 
 

@@ -1,20 +1,15 @@
 """Picks how device arrays travel: the fastest path that all ranks have and that passes a check."""
 
-from __future__ import annotations
-
 import ctypes
 import os
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mpitrain.comm import nccl
+from mpitrain.comm import gpus, splitting
+from mpitrain.comm.algorithms import dispatch, nccl, objects
 from mpitrain.comm.errors import CommError
-
-if TYPE_CHECKING:
-    from mpitrain.comm.communicator import Communicator
-    from mpitrain.comm.memory import Device
-    from mpitrain.comm.runtime import Runtime
+from mpitrain.comm.group import Group
+from mpitrain.comm.transports.memory import DeviceMemory
 
 PATHS = ("nccl", "direct", "staged")
 CHECK_ELEMENTS = 300_007  # several pieces, and uneven shares
@@ -35,40 +30,40 @@ def _has_nccl() -> bool:
         return False
 
 
-def choose(comm: Communicator, runtime: Runtime, members: list[int]) -> str:
-    with comm.together():
+def choose(group: Group) -> str:
+    transports = group.transports
+    members = group.members
+    with objects.together(group):
         best = os.environ.get("MPITRAIN_DEVICE_PATH") or PATHS[0]
         if best not in PATHS:
             raise CommError(f"MPITRAIN_DEVICE_PATH must be one of {', '.join(PATHS)}, not {best!r}")
         try:
-            import cupy
-
-            current = cupy.cuda.Device()
-            device, card = runtime.device(current.id), (comm.hosts[comm.rank], current.pci_bus_id)
+            device = transports.device(gpus.current())
+            card = group.topology.hosts[group.rank], gpus.bus_id(device.index)
         except (ImportError, RuntimeError) as error:
-            raise CommError(f"rank {comm.rank} cannot use a GPU ({error}); run `mpitrain doctor`") from error
-    if comm.size == 1:
+            raise CommError(f"rank {group.rank} cannot use a GPU ({error}); run `mpitrain doctor`") from error
+    if group.size == 1:
         return "GPU buffers: one rank, so nothing is sent"
-    facts = comm.gather_objects((PATHS.index(best), card, mpi_is_cuda_aware(), _has_nccl()))
+    facts = objects.all_gather(group, "use_device", (PATHS.index(best), card, mpi_is_cuda_aware(), _has_nccl()))
     limits, cards, aware, with_nccl = zip(*facts, strict=True)
     allowed = PATHS[max(limits) :]
-    runtime.nccl_ranks = [ranks for ranks in runtime.nccl_ranks if not ranks.issuperset(members)]
+    transports.nccl_ranks = [ranks for ranks in transports.nccl_ranks if not ranks.issuperset(members)]
 
     not_direct = _obstacle("direct" in allowed, (all(aware), "this MPI is not CUDA-aware"))
     device.direct = not not_direct
-    if device.direct and (not_direct := _self_check(comm, device)):
+    if device.direct and (not_direct := _self_check(group, device)):
         device.direct = False
-    if not device.direct and (failure := _self_check(comm, device)):
+    if not device.direct and (failure := _self_check(group, device)):
         raise CommError(f"staging GPU buffers through host memory does not work: {failure}")
     by_mpi = f"staged through pinned memory ({not_direct})" if not_direct else "passed straight to CUDA-aware MPI"
 
-    own_cards = len(set(cards)) == comm.size
+    own_cards = len(set(cards)) == group.size
     no_nccl = _obstacle("nccl" in allowed, (own_cards, "ranks share a GPU"), (all(with_nccl), "it is not installed"))
     if not no_nccl:
-        runtime.nccl_ranks.append(set(members))
-        if not (no_nccl := _self_check(comm, device)):
+        transports.nccl_ranks.append(set(members))
+        if not (no_nccl := _self_check(group, device)):
             return f"GPU buffers: collectives through NCCL; transfers {by_mpi}"
-        runtime.nccl_ranks.pop()
+        transports.nccl_ranks.pop()
     return f"GPU buffers: {by_mpi}; no NCCL ({no_nccl})"
 
 
@@ -78,19 +73,20 @@ def _obstacle(allowed: bool, *needs: tuple[bool, str]) -> str | None:
     return next((lack for met, lack in needs if not met), None)
 
 
-def _self_check(comm: Communicator, device: Device) -> str | None:
+def _self_check(group: Group, device: DeviceMemory) -> str | None:
     """Runs on a communicator of its own, which a failure on any rank aborts. All get one verdict."""
-    trial, failure = comm.split(0), None
-    trial.algorithm = "auto"
+    trial = splitting.split(group, color=0, key=0)
+    assert trial
+    failure = None
     pattern = np.arange(CHECK_ELEMENTS, dtype=np.float32) % 251
     try:
-        x = device.cupy.asarray(pattern + comm.rank)
-        trial.all_reduce(x)
-        if not np.array_equal(x.get(), pattern * comm.size + sum(range(comm.size))):
+        x = device.cupy.asarray(pattern + group.rank)
+        trial.start("the check of a GPU path", lambda call: dispatch.all_reduce(call, x, "sum"), x=x)
+        if not np.array_equal(x.get(), pattern * group.size + sum(range(group.size))):
             failure = "a wrong sum"
     except Exception as error:
         failure = repr(error)
         trial.abort(failure)
-    failure = next(filter(None, comm.gather_objects(failure)), None)
-    trial.free()
+    failure = objects.all_reduce(group, "use_device", failure, lambda first, second: first or second)
+    trial.freed = True
     return failure and f"its self-check gave {failure}"

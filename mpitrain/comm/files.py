@@ -2,77 +2,120 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpitrain.comm import mpi
+from mpitrain.comm.algorithms import dispatch, objects
 from mpitrain.comm.buffers import as_bytes, flat, pieces
-from mpitrain.comm.engine import blocking
 from mpitrain.comm.errors import CommError
+from mpitrain.comm.group import Group
+from mpitrain.comm.supervision.watchdog import Watchdog
 from mpitrain.errors import MpitrainError
 
-if TYPE_CHECKING:
-    from mpitrain.comm.communicator import Communicator
-    from mpitrain.comm.group import Group
-
-LONG_RUN_BYTES = 32 << 10  # gathering runs of this length on one rank costs more than it saves
+LONG_RUN_BYTES = 32 << 10
+"""Gathering runs of this length on one rank costs more than it saves."""
 ROUND_BYTES = 64 << 20
+PAGE_BYTES = 64 << 10
+"""The largest page that a client may have."""
+
+
+class _Load(NamedTuple):
+    """What some ranks are about to write."""
+
+    runs: int
+    nbytes: int
+    most_bytes: int
+
+    def merge(self, other: _Load) -> _Load:
+        return _Load(self.runs + other.runs, self.nbytes + other.nbytes, max(self.most_bytes, other.most_bytes))
 
 
 class SharedFile:
-    def __init__(self, comm: Communicator, group: Group, path: str) -> None:
-        self._comm, self._group, self._path = comm, group, path
-        with comm.together():  # MPI may hang if only some ranks can open it
-            os.close(os.open(path, os.O_RDWR))
-        # ROMIO takes what precedes a colon for the name of a file system.
-        name = f"ufs:{path}" if ":" in path and not _is_open_mpi() else path
+    def __init__(self, group: Group, watchdog: Watchdog, path: str, descriptor: int) -> None:
+        self._group = group
+        self._watchdog = watchdog
+        self._path = path
+        self._descriptor = descriptor
+        on_nfs = file_system(descriptor).startswith("nfs")
+        self._locks_pages = objects.all_reduce(group, "open_file", on_nfs and not group.one_node, max)
+        # ROMIO takes what precedes a colon for a kind of file system, and naming one would turn its own detection off.
+        name = f"/proc/self/fd/{descriptor}" if ":" in path and not _is_open_mpi() else path
         self._file = self._together("open", mpi.File.Open, group.mpi, name, mpi.MODE_RDWR)
 
     def write_all(self, offsets: np.ndarray, lengths: np.ndarray, data: np.ndarray) -> None:
         """Collective. Fills this rank's ascending runs of bytes, of which there may be none, with `data`."""
-        with self._comm.together():
+        group = self._group
+        with objects.together(group):
             data = as_bytes(flat(data, written=False))
             offsets, lengths = _joined_runs(np.asarray(offsets, np.int64), np.asarray(lengths, np.int64), data.size)
-        runs, sizes = zip(*self._comm.gather_objects((lengths.size, data.size)), strict=True)
+        if self._locks_pages:
+            self._together("write", self._write_under_lock, offsets, lengths, data)
+            return
+        load = objects.all_reduce(group, "write_all", _Load(lengths.size, data.size, data.size), _Load.merge)
         # MPICH 4.0 aborts on a view of the runs, so only Open MPI gets to gather short ones.
-        if not _is_open_mpi() or sum(sizes) >= LONG_RUN_BYTES * (sum(runs) - 16 * self._comm.size):
+        if not _is_open_mpi() or load.nbytes >= LONG_RUN_BYTES * (load.runs - 16 * group.size):
             self._together("write", self._write_runs, offsets, lengths, data)
             return
-        step = min(ROUND_BYTES, self._group.piece_limit)
-        for start in range(0, max(sizes), step):
+        step = min(ROUND_BYTES, group.piece_limit)
+        for start in range(0, load.most_bytes, step):
             runs_now = _cut(offsets, lengths, start, start + step)
             self._together("write", self._write_collectively, *runs_now, data[start : start + step])
 
     def sync(self) -> None:
         """Collective. Returns once what all ranks wrote is on the storage."""
-        self._together("sync", self._file.Sync)
+        if self._locks_pages:
+            self._together("sync", os.fsync, self._descriptor)
+        else:
+            self._together("sync", self._file.Sync)
 
     def close(self) -> None:
         self._together("close", self._file.Close)
 
     def _together(self, verb: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        def attempt() -> Any:
+        """MPI-IO blocks, so all ranks first agree that they have come to it."""
+        self._group.start(f"{verb} of a shared file", dispatch.barrier)
+        with objects.together(self._group), self._watchdog.busy(f"the {verb} of {self._path}", bounded=True):
             try:
                 return function(*arguments)
             except (mpi.Exception, OSError) as error:
-                return MpitrainError(f"cannot {verb} {self._path}: {error}")
-
-        outcome = self._group.result(f"{verb} of a shared file", lambda _: blocking(attempt))
-        with self._comm.together():
-            if isinstance(outcome, MpitrainError):
-                raise outcome
-        return outcome
+                raise MpitrainError(f"cannot {verb} {self._path}: {error}") from error
 
     def _write_runs(self, offsets: np.ndarray, lengths: np.ndarray, data: np.ndarray) -> None:
-        status, start = mpi.Status(), 0
+        status = mpi.Status()
+        for offset, piece in self._pieces(offsets, lengths, data):
+            self._file.Write_at(offset, piece, status)
+            _check_count(status, piece)
+
+    def _write_under_lock(self, offsets: np.ndarray, lengths: np.ndarray, data: np.ndarray) -> None:
+        """An NFS client writes back whole pages, and so undoes another node's part of one, unless it holds a lock."""
+        if not data.size:
+            return
+        start = int(offsets[0]) // PAGE_BYTES * PAGE_BYTES
+        stop = -(-int(offsets[-1] + lengths[-1]) // PAGE_BYTES) * PAGE_BYTES
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX, stop - start, start)
+        except OSError as error:
+            raise OSError(f"several nodes can write one file on NFS only with locks ({error.strerror})") from error
+        try:
+            for offset, piece in self._pieces(offsets, lengths, data):
+                written = 0
+                while written < piece.size:
+                    written += os.pwrite(self._descriptor, piece[written:].data, offset + written)
+        finally:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, stop - start, start)
+
+    def _pieces(self, offsets: np.ndarray, lengths: np.ndarray, data: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        start = 0
         for offset, length in zip(offsets.tolist(), lengths.tolist(), strict=True):
             for piece in pieces(data[start : start + length], self._group.piece_limit):
-                self._file.Write_at(offset, piece, status)
-                _check_count(status, piece)
+                yield offset, piece
                 offset += piece.size
             start += length
 
@@ -86,6 +129,16 @@ class SharedFile:
             self._file.Set_view(0, mpi.BYTE, mpi.BYTE)
             runs.Free()
         _check_count(status, data)
+
+
+def file_system(file: int | Path) -> str:
+    """The kind that holds this file or descriptor, such as ext4, nfs4 or lustre; empty if that cannot be told."""
+    with suppress(OSError):
+        device = os.stat(file).st_dev
+        for mount in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+            if mount.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return mount.partition(" - ")[2].split()[0]
+    return ""
 
 
 def _is_open_mpi() -> bool:
@@ -121,13 +174,17 @@ def _cut(offsets: np.ndarray, lengths: np.ndarray, start: int, stop: int) -> tup
 
 
 @contextmanager
-def open_shared(comm: Communicator, group: Group, path: str) -> Iterator[SharedFile]:
-    file = SharedFile(comm, group, path)
-    try:
-        yield file
-    except MpitrainError as error:
-        if getattr(error, "raised_on", None) == group.context:  # closing needs all ranks to be here
-            with suppress(MpitrainError):
-                file.close()
-        raise
-    file.close()
+def open_shared(group: Group, watchdog: Watchdog, path: str) -> Iterator[SharedFile]:
+    with ExitStack() as stack:
+        with objects.together(group):  # MPI may hang if only some ranks can open it.
+            descriptor = os.open(path, os.O_RDWR)
+            stack.callback(os.close, descriptor)
+        file = SharedFile(group, watchdog, path, descriptor)
+        try:
+            yield file
+        except MpitrainError as error:
+            if getattr(error, "raised_on", None) == group.context:  # Closing needs all ranks to be here.
+                with suppress(MpitrainError):
+                    file.close()
+            raise
+        file.close()

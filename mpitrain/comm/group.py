@@ -1,56 +1,112 @@
-"""The state behind a communicator: its ranks, their nodes, and the queue of its collectives."""
+"""The state behind a communicator: its ranks, its shared window, and the queue of its collectives."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mpitrain.comm import mpi
-from mpitrain.comm.agreement import agree
-from mpitrain.comm.board import Board, board_bytes, has_room
-from mpitrain.comm.buffers import Array, on_device
-from mpitrain.comm.engine import Pending, Ready, Steps
+from mpitrain.comm import agreement, mpi
+from mpitrain.comm.agreement import Summary
+from mpitrain.comm.buffers import Array, as_bytes, pieces
 from mpitrain.comm.errors import CommError
-from mpitrain.comm.mailbox import Address
-from mpitrain.comm.memory import Host
-from mpitrain.comm.regions import NOWHERE
+from mpitrain.comm.progress import Pending, Ready, Steps, interleave
+from mpitrain.comm.selection import CHUNK_BYTES
+from mpitrain.comm.topology import Topology, relays
+from mpitrain.comm.transports import Transports
+from mpitrain.comm.transports.mailbox import Address
+from mpitrain.comm.transports.memory import HostMemory
+from mpitrain.comm.transports.regions import NOWHERE
+from mpitrain.comm.transports.window import SharedWindow, open_window
 
-if TYPE_CHECKING:
-    from mpitrain.comm.runtime import Runtime
-
-PIECE_LIMIT = 1 << 30  # elements in one MPI call; most libraries count in 32 bits
+PIECE_LIMIT = 1 << 30
+"""Elements in one MPI call; most libraries count in 32 bits."""
+TAGS = 32767
+"""The least that MPI guarantees."""
+PIECES_IN_FLIGHT = 64
 
 
 @dataclass(slots=True)
-class Call:
-    """What an algorithm knows of the collective that it carries out."""
+class Collective:
+    """What an algorithm knows of the call that it carries out."""
 
     group: Group
-    number: int
-    memory: Host
+    memory: HostMemory
     algorithm: str
-    blocking: bool = False  # whether all ranks can make MPI's blocking calls
-    place: bytes = NOWHERE  # of the array in shared memory, the same on all ranks
+    blocking: bool = False
+    """Whether all ranks can make MPI's blocking calls."""
+    place: bytes = NOWHERE
+    """Where the array lies in shared memory, if that is the same on all ranks."""
 
-    def post(self, key: Hashable, x: Array, to: int, limit: int = PIECE_LIMIT) -> Steps:
-        address = self.group.address(to, (self.number, key), "collective")
-        return self.group.runtime.mailbox.post(address, x, self.memory, min(limit, self.group.piece_limit))
+    def send(self, x: Array, to: int, channel: int = 0, piece_bytes: int = CHUNK_BYTES) -> Steps:
+        """Messages between two ranks keep their order within a channel. An empty array sends nothing."""
+        return self._move(self.memory.send, self.group.transports.messages.send, x, to, channel, piece_bytes)
 
-    def fetch(self, key: Hashable, out: Array, source: int) -> Steps:
-        address = self.group.address(source, (self.number, key), "collective")
-        return self.group.runtime.mailbox.fetch(address, out, self.memory)
+    def receive(self, out: Array, source: int, channel: int = 0, piece_bytes: int = CHUNK_BYTES) -> Steps:
+        messages = self.group.transports.messages
+        return self._move(self.memory.receive, messages.receive, out, source, channel, piece_bytes)
+
+    def send_receive(
+        self, x: Array, to: int, out: Array, source: int, channel: int = 0, piece_bytes: int = CHUNK_BYTES
+    ) -> Steps:
+        return interleave([self.receive(out, source, channel, piece_bytes), self.send(x, to, channel, piece_bytes)], 2)
+
+    def _move(
+        self, move: Callable[..., Steps], start: Callable[..., Ready], x: Array, peer: int, channel: int, nbytes: int
+    ) -> Steps:
+        group = self.group
+        tag = agreement.TAG + 1 + channel % TAGS
+        parts = pieces(as_bytes(x), min(nbytes, group.piece_limit)) if x.size else []
+        moves = (move(part, lambda buffer: start(group.mpi, buffer, peer, tag)) for part in parts)
+        # Staged pieces could reach MPI out of order, so a device's go one at a time.
+        return interleave(moves, PIECES_IN_FLIGHT if self.memory is group.transports.host else 1)
+
+
+class Registry:
+    """The groups of this process, by their contexts."""
+
+    def __init__(self, transports: Transports) -> None:
+        self.transports = transports
+        self.groups: dict[str, Group] = {}
+        self._early_aborts: dict[str, str] = {}
+        transports.mailbox.on_abort = self._on_abort
+
+    def add(self, group: Group) -> None:
+        with self.transports.engine.lock:
+            self.groups[group.context] = group
+            if reason := self._early_aborts.pop(group.context, None):
+                group.fail(reason)
+
+    def calls(self) -> dict[str, int]:
+        """How many collectives this rank has entered in each group."""
+        return {context: group.calls for context, group in self.groups.copy().items()}
+
+    def _on_abort(self, context: str, reason: str) -> None:
+        if context in self.groups:
+            self.groups[context].fail(reason)
+        else:  # This rank is still making the group.
+            self._early_aborts[context] = reason
 
 
 class Group:
-    def __init__(self, runtime: Runtime, handle: Any, context: str, members: list[int], nodes: list[int]) -> None:
-        """Collective. `members` are world ranks, and `nodes` has a number for the node of each."""
-        self.runtime, self.engine, self.mpi = runtime, runtime.engine, handle
-        self.context, self.members, self.nodes = context, members, nodes
-        self.rank, self.size = members.index(runtime.rank), len(members)
-        self.neighbours = [member for member, node in zip(members, nodes, strict=True) if node == nodes[self.rank]]
-        self.one_node = len(self.neighbours) == self.size
+    def __init__(self, registry: Registry, handle: Any, context: str, topology: Topology) -> None:
+        """Collective. `handle` is MPI's communicator, and `context` names the group alike on all its ranks."""
+        self.registry = registry
+        self.transports = registry.transports
+        self.engine = self.transports.engine
+        self.mpi = handle
+        self.context = context
+        self.topology = topology
+        self.members: list[int] = topology.members.tolist()
+        self.rank: int = handle.rank
+        self.size = len(self.members)
+        self.ranks_on_node: list[int] = topology.on_node_of(self.rank).tolist()
+        self.neighbours = [self.members[rank] for rank in self.ranks_on_node]
+        """The world ranks of `ranks_on_node`."""
+        self.local_rank = self.ranks_on_node.index(self.rank)
+        self.one_node = topology.node_count == 1
+        self.background = False
+        """Whether its callers share their cores with computation, and so must not spin."""
         self.piece_limit = PIECE_LIMIT
         self.calls = 0
         self.waited_seconds = 0.0
@@ -58,35 +114,32 @@ class Group:
         self.freed = False
         self.nccl: Any = None
         self.nothing_to_do = self._last = Pending(self, None)
-        self.board: Board | None = None
-        self.lanes = min(Counter(nodes).values())  # this many ranks of each node exchange with other nodes
-        self.lane: Group | None = None
-        if len(set(nodes)) < self.size:
-            self._join_node()
-        if self.size > 1:
-            runtime.register(self)
+        self.window: SharedWindow | None = None
+        self.inter_node: Group | None = None
+        """This rank, and the rank at the same place on each other node. It lives and dies with this group."""
+        if topology.node_count < self.size:
+            self.window = open_window(handle, self.neighbours, self.local_rank)
+        if self.window and not self.one_node:
+            self.inter_node = self._join_other_nodes()
 
-    def _join_node(self) -> None:
-        if not self.mpi.allreduce(has_room(board_bytes(len(self.neighbours))), mpi.LAND):
-            return
-        node = self.mpi.Split(self.nodes[self.rank])
-        self.board = Board(node)
-        node.Free()
-        if not self.one_node:
-            used = self.board.rank < self.lanes
-            handle = self.mpi.Split(self.board.rank if used else mpi.UNDEFINED, self.nodes[self.rank])
-            if used:
-                members = handle.allgather(self.runtime.rank)
-                self.lane = Group(self.runtime, handle, f"{self.context}/lane", members, members)
-                del self.runtime.groups[self.lane.context]  # it lives and dies with this group
+    def _join_other_nodes(self) -> Group | None:
+        joins = self.local_rank < self.topology.inter_node_groups
+        handle = self.mpi.Split(self.local_rank if joins else mpi.UNDEFINED, int(self.topology.nodes[self.rank]))
+        if not joins:
+            return None
+        topology = self.topology.subset(self.topology.on_every_node(self.local_rank))
+        return Group(self.registry, handle, f"{self.context}/inter-node", topology)
 
     def name(self, rank: int) -> str:
         member = self.members[rank]
         alias = "" if member == rank else f" (world rank {member})"
-        return f"rank {rank}{alias} on {self.runtime.hosts[member]}"
+        return f"rank {rank}{alias} on {self.topology.hosts[rank]}"
 
     def address(self, rank: int, key: Hashable, space: str) -> Address:
         return Address(f"{self.context} {space}", self.members[rank], key)
+
+    def uses_nccl(self) -> bool:
+        return self.transports.uses_nccl(self.members)
 
     def check_usable(self) -> None:
         if self.failure or self.freed:
@@ -95,43 +148,71 @@ class Group:
     def start(
         self,
         what: str,
-        work: Callable[[Call], Steps],
+        work: Callable[[Collective], Steps],
         wait: bool = True,
         x: Array = None,
         algorithm: str = "auto",
-        agreement: bool = True,
+        checked: bool = True,
     ) -> Pending:
         """Queues a collective on the array `x`. A group's collectives run one after the other."""
         self.check_usable()
         self.calls += 1
-        call = Call(self, self.calls, self.runtime.memory_of(x), algorithm)
-        device = x is not None and on_device(x)
-        place = NOWHERE if x is None or device else self.runtime.regions.place_of(x)
-        in_order = device and self.runtime.uses_nccl(self)  # NCCL needs one order over all communicators
-        before = [self._last.finished, call.memory.produced(wait), in_order and self.runtime.last_on_nccl]
-        spins = wait and (algorithm == "mpi" or not self.engine.crowded)  # as MPI's blocking calls may
-        steps = self._collective(call, what, work, before, (spins, place) if agreement else None)
-        self._last = Pending(self, steps, what, call.number)
-        if in_order:
-            self.runtime.last_on_nccl = self._last.finished
+        transports = self.transports
+        call = Collective(self, transports.memory_of(x), algorithm)
+        on_host = call.memory is transports.host
+        on_nccl = not on_host and self.uses_nccl()
+        before = [self._last.finished, call.memory.produced(wait)]
+        if on_nccl:  # NCCL needs one order over all communicators.
+            before.append(transports.last_on_nccl)
+        if checked:
+            may_spin = not (self.engine.crowded or self.background)  # MPI's blocking calls spin.
+            call.blocking = wait and (may_spin or algorithm == "mpi")
+            call.place = transports.regions.place_of(x) if on_host and x is not None else NOWHERE
+        steps = self._collective(call, self.calls, what, work, before, checked)
+        self._last = Pending(self, steps, what, self.calls)
+        if on_nccl:
+            transports.last_on_nccl = self._last.finished
         return self.engine.start(self._last, wait)
 
-    def _collective(
-        self, call: Call, what: str, work: Callable[[Call], Steps], before: list[Any], hints: tuple | None
-    ) -> Steps:
-        ready: Ready
-        for ready in before:
-            if ready and not ready():
-                yield ready
-        if hints and self.size > 1:
-            call.blocking, call.place = yield from agree(self, call.number, what, *hints)
-        return (yield from work(call))
-
-    def result(self, what: str, work: Callable[[Call], Steps]) -> Any:
+    def result(self, what: str, work: Callable[[Collective], Steps]) -> Any:
         """Runs a collective to its end."""
         pending = self.start(what, work)
         result, pending.result = pending.result, None
         return result
+
+    def _collective(
+        self,
+        call: Collective,
+        number: int,
+        what: str,
+        work: Callable[[Collective], Steps],
+        before: list[Ready | None],
+        checked: bool,
+    ) -> Steps:
+        for ready in before:
+            if ready and not ready():
+                yield ready
+        if checked and self.size > 1 and (summary := (yield from self._agree(call, what))):
+            if summary.low != summary.high:
+                told = [f"{self.name(rank)} called {text}" for rank, text in summary.sides()]
+                raise CommError(f"ranks disagree on collective {number}: {told[0]}, but {told[1]}")
+            call.blocking = summary.blocking
+            call.place = summary.place
+        return (yield from work(call))
+
+    def _agree(self, call: Collective, what: str) -> Steps:
+        """Gives the summary of all ranks, or None if it is known to be this rank's own."""
+        signature = agreement.sign(what, call.blocking, call.place)
+        messages = self.transports.messages
+        if self.window is None:
+            return (yield from agreement.by_messages(messages, self.mpi, Summary.of(self.rank, signature)))
+        summary = yield from agreement.in_node(self.window, self.ranks_on_node, signature)
+        if self.one_node:
+            return summary
+        summary = summary or Summary.of(self.rank, signature)
+        if self.inter_node and self.local_rank == 0:
+            summary = yield from agreement.by_messages(messages, self.inter_node.mpi, summary)
+        return (yield from agreement.from_first_in_node(self.window, summary))
 
     def on_failure(self, pending: Pending, error: BaseException) -> None:
         """A CommError has reached all whom it concerns. Anything else would leave the others waiting."""
@@ -140,29 +221,29 @@ class Group:
 
     def abort(self, reason: str) -> None:
         with self.engine.lock:
-            if self.failure is None:
-                self.fail(f"{self.name(self.rank)} aborted the communicator: {reason}")
-                for member in self.members:
-                    if member != self.runtime.rank:
-                        self.runtime.mailbox.tell_abort(self.context, member, str(self.failure))
-                self.engine.sweep()
+            self.fail(f"{self.name(self.rank)} aborted the communicator: {reason}")
+            self.engine.sweep()
 
     def fail(self, reason: str) -> None:
-        self.failure = self.failure or reason
-        self.engine.fail(self, CommError(self.failure))
+        """Each rank passes the news on once, so it costs the same whether one rank aborts or all do."""
+        if self.failure is None:
+            self.failure = reason
+            self.engine.fail(self, CommError(reason))
+            for rank in relays(self.rank, self.size):
+                self.transports.mailbox.tell_abort(self.context, self.members[rank], reason)
 
     def can_release(self) -> bool:
         """An aborted group may have MPI calls under way for ever, so it is kept."""
         in_use = any(pending.group is self for pending in tuple(self.engine.operations))
         return self.freed and not self.failure and not in_use
 
+    def handles(self) -> list[Any]:
+        return [self.mpi, self.inter_node.mpi] if self.inter_node else [self.mpi]
+
     def release(self) -> None:
         """Collective, and blocking."""
         if self.nccl:
             self.nccl.destroy()
-        if self.board:
-            self.board.free()
-        if self.lane:
-            self.lane.release()
-        self.mpi.Free()
-        self.board = self.lane = self.nccl = None
+        for handle in self.handles():
+            handle.Free()
+        self.window = self.inter_node = self.nccl = None

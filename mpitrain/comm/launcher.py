@@ -3,6 +3,8 @@
 import os
 from typing import NamedTuple
 
+from mpitrain.slurm import allocation
+
 
 class Launch(NamedTuple):
     name: str
@@ -14,7 +16,6 @@ class Launch(NamedTuple):
 VARIABLES = (
     ("Open MPI's mpiexec", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("a PMI launcher (MPICH's mpiexec, or srun --mpi=pmi2)", "PMI_RANK", "PMI_SIZE"),
-    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
 
 
@@ -22,6 +23,8 @@ def launch() -> Launch:
     for name, rank, size in VARIABLES:
         if os.environ.get(size, "").isdecimal():
             return Launch(name, int(os.environ.get(rank) or 0), int(os.environ[size]))
+    if task := allocation.step_task():
+        return Launch("srun", *task)
     return Launch("no launcher", 0, 1)
 
 
@@ -30,7 +33,7 @@ def mismatch(library: str, size: int) -> str | None:
     launched = launch()
     if size > 1 or launched.size == 1:
         return None
-    plugin = "pmix" if library.startswith("Open MPI") else "pmi2"
+    plugin = allocation.srun_plugin(library)
     return (
         f"{launched.name} started {launched.size} ranks, but the MPI library ({library}) sees only one: the "
         f"launcher does not match it; use the mpiexec that came with that library, or srun --mpi={plugin}"

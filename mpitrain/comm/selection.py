@@ -24,7 +24,7 @@ EAGER_BYTES = 63 << 10
 EAGER_UP_TO = 4 << 20
 SUMMARY_BYTES = 345
 """One message of the agreement between nodes."""
-LETTER_BYTES = 128
+HEADER_BYTES = 128
 """About what the offer and the answer of one transfer take together."""
 
 
@@ -145,7 +145,7 @@ def traffic_of(parts: Iterable[Stage]) -> Traffic:
 
 def transfer(nbytes: int) -> Traffic:
     """Of a rank that posts an array and fetches another: an offer, the chunks, and an answer."""
-    return Traffic(messages=2 + math.ceil(nbytes / CHUNK_BYTES), bytes=nbytes + LETTER_BYTES)
+    return Traffic(messages=2 + math.ceil(nbytes / CHUNK_BYTES), bytes=nbytes + HEADER_BYTES)
 
 
 def _passes(collective: str) -> int:

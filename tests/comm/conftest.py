@@ -2,24 +2,16 @@ import sys
 
 import pytest
 
-from mpitrain.comm import Communicator
-from mpitrain.comm.group import Group
 from tests.comm import fake_cupy
-
-
-def on_pretend_nodes(comm, ranks_per_node):
-    """The same ranks, treated as if each real node were several small ones."""
-    real = comm.split(0)._group
-    nodes = [real.nodes[rank] * real.size + rank // ranks_per_node for rank in range(real.size)]
-    return Communicator(Group(real.runtime, real.mpi.Dup(), f"{real.context}/pretend", real.members, nodes))
+from tests.comm.nodes import dealt_round_nodes, on_pretend_nodes
 
 
 @pytest.fixture(scope="session")
 def _topologies(comm):
-    return {"": comm.split(0), "pairs": on_pretend_nodes(comm, 2)}
+    return {"": comm.split(0), "pairs": on_pretend_nodes(comm, 2), "two nodes in turn": dealt_round_nodes(comm, 2)}
 
 
-@pytest.fixture(params=["auto", "mpi", "ring", "shared", "auto on pairs", "shared on pairs"])
+@pytest.fixture(params=["auto", "mpi", "ring", "halving", "shared", "auto on pairs", "shared on two nodes in turn"])
 def each(request, comm, _topologies):
     """A communicator for every algorithm; on pretend nodes, `shared` has both its levels."""
     algorithm, _, topology = request.param.partition(" on ")
@@ -52,7 +44,7 @@ def cupy(comm, monkeypatch):
     fake = fake_cupy.FakeCupy(card=f"card {comm.rank}")
     for name, module in {"cupy": fake, "cupy.cuda": fake.cuda}.items():
         monkeypatch.setitem(sys.modules, name, module)
-    monkeypatch.setattr(comm._group.runtime, "_devices", {})
-    monkeypatch.setattr(comm._group.runtime, "nccl_ranks", [])
+    monkeypatch.setattr(comm._group.transports, "devices", {})
+    monkeypatch.setattr(comm._group.transports, "nccl_ranks", [])
     monkeypatch.setattr(comm._group.engine, "select_gpu", lambda: None)
     return fake

@@ -9,8 +9,8 @@ import time
 import numpy as np
 
 from mpitrain.comm import runtime, world
-from mpitrain.comm.ending import end_job
 from mpitrain.comm.launcher import launch
+from mpitrain.ending import end_job
 
 RANK = launch().rank
 

@@ -5,7 +5,8 @@ import time
 import numpy as np
 import pytest
 
-from mpitrain.comm import CommError, device_path, memory
+from mpitrain.comm import CommError, device_path
+from mpitrain.comm.transports import memory
 from tests.comm.cases import CHECKS, Case
 
 LOGGED = {"staged": "staged through pinned", "direct": "straight to CUDA-aware MPI", "nccl": "through NCCL"}
@@ -79,7 +80,7 @@ def test_remote_access_has_host_or_device_at_either_end(fresh, cupy, from_device
 
 def test_a_plain_mpi_never_gets_a_device_pointer(several, cupy, monkeypatch):
     monkeypatch.setattr(device_path, "mpi_is_cuda_aware", lambda: several.rank > 0)
-    monkeypatch.delattr(memory.Device, "_pointer")
+    monkeypatch.delattr(memory.DeviceMemory, "_pointer")
     cupy.card = "the only card"
     line = several.use_device()
     assert "staged through pinned memory (this MPI is not CUDA-aware)" in line
@@ -93,7 +94,7 @@ def test_paths_that_fail_their_check_on_one_rank_are_dropped_by_all(several, cup
     monkeypatch.setattr(device_path, "mpi_is_cuda_aware", lambda: True)
     monkeypatch.setattr(cupy.cuda.nccl, "NCCL_SUM", np.maximum)
     if several.rank == 0:
-        monkeypatch.setattr(memory.Device, "_pointer", broken)
+        monkeypatch.setattr(memory.DeviceMemory, "_pointer", broken)
     line = several.use_device()
     assert "staged through pinned memory (its self-check gave RuntimeError('no driver'))" in line
     assert "no NCCL (its self-check gave a wrong sum)" in line
@@ -117,7 +118,7 @@ def test_host_and_device_arrays_disagree_in_a_collective(several, cupy):
 def test_contract_on_a_real_gpu(fresh, monkeypatch, path):
     import cupy
 
-    from mpitrain.comm.placement import choose_gpu
+    from mpitrain.placement import choose_gpu
 
     cupy.cuda.Device(choose_gpu(fresh, cupy.cuda.runtime.getDeviceCount())[0]).use()
     monkeypatch.setenv("MPITRAIN_DEVICE_PATH", path)

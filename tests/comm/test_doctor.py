@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from mpitrain.comm import diagnosis, probes
+from mpitrain.doctor import diagnosis, probes
 from tests.launch import ROOT
 
 

@@ -78,7 +78,7 @@ def test_no_false_alarm(launch, name):
 
 def test_neither_importing_nor_ending_alone_starts_mpi(launch):
     script = (
-        "import atexit, sys; from mpitrain.comm.ending import end_job; assert 'numpy' not in sys.modules;"
+        "import atexit, sys; from mpitrain.ending import end_job; assert 'numpy' not in sys.modules;"
         "from mpitrain.comm import world; atexit.register(lambda: print('mpi4py.MPI' in sys.modules));"
         "end_job('bad option', 2)"
     )

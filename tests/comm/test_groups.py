@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mpitrain.comm import CommError, board, world
+from mpitrain.comm import CommError, world
+from mpitrain.comm.transports import mapping
 from mpitrain.errors import InputError, MpitrainError
 
 
 def mapped_regions():
-    return Path("/proc/self/maps").read_text().count("/mpitrain-")
+    return Path("/proc/self/maps").read_text().count("/mpitrain-array-")
 
 
 def test_there_is_one_world(comm):
@@ -35,7 +36,7 @@ def test_split_by_color_and_key(comm):
 
 
 def test_freeing_waits_for_nobody_and_gives_resources_back(comm):
-    groups = comm._group.runtime.groups
+    groups = comm._group.registry.groups
     before = len(groups)
     for _ in range(10):
         child = comm.split(0)
@@ -66,7 +67,7 @@ def test_allocated_memory_is_zero_serves_subgroups_and_goes_with_its_array(comm)
 def test_all_fall_back_when_one_rank_finds_shared_memory_full(comm, monkeypatch, tmp_path):
     before = mapped_regions()
     if comm.rank == comm.size - 1:
-        monkeypatch.setattr(board, "SHARED_FOLDER", str(tmp_path / "none"))
+        monkeypatch.setattr(mapping, "SHARED_FOLDER", str(tmp_path / "none"))
     for group in (comm, comm.split(0)):
         x = group.allocate(100_000, np.float32)
         x += 1
@@ -107,7 +108,7 @@ def test_an_unexpected_failure_inside_a_collective_releases_the_others(several, 
 
     several.algorithm = "ring"
     if several.rank == 0:
-        monkeypatch.setattr(several._group.runtime.memory_of(None), "empty", no_memory)
+        monkeypatch.setattr(several._group.transports.host, "empty", no_memory)
     with pytest.raises(CommError if several.rank else MemoryError, match="none left"):
         several.all_reduce(np.ones(100))
 

@@ -4,8 +4,9 @@ from fractions import Fraction
 
 import pytest
 
-from mpitrain.comm import placement
+from mpitrain import placement
 from mpitrain.errors import InputError
+from mpitrain.system import cgroups
 
 EIGHT = set(range(8))
 
@@ -39,7 +40,7 @@ def test_quotas_of_both_cgroup_versions(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert sorted(placement.cpu_quotas(tmp_path).values()) == [2.5, 4]
+    assert sorted(cgroups.cpu_quotas(tmp_path).values()) == [2.5, 4]
 
 
 def test_the_users_thread_count_wins(comm, monkeypatch):

@@ -12,12 +12,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from mpitrain.comm import mpi
-
-if TYPE_CHECKING:
-    from mpitrain.comm.group import Group
 
 Ready = Callable[[], object]
 Steps = Generator[Ready, None, Any]
@@ -72,11 +69,26 @@ def blocking(function: Callable[..., Any], *arguments: Any) -> Steps:
     return call.result
 
 
+class Owner(Protocol):
+    """What the engine and the watchdog need of the group that an operation belongs to."""
+
+    engine: ProgressEngine
+    context: str
+    rank: int
+    members: list[int]
+    background: bool
+    waited_seconds: float
+
+    def check_usable(self) -> None: ...
+
+    def on_failure(self, pending: Pending, error: BaseException) -> None: ...
+
+
 class Pending:
     """An operation under way. Its buffers must be left alone until it has finished."""
 
     def __init__(
-        self, group: Group, steps: Steps | None, what: str = "", number: int = 0, peer: int | None = None
+        self, group: Owner, steps: Steps | None, what: str = "", number: int = 0, peer: int | None = None
     ) -> None:
         self.group = group
         self.steps = steps
@@ -86,6 +98,7 @@ class Pending:
         # For the watchdog: a collective has a number in its group, and a transfer has a peer.
         self.what, self.number, self.peer = what, number, peer
         self.awaited_since = self.polled_at = -math.inf
+        self.thread = 0
 
     def finished(self) -> bool:
         return self.steps is None
@@ -106,7 +119,7 @@ class Pending:
             raise self.error
 
 
-class Engine:
+class ProgressEngine:
     def __init__(self, crowded: bool) -> None:
         self.crowded = crowded  # more ranks than cores: the awaited rank may need this one's
         self.lock = threading.RLock()
@@ -155,14 +168,19 @@ class Engine:
         now = time.monotonic()
         if now - pending.polled_at > POLLING_GAP:
             pending.awaited_since = now
+            pending.thread = threading.get_ident()
         pending.polled_at = max(pending.polled_at, now)
+        self.nudge()
+
+    def nudge(self) -> None:
+        """One sweep, unless another thread is at it."""
         if self.lock.acquire(blocking=False):
             try:
                 self.sweep()
             finally:
                 self.lock.release()
 
-    def fail(self, group: Group, error: BaseException) -> None:
+    def fail(self, group: Owner, error: BaseException) -> None:
         with self.lock:
             for pending in [pending for pending in self.operations if pending.group is group]:
                 self._finish(pending, error)
@@ -208,15 +226,17 @@ class Engine:
         pending.steps = None  # last, since other threads read it; this also lets go of the buffers
 
     def _drive(self, pending: Pending, began: float) -> None:
-        pending.awaited_since, pending.polled_at = began, math.inf
-        moved_at = began
+        pending.awaited_since = moved_at = began
+        pending.polled_at = math.inf
+        pending.thread = threading.get_ident()
+        spin_seconds = 0.0 if pending.group.background else SPIN_SECONDS
         try:
             while pending.steps is not None:
                 if type(pending.ready) is _Blocking and not pending.ready.made:
                     self._make(pending.ready)
                 if self.sweep():
                     moved_at = time.monotonic()
-                elif (idle := time.monotonic() - moved_at) > SPIN_SECONDS:
+                elif (idle := time.monotonic() - moved_at) > spin_seconds:
                     time.sleep(min(idle / 16, LONGEST_NAP))
                 elif self.crowded:
                     os.sched_yield()

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from mpitrain.comm import device_path, launcher, placement, probes, runtime
-from mpitrain.comm.communicator import world
-from mpitrain.comm.errors import CommError
-from mpitrain.comm.hang_report import name_ranks, spans
+from mpitrain import placement
+from mpitrain.comm import CommError, device_path, gpus, launcher, runtime, world
+from mpitrain.comm.supervision.hang_report import name_ranks, spans
+from mpitrain.doctor import probes
 
 Findings = dict[str, Any]
 SLOW_SECONDS = 2e-3
@@ -34,10 +34,8 @@ def diagnose() -> tuple[Findings, bool]:
     }
     findings["ranks"] = ranks = comm.gather_objects(probes.this_rank(comm))
     if all(rank["gpus"] for rank in ranks):
-        import cupy
-
         index, users = placement.choose_gpu(comm, len(ranks[comm.rank]["gpus"]))
-        cupy.cuda.Device(index).use()
+        gpus.use(index)
         findings["gpu_shared"] = max(comm.gather_objects(users)) > 1
         findings["gpu_path"] = comm.use_device()
     findings |= {"folder": probes.working_folder(comm), **probes.network(comm)}
@@ -130,10 +128,10 @@ def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
         numbers = spans(rank["rank"] for rank in ranks)
         cores = spans({core for rank in ranks for core in rank["cores"]})
         threads = spans({rank["threads"] for rank in ranks})
-        gpus = f"{len(ranks[0]['gpus'])} x {ranks[0]['gpus'][0]}" if ranks[0]["gpus"] else "no GPU"
+        cards = f"{len(ranks[0]['gpus'])} x {ranks[0]['gpus'][0]}" if ranks[0]["gpus"] else "no GPU"
         yield (
             "Host",
-            f"{host}: ranks {numbers}; cores {cores}; threads a rank {threads}; {gpus}",
+            f"{host}: ranks {numbers}; cores {cores}; threads a rank {threads}; {cards}",
         )
     if "gpu_path" in findings:
         yield "GPUs", findings["gpu_path"]

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from mpitrain.comm import objects
+from mpitrain.comm.algorithms import objects
 from mpitrain.comm.buffers import Array, Edges, address, as_bytes, shares, type_name
-from mpitrain.comm.engine import Steps
-from mpitrain.comm.group import Call
+from mpitrain.comm.group import Collective
+from mpitrain.comm.progress import Steps
 
 TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
 
@@ -26,11 +26,13 @@ def _is_even(edges: Edges) -> bool:
     return len({stop - start for start, stop in itertools.pairwise(edges)}) == 1
 
 
-def _launch(call: Call, issue: Callable[[Any, int], None]) -> Steps:
+def _launch(call: Collective, issue: Callable[[Any, int], None]) -> Steps:
     """`issue` gets NCCL's communicator and the stream. What it issues is launched as one."""
     group, nccl = call.group, library()
     if group.nccl is None:
-        name = yield from objects.broadcast(call, objects.pack(nccl.get_unique_id() if group.rank == 0 else 0), 0)
+        name = yield from objects.broadcast_packed(
+            call, objects.pack(nccl.get_unique_id() if group.rank == 0 else 0), 0
+        )
         group.nccl = yield from call.memory.run(nccl.NcclCommunicator, group.size, objects.unpack(name), group.rank)
 
     def grouped() -> None:
@@ -45,11 +47,11 @@ def _launch(call: Call, issue: Callable[[Any, int], None]) -> Steps:
     yield from call.memory.run(grouped)
 
 
-def all_reduce(call: Call, x: Array, op: str) -> Steps:
+def all_reduce(call: Collective, x: Array, op: str) -> Steps:
     return _launch(call, lambda comm, stream: comm.allReduce(address(x), address(x), x.size, *_codes(x, op), stream))
 
 
-def reduce_scatter(call: Call, out: Array, x: Array, edges: Edges, op: str) -> Steps:
+def reduce_scatter(call: Collective, out: Array, x: Array, edges: Edges, op: str) -> Steps:
     def issue(comm: Any, stream: int) -> None:
         if _is_even(edges):
             comm.reduceScatter(address(x), address(out), out.size, *_codes(x, op), stream)
@@ -62,7 +64,7 @@ def reduce_scatter(call: Call, out: Array, x: Array, edges: Edges, op: str) -> S
     return _launch(call, issue)
 
 
-def all_gather(call: Call, x: Array, edges: Edges) -> Steps:
+def all_gather(call: Collective, x: Array, edges: Edges) -> Steps:
     def issue(comm: Any, stream: int) -> None:
         parts, code = [as_bytes(share) for share in shares(x, edges)], library().NCCL_UINT8
         if _is_even(edges):
@@ -75,6 +77,6 @@ def all_gather(call: Call, x: Array, edges: Edges) -> Steps:
     return _launch(call, issue)
 
 
-def broadcast(call: Call, x: Array, root: int) -> Steps:
+def broadcast(call: Collective, x: Array, root: int) -> Steps:
     code = library().NCCL_UINT8
     return _launch(call, lambda comm, stream: comm.broadcast(address(x), address(x), x.nbytes, code, root, stream))

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mpitrain.comm.engine import Pending
+from mpitrain.comm.progress import Pending
 
 MOST_STACKS = 6
 
@@ -16,14 +16,20 @@ class Work(NamedTuple):
     """The latest that is known of a rank's `busy` blocks."""
 
     change: int
-    what: str | None  # None once it has ended
-    age: float
+    what: str | None
+    """None once it has ended."""
+    limit: float
+    since: float
+    """On the clock of the rank that holds this; in an answer, counted from the time of the answer."""
 
 
 class Answer(NamedTuple):
-    calls: dict[str, int]  # collectives entered, by communicator
+    calls: dict[str, int]
+    """Collectives entered, by communicator."""
+    exited: bool
     waits_in: str | None
     waited: float
+    """By the threads that are busy, if any are."""
     work: dict[int, Work]
     stack: str
 
@@ -52,17 +58,18 @@ def name_ranks(ranks: Iterable[int], hosts: list[str]) -> str:
     return "; ".join(f"rank{'s' if here[1:] else ''} {spans(here)} on {host}" for host, here in by_host.items())
 
 
-def describe_hang(pending: Pending, answers: dict[int, Answer], exited: set[int], timeout: float) -> str:
-    runtime = pending.group.runtime
+def describe_hang(pending: Pending, answers: dict[int, Answer], hosts: list[str], timeout: float) -> str:
+    rank = pending.group.members[pending.group.rank]
+    exited = {rank for rank, answer in answers.items() if answer.exited}
     missing = absent(pending, {rank: answer.calls for rank, answer in answers.items()})
     number = f" (collective {pending.number})" if pending.peer is None else ""
-    whom = f"for {name_ranks(missing, runtime.hosts)}" if missing else "although all its ranks have entered it"
+    whom = f"for {name_ranks(missing, hosts)}" if missing else "although all its ranks have entered it"
     lines = [
-        f"mpitrain: {name_ranks([runtime.rank], runtime.hosts)} has waited "
+        f"mpitrain: {name_ranks([rank], hosts)} has waited "
         f"{time.monotonic() - pending.awaited_since:.0f} s in {pending.what}{number} {whom}."
     ]
     states = defaultdict(list)
-    for rank in dict.fromkeys([*missing, *range(len(runtime.hosts))]):  # those who are awaited come first
+    for rank in dict.fromkeys([*missing, *range(len(hosts))]):  # those who are awaited come first
         if rank in exited:
             state = "has exited"
         elif rank not in answers:
@@ -73,7 +80,7 @@ def describe_hang(pending: Pending, answers: dict[int, Answer], exited: set[int]
         states[state].append(rank)
     for index, (state, ranks) in enumerate(states.items()):
         shown = state if index < MOST_STACKS else state.partition(":\n")[0]
-        lines.append(f"{name_ranks(ranks, runtime.hosts)} {shown}")
+        lines.append(f"{name_ranks(ranks, hosts)} {shown}")
     if not exited.intersection(missing):
         lines.append(
             f"Ending the job after the time-out of {timeout:g} s. If that work is meant to take so long, "

@@ -8,12 +8,12 @@ import numpy as np
 
 from mpitrain.comm import mpi
 from mpitrain.comm.buffers import Array
-from mpitrain.comm.engine import Ready, Steps
+from mpitrain.comm.progress import Ready, Steps
 
 NOT_READY = 600  # cudaErrorNotReady
 
 
-class Host:
+class HostMemory:
     def produced(self, wait: bool) -> Ready | None:
         """Holds once the work that the caller has queued so far is done. Call it on the caller's thread."""
         return None
@@ -35,7 +35,7 @@ class Host:
         yield through(piece)
 
 
-class Device(Host):
+class DeviceMemory(HostMemory):
     """One GPU. Work goes to a stream of its own, and is polled, so the caller's stream is never held up."""
 
     def __init__(self, index: int) -> None:

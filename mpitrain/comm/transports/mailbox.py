@@ -7,7 +7,6 @@ data by itself, so a fetch does not wait for a poster that is computing.
 
 import contextlib
 import pickle
-import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,15 +14,16 @@ import numpy as np
 
 from mpitrain.comm import mpi
 from mpitrain.comm.buffers import Array, as_bytes, pieces, type_name
-from mpitrain.comm.engine import Engine, Ready, Steps, interleave
 from mpitrain.comm.errors import CommError
-from mpitrain.comm.memory import Host
+from mpitrain.comm.progress import Ready, Steps, interleave
+from mpitrain.comm.selection import CHUNK_BYTES
+from mpitrain.comm.transports.memory import HostMemory
+from mpitrain.comm.transports.messages import Messages
 
-LETTER_BYTES = 4096
+HEADER_BYTES = 4096
 KEY_BYTES = 1024
-PIECE_BYTES = 1 << 20
 PIECES_IN_FLIGHT = 32
-LETTER = 0  # the tag of offers and aborts; an answer has the first tag of its transfer
+HEADER = 0  # the tag of offers and aborts; an answer has the first tag of its transfer
 
 
 class Address(NamedTuple):
@@ -35,74 +35,58 @@ class Address(NamedTuple):
 class Mailbox:
     """One for the process: all communicators share it, under their own contexts."""
 
-    def __init__(self, engine: Engine, world: Any, on_abort: Callable[[str, str], None]) -> None:
-        self._engine, self._on_abort = engine, on_abort
-        self._letters, self._data = world.Dup(), world.Dup()
+    def __init__(self, messages: Messages, world: Any) -> None:
+        self.on_abort: Callable[[str, str], None] = lambda context, reason: None
+        self.data = world.Dup()
+        self._headers = world.Dup()
+        self._messages = messages
         self._rank = world.rank
         self._tags = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
         self._tags_used = 0
         self._offers: dict[Address, tuple] = {}
         self._open: set[tuple[str, Address]] = set()
-        self._sends: list[Any] = []
-        self._inbox = bytearray(LETTER_BYTES)
+        self._inbox = bytearray(HEADER_BYTES)
         self._listen()
-        engine.on_completion = self._read_letter
+        messages.engine.on_completion = self._read_header
 
-    def post(self, address: Address, x: Array, memory: Host, limit: int, produced: Ready | None = None) -> Steps:
+    def post(self, address: Address, x: Array, memory: HostMemory, limit: int, produced: Ready | None = None) -> Steps:
         with self._reserved("posted", address):
-            length = min(limit, PIECE_BYTES)
+            length = min(limit, CHUNK_BYTES)
             parts = pieces(as_bytes(x), length)
             first, offered = self._tags_used, _contents(x)
             self._tags_used += len(parts) + 1
             self._write(address.peer, (address.context, self._rank, address.key, offered, x.nbytes, length, first))
-            answer = bytearray(LETTER_BYTES)
-            answered = self._engine.track(self._letters.Irecv(answer, address.peer, self._tag(first)))
+            answer = bytearray(HEADER_BYTES)
+            answered = self._messages.receive(self._headers, answer, address.peer, self._tag(first))
             if produced:
                 yield produced
-            yield from self._move(memory.send, self._send, parts, address.peer, first)
+            yield from self._move(memory.send, self._messages.send, parts, address.peer, first)
             yield answered
             _compare(address.key, self._rank, offered, address.peer, pickle.loads(answer))
 
-    def fetch(self, address: Address, out: Array, memory: Host, produced: Ready | None = None) -> Steps:
+    def fetch(self, address: Address, out: Array, memory: HostMemory, produced: Ready | None = None) -> Steps:
         with self._reserved("fetched", address):
             if address not in self._offers:
                 yield lambda: address in self._offers
             offered, nbytes, length, first = self._offers.pop(address)
             wanted = _contents(out)
-            answered = self._engine.track(self._letters.Isend(pickle.dumps(wanted), address.peer, self._tag(first)))
+            answered = self._messages.send(self._headers, pickle.dumps(wanted), address.peer, self._tag(first))
             if wanted != offered:  # the data is on its way, and must go somewhere
-                out, memory = np.empty(nbytes, np.uint8), Host()
+                out, memory = np.empty(nbytes, np.uint8), HostMemory()
             if produced:
                 yield produced
-            yield from self._move(memory.receive, self._data.Irecv, pieces(as_bytes(out), length), address.peer, first)
+            parts = pieces(as_bytes(out), length)
+            yield from self._move(memory.receive, self._messages.receive, parts, address.peer, first)
             yield answered
             _compare(address.key, address.peer, offered, self._rank, wanted)
 
     def tell_abort(self, context: str, peer: int, reason: str) -> None:
-        self._write(peer, (context, reason[: LETTER_BYTES // 8]))
+        self._write(peer, (context, reason[: HEADER_BYTES // 8]))
 
     def close(self) -> None:
-        """Collective. Takes in data that was never fetched: MPICH crashes if it ends with a send under way."""
         if self._listening:
             self._listening.Cancel()
             self._listening.Wait()
-        while not mpi.Request.Testall(self._sends):
-            self._discard()
-        all_sent = self._data.Ibarrier()
-        while not all_sent.Test():
-            self._discard()
-
-    def _discard(self) -> None:
-        status = mpi.Status()
-        if message := self._data.Improbe(status=status):
-            message.Recv(bytearray(status.count))
-        else:
-            time.sleep(1e-4)
-
-    def _send(self, buffer: Any, peer: int, tag: int) -> Any:
-        request = self._data.Isend(buffer, peer, tag)
-        self._sends = [*filter(None, self._sends), request]
-        return request
 
     @contextlib.contextmanager
     def _reserved(self, verb: str, address: Address) -> Iterator[None]:
@@ -119,27 +103,27 @@ class Mailbox:
 
     def _move(self, move: Callable[..., Steps], start: Any, parts: list[Array], peer: int, first: int) -> Steps:
         def through(tag: int) -> Callable[[Any], Ready]:
-            return lambda buffer: self._engine.track(start(buffer, peer, tag))
+            return lambda buffer: start(self.data, buffer, peer, tag)
 
         jobs = (move(part, through(self._tag(first + index))) for index, part in enumerate(parts))
         return next(jobs) if len(parts) == 1 else interleave(jobs, PIECES_IN_FLIGHT)
 
     def _write(self, peer: int, contents: tuple) -> None:
-        self._engine.track(self._letters.Isend(pickle.dumps(contents), peer, LETTER))
+        self._messages.send(self._headers, pickle.dumps(contents), peer, HEADER)
 
     def _listen(self) -> None:
-        self._listening = self._letters.Irecv(self._inbox, mpi.ANY_SOURCE, LETTER)
-        self._engine.track(self._listening)
+        self._listening = self._headers.Irecv(self._inbox, mpi.ANY_SOURCE, HEADER)
+        self._messages.engine.track(self._listening)
 
-    def _read_letter(self) -> None:
+    def _read_header(self) -> None:
         if self._listening:
             return
-        letter = pickle.loads(self._inbox)
+        header = pickle.loads(self._inbox)
         self._listen()
-        if len(letter) == 2:
-            self._on_abort(*letter)
+        if len(header) == 2:
+            self.on_abort(*header)
         else:
-            self._offers[Address(*letter[:3])] = letter[3:]
+            self._offers[Address(*header[:3])] = header[3:]
 
 
 def check_key(key: Hashable) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import shutil
 import statistics
 import subprocess
 import time
@@ -13,20 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.comm import board, placement
-from mpitrain.comm.communicator import Communicator
+from mpitrain import placement
+from mpitrain.comm import Communicator, gpus
+from mpitrain.comm.transports import mapping
+from mpitrain.system import cgroups
 
 LARGE_BYTES = 8 << 20
 VISIBLE_SECONDS = 3.0  # a network file system may show a new file late
 
 
-def gpus() -> dict[str, Any]:
+def cards() -> dict[str, Any]:
     """The cards that CuPy can use; or, if it can use none, why not and what the driver has."""
     try:
-        import cupy
-
-        cards = range(cupy.cuda.runtime.getDeviceCount())
-        return {"gpus": [cupy.cuda.runtime.getDeviceProperties(card)["name"].decode() for card in cards]}
+        return {"gpus": gpus.names()}
     except (ImportError, RuntimeError) as error:
         listing = ""
         with contextlib.suppress(OSError, subprocess.SubprocessError):
@@ -36,19 +34,15 @@ def gpus() -> dict[str, Any]:
 
 
 def this_rank(comm: Communicator) -> dict[str, Any]:
-    try:
-        shared_bytes = shutil.disk_usage(board.SHARED_FOLDER).free
-    except OSError:
-        shared_bytes = 0
     return {
         "rank": comm.rank,
         "host": comm.hosts[comm.rank],
-        "cores": sorted(placement.allowed_cores()),
+        "cores": sorted(cgroups.allowed_cores()),
         "host_cores": os.cpu_count() or 1,
-        "cpu_quota": min(map(float, placement.cpu_quotas().values()), default=None),
+        "cpu_quota": min(map(float, cgroups.cpu_quotas().values()), default=None),
         "threads": placement.default_threads(comm),
-        "shared_memory_bytes": shared_bytes,
-        **gpus(),
+        "shared_memory_bytes": mapping.free_bytes(),
+        **cards(),
     }
 
 

@@ -1,0 +1,118 @@
+"""Hands each collective to the algorithm that `selection` names, and does what all need: means, and 16-bit floats."""
+
+import dataclasses
+
+import numpy as np
+
+from mpitrain.comm import selection
+from mpitrain.comm.algorithms import halving, native, nccl, ring, shared, tree, two_level
+from mpitrain.comm.buffers import Array, Edges, copy, is_half, overlap, share, type_name
+from mpitrain.comm.group import Collective
+from mpitrain.comm.progress import Steps
+from mpitrain.comm.transports.memory import DeviceMemory
+from mpitrain.comm.transports.regions import NOWHERE
+
+ONE_LEVEL = {"mpi": native, "nccl": nccl, "ring": ring, "halving": halving, "tree": tree, "shared": shared}
+
+
+def all_reduce(call: Collective, x: Array, op: str) -> Steps:
+    memory = call.memory
+    x = _numeric(x)
+    if not x.size:
+        return
+    if is_half(x.dtype):
+        call, wide = yield from _widen(call, x)
+        yield from all_reduce(call, wide, op)
+        yield from memory.run(copy, x, wide)
+    elif op == "mean":
+        yield from all_reduce(call, x, "sum")
+        yield from memory.run(np.divide, x, call.group.size, out=x)
+    elif isinstance(memory, DeviceMemory) and x.nbytes <= selection.SMALL_ON_A_NODE and not call.group.uses_nccl():
+        staged = yield from memory.download(x)  # Otherwise every hop would wait for the GPU.
+        yield from all_reduce(dataclasses.replace(call, memory=call.group.transports.host), staged, op)
+        yield from memory.upload(x, staged)
+    elif (algorithm := _choose(call, "all_reduce", x)) == "two_level":
+        yield from two_level.all_reduce(call, x, op, between=all_reduce)
+    else:
+        yield from ONE_LEVEL[algorithm].all_reduce(call, x, op)
+
+
+def reduce_scatter(call: Collective, out: Array, x: Array, edges: Edges, op: str) -> Steps:
+    memory = call.memory
+    out = _numeric(out)
+    x = _numeric(x)
+    if not x.size:
+        return
+    if is_half(x.dtype):
+        call, wide = yield from _widen(call, x)
+        total = share(wide, edges, call.group.rank)
+        yield from reduce_scatter(call, total, wide, edges, op)
+        yield from memory.run(copy, out, total)
+    elif op == "mean":
+        yield from reduce_scatter(call, out, x, edges, "sum")
+        yield from memory.run(np.divide, out, call.group.size, out=out)
+    elif (algorithm := _choose(call, "reduce_scatter", x)) == "two_level":
+        yield from two_level.reduce_scatter(call, out, x, edges, op, between=reduce_scatter)
+    else:
+        yield from ONE_LEVEL[algorithm].reduce_scatter(call, out, x, edges, op)
+
+
+def all_gather(call: Collective, out: Array, x: Array, edges: Edges) -> Steps:
+    if not out.size:
+        return
+    yield from call.memory.run(copy, share(out, edges, call.group.rank), x)
+    if (algorithm := _choose(call, "all_gather", out)) == "two_level":
+        yield from two_level.all_gather(call, out, edges, between=all_gather)
+    else:
+        yield from ONE_LEVEL[algorithm].all_gather(call, out, edges)
+
+
+def broadcast(call: Collective, x: Array, root: int) -> Steps:
+    if not x.size:
+        return
+    if (algorithm := _choose(call, "broadcast", x)) == "two_level":
+        yield from two_level.broadcast(call, x, root, between=broadcast)
+    else:
+        yield from ONE_LEVEL[algorithm].broadcast(call, x, root)
+
+
+def all_to_all(call: Collective, out: Array, x: Array) -> Steps:
+    """Every block has one sender and one receiver, so a second level would save no bytes."""
+    if not x.size:
+        return
+    if overlap(out, x):
+        x = yield from call.memory.run(x.copy)
+    by_mpi = call.algorithm in ("auto", "mpi") and not isinstance(call.memory, DeviceMemory)
+    yield from (native if by_mpi and x.nbytes <= call.group.piece_limit else ring).all_to_all(call, out, x)
+
+
+def barrier(call: Collective) -> Steps:
+    """Agreeing on it is all that a barrier takes."""
+    yield from ()
+
+
+def _choose(call: Collective, collective: str, x: Array) -> str:
+    group = call.group
+    path = "host"
+    if isinstance(call.memory, DeviceMemory):
+        nccl_can = collective in ("all_gather", "broadcast") or type_name(x.dtype) in nccl.TYPES
+        path = "nccl" if nccl_can and group.uses_nccl() else "direct" if call.memory.direct else "staged"
+    return selection.choose(
+        collective,
+        x.nbytes,
+        ranks=group.size,
+        nodes=group.topology.node_count,
+        shared_memory=group.window is not None,
+        blocking=call.blocking,
+        path=path,
+        asked=call.algorithm,
+    )
+
+
+def _widen(call: Collective, x: Array) -> Steps:
+    """Gives a float32 copy, and the call that goes with it. The total is then rounded only once."""
+    return dataclasses.replace(call, place=NOWHERE), (yield from call.memory.run(x.astype, np.float32))
+
+
+def _numeric(x: Array) -> Array:
+    return x.view(np.uint8) if x.dtype.kind == "b" else x

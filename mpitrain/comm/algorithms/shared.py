@@ -1,0 +1,115 @@
+"""Collectives among the ranks of one node, through shared memory.
+
+Arrays from `allocate` are read where they lie; others pass through the window in blocks that stay in cache.
+Either way ranks are added in their order, so where an array lives changes no bit of the result.
+"""
+
+import numpy as np
+
+from mpitrain.comm.algorithms.sums import fold
+from mpitrain.comm.buffers import Edges, as_bytes, counts_of, even_edges, in_bytes, pieces, root_edges, share, shares
+from mpitrain.comm.group import Collective
+from mpitrain.comm.progress import Steps, at_once
+from mpitrain.comm.transports.regions import NOWHERE
+from mpitrain.comm.transports.window import SharedWindow
+
+BLOCK_BYTES = 1 << 20
+"""A sum of this size is still in cache when it is copied to the other ranks."""
+BLOCKS_A_TURN = 4
+WHOLE_SUM_BYTES = 128 << 10
+"""Up to here, over all ranks, adding everything everywhere beats a second barrier."""
+
+
+def window_of(call: Collective) -> SharedWindow:
+    assert call.group.window
+    return call.group.window
+
+
+def views_of(call: Collective, x: np.ndarray) -> list[np.ndarray]:
+    """The allocated array `x` of each rank on this node. The agreement has shown that all have entered the call."""
+    return call.group.transports.regions.views(call.place, x, call.group.neighbours)
+
+
+def _length(call: Collective, x: np.ndarray, nbytes: int) -> int:
+    return min(call.group.piece_limit, nbytes // x.itemsize)
+
+
+def _reduce_allocated(call: Collective, outs: list[np.ndarray], terms: list[np.ndarray], op: str) -> Steps:
+    length = _length(call, terms[0], BLOCK_BYTES)
+    for index, start in enumerate(range(0, terms[0].size, length)):
+        if index and index % BLOCKS_A_TURN == 0:
+            yield at_once
+        cut = slice(start, start + length)
+        fold([out[cut] for out in outs], [term[cut] for term in terms], op)
+    yield window_of(call).barrier()
+
+
+def reduce_scatter(call: Collective, out: np.ndarray, x: np.ndarray, edges: Edges, op: str) -> Steps:
+    window = window_of(call)
+    if call.place != NOWHERE:
+        terms = [share(view, edges, window.rank) for view in views_of(call, x)]
+        yield from _reduce_allocated(call, [out], terms, op)
+        return
+    parts = shares(x, edges)
+    length = _length(call, x, window.slot_bytes // window.size)
+    for start in range(0, max(counts_of(edges)), length):
+        slots = window.slots(x.dtype)
+        blocks = [part[start : start + length] for part in parts]
+        for owner, block in enumerate(blocks):
+            if owner != window.rank:
+                slots[window.rank][owner * length : owner * length + block.size] = block
+        yield window.barrier()
+        mine = blocks[window.rank]
+        terms = [slot[window.rank * length : window.rank * length + mine.size] for slot in slots]
+        terms[window.rank] = mine
+        fold([out[start : start + length]], terms, op)
+
+
+def all_gather(call: Collective, x: np.ndarray, edges: Edges) -> Steps:
+    window = window_of(call)
+    edges = in_bytes(edges, x.itemsize)
+    x = as_bytes(x)
+    parts = shares(x, edges)
+    others = [(window.rank + distance) % window.size for distance in range(1, window.size)]
+    if call.place != NOWHERE:
+        views = views_of(call, x)
+        length = _length(call, x, BLOCK_BYTES * BLOCKS_A_TURN)
+        yield window.barrier()
+        for owner in others:
+            theirs = share(views[owner], edges, owner)
+            for block, source in zip(pieces(parts[owner], length), pieces(theirs, length), strict=True):
+                block[:] = source
+                yield at_once
+        yield window.barrier()
+        return
+    length = _length(call, x, window.slot_bytes)
+    for start in range(0, max(counts_of(edges)), length):
+        slots = window.slots(x.dtype)
+        blocks = [part[start : start + length] for part in parts]
+        slots[window.rank][: blocks[window.rank].size] = blocks[window.rank]
+        yield window.barrier()
+        for owner in others:
+            blocks[owner][:] = slots[owner][: blocks[owner].size]
+
+
+def broadcast(call: Collective, x: np.ndarray, root: int) -> Steps:
+    return all_gather(call, x, root_edges(x.size, call.group.size, root))
+
+
+def all_reduce(call: Collective, x: np.ndarray, op: str) -> Steps:
+    window = window_of(call)
+    edges = even_edges(x.size, window.size)
+    if call.place != NOWHERE:
+        terms = [share(view, edges, window.rank) for view in views_of(call, x)]
+        own_first = terms[window.rank :] + terms[: window.rank]
+        yield from _reduce_allocated(call, own_first, terms, op)
+    elif window.size == 2 or x.nbytes * window.size <= WHOLE_SUM_BYTES:  # Two ranks move no more this way.
+        for block in pieces(x, _length(call, x, window.slot_bytes)):
+            terms = [slot[: block.size] for slot in window.slots(x.dtype)]
+            terms[window.rank][:] = block
+            yield window.barrier()
+            terms[window.rank] = block
+            fold([block], terms, op)
+    else:
+        yield from reduce_scatter(call, share(x, edges, window.rank), x, edges, op)
+        yield from all_gather(call, x, edges)

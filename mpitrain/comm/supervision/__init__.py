@@ -1,0 +1,1 @@
+"""What ends a job that fails or hangs, and says why."""
