@@ -67,6 +67,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except MpitrainError as error:
-        from mpitrain.comm.ending import end_job
+        from mpitrain.ending import end_job
 
         end_job(f"mpitrain: {error}", error.status)
