@@ -2,12 +2,25 @@
 
 import numpy as np
 
-from mpitrain.kernels.interface import NO_LABEL, Accum, Adam, Array, Attention, Dropout, Float, Index, Kernels, Segments
+from mpitrain.kernels.interface import (
+    NO_LABEL,
+    Accum,
+    Adam,
+    AdamRange,
+    Array,
+    Attention,
+    Dropout,
+    Float,
+    Index,
+    Kernels,
+    Segments,
+)
 
 __all__ = [
     "NO_LABEL",
     "Accum",
     "Adam",
+    "AdamRange",
     "Array",
     "Attention",
     "Dropout",

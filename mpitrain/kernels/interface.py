@@ -9,11 +9,12 @@ Equal calls give equal bits.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -98,6 +99,18 @@ class Adam:
     gradient_scale: float
 
 
+class AdamRange(NamedTuple):
+    """A flat range of parameters, as `Kernels.adamw` takes it, with a factor on the learning rate."""
+
+    master: Annotated[Accum, "count"]
+    rounded: Annotated[Float, "count"] | None
+    first_moment: Annotated[Accum, "count"]
+    second_moment: Annotated[Accum, "count"]
+    gradient: Annotated[Accum, "count"]
+    decay_from: int
+    lr_scale: float = 1.0
+
+
 class Kernels(ABC):
     dtype: np.dtype
     sum_dtype: np.dtype
@@ -133,6 +146,13 @@ class Kernels(ABC):
         """Waits for `x`. The result may share its memory."""
         return x
 
+    def download_all(self, *arrays: Array) -> list[np.ndarray]:
+        """As `download`, with one wait for all."""
+        return [self.download(x) for x in arrays]
+
+    def address(self, x: Array) -> int:
+        return x.ctypes.data
+
     def capacity(self, rows: int) -> int:
         """How many rows to allot for this many real ones; a few fixed shapes let a device replay its work."""
         return rows
@@ -140,6 +160,10 @@ class Kernels(ABC):
     def replay(self, key: Hashable, work: Callable[[], T]) -> T:
         """Runs `work`, or a CUDA graph of it. Equal keys promise the same calls on the same buffers, and one result."""
         return work()
+
+    def between_graphs(self, call: Callable[[], object]) -> None:
+        """Runs what no graph can hold, such as a collective. Inside `replay`, it runs again at every replay."""
+        call()
 
     def drop_graphs(self) -> None:  # noqa: B027
         """Forgets what `replay` has captured, and with it the results that keep their buffers alive."""
@@ -410,3 +434,42 @@ class Kernels(ABC):
         decay_from: int,
     ) -> None:
         """Updates master weights and moments, and their `rounded` copy if any. Decay starts at `decay_from`."""
+
+    # Fusions. Each is defined by the kernels above, and a back end may do it in fewer passes over memory.
+
+    def cross_entropy(
+        self,
+        losses: Annotated[Accum, "rows 2"],
+        lse: Annotated[Accum, "rows"],
+        stats: Annotated[Accum, "1 rows 4"],
+        logits: Annotated[Float, "rows vocab"],
+        labels: Annotated[Index, "rows"],
+        smoothing: float,
+        scale: Annotated[Accum, "1"],
+    ) -> None:
+        """The loss over a whole vocabulary. It replaces the logits by their gradient."""
+        vocab = logits.shape[1]
+        self.logit_statistics(stats[0], logits, labels, 0)
+        self.loss(losses, lse, stats, labels, smoothing, vocab)
+        self.loss_backward(logits, lse, labels, 0, smoothing, vocab, scale)
+
+    def bias_activate_backward(
+        self,
+        dx: Annotated[Float, "rows width|2*width"],
+        dbias: Annotated[Accum, "width|2*width"],
+        dy: Annotated[Float, "rows width"],
+        x: Annotated[Float, "rows width|2*width"],
+        kind: str,
+        dropout: Dropout | None,
+    ) -> None:
+        """`activate_backward`, with the gradient of the bias that was added to `x`."""
+        self.activate_backward(dx, dy, x, kind, dropout)
+        self.sum_rows(dbias, dx)
+
+    def adamw_ranges(self, ranges: tuple[AdamRange, ...], adam: Adam) -> None:
+        """`adamw` on each range. Given the same tuple at every step, a device needs one launch and no set-up."""
+        for each in ranges:
+            scaled = dataclasses.replace(adam, lr=adam.lr * each.lr_scale)
+            self.adamw(
+                each.master, each.rounded, each.first_moment, each.second_moment, each.gradient, scaled, each.decay_from
+            )

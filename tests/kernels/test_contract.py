@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from mpitrain.kernels import NO_LABEL, Adam, Attention, Segments, random
+from mpitrain.kernels import NO_LABEL, Adam, AdamRange, Attention, Segments, random
 from tests.kernels.bench import Bench
 
 cases = pytest.mark.parametrize
@@ -132,6 +132,16 @@ def test_activate(agree, rows, width, kind, rate):
             kernels.activate(x if kind == "relu" else make.blank(rows, width), x, kind, dropout)
             kernels.activate_backward(make.blank(rows, width), dy, x, kind, dropout)
             kernels.activate_backward(dy, dy, x, kind, dropout)
+
+
+@cases("rows, width", SHAPES)
+@cases("kind, gated", [("relu", False), ("gelu_tanh", False), ("silu", True)])
+def test_bias_activate_backward(agree, rows, width, kind, gated):
+    @agree
+    def _(kernels, make):
+        x, dy = make.values(rows, 2 * width if gated else width), make.values(rows, width)
+        dx = make.blank(*x.shape) if gated else dy
+        kernels.bias_activate_backward(dx, make.sums(x.shape[1]), dy, x, kind, make.dropout(0.3, rows, 3))
 
 
 @cases("rows, width", SHAPES)
@@ -292,6 +302,17 @@ def test_loss(agree, rows, vocab, parts, smoothing):
             kernels.loss_backward(logits[part], lse, labels, edges[part], smoothing, vocab, scale)
 
 
+@cases("rows, vocab", [(0, 16), (3, 2), (5, 9001)])
+def test_cross_entropy(agree, rows, vocab):
+    @agree
+    def _(kernels, make):
+        labels = make.random.integers(0, vocab, rows)
+        labels[1::4] = NO_LABEL
+        losses, lse, stats = make.blank_sums(rows, 2), make.blank_sums(rows), make.blank_sums(1, rows, 4)
+        logits, scale = make.values(rows, vocab, scale=3), make.array([0.7], kernels.sum_dtype)
+        kernels.cross_entropy(losses, lse, stats, logits, make.indices(labels), 0.1, scale)
+
+
 @cases("width", [5, 1000])
 def test_statistics_pass_over_banned_tokens(agree, width):
     @agree
@@ -375,3 +396,17 @@ def test_adamw(agree, count, decay_from, copied):
                 Adam(0.1, 0.9, 0.98, 1e-9, 0.5, step, 0.7),
             )
             kernels.adamw(master, rounded, first, second, gradient, adam, decay_from)
+
+
+@cases("sizes", [[], [0], [5, 0, 1024, 1025, 3], [3000]], ids=str)
+def test_adamw_ranges(agree, sizes):
+    @agree
+    def _(kernels, make):
+        def one_range(number, size):
+            rounded = make.blank(size) if number % 2 == 0 else None
+            second = make.array(np.ones(size), kernels.sum_dtype)
+            return AdamRange(make.sums(size), rounded, make.sums(size), second, make.sums(size), size // 2, 0.5**number)
+
+        ranges = tuple(one_range(number, size) for number, size in enumerate(sizes))
+        for step in 1, 2:
+            kernels.adamw_ranges(ranges, Adam(0.1 * step, 0.9, 0.98, 1e-9, 0.5, step, 0.7))

@@ -14,30 +14,12 @@ from mpitrain.kernels.arena import Arena
 from mpitrain.kernels.cuda import CudaKernels, gpu_count, graphs
 from mpitrain.kernels.cuda.kernels import DeviceKernels
 from mpitrain.parallel import devices
-from tests.kernels.emulator import Emulator
-
-
-class Counting(Emulator):
-    """Counts launches and captures, and runs nothing."""
-
-    def __init__(self):
-        self.launches = self.captures = 0
-
-    def compile(self, source):
-        return lambda name: self.launch
-
-    def launch(self, *arguments):
-        self.launches += 1
-
-    def capture(self, work):
-        self.captures += 1
-        work()
-        return lambda: None
+from tests.kernels.emulator.counting import CountingDevice
 
 
 @pytest.fixture
 def idle():
-    return DeviceKernels("bfloat16", Counting())
+    return DeviceKernels("bfloat16", CountingDevice())
 
 
 def cupy_that_counts(count):
@@ -109,7 +91,7 @@ def test_work_runs_once_is_captured_once_and_is_then_replayed(idle):
     for _ in range(4):
         idle.replay("key", lambda: idle.copy(x, None))
         seen.append((idle.device.launches, idle.device.captures))
-    assert seen == [(1, 0), (2, 1), (2, 1), (2, 1)]
+    assert seen == [(1, 0), (1, 1), (1, 1), (1, 1)]
 
 
 def test_a_first_run_leaves_no_array_behind_and_a_growing_arena_frees_its_old_block(idle):
@@ -127,6 +109,23 @@ def test_a_first_run_leaves_no_array_behind_and_a_growing_arena_frees_its_old_bl
     assert block() is replayed() is not None and idle.device.captures == 1
     step(2000)
     assert block() is None
+
+
+def test_a_call_between_graphs_runs_in_its_place_at_every_replay(idle):
+    x, calls = idle.empty(8, np.float32), []
+
+    def note():
+        calls.append(idle.device.graph_launches)
+
+    def work():
+        idle.between_graphs(note)
+        idle.copy(x, None)
+        idle.between_graphs(note)
+        idle.copy(x, None)
+
+    for _ in range(3):
+        idle.replay("key", work)
+    assert calls == [0, 0, 0, 1, 2, 3], "a stretch without launches makes no graph"
 
 
 def test_the_least_recently_used_captures_are_dropped(idle, monkeypatch):

@@ -67,7 +67,7 @@ def test_emulated_training_follows_the_reference(train, monkeypatch, precision, 
     expected, kernels = curve(train("reference", changes, precision="float64")), emulated_kernels(precision)
     monkeypatch.setattr("mpitrain.parallel.devices.cuda_kernels", lambda *_: kernels)
     np.testing.assert_allclose(curve(train("emulated", changes, device="cuda")), expected, rtol=tolerance)
-    assert any(graph.run for graph in kernels.launch.graphs.by_key.values())
+    assert any(graph.captured for graph in kernels.launch.graphs.by_key.values())
 
 
 @pytest.mark.parametrize(

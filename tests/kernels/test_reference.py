@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mpitrain.kernels import Attention, Segments
+from mpitrain.kernels import Adam, AdamRange, Attention, Segments
 from mpitrain.kernels.reference import ReferenceKernels
 
 pytestmark = pytest.mark.slow
@@ -40,3 +40,13 @@ def test_sliding_window(torch):
     three_diagonals = torch.ones(9, 9, dtype=torch.bool).tril().triu(-2)
     mixed = torch.nn.functional.scaled_dot_product_attention(*inputs, three_diagonals)
     assert_equal([out, dq, dk, dv], [mixed, *torch.autograd.grad(mixed, inputs, torch.tensor(dout))])
+
+
+def test_a_range_of_adamw_scales_its_learning_rate(torch):
+    weights, gradient = np.random.default_rng(0).normal(size=(2, 6))
+    theirs = torch.tensor(weights, requires_grad=True)
+    theirs.grad = torch.tensor(gradient)
+    torch.optim.AdamW([theirs], lr=0.3 * 0.1, betas=(0.9, 0.98), eps=1e-9, weight_decay=0.5).step()
+    only = AdamRange(weights, None, np.zeros(6), np.zeros(6), gradient, decay_from=0, lr_scale=0.3)
+    ReferenceKernels().adamw_ranges((only,), Adam(0.1, 0.9, 0.98, 1e-9, 0.5, 1, 1.0))
+    assert_equal([weights], [theirs])

@@ -31,19 +31,56 @@ KERNEL(256) activate(Real* out, const Real* x, int rows, int width, Dropout drop
   store(out + i, value);
 }
 
-KERNEL(256) activate_backward(Real* dx, const Real* dy, const Real* x, int rows, int width, Dropout dropout) {
-  const i64 i = grid_thread() * VECTOR, row = i / width, in_x = GATED ? i + row * width : i;
-  if (row >= rows) return;
-  const auto input = load_raw<VECTOR>(x + in_x), factor = load_raw<VECTOR>(x + in_x + width, GATED);
-  const auto slope = load_raw<VECTOR>(dy + i);
-  const Vector kept = dropout.factors<VECTOR>(row, i - row * width);
-  Vector dinput, dfactor;
-  EACH(j, VECTOR) {
-    const float own = input.wide()[j], dvalue = slope.wide()[j] * kept[j];
-    const Gate gate = KIND(own);
-    dfactor[j] = dvalue * own * gate.value;
-    dinput[j] = dvalue * (gate.value + own * gate.slope) * (GATED ? factor.wide()[j] : 1.f);
+// The backward pass of one vector. Loading and storing are apart, so that several loads can be in flight.
+struct Backward {
+  Raw<Real, VECTOR> input, factor, slope;
+
+  METHOD static i64 in_x(i64 row, int column, int width) { return row * width * (GATED ? 2 : 1) + column; }
+
+  METHOD void read(const Real* dy, const Real* x, i64 row, int column, int width) {
+    input = load_raw<VECTOR>(x + in_x(row, column, width));
+    factor = load_raw<VECTOR>(x + in_x(row, column, width) + width, GATED);
+    slope = load_raw<VECTOR>(dy + row * width + column);
   }
-  if (GATED) store(dx + in_x + width, dfactor);
-  store(dx + in_x, dinput);
+
+  // Also adds the gradients of the input and of the factor to `sums`.
+  METHOD void write(Real* dx, Vector (&sums)[2], i64 row, int column, int width, const Dropout& dropout) const {
+    const Vector kept = dropout.factors<VECTOR>(row, column);
+    Vector dinput, dfactor;
+    EACH(j, VECTOR) {
+      const float own = input.wide()[j], dvalue = slope.wide()[j] * kept[j];
+      const Gate gate = KIND(own);
+      dfactor[j] = dvalue * own * gate.value;
+      dinput[j] = dvalue * (gate.value + own * gate.slope) * (GATED ? factor.wide()[j] : 1.f);
+      sums[0][j] += dinput[j], sums[1][j] += dfactor[j];
+    }
+    if (GATED) store(dx + in_x(row, column, width) + width, dfactor);
+    store(dx + in_x(row, column, width), dinput);
+  }
+};
+
+KERNEL(256) activate_backward(Real* dx, const Real* dy, const Real* x, int rows, int width, Dropout dropout) {
+  const i64 i = grid_thread() * VECTOR, row = i / width;
+  if (row >= rows) return;
+  Backward own;
+  Vector unused[2] = {};
+  own.read(dy, x, row, i - row * width, width);
+  own.write(dx, unused, row, i - row * width, width, dropout);
+}
+
+// partials [gridDim.y, the width of x] gets each block's sum of the rows of dx. The grid is residual_backward's.
+KERNEL(256, 2) bias_activate_backward(Real* dx, float* partials, const Real* dy, const Real* x, int rows, int width,
+                                      Dropout dropout) {
+  constexpr int WARPS = 8, AHEAD = 4;
+  __shared__ Packed<float, VECTOR> shared[WARPS * 32];
+  const int first = blockIdx.x * 32 * VECTOR, column = first + lane() * VECTOR;
+  Vector sums[2] = {};
+  for (int top = (blockIdx.y * WARPS + warp()) * AHEAD; top < rows && column < width;
+       top += gridDim.y * WARPS * AHEAD) {
+    Backward own[AHEAD];
+    EACH(r, AHEAD) if (top + r < rows) own[r].read(dy, x, top + r, column, width);
+    EACH(r, AHEAD) if (top + r < rows) own[r].write(dx, sums, top + r, column, width, dropout);
+  }
+  float* to = partials + Backward::in_x(blockIdx.y, first, width);
+  EACH(half, GATED ? 2 : 1) store_block_sums<WARPS>(to + half * width, width - first, sums[half], shared->at);
 }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpitrain.errors import MpitrainError
-from mpitrain.kernels.interface import NO_LABEL, Adam, Array, Attention, Dropout, Kernels, Segments
+from mpitrain.kernels.interface import NO_LABEL, Adam, AdamRange, Array, Attention, Dropout, Kernels, Segments
 from mpitrain.kernels.reference import ReferenceKernels
 
 TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
@@ -47,6 +47,7 @@ def matmuls(kernels: Kernels, make: RandomArrays) -> Calls:
 
     def work() -> None:
         kernels.matmul(y, x, weight.T, bias)
+        kernels.between_graphs(lambda: kernels.scale(y, 0.5))
         kernels.matmul(dweight, y.T, x, add=True)
         kernels.sum_rows(dbias, y)
 
@@ -109,11 +110,13 @@ def activations(kernels: Kernels, make: RandomArrays) -> Calls:
     plain = [(kind, kind, WIDTH) for kind in ("relu", "gelu", "gelu_tanh", "silu")]
     gated = [(f"gated {kind}", kind, 2 * WIDTH) for kind in ("gelu_tanh", "silu")]
     for name, kind, width in plain + gated:
-        x, dx = make.values(ROWS, width), make.values(ROWS, width)
+        x, dx, dbias = make.values(ROWS, width), make.values(ROWS, width), make.sums(width)
         kernels.activate(y, x, kind, dropout)
         yield f"activate ({name})", [y]
         kernels.activate_backward(dx, dy, x, kind, dropout)
         yield f"activate_backward ({name})", [dx]
+        kernels.bias_activate_backward(dx, dbias, dy, x, kind, dropout)
+        yield f"bias_activate_backward ({name})", [dx, dbias]
 
 
 class AttentionCase(NamedTuple):
@@ -172,6 +175,9 @@ def head(kernels: Kernels, make: RandomArrays) -> Calls:
     yield "loss", [losses, lse]
     kernels.loss_backward(logits, lse, labels, 0, 0.1, VOCAB, make.sums(1))
     yield "loss_backward", [logits]
+    logits = make.values(4, VOCAB)
+    kernels.cross_entropy(losses, lse, stats, logits, labels, 0.1, make.sums(1))
+    yield "cross_entropy", [losses, lse, logits]
 
 
 def optimizer(kernels: Kernels, make: RandomArrays) -> Calls:
@@ -180,8 +186,13 @@ def optimizer(kernels: Kernels, make: RandomArrays) -> Calls:
     second, total = make.put(np.ones(count), kernels.sum_dtype), make.put([1.0], np.float64)
     kernels.sum_squares(total, gradient)
     yield "sum_squares", [total]
-    kernels.adamw(master, rounded, first, second, gradient, Adam(0.5, 0.8, 0.7, 1e-9, 0.5, 2, 0.7), 100)
+    adam = Adam(lr=0.5, beta1=0.8, beta2=0.7, epsilon=1e-9, weight_decay=0.5, step=2, gradient_scale=0.7)
+    kernels.adamw(master, rounded, first, second, gradient, adam, decay_from=100)
     yield "adamw", [master, rounded, first, second]
+    spans = slice(0, 7), slice(7, 3000), slice(3000, count)
+    ranges = tuple(AdamRange(master[at], rounded[at], first[at], second[at], gradient[at], 3, 0.5) for at in spans)
+    kernels.adamw_ranges(ranges, adam)
+    yield "adamw_ranges", [master, rounded, first, second]
 
 
 CHECKS = matmuls, rows, norms, activations, attention, head, optimizer

@@ -43,15 +43,16 @@ def find_library(name: str) -> str:
         ) from None
 
 
+def pinned_buffer() -> np.ndarray:
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(PINNED_BYTES), np.uint8, PINNED_BYTES)
+
+
 class PinnedRing:
     """Uploads fill page-locked buffers in turn, so the host waits only once it is a whole ring ahead."""
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream
-        self.buffers = [
-            np.frombuffer(cupy.cuda.alloc_pinned_memory(PINNED_BYTES), np.uint8, PINNED_BYTES)
-            for _ in range(PINNED_BUFFERS)
-        ]
+        self.buffers = [pinned_buffer() for _ in range(PINNED_BUFFERS)]
         self.emptied = [cupy.cuda.Event(disable_timing=True) for _ in self.buffers]
         self.turn = self.used = 0
 
@@ -92,6 +93,7 @@ class CupyDevice(Device):
             self.stream = cupy.cuda.Stream(non_blocking=True)
             self.stream.use()
         self.ring = PinnedRing(self.stream)
+        self.landing = pinned_buffer()
         self.workspace = self.empty(cublaslt.WORKSPACE_BYTES, np.dtype(np.uint8))
         self.multiplier = cublaslt.Multiplier(library, self.stream.ptr, self.address(self.workspace))
 
@@ -107,12 +109,22 @@ class CupyDevice(Device):
     def write(self, out: Array, raw: np.ndarray) -> None:
         self.ring.send(out.data.ptr, raw)
 
-    def read(self, x: Array) -> np.ndarray:
-        values = np.empty(x.shape, x.dtype)
-        if x.size:
-            runtime.memcpyAsync(values.ctypes.data, x.data.ptr, x.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr)
+    def read(self, arrays: Sequence[Array]) -> list[np.ndarray]:
+        """A copy to ordinary memory would make the host wait by itself, so small arrays land in a pinned buffer."""
+        copies, used = [], 0
+        for x in arrays:
+            if used + x.nbytes <= PINNED_BYTES:
+                values = self.landing[used : used + x.nbytes].view(x.dtype).reshape(x.shape)
+                used += x.nbytes + -x.nbytes % 256
+            else:
+                values = np.empty(x.shape, x.dtype)
+            if x.size:
+                runtime.memcpyAsync(
+                    values.ctypes.data, x.data.ptr, x.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr
+                )
+            copies.append(values)
         self.synchronize()
-        return values
+        return [values if values.flags.owndata else values.copy() for values in copies]
 
     def synchronize(self) -> None:
         self.stream.synchronize()
@@ -144,14 +156,10 @@ class CupyDevice(Device):
     def gemm(self, gemm: Gemm, out: int, a: int, b: int, bias: int, add: bool) -> bool:
         return self.multiplier(gemm, out, a, b, bias, add)
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        self.stream.begin_capture(runtime.streamCaptureModeRelaxed)  # other threads may be moving gradients
-        try:
-            work()
-        except BaseException:
-            with contextlib.suppress(runtime.CUDARuntimeError):
-                self.stream.end_capture()
-            raise
+    def begin_capture(self) -> None:
+        self.stream.begin_capture(runtime.streamCaptureModeRelaxed)  # Other threads may be moving gradients.
+
+    def end_capture(self) -> Callable[[], None]:
         with memory_errors():
             graph = self.stream.end_capture()
 

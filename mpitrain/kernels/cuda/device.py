@@ -63,8 +63,8 @@ class Device(ABC):
         """From host bytes, which the caller may reuse at once, to a contiguous array."""
 
     @abstractmethod
-    def read(self, x: Array) -> np.ndarray:
-        """A copy of a contiguous array, after all earlier work."""
+    def read(self, arrays: Sequence[Array]) -> list[np.ndarray]:
+        """Copies of contiguous arrays, after all earlier work."""
 
     @abstractmethod
     def synchronize(self) -> None: ...
@@ -78,14 +78,18 @@ class Device(ABC):
         """On addresses. False, with nothing done, if there is no algorithm for this gemm."""
 
     @abstractmethod
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Captures the launches and matmuls of `work` as a graph, without running them. The result runs the graph."""
+    def begin_capture(self) -> None:
+        """From here on, launches and matmuls go into a graph and do not run."""
+
+    @abstractmethod
+    def end_capture(self) -> Callable[[], None]:
+        """The result runs the graph."""
 
     def encode(self, argument: Any) -> Any:
         """A kernel's argument as NumPy holds it: a scalar, or for a C struct an array of one element.
 
         Arrays and None become pointers, int and float have 32 bits, and np.int64 has 64.
-        A tuple is a struct, which must have a member of 8 bytes.
+        A tuple is a struct, which must be aligned to 8 bytes.
         """
         if scalar := SCALARS.get(type(argument)):
             return scalar(argument)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -16,8 +17,10 @@ MOST_LAUNCHES = 100_000
 
 @dataclass
 class Graph:
-    run: Callable[[], None] | None = None
-    """None for a key that has been seen only once."""
+    steps: list[Callable[[], object]] = field(default_factory=list)
+    """CUDA graphs, and the host's calls between them."""
+    captured: bool = False
+    """False for a key that has been seen only once."""
     result: Any = None
     """What the work returned when it was captured. A replay runs no Python, so it returns the same."""
     launches: int = 1
@@ -32,6 +35,7 @@ class GraphCache:
         """The least recently used comes first."""
         self.launches = 0
         self.capturing: Graph | None = None
+        self.step_is_empty = True
 
     def replay(self, key: Hashable, work: Callable[[], T]) -> T:
         """A key's first run compiles and plans, and may be its only one, so it leaves nothing behind but the key."""
@@ -42,12 +46,20 @@ class GraphCache:
             result = work()
             self._remember(key, Graph())
             return result
-        if graph.run is None:
+        if not graph.captured:
             graph = self._capture(work)
         self._remember(key, graph)
-        assert graph.run is not None
-        graph.run()
+        for step in graph.steps:
+            step()
         return graph.result
+
+    def between(self, call: Callable[[], object]) -> None:
+        if self.capturing:
+            self._end_step(self.capturing)
+            self.capturing.steps.append(call)
+            self.device.begin_capture()
+        else:
+            call()
 
     def clear(self) -> None:
         self.by_key.clear()
@@ -56,6 +68,7 @@ class GraphCache:
     def count_launch(self) -> None:
         if self.capturing:
             self.capturing.launches += 1
+            self.step_is_empty = False
 
     def keep_alive(self, array: Array) -> None:
         if self.capturing:
@@ -66,16 +79,24 @@ class GraphCache:
             raise RuntimeError(f"{action} cannot be replayed: keep it out of the work given to `replay`")
 
     def _capture(self, work: Callable[[], Any]) -> Graph:
-        self.capturing = graph = Graph()
-
-        def keep_result() -> None:
-            graph.result = work()
-
+        self.device.begin_capture()
+        self.capturing = graph = Graph(captured=True)
         try:
-            graph.run = self.device.capture(keep_result)
+            graph.result = work()
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # The first error says more.
+                self._end_step(graph)
+            raise
         finally:
             self.capturing = None
+        self._end_step(graph)
         return graph
+
+    def _end_step(self, graph: Graph) -> None:
+        step = self.device.end_capture()
+        if not self.step_is_empty:
+            graph.steps.append(step)
+        self.step_is_empty = True
 
     def _remember(self, key: Hashable, graph: Graph) -> None:
         if earlier := self.by_key.pop(key, None):

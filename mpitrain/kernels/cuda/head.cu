@@ -1,15 +1,30 @@
 // The loss and the best logits. A block handles a row, in vectors whatever the size of the vocabulary.
 
 constexpr int NO_LABEL = -1, THREADS = 256;
+// So few blocks of the fused loss are resident that their rows stay in the second-level cache for the second pass.
+constexpr int FUSED_THREADS = 1024;
 
 template <class Visit> DEVICE void sweep_row(const Real* row, int width, Visit visit) {
   const int aligned = -reinterpret_cast<u64>(row) % 16 / sizeof(Real);
-  sweep<16 / sizeof(Real), 4, int>(width, min(aligned, width), threadIdx.x, THREADS, visit);
+  sweep<16 / sizeof(Real), 4, int>(width, min(aligned, width), threadIdx.x, blockDim.x, visit);
 }
 
-KERNEL(THREADS) logit_statistics(float* stats, Matrix logits, const int* labels, int width, int first) {
-  __shared__ float shared[THREADS / 32];
-  const Real* row = logits.row(blockIdx.x);
+struct Statistics {
+  float largest, spread, total, chosen;
+
+  METHOD float lse() const { return largest + logf(spread); }
+
+  METHOD void store_losses(float* losses, bool counts, float smoothing, int vocab) const {
+    const float plain = lse() - chosen;
+    losses[0] = counts ? (1 - smoothing) * plain + smoothing * (lse() - total / vocab) : 0.f;
+    losses[1] = counts ? plain : 0.f;
+  }
+};
+
+// Every thread gets them, and has read all that it needs of the row before any returns.
+DEVICE Statistics row_statistics(const Real* row, int width, int label_column) {
+  __shared__ float shared[FUSED_THREADS / 32];
+  const float chosen = label_column >= 0 && label_column < width ? widen(row[label_column]) : 0.f;
   float largest = LOWEST, spread = 0, total = 0;
   sweep_row(row, width, [&](auto size, int column) {
     constexpr int N = decltype(size)::value;
@@ -21,47 +36,63 @@ KERNEL(THREADS) logit_statistics(float* stats, Matrix logits, const int* labels,
   });
   const float overall = across_block(largest, Max{}, shared);
   spread = across_block(spread * fast_exp(largest - overall), Sum{}, shared);
-  total = across_block(total, Sum{}, shared);
-  if (threadIdx.x > 0) return;
-  const int label = labels ? labels[blockIdx.x] - first : -1;
-  float* own = stats + 4 * i64(blockIdx.x);
-  own[0] = overall, own[1] = spread, own[2] = total;
-  own[3] = label >= 0 && label < width ? widen(row[label]) : 0.f;
+  return {overall, spread, across_block(total, Sum{}, shared), chosen};
 }
 
-KERNEL(THREADS) loss(float* losses, float* lse, const float* stats, const int* labels, int parts, int rows,
-                     float smoothing, int vocab) {
-  const i64 row = grid_thread();
-  if (row >= rows) return;
-  float largest = LOWEST, spread = 0, total = 0, chosen = 0;
-  for (i64 part = 0; part < parts; ++part) largest = fmaxf(largest, stats[4 * (part * rows + row)]);
-  for (i64 part = 0; part < parts; ++part) {
-    const float* own = stats + 4 * (part * rows + row);
-    spread += own[1] * expf(own[0] - largest), total += own[2], chosen += own[3];
-  }
-  const float joined = largest + logf(spread), plain = joined - chosen;
-  const bool counts = labels[row] != NO_LABEL;
-  lse[row] = joined;
-  losses[2 * row] = counts ? (1 - smoothing) * plain + smoothing * (joined - total / vocab) : 0.f;
-  losses[2 * row + 1] = counts ? plain : 0.f;
-}
-
-KERNEL(THREADS) loss_backward(Matrix logits, const float* lse, const int* labels, int width, int first,
-                              float even_share, float label_share, const float* scale) {
-  const int index = gridDim.x - 1 - blockIdx.x;  // the rows that logit_statistics read last are still cached
-  Real* row = logits.row(index);
-  const int label = labels[index];
-  const float joined = lse[index], factor = *scale;
+DEVICE void store_gradient(Real* row, int width, int label, int first, float lse, float even_share, float label_share,
+                           float factor) {
   sweep_row(row, width, [&](auto size, int column) {
     constexpr int N = decltype(size)::value;
     Floats<N> x = {};
     if (label != NO_LABEL) {
       x = load<N>(row + column);
       EACH(j, N)
-        x[j] = (fast_exp(x[j] - joined) - even_share - (column + j == label - first ? label_share : 0.f)) * factor;
+        x[j] = (fast_exp(x[j] - lse) - even_share - (column + j == label - first ? label_share : 0.f)) * factor;
     }
     store(row + column, x);
   });
+}
+
+DEVICE void store_statistics(float* to, const Statistics& own) {
+  to[0] = own.largest, to[1] = own.spread, to[2] = own.total, to[3] = own.chosen;
+}
+
+KERNEL(THREADS) logit_statistics(float* stats, Matrix logits, const int* labels, int width, int first) {
+  const Statistics own = row_statistics(logits.row(blockIdx.x), width, labels ? labels[blockIdx.x] - first : -1);
+  if (threadIdx.x == 0) store_statistics(stats + 4 * i64(blockIdx.x), own);
+}
+
+KERNEL(THREADS) loss(float* losses, float* lse, const float* stats, const int* labels, int parts, int rows,
+                     float smoothing, int vocab) {
+  const i64 row = grid_thread();
+  if (row >= rows) return;
+  Statistics all = {LOWEST, 0.f, 0.f, 0.f};
+  for (i64 part = 0; part < parts; ++part) all.largest = fmaxf(all.largest, stats[4 * (part * rows + row)]);
+  for (i64 part = 0; part < parts; ++part) {
+    const float* own = stats + 4 * (part * rows + row);
+    all.spread += own[1] * expf(own[0] - all.largest), all.total += own[2], all.chosen += own[3];
+  }
+  lse[row] = all.lse();
+  all.store_losses(losses + 2 * row, labels[row] != NO_LABEL, smoothing, vocab);
+}
+
+KERNEL(THREADS) loss_backward(Matrix logits, const float* lse, const int* labels, int width, int first,
+                              float even_share, float label_share, const float* scale) {
+  const int index = gridDim.x - 1 - blockIdx.x;  // the rows that logit_statistics read last are still cached
+  store_gradient(logits.row(index), width, labels[index], first, lse[index], even_share, label_share, *scale);
+}
+
+KERNEL(FUSED_THREADS) cross_entropy(float* losses, float* lse, float* stats, Matrix logits, const int* labels,
+                                    int vocab, float smoothing, const float* scale) {
+  const i64 index = blockIdx.x;
+  const int label = labels[index];
+  const Statistics own = row_statistics(logits.row(index), vocab, label);
+  if (threadIdx.x == 0) {
+    store_statistics(stats + 4 * index, own);
+    lse[index] = own.lse();
+    own.store_losses(losses + 2 * index, label != NO_LABEL, smoothing, vocab);
+  }
+  store_gradient(logits.row(index), vocab, label, 0, own.lse(), smoothing / vocab, 1 - smoothing, *scale);
 }
 
 // Larger for a better candidate, and never 0. As in NumPy's sort, NaN comes last and -0 equals 0.

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.kernels.cuda import copies, matmul, norms
+from mpitrain.kernels.cuda import copies, matmul, norms, optimizer
 from mpitrain.kernels.cuda.attention import AttentionLaunch
 from mpitrain.kernels.cuda.device import Device
-from mpitrain.kernels.cuda.launcher import Launcher, Matrix, blocks, dropout_struct, type_name
-from mpitrain.kernels.cuda.sums import drop_and_sum
-from mpitrain.kernels.interface import Adam, Array, Attention, Dropout, Kernels, Segments, T
+from mpitrain.kernels.cuda.launcher import Launcher, Matrix, blocks, dropout_struct
+from mpitrain.kernels.cuda.sums import add_partials, column_sum_grid, drop_and_sum
+from mpitrain.kernels.interface import Adam, AdamRange, Array, Attention, Dropout, Kernels, Segments, T
 
 EMBEDDING_OWNERS = 1024
+CROSS_ENTROPY_THREADS = 1024
 
 
 class DeviceKernels(Kernels):
@@ -29,6 +30,7 @@ class DeviceKernels(Kernels):
         self.device, self.launch = device, Launcher(device, self.dtype)
         self.memory_bytes = device.memory_bytes
         self.head_elements = min(1 << 28, device.memory_bytes // 128)
+        self.range_table: optimizer.RangeTable | None = None
 
     def self_check(self) -> None:
         """Compares every kernel with the reference on small inputs; raises MpitrainError for one that differs."""
@@ -48,12 +50,21 @@ class DeviceKernels(Kernels):
             self.copy(out, whole)
 
     def download(self, x: Array) -> np.ndarray:
+        return self.download_all(x)[0]
+
+    def download_all(self, *arrays: Array) -> list[np.ndarray]:
         self.launch.graphs.refuse_in_capture("a download")
+        return self.device.read([self.contiguous(x) for x in arrays])
+
+    def contiguous(self, x: Array) -> Array:
         if x.flags.c_contiguous:
-            return self.device.read(x)
+            return x
         whole = self.empty(x.size, x.dtype).reshape(x.shape)
         self.copy(whole, x)
-        return self.device.read(whole)
+        return whole
+
+    def address(self, x: Array) -> int:
+        return self.device.address(x)
 
     def capacity(self, rows: int) -> int:
         """16 sizes in each doubling."""
@@ -61,6 +72,9 @@ class DeviceKernels(Kernels):
 
     def replay(self, key: Hashable, work: Callable[[], T]) -> T:
         return self.launch.graphs.replay(key, work)
+
+    def between_graphs(self, call: Callable[[], object]) -> None:
+        self.launch.graphs.between(call)
 
     def drop_graphs(self) -> None:
         self.launch.graphs.clear()
@@ -140,8 +154,20 @@ class DeviceKernels(Kernels):
         if owners := min(EMBEDDING_OWNERS, len(dtable), rows):
             vector = self.launch.vector(width, dtable, dy)
             grid = 1 << (blocks(owners, 4) - 1).bit_length(), blocks(width, 32 * vector)
-            arguments = dtable, dy, rows, width, ids, int(first), len(dtable), float(scale)
-            self.launch("rows.embed_backward", grid, *arguments, threads=128, VECTOR=vector)
+            self.launch(
+                "rows.embed_backward",
+                grid,
+                dtable,
+                dy,
+                rows,
+                width,
+                ids,
+                int(first),
+                len(dtable),
+                float(scale),
+                threads=128,
+                VECTOR=vector,
+            )
 
     def head_norm(self, out: Array, inverse_rms: Array, x: Array, weight: Array, epsilon: float) -> None:
         norms.head_norm(self.launch, out, inverse_rms, x, weight, float(epsilon))
@@ -154,8 +180,8 @@ class DeviceKernels(Kernels):
     def rotate(self, x: Array, positions: Array, table: Array, inverse: bool) -> None:
         heads, half = x.shape[1] // table.shape[1], table.shape[1] // 2
         vector = self.launch.vector(half, x, table)
-        arguments = Matrix(x), positions, table, len(x), heads, half, -1.0 if inverse else 1.0
-        self.launch("rows.rotate", blocks(x.size // 2 // vector), *arguments, VECTOR=vector)
+        grid, direction = blocks(x.size // 2 // vector), -1.0 if inverse else 1.0
+        self.launch("rows.rotate", grid, Matrix(x), positions, table, len(x), heads, half, direction, VECTOR=vector)
 
     def attend(
         self, out: Array, lse: Array, q: Array, k: Array, v: Array, segments: Segments, attention: Attention
@@ -191,18 +217,18 @@ class DeviceKernels(Kernels):
     def loss_backward(
         self, logits: Array, lse: Array, labels: Array, first: int, smoothing: float, vocab: int, scale: Array
     ) -> None:
-        (rows, width), shares = logits.shape, (float(smoothing / vocab), float(1 - smoothing))
-        self.launch("head.loss_backward", rows, Matrix(logits), lse, labels, width, int(first), *shares, scale)
+        rows, width = logits.shape
+        even_share, label_share = float(smoothing / vocab), float(1 - smoothing)
+        self.launch(
+            "head.loss_backward", rows, Matrix(logits), lse, labels, width, int(first), even_share, label_share, scale
+        )
 
     def top(self, values: Array, columns: Array, logits: Array) -> None:
         rows, width = logits.shape
         self.launch("head.top", rows, values, columns, Matrix(logits), width, columns.shape[1])
 
     def sum_squares(self, total: Array, x: Array) -> None:
-        if parts := min(blocks(blocks(x.size, 16)), 4 * self.device.multiprocessors):
-            partials, bounds = self.launch.workspace(parts, dtype=np.float64), copies.sweep_bounds(self.launch, x)
-            self.launch("optimizer.sum_squares", parts, partials, x, *bounds, In=type_name(x))
-            self.launch("optimizer.add_total", 1, total, partials, parts, In=type_name(x))
+        optimizer.sum_squares(self.launch, total, x)
 
     def adamw(
         self,
@@ -214,11 +240,53 @@ class DeviceKernels(Kernels):
         adam: Adam,
         decay_from: int,
     ) -> None:
-        scalars = (
-            *(adam.gradient_scale, adam.beta1, 1 - adam.beta1, adam.beta2, 1 - adam.beta2),
-            *(adam.lr / (1 - adam.beta1**adam.step), 1 / (1 - adam.beta2**adam.step)),
-            *(adam.epsilon, adam.lr * adam.weight_decay),
+        optimizer.adamw(
+            self.launch, AdamRange(master, rounded, first_moment, second_moment, gradient, decay_from), adam
         )
-        arrays = master, rounded, first_moment, second_moment, gradient
-        arguments = *arrays, *copies.sweep_bounds(self.launch, *arrays), (np.int64(decay_from), *map(float, scalars))
-        self.launch("optimizer.adamw", blocks(blocks(master.size, 4)), *arguments, In=type_name(gradient))
+
+    def cross_entropy(
+        self, losses: Array, lse: Array, stats: Array, logits: Array, labels: Array, smoothing: float, scale: Array
+    ) -> None:
+        rows, vocab = logits.shape
+        self.launch(
+            "head.cross_entropy",
+            rows,
+            losses,
+            lse,
+            stats,
+            Matrix(logits),
+            labels,
+            vocab,
+            float(smoothing),
+            scale,
+            threads=CROSS_ENTROPY_THREADS,
+        )
+
+    def bias_activate_backward(
+        self, dx: Array, dbias: Array, dy: Array, x: Array, kind: str, dropout: Dropout | None
+    ) -> None:
+        if not dy.size:
+            return
+        rows, width = dy.shape
+        vector = self.launch.vector(width, dx, dy, x)
+        grid = column_sum_grid(self.launch, rows, width, vector)
+        partials = self.launch.workspace(1, grid[1], len(dbias))
+        macros: dict[str, Any] = {"VECTOR": vector, "KIND": kind, "GATED": x.shape != dy.shape}
+        self.launch(
+            "activation.bias_activate_backward",
+            grid,
+            dx,
+            partials,
+            dy,
+            x,
+            rows,
+            width,
+            dropout_struct(dropout),
+            **macros,
+        )
+        add_partials(self.launch, partials, dbias)
+
+    def adamw_ranges(self, ranges: tuple[AdamRange, ...], adam: Adam) -> None:
+        if self.range_table is None or self.range_table.ranges is not ranges:
+            self.range_table = optimizer.range_table(self.launch, ranges)
+        optimizer.adamw_ranges(self.launch, self.range_table, adam)

@@ -10,8 +10,14 @@ RESIDENT = 4  # blocks on each multiprocessor
 def add_partials(launch: Launcher, partials: Array, first: Array, second: Array | None = None) -> None:
     """`partials` is [outputs, parts, width]."""
     _, parts, width = partials.shape
-    grid = blocks(width, 8), 1 + (second is not None)
+    grid = blocks(width, 8), 1 if second is None else 2
     launch("rows.add_partials", grid, first, second, partials, parts, width, VECTOR=8)
+
+
+def column_sum_grid(launch: Launcher, rows: int, width: int, vector: int) -> tuple[int, int]:
+    """Blocks across the columns, and blocks down the rows, of which each leaves a partial sum."""
+    across = blocks(width, 32 * vector)
+    return across, min(blocks(rows, ROWS_AT_ONCE), max(1, RESIDENT * launch.device.multiprocessors // across))
 
 
 def drop_and_sum(
@@ -21,10 +27,8 @@ def drop_and_sum(
         return
     rows, width = dy.shape
     vector = launch.vector(width, dbranch, dy)
-    across = blocks(width, 32 * vector)
-    parts = min(blocks(rows, ROWS_AT_ONCE), max(1, RESIDENT * launch.device.multiprocessors // across))
-    partials = None if dbias is None else launch.workspace(1, parts, width)
-    arguments = dbranch, partials, dy, rows, width, dropout_struct(dropout)
-    launch("rows.residual_backward", (across, parts), *arguments, VECTOR=vector)
+    grid = column_sum_grid(launch, rows, width, vector)
+    partials = None if dbias is None else launch.workspace(1, grid[1], width)
+    launch("rows.residual_backward", grid, dbranch, partials, dy, rows, width, dropout_struct(dropout), VECTOR=vector)
     if dbias is not None:
         add_partials(launch, partials, dbias)

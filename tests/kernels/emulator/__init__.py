@@ -22,6 +22,7 @@ from mpitrain.kernels.cuda.sources import C_TYPES
 HERE = Path(__file__).parent
 CACHE = HERE.parents[2] / ".pytest_cache" / "emulator"
 CHECKED = ["-O1", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-fno-builtin-memcpy"]
+ALL_MEMORY = (0, 2**63, 2**63, 2**63)
 FORMS = {np.int32: "int", np.int64: "long long", np.float32: "float"}
 
 
@@ -98,10 +99,8 @@ class Emulator(Device):
     def write(self, out, raw):
         ctypes.memmove(self.address(out), raw.ctypes.data, len(raw))
 
-    def read(self, x):
-        values = np.empty(x.shape, x.dtype)
-        ctypes.memmove(values.ctypes.data, self.address(x), x.nbytes)
-        return values
+    def read(self, arrays):
+        return [x.copy() for x in arrays]
 
     def synchronize(self):
         pass
@@ -110,12 +109,11 @@ class Emulator(Device):
         """Like a graph's, a recorded action knows addresses and keeps no array alive."""
         action() if self.recorded is None else self.recorded.append(action)
 
-    def capture(self, work):
-        self.recorded = actions = []
-        try:
-            work()
-        finally:
-            self.recorded = None
+    def begin_capture(self):
+        self.recorded = []
+
+    def end_capture(self):
+        actions, self.recorded = self.recorded, None
         return lambda: [action() for action in actions]
 
     def gemm(self, gemm, out, a, b, bias, add):
@@ -170,6 +168,8 @@ class Kernel:
         values = [self.device.encode(argument) for argument in arguments]
         self.check(arguments, values)
         spans = [span(x) for x in arrays_in(arguments)]
+        if self.name == "adamw_ranges":  # It finds its arrays through a table, so only the tests' fences guard them.
+            spans = [ALL_MEMORY]
         self.device.submit(self.action(grid, threads, shared, values, spans))
 
     def action(self, grid, threads, shared, values, spans):

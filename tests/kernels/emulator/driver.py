@@ -15,9 +15,8 @@ import numpy as np
 from mpitrain.kernels.cuda import cublaslt, cupy_device, sources
 from mpitrain.kernels.cuda.cublaslt import Code
 from mpitrain.kernels.cuda.device import Gemm, MatrixLayout
-from tests.kernels.emulator import Emulator
+from tests.kernels.emulator import ALL_MEMORY, Emulator
 
-ALL_MEMORY = (0, 2**63, 2**63, 2**63)
 DTYPES = {0: np.dtype(np.float32), 2: np.dtype(np.float16), 14: np.dtype(ml_dtypes.bfloat16)}
 
 
