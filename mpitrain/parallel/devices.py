@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from mpitrain.comm import Communicator
-from mpitrain.comm.placement import choose_gpu, default_threads
 from mpitrain.config import Layout
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels import Kernels, host_kernels
 from mpitrain.kernels.cuda import CudaKernels, gpu_count, has_driver
+from mpitrain.placement import choose_gpu, default_threads
 
 UNTRIED = "The CUDA back end has never run on a GPU; its kernels are checked against the reference at each start."
 
