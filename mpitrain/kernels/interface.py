@@ -61,7 +61,7 @@ class Segments:
     """Each query row's position in its sequence, rising within a segment. A segment's key j is at position j."""
     most_queries: int
     most_keys: int
-    """Bounds on a segment's queries and keys."""
+    """Bounds on a segment's queries and keys. A device asks only whether there can be more than one query."""
     key_rows: Annotated[Index, "keys"] | None = None
     """If given, key i lies in row `key_rows[i]`, not row i: gathered shards and beams need no reordering."""
 

@@ -4,17 +4,50 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
+from mpitrain.batch import Batch
 from mpitrain.comm import Communicator
-from mpitrain.kernels import Array, Kernels
+from mpitrain.kernels import Array, Kernels, Segments
 from mpitrain.model import Workspace
 
 T = TypeVar("T")
 
+SAMPLED_MICRO_BATCHES = 32
+DEVIATIONS = 4
+MOST_FILLER = 0.1
+"""Of the mean micro-batch. Where sizes vary more than that, more graphs cost less than more filler."""
+FILLER_SEGMENTS = 16
+
+
+class LeastShape(NamedTuple):
+    """What smaller micro-batches are filled up to, so that nearly all of a run's have one shape and share graphs."""
+
+    source_rows: int = 0
+    target_rows: int = 0
+    segments: int = 0
+
+
+def least_shape(sample: Sequence[Batch]) -> LeastShape:
+    """A shape decides the order of sums, so `sample` must be the same after a resume: the run's first micro-batches."""
+
+    def usual_most(counts: list[int], most_filler: float) -> int:
+        mean = np.mean(counts)
+        return int(mean + min(DEVIATIONS * np.std(counts), most_filler * mean))
+
+    return LeastShape(
+        source_rows=usual_most([len(batch.source) for batch in sample], MOST_FILLER),
+        target_rows=usual_most([len(batch.inputs) for batch in sample], MOST_FILLER),
+        segments=usual_most([len(batch) for batch in sample], most_filler=1) + FILLER_SEGMENTS,
+    )
+
 
 def fingerprint(packed: Any) -> Hashable:
     """Every shape and number of a packed batch, which is all that the kernels' launches can depend on."""
+    if isinstance(packed, Segments):
+        return len(packed.table), len(packed.positions), fingerprint(packed.key_rows), packed.most_queries > 1
     if dataclasses.is_dataclass(packed):
         return tuple(map(fingerprint, vars(packed).values()))
     if isinstance(packed, slice):

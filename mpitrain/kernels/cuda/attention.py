@@ -15,6 +15,7 @@ from mpitrain.kernels.interface import Array, Attention, Segments
 WIDEST = 128  # on tensor cores, where a warp keeps its rows in registers
 PLAIN_WARPS = 4
 LONGEST_WINDOW = 1 << 30  # with a position, it still fits an int
+FEW_KEYS = 128  # in the mean segment
 SHORT = 40  # queries in the mean segment; with fewer, half of a large tile's warps would mostly idle
 
 
@@ -63,7 +64,8 @@ class AttentionLaunch:
 
         vector = launch.vector(width, *qkv, *others)
         self.key_count = len(k if segments.key_rows is None else segments.key_rows)
-        tile = 32 if self.rows <= SHORT * len(segments.table) and segments.most_keys <= 256 else 64
+        short = self.rows <= SHORT * len(segments.table) and self.key_count <= FEW_KEYS * len(segments.table)
+        tile = 32 if short else 64
         pitch = blocks(width, 16) * 16 + 8
         shared = 4 * tile * pitch * 2 + 2 * tile * self.query_bytes  # sizeof(Shared)
         bucket_bytes = self.buckets * 2 * tile * 4
@@ -77,11 +79,15 @@ class AttentionLaunch:
             self.tasks_in_block, self.shared, self.bucket_bytes = PLAIN_WARPS, 0, 0
             self.settings |= {"VECTOR": vector}
 
-    def tiles(self, rows: int, most: int) -> int:
-        """A segment's tasks for each head. On tensor cores, enough for twice the mean segment: tasks loop."""
-        if self.tile > 1:
-            most = min(most, 2 * blocks(rows, max(1, len(self.segments.table))))
-        return blocks(int(most), self.tile)
+    def tiles(self, rows: int) -> int:
+        """A segment's tasks for each head: enough for twice the mean segment, and they loop over a longer one.
+
+        So a launch does not depend on the longest sentence, and one graph serves more batches.
+        """
+        return blocks(2 * blocks(rows, max(1, len(self.segments.table))), self.tile)
+
+    def query_tiles(self) -> int:
+        return 1 if self.segments.most_queries == 1 else self.tiles(self.rows)
 
     def run(self, kernel: str, heads: int, tiles: int, *arguments: Any, more_shared: int = 0) -> None:
         self.launch(
@@ -96,13 +102,13 @@ class AttentionLaunch:
         )
 
     def forward(self, out: Array, lse: Array) -> None:
-        self.run("attend", self.heads, self.tiles(self.rows, self.segments.most_queries), Matrix(out), lse)
+        self.run("attend", self.heads, self.query_tiles(), Matrix(out), lse)
 
     def backward(
         self, dq: Array, dk: Array, dv: Array, dbias: Array | None, dout: Array, out: Array, lse: Array
     ) -> None:
-        tiles = self.tiles(self.rows, self.segments.most_queries)
-        key_tiles = self.tiles(self.key_count, self.segments.most_keys)
+        tiles = self.query_tiles()
+        key_tiles = self.tiles(self.key_count)
         parts = 0 if dbias is None else len(self.segments.table) * tiles
         split, width = self.heads * self.rows * self.query_bytes, self.buckets * self.heads
         space = self.launch.workspace(split + parts * width * 4, dtype=np.uint8)

@@ -41,17 +41,19 @@ DEVICE void store_head(Real* row, const float (&sums)[SLOTS], float factor) {
   EACH(slot, SLOTS) if (32 * slot + lane() < WIDTH) assign(row[32 * slot + lane()], sums[slot] * factor);
 }
 
-// False for the warps that a short segment, or the last block, leaves idle.
-DEVICE bool find_task(Task& task, const Attention& a, int heads, int most, bool of_keys) {
+// Calls visit(task) for this warp's rows of its segment. A segment has `warps` for each head, which take its rows in
+// turn, so that the grid need not know the longest segment.
+template <class Visit> DEVICE void own_rows(const Attention& a, int heads, int warps, bool of_keys, Visit visit) {
   const unsigned index = blockIdx.x * WARPS + warp();
-  if (index / heads / most >= a.segments) return false;
-  task = a.task(index, heads, most);
-  return task.tile < (of_keys ? task.segment.keys : task.segment.queries);
+  if (index / heads / warps >= a.segments) return;
+  Task task = a.task(index, heads, warps);
+  _Pragma("unroll 1") for (; task.tile < (of_keys ? task.segment.keys : task.segment.queries); task.tile += warps) {
+    visit(task);
+    __syncwarp();
+  }
 }
 
-KERNEL(WARPS * 32) attend(Matrix out, float* lse, Attention a, int most) {
-  Task task;
-  if (!find_task(task, a, a.heads, most, false)) return;
+DEVICE void row_forward(const Task& task, Matrix out, float* lse, const Attention& a) {
   Scratch& scratch = warp_scratch();
   const int head = task.head, key_head = head / a.group, row = task.segment.first_query + task.tile;
   const Query query = a.query(row);
@@ -77,11 +79,9 @@ KERNEL(WARPS * 32) attend(Matrix out, float* lse, Attention a, int most) {
   if (lane() == 0) lse[i64(row) * a.heads + head] = keys > 0 ? (largest + log2f(total)) * LN_2 : 0.f;
 }
 
-// dbias is null, or zeros [segments * most, buckets, heads] to which each query adds its share.
-KERNEL(WARPS * 32) attend_dq(Matrix dq, float* dbias, Query* queries, Matrix dout, Matrix out, const float* lse,
-                             Attention a, int most) {
-  Task task;
-  if (!find_task(task, a, a.heads, most, false)) return;
+// dbias is null, or zeros [segments * warps, buckets, heads] to which each warp adds its share.
+DEVICE void row_dq(const Task& task, Matrix dq, float* dbias, Query* queries, Matrix dout, Matrix out, const float* lse,
+                   const Attention& a) {
   Scratch& scratch = warp_scratch();
   const int head = task.head, key_head = head / a.group, row = task.segment.first_query + task.tile;
   Query query = a.query(row);
@@ -117,9 +117,7 @@ KERNEL(WARPS * 32) attend_dq(Matrix dq, float* dbias, Query* queries, Matrix dou
   store_head(dq.row(row) + head * WIDTH, sums, a.scale);
 }
 
-KERNEL(WARPS * 32) attend_dkv(Matrix dk, Matrix dv, const Query* queries, Matrix dout, Attention a, int most) {
-  Task task;
-  if (!find_task(task, a, a.heads / a.group, most, true)) return;
+DEVICE void row_dkv(const Task& task, Matrix dk, Matrix dv, const Query* queries, Matrix dout, const Attention& a) {
   Scratch& scratch = warp_scratch();
   const Segment segment = task.segment;
   const int key = task.tile, key_row = a.key_row(segment.first_key + key);
@@ -144,4 +142,17 @@ KERNEL(WARPS * 32) attend_dkv(Matrix dk, Matrix dv, const Query* queries, Matrix
   }
   store_head(dk.row(key_row) + task.head * WIDTH, key_sums, a.scale);
   store_head(dv.row(key_row) + task.head * WIDTH, value_sums, 1.f);
+}
+
+KERNEL(WARPS * 32) attend(Matrix out, float* lse, Attention a, int warps) {
+  own_rows(a, a.heads, warps, false, [&](const Task& task) { row_forward(task, out, lse, a); });
+}
+
+KERNEL(WARPS * 32) attend_dq(Matrix dq, float* dbias, Query* queries, Matrix dout, Matrix out, const float* lse,
+                             Attention a, int warps) {
+  own_rows(a, a.heads, warps, false, [&](const Task& task) { row_dq(task, dq, dbias, queries, dout, out, lse, a); });
+}
+
+KERNEL(WARPS * 32) attend_dkv(Matrix dk, Matrix dv, const Query* queries, Matrix dout, Attention a, int warps) {
+  own_rows(a, a.heads / a.group, warps, true, [&](const Task& task) { row_dkv(task, dk, dv, queries, dout, a); });
 }

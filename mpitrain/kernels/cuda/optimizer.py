@@ -47,9 +47,10 @@ def grid_of(each: AdamRange) -> int:
 
 def range_struct(launch: Launcher, each: AdamRange, first_block: int) -> tuple:
     arrays = each.master, each.rounded, each.first_moment, each.second_moment, each.gradient
-    for x, dtype in zip(arrays, (np.float32, launch.dtype, np.float32, np.float32, np.float32), strict=True):
+    wide = np.dtype(np.float32)
+    for x, dtype in zip(arrays, (wide, launch.dtype, wide, wide, wide), strict=True):
         if x is not None and (x.dtype != dtype or x.size != each.master.size or not x.flags.c_contiguous):
-            raise ValueError(f"AdamW needs {each.master.size} contiguous {np.dtype(dtype)}, not {x.shape} {x.dtype}")
+            raise ValueError(f"AdamW needs {each.master.size} contiguous {dtype}, not {x.shape} {x.dtype}")
     bounds = sweep_bounds(launch, *arrays)
     return *arrays, *bounds, np.int64(each.decay_from), first_block, grid_of(each), float(each.lr_scale)
 
