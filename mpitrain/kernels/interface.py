@@ -175,11 +175,11 @@ class Kernels(ABC):
         """out = x, converting its type; or zeros, for None."""
         out[...] = 0 if x is None else x
 
-    def add(self, out: Array, x: Array) -> None:
+    def add(self, out: Float | Accum, x: Float | Accum) -> None:
         """out += x"""
         out += x
 
-    def scale(self, x: Array, factor: float) -> None:
+    def scale(self, x: Float | Accum, factor: float) -> None:
         """x *= factor"""
         x *= factor
 

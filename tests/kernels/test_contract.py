@@ -54,6 +54,7 @@ def test_sums_and_copies(agree, rows, width):
         kernels.sum_rows(make.sums(width), make.values(rows, width))
         kernels.add(make.values(rows, width), make.values(rows, width))
         kernels.scale(make.values(rows, width), 0.3)
+        kernels.scale(make.sums(rows, width), 0.3)
         kernels.copy(make.blank(rows, width), make.sums(rows, width))
         kernels.copy(make.blank(rows, width), None)
 

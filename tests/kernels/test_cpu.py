@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from mpitrain.kernels.cpu import CpuKernels
+from mpitrain.kernels.cpu.fused_sum import sum_loop
 from mpitrain.kernels.cpu.library import compile_kernels
 from mpitrain.kernels.cpu.target import Target
 
@@ -82,14 +83,15 @@ def test_the_callers_arithmetic_keeps_its_denormals(cpu):
 def test_the_fused_sum_has_numpys_bits(cpu, size, count):
     terms = values(count, size) * np.float32(10.0) ** np.random.default_rng(0).integers(-44, 9, size, np.int8)
     expected, fenced = functools.reduce(np.add, terms).copy(), np.full(size + 1, 7, np.float32)
-    cpu.fused_sum([fenced[:-1], terms[-1]], list(terms))
+    addresses = np.array([x.ctypes.data for x in (fenced, terms[-1], *terms)], np.uint64)
+    sum_loop()(addresses.tobytes(), 2, len(addresses), size)
     assert fenced[:-1].tobytes() == terms[-1].tobytes() == expected.tobytes() and fenced[-1] == 7
 
 
-def test_the_fused_sum_refuses_what_it_would_misread(cpu):
-    for other in np.ones(4), values(5), values(8)[::2]:
-        with pytest.raises(ValueError, match="contiguous float32 arrays of one size"):
-            cpu.fused_sum([other], [values(4)])
+def test_the_fused_sum_is_never_compiled_for(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    assert sum_loop.__wrapped__() is None
 
 
 def test_a_warm_start_needs_no_numba_and_exits_cleanly(cpu):

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.kernels.cpu.fused_sum import FusedSum
 from mpitrain.kernels.cpu.library import Library
 from mpitrain.kernels.cpu.pool import Pool
 from mpitrain.kernels.cpu.target import KEY_BLOCK, QUERY_BLOCK, Target
@@ -59,9 +58,8 @@ class CpuKernels(Kernels):
     def __init__(self, threads: int = 1, target: Target | None = None) -> None:
         self.threads = threads
         self.description = f"CPU, float32, {threads} thread{'s' * (threads != 1)}"
-        self.pool = Pool(Library(target or Target.host()), threads)
+        self.pool = Pool(Library.load(target or Target.host()), threads)
         self.run = self.pool.run
-        self.fused_sum = FusedSum(self.pool.library)
         self.partial_results = self.empty(PARTIAL_RESULTS, np.float32)
 
     def parts(self, elements: int) -> int:

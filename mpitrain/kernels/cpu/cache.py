@@ -17,18 +17,18 @@ PATIENCE = 180.0
 
 def cached(name: str, make: Callable[[], bytes]) -> bytes:
     """One process makes the content while the others wait. If no folder can keep it, each makes its own."""
-    paths = [folder / name for folder in folders()]
-    if content := read(paths):
+    if content := read(name):
         return content
     import filelock  # It brings in asyncio, which a warm start need not wait for.
 
+    paths = [folder / name for folder in folders()]
     with ExitStack() as held:
         for path in paths:
             with suppress(OSError, NotImplementedError):  # The folder is read-only, or has no locks.
                 with suppress(filelock.Timeout):
                     held.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=PATIENCE))
                 break
-        if content := read(paths):
+        if content := read(name):
             return content
         content = make()
         for path in paths:
@@ -55,8 +55,9 @@ def checksum(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
-def read(paths: list[Path]) -> bytes | None:
-    for path in paths:
+def read(name: str) -> bytes | None:
+    for folder in folders():
+        path = folder / name
         with suppress(OSError):
             stored = path.read_bytes()
             if stored[:32] == checksum(path, stored[32:]):

@@ -1,28 +1,26 @@
 """A sum of many arrays in one pass, which the compiled kernels lend to the communicator."""
 
 import ctypes
-import struct
-from collections.abc import Sequence
-
-import numpy as np
+import functools
+from collections.abc import Callable
 
 from mpitrain.kernels.cpu.library import Library
+from mpitrain.kernels.cpu.target import Target
 
 SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
-class FusedSum:
-    """Any thread may call it, and it releases the GIL."""
+@functools.cache
+def sum_loop() -> Callable[[bytes, int, int, int], None] | None:
+    """None unless the kernels have been compiled: it neither compiles nor waits for a process that does.
 
-    def __init__(self, library: Library) -> None:
-        self.library = library  # It owns the machine code.
-        self.function = SIGNATURE(library.address("sum_into"))
-
-    def __call__(self, outputs: Sequence[np.ndarray], terms: Sequence[np.ndarray]) -> None:
-        """Each output gets terms[0] + terms[1] + ..., with NumPy's bits. An output may be one of the terms."""
-        size, addresses = terms[0].size, []
-        for x in *outputs, *terms:
-            if x.dtype != np.float32 or x.size != size or not x.flags.c_contiguous:
-                raise ValueError(f"a fused sum needs contiguous float32 arrays of one size, not {x!r}")
-            addresses.append(x.ctypes.data)
-        self.function(struct.pack(f"{len(addresses)}Q", *addresses), len(outputs), len(addresses), size)
+    The loop takes the packed addresses of float32 arrays, outputs first; the numbers of outputs and of all arrays;
+    and their length. Each output gets the sum of the other arrays, with NumPy's bits, and may be one of them.
+    Any thread may call it, and it releases the GIL.
+    """
+    library = Library.from_cache(Target.host())
+    if library is None:
+        return None
+    loop = SIGNATURE(library.address("sum_into"))
+    vars(loop)["library"] = library  # It owns the machine code.
+    return loop

@@ -9,20 +9,20 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Self
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from mpitrain.errors import MpitrainError
-from mpitrain.kernels.cpu.cache import cached
+from mpitrain.kernels.cpu import cache
 from mpitrain.kernels.cpu.target import TARGET_VARIABLE, Target
 
 FOLDER = Path(__file__).parent
 
 
 class Library:
-    def __init__(self, target: Target) -> None:
-        content = cached(f"kernels-{fingerprint(target)}.bin", lambda: compile_kernels(target))
+    def __init__(self, target: Target, content: bytes) -> None:
         header, _, code = content.partition(b"\n")
         self.signatures: dict[str, list[str]] = json.loads(header)
         """The types of each kernel's arguments."""
@@ -30,8 +30,22 @@ class Library:
         self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self.engine.finalize_object()
 
+    @classmethod
+    def load(cls, target: Target) -> Self:
+        """Compiles the kernels, if no process has."""
+        return cls(target, cache.cached(file_name(target), lambda: compile_kernels(target)))
+
+    @classmethod
+    def from_cache(cls, target: Target) -> Self | None:
+        content = cache.read(file_name(target))
+        return None if content is None else cls(target, content)
+
     def address(self, name: str) -> int:
         return self.engine.get_function_address(f"mpitrain_{name}")
+
+
+def file_name(target: Target) -> str:
+    return f"kernels-{fingerprint(target)}.bin"
 
 
 def fingerprint(target: Target, folder: Path = FOLDER) -> str:

@@ -68,7 +68,11 @@ def matmuls(kernels: Kernels, make: RandomArrays) -> Calls:
     kernels.add(dbias, make.sums(72))
     yield "add", [dbias]
     kernels.scale(x, 0.3)
-    yield "scale", [x]
+    kernels.scale(dweight, 0.3)
+    yield "scale", [x, dweight]
+    gram = make.values(WIDTH, WIDTH)
+    kernels.matmul(gram, x.T, x)
+    yield "matmul (Gram matrix, as in Muon)", [gram]
 
 
 def rows(kernels: Kernels, make: RandomArrays) -> Calls:

@@ -48,5 +48,5 @@ def copy(launch: Launcher, out: Array, x: Array | None, add: bool = False) -> No
 
 
 def scale(launch: Launcher, x: Array, factor: float) -> None:
-    bits: Any = f"uint{8 * x.itemsize}"  # the module that plain copies have compiled already
-    launch("copy.scale", blocks(x.size), x, np.int64(x.size), float(factor), Out=bits, In=bits, ADD=False)
+    name = type_name(x)
+    launch("copy.scale", blocks(x.size), x, np.int64(x.size), float(factor), Out=name, In=name, ADD=True)

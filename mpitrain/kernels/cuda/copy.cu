@@ -17,7 +17,7 @@ KERNEL(256) copy_flat(Out* out, const In* x, i64 count, i64 aligned) {
   });
 }
 
-KERNEL(256) scale(Real* x, i64 count, float factor) {
+KERNEL(256) scale(Out* x, i64 count, float factor) {
   if (const i64 i = grid_thread(); i < count) assign(x[i], widen(x[i]) * factor);
 }
 
