@@ -1,22 +1,19 @@
 """`mpitrain.prepare`."""
 
-from __future__ import annotations
-
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from mpitrain.api.common import PathLike
 from mpitrain.comm import Communicator, world
 from mpitrain.console import Console
 from mpitrain.data.corpus import read_vocabulary
+from mpitrain.data.prepare import prepare as build_corpus
+from mpitrain.data.prepare.options import Files
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from mpitrain.storage import open_file
 from mpitrain.weights.opening import open_model
-
-if TYPE_CHECKING:
-    pass
 
 
 def load_vocabulary(comm: Communicator, name: PathLike) -> Vocabulary:
@@ -27,14 +24,42 @@ def load_vocabulary(comm: Communicator, name: PathLike) -> Vocabulary:
             return True
         return not Path(name).is_file() and Path(name).suffix not in (".model", ".h5", ".json")
 
-    if comm.on_root(is_model):
+    if comm.on_root(is_model, bounded=True):
         return open_model(comm, name, Console(comm.rank == 0)).vocabulary
-    return comm.on_root(lambda: read_vocabulary(Path(name)))
+    return comm.on_root(lambda: read_vocabulary(Path(name)), bounded=True)
 
 
-def prepare(out: PathLike, *, vocab: PathLike | None = None, comm: Communicator | None = None, **options: Any) -> Path:
-    """`mpitrain prepare`, with its flags as keywords: `source=`, `target=`, `vocab_size=` and so on."""
-    from mpitrain.data.prepare import prepare
+def prepare(
+    out: PathLike,
+    *,
+    source: Files = None,
+    target: Files = None,
+    valid_source: Files = None,
+    valid_target: Files = None,
+    pairs: Files = None,
+    valid_pairs: Files = None,
+    text: Files = None,
+    valid_text: Files = None,
+    valid_fraction: float | None = None,
+    chat: Files = None,
+    valid_chat: Files = None,
+    columns: str | Sequence[str] | None = None,
+    vocab: PathLike | None = None,
+    vocab_size: int | None = None,
+    vocab_type: str | None = None,
+    vocab_temperature: float | None = None,
+    symbols: Sequence[str] | None = None,
+    prefix: str | None = None,
+    target_prefix: str | None = None,
+    max_length: int | None = None,
+    max_ratio: float | None = None,
+    deduplicate: bool = False,
+    comm: Communicator | None = None,
+) -> Path:
+    """Builds the corpus `out`, unless it is up to date, as `mpitrain prepare` does with the flags of these names.
 
+    Give `source` and `target`, or `pairs`, or `text`, or `chat`: each a file, a folder, a pattern, or a list of them.
+    """
+    flags = {name: value for name, value in locals().items() if name not in ("out", "vocab", "comm")}
     comm = comm or world()
-    return prepare(comm, out, vocab=None if vocab is None else load_vocabulary(comm, vocab), **options)
+    return build_corpus(comm, out, vocab=None if vocab is None else load_vocabulary(comm, vocab), **flags)

@@ -5,18 +5,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from mpitrain.cli.options import Once
 from mpitrain.errors import InputError
 
 BAR = 24
-LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-"""JSON lets these stand in a string, but some readers of lines split at them."""
+ESCAPED = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
+"""JSON lets these stand in a string, but a terminal obeys some, and some readers of lines split at others."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="PATH", help="a corpus, a run folder or a checkpoint")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--dump", choices=["train", "valid"], help="print a corpus's examples as JSON Lines")
-    parser.add_argument("--save-vocab", type=Path, metavar="FILE", help="write the vocabulary to this file")
+    parser.add_argument("--save-vocab", type=Path, action=Once, metavar="FILE", help="write the vocabulary to it")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
             _save(args.save_vocab, corpus.vocabulary.model)
         if args.dump:
             examples = (json.dumps(example, ensure_ascii=False) for example in corpus.decoded(args.dump))
-            _print(example.translate(LINE_BREAKS) for example in examples)
+            _print(example.translate(ESCAPED) for example in examples)
         else:
             _print([json.dumps(corpus.describe())] if args.json else _corpus_lines(corpus.describe()))
         return
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _save(path: Path, model: bytes) -> None:
-    from mpitrain.storage import write_whole
+    from mpitrain.system.files import write_whole
 
     if path.is_file():
         with path.open("rb") as file:
@@ -74,11 +75,15 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
 
 def _corpus_lines(facts: dict[str, Any]) -> Iterator[str]:
     shown = {key: facts[key] for key in ("kind", "format", "digest", "examples", "tokens")}
+    if facts["kind"] == "chat":
+        shown["with loss"] = {split: facts["target_tokens"][split] for split in facts["tokens"]}
     for key in ("dropped", "valid_dropped"):
         shown[key] = {reason: count for reason, count in facts[key].items() if count} or "none"
     shown["vocabulary"] = "{kind}, {size:,} tokens".format_map(facts["vocabulary"])
-    shown["made from"] = ", ".join(one["name"] for one in facts["inputs"])
+    names = [one["name"] for one in facts["inputs"]]
+    shown["made from"] = ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if names[8:] else "")
     yield from _lines(shown)
+    yield from (f"warning: {note}" for note in facts["notes"])
     for side, counts in facts["lengths"].items():
         yield f"\n{side} lengths in tokens"
         for top, count in counts.items():

@@ -1,46 +1,57 @@
 import argparse
 from typing import Any
 
+from mpitrain.cli.options import Once
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Each FILE may also be a folder of shards, or a pattern in quotes."
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "FILE"}
-    parser.add_argument("--out", required=True, metavar="corpus.h5", help="the corpus to write")
+    parser.add_argument("--out", required=True, action=Once, metavar="corpus.h5", help="the corpus to write")
+    parser.add_argument(
+        "--columns",
+        action=Once,
+        metavar="SOURCE,TARGET",
+        help="by name, by language, or by number from 1; with --text, one; with --chat, PROMPT,ANSWER",
+    )
     add = parser.add_argument_group("line-aligned files, SGML or XML").add_argument
     add("--source", **several, help="the text to translate from")
     add("--target", **several, help="its translation, line for line")
-    add("--valid-source", metavar="FILE")
-    add("--valid-target", metavar="FILE")
+    add("--valid-source", **several)
+    add("--valid-target", **several)
     add = parser.add_argument_group("both sides in one file").add_argument
-    add("--pairs", **several, help="TSV, CSV, JSON Lines or WMT's XML")
-    add("--valid-pairs", metavar="FILE")
-    add("--columns", metavar="SOURCE,TARGET", help="by name, or by number from 1; with --text, one JSON key")
+    add("--pairs", **several, help="TSV, CSV, ||| pairs, JSON, Parquet, Arrow, TMX or WMT's XML")
+    add("--valid-pairs", **several)
+    add = parser.add_argument_group("many languages").add_argument
+    add("--prefix", action=Once, metavar="TEXT", help="put before each source, such as '<2de> '")
+    add("--target-prefix", action=Once, metavar="TEXT", help="put before each target, such as NLLB's language")
+    add("--symbols", nargs="+", action="extend", metavar="TOKEN", help="keep each as one token, added if need be")
     add = parser.add_argument_group("text for a language model").add_argument
-    add("--text", **several, help="a document in each file, or JSON Lines with one on each line")
-    add("--valid-text", metavar="FILE")
+    add("--text", **several, help="a document in each file, or in each record of JSON, Parquet or a table")
+    add("--valid-text", **several)
     add("--valid-fraction", type=float, metavar="X", help="validate on the last X of the text instead")
+    add = parser.add_argument_group("conversations, through the chat template of --vocab MODEL").add_argument
+    add("--chat", **several, help="messages, ShareGPT, Alpaca, or a prompt and an answer")
+    add("--valid-chat", **several)
     add = parser.add_argument_group("vocabulary").add_argument
     add("--vocab-size", type=int, metavar="N", help="default: up to 8000, or 32000 for a large corpus")
     add("--vocab-type", choices=["unigram", "bpe", "char"], help="default: unigram")
-    add("--vocab", metavar="FILE_OR_MODEL", help="take that of a SentencePiece file, corpus, run or model")
+    add("--vocab-temperature", type=float, metavar="T", help="sample each FILE by its size to the power 1/T")
+    add("--vocab", action=Once, metavar="FILE_OR_MODEL", help="that of a SentencePiece file, corpus, run or model")
     add = parser.add_argument_group("cleaning").add_argument
-    add("--max-length", type=int, metavar="N", help="drop pairs with a side of more tokens (default: 256)")
-    add(
-        "--max-ratio",
-        type=float,
-        metavar="X",
-        help="drop pairs with one side over X times the other's tokens",
-    )
-    add("--deduplicate", action="store_true", help="keep only the first of equal pairs or documents")
+    add("--max-length", type=int, metavar="N", help="most tokens of a side (default 256) or a conversation (2048)")
+    add("--max-ratio", type=float, metavar="X", help="drop pairs with one side over X times the other's tokens")
+    add("--deduplicate", action="store_true", help="keep only the first of equal examples")
 
 
 def run(args: argparse.Namespace) -> None:
     from mpitrain.comm import world
     from mpitrain.data.prepare import prepare
 
-    comm, options = world(), vars(args).copy()
-    del options["run"]
+    comm = world()
+    flags = {name: value for name, value in vars(args).items() if name != "run"}
     if args.vocab is not None:
-        from mpitrain.api import load_vocabulary
+        from mpitrain.api.preparing import load_vocabulary
 
-        options["vocab"] = load_vocabulary(comm, args.vocab)
-    prepare(comm, **options)
+        flags["vocab"] = load_vocabulary(comm, args.vocab)
+    prepare(comm, **flags)

@@ -1,36 +1,44 @@
 """A prepared corpus. docs/formats.md specifies the file."""
 
+from __future__ import annotations
+
 import hashlib
 import itertools
 import json
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpitrain.data.vocabulary import Vocabulary
+from mpitrain.data.vocabulary import Vocabulary, without_extras
 from mpitrain.errors import InputError
 from mpitrain.storage import open_file
 
-VERSION = 1
+if TYPE_CHECKING:
+    from mpitrain.comm import Communicator
+
+VERSIONS = {"pairs": 1, "text": 1, "chat": 2}
+"""Each kind is written in the oldest version of the format that has it."""
+VERSION = max(VERSIONS.values())
 SPLITS = ("train", "valid")
 VALID_TEXT = "valid_text"
 
 
 class Corpus:
-    """A split is a series of sequences that end in the end mark: documents, or source and target in turn."""
+    """A split is a series of sequences: documents, conversations, or source and target in turn."""
 
-    def __init__(self, path: str | Path) -> None:
-        self.file = open_file(path, "corpus", VERSION)
+    def __init__(self, path: str | Path, comm: Communicator | None = None) -> None:
+        """Reads only the header and the vocabulary. With `comm` it is collective, and only the root reads them."""
+        self.file = open_file(path, "corpus", VERSION, comm=comm)
         self.path = self.file.path
         self.kind: str = self.file.attributes["kind"]
         self.longest: int = self.file.attributes["longest"]
-        """The most rows that a side of a pair needs, its mark included; 0 for text, which can be cut."""
+        """The most rows that a side of a pair or a conversation needs; 0 for text, which can be cut."""
         self.sides = ("source", "target") if self.kind == "pairs" else ("text",)
-        content = self.kind.encode() + self.file.digest().encode() + self.file.blob("vocabulary")
-        self.digest = hashlib.sha256(content).hexdigest()
+        vocabulary = without_extras(self.file.blob("vocabulary"))
+        self.digest = hashlib.sha256(self.kind.encode() + self.file.digest().encode() + vocabulary).hexdigest()
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -40,11 +48,11 @@ class Corpus:
         self.file.close()
 
     def count(self, split: str) -> int:
-        """Pairs, or documents."""
+        """Pairs, documents or conversations."""
         return (self.file.datasets[f"{split}/offsets"][0][0] - 1) // len(self.sides)
 
     def token_count(self, split: str) -> int:
-        """On all sides, end marks included."""
+        """On all sides, special tokens included."""
         return self.file.datasets[f"{split}/tokens"][0][0]
 
     def _sequences(self, group: str, values: str) -> Iterator[np.ndarray]:
@@ -60,11 +68,21 @@ class Corpus:
         lines = [line.tobytes().decode() for line in self._sequences(VALID_TEXT, "bytes")]
         return lines[::2], lines[1::2]
 
-    def decoded(self, split: str) -> Iterator[dict[str, str]]:
-        """Each example, in input order."""
-        texts = (self.vocabulary.decode([ids[:-1]])[0] for ids in self._sequences(split, "tokens"))
+    def decoded(self, split: str) -> Iterator[dict[str, Any]]:
+        """Each example, in input order. Unknown and special tokens within its text are shown."""
+        sequences = self._sequences(split, "tokens")
+        if self.kind == "chat":
+            yield from map(self._conversation, sequences, self._sequences(split, "trained"))
+            return
+        frames = self.vocabulary.frames(pairs=self.kind == "pairs")
         for _ in range(self.count(split)):
-            yield {side: next(texts) for side in self.sides}
+            bare = [next(sequences)[len(before) : -len(after)] for before, after in frames]
+            yield dict(zip(self.sides, self.vocabulary.decode(bare, keep_special=True), strict=True))
+
+    def _conversation(self, ids: np.ndarray, trained: np.ndarray) -> dict[str, Any]:
+        edges = np.flatnonzero(np.diff(trained, prepend=0, append=0)).reshape(-1, 2)
+        text, *parts = self.vocabulary.decode([ids, *(ids[start:stop] for start, stop in edges)], keep_special=True)
+        return {"text": text, "trained": parts}
 
     def describe(self) -> dict[str, Any]:
         attributes = self.file.attributes
@@ -76,7 +94,8 @@ class Corpus:
             "examples": {split: self.count(split) for split in SPLITS},
             "tokens": {split: self.token_count(split) for split in SPLITS},
             **{key: attributes[key] for key in ("dropped", "valid_dropped", "vocabulary", "lengths")},
-            **{key: attributes[key] for key in ("inputs", "options")},
+            **{key: attributes[key] for key in ("target_tokens", "inputs", "options")},
+            "notes": attributes.get("notes", []),
         }
 
 

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from mpitrain.system.hashing import GOLDEN, stable_keys
+from mpitrain.system.hashing import GOLDEN
 
 ROUNDS = 6
-seeded = stable_keys
 
 
 def shuffled(places: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Small inputs for the tests of this room."""
+"""Small inputs for the tests of this package."""
 
 from mpitrain.data import synthetic
 from mpitrain.data.corpus import Corpus

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpitrain.data import blocks, learning, synthetic
+from mpitrain.data import synthetic
 from mpitrain.data.corpus import Corpus, read_vocabulary
-from mpitrain.data.prepare import prepare
+from mpitrain.data.prepare import learning, line_index, prepare
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from tests.data.files import EVERY_CHARACTER, PAIRS, aligned, examples, lines, made_up, prepared, write
@@ -32,7 +32,7 @@ SMALL_BLOCKS = st.integers(1, 40)
 def test_any_cut_by_bytes_yields_each_pair_once(solo, pairs, block, end, data):
     cut = data.draw(st.integers(0, len(pairs)))
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "BLOCK", block)
+        patch.setattr(line_index, "BLOCK", block)
         folder = Path(name)
         source = write(folder / "s", lines((one for one, _ in pairs), end).removesuffix(end))
         parts = {"t0": pairs[:cut], "t1": pairs[cut:]}
@@ -47,7 +47,7 @@ def test_any_cut_by_bytes_yields_each_pair_once(solo, pairs, block, end, data):
 def test_any_cut_by_bytes_keeps_a_text_whole(solo, text, block, fraction):
     text = f"<<\n\n{text}>>"
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "BLOCK", block)
+        patch.setattr(line_index, "BLOCK", block)
         path = write(Path(name, "x"), text.replace("\n", "\r\n"))
         corpus = prepared(solo, Path(name), text=path, vocab_type="char", valid_fraction=fraction)
         border = int((1 - fraction) * len(text))
@@ -59,7 +59,7 @@ def test_any_cut_by_bytes_keeps_a_text_whole(solo, text, block, fraction):
 
 @pytest.mark.parametrize("count", [1, 3, 200])
 def test_the_corpus_is_the_same_on_any_number_of_ranks(comm, solo, common_path, tmp_path, monkeypatch, count):
-    monkeypatch.setattr(blocks, "BLOCK", 256)
+    monkeypatch.setattr(line_index, "BLOCK", 256)
     pairs = synthetic.generate(count, seed=1)
     files = comm.on_root(lambda: aligned(common_path, pairs + pairs[::3]))
     packed = comm.on_root(lambda: write(common_path / "de.gz", gzip.compress(files["target"].read_bytes())))
@@ -71,21 +71,23 @@ def test_the_corpus_is_the_same_on_any_number_of_ranks(comm, solo, common_path, 
 
 
 def test_the_sample_spans_the_corpus_on_any_number_of_ranks(comm, solo, common_path, tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK", 4096)
+    monkeypatch.setattr(line_index, "BLOCK", 4096)
     pairs = synthetic.generate(4000, seed=1)
     pairs[-300:] = [(f"{source} Zyx", target) for source, target in pairs[-300:]]
     files = comm.on_root(lambda: aligned(common_path, pairs))
-    samples, draw = [], learning.draw_sample
+    samples, train = [], learning._train
     monkeypatch.setattr(learning, "SAMPLE_CHARACTERS", 1)
-    monkeypatch.setattr(learning, "draw_sample", lambda *given: samples.append(draw(*given)) or samples[-1])
+    monkeypatch.setattr(learning, "_train", lambda sample, *rest: samples.append(sample) or train(sample, *rest))
     alone = prepared(solo, tmp_path, **files, vocab_size=400)
     assert prepared(comm, common_path, **files, vocab_size=400).digest == alone.digest
+    table = comm.on_root(lambda: write(common_path / "x.tsv", lines(map("\t".join, [("en", "de"), *pairs]), "\r\n")))
+    assert prepared(comm, common_path, pairs=table, vocab_size=400).digest == alone.digest
     assert sum(map(len, samples[0])) == pytest.approx(400 * 400, rel=0.05)
     assert sum(line.endswith("Zyx") for line in samples[0]) > 60
 
 
 def test_a_fault_in_one_ranks_share_stops_all(comm, common_path, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK", 16)
+    monkeypatch.setattr(line_index, "BLOCK", 16)
     path = comm.on_root(lambda: write(common_path / "x.tsv", b"abc\tdef\n" * 7 + b"\xff\tx\n"))
     with pytest.raises(InputError, match=r"x\.tsv, line 8"):
         prepared(comm, common_path, pairs=path)
@@ -145,7 +147,12 @@ def test_unequal_sides_are_refused_even_if_the_totals_agree(solo, tmp_path):
         ({"valid_source": "x"}, "give --valid-source and --valid-target"),
         ({"valid_text": "x"}, "--text goes with --valid-text"),
         ({"source": "absent"}, "absent does not exist"),
-        ({"source": "."}, "Is a directory"),
+        ({"source": "absent*"}, "no file matches absent"),
+        ({"columns": "en,de"}, "--columns was given, but there are no such columns in .*train.source"),
+        ({"symbols": ["a b"]}, "a symbol has no white space"),
+        ({"prefix": "a\nb"}, "--prefix must be printable"),
+        ({"vocab_type": "bpe", "vocab_temperature": 0.5}, "--vocab-temperature must"),
+        ({"source": None, "target": None, "chat": "x", "vocab_size": 9}, "--chat needs --vocab"),
         ({"columns": "a,A"}, "--columns takes two different names"),
         ({"max_length": 0}, "--max-length must"),
         ({"max_length": 1}, r"no examples: all were dropped \(4 too long\)"),

@@ -10,13 +10,26 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 import pytest
+from xopen import xopen
 
-from mpitrain.data.files import LINE_LIMIT
-from mpitrain.data.readers import read_documents, read_lines
+from mpitrain.data import formats
+from mpitrain.data.formats import read_aligned, read_documents, read_prompts
+from mpitrain.data.formats.limits import LINE_LIMIT
 from mpitrain.errors import InputError
 from tests.data.files import PAIRS, examples, lines, prepared, write
 
 SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))
+
+
+def read_lines(*arguments, **options):
+    return list(formats.read_lines(*arguments, **options))
+
+
+def zstd(data):
+    out = io.BytesIO()
+    with xopen(out, "wb", format="zst", threads=0) as file:
+        file.write(data)
+    return out.getvalue()
 
 
 def table(rows, separator=",", **options):
@@ -45,6 +58,15 @@ def xml(more=""):
     )
 
 
+def tmx(pairs=PAIRS, languages=("en-US", "de-DE"), source="EN-us"):
+    def unit(texts):
+        variants = zip(languages, map(escape, texts), strict=False)
+        return "".join(f'<tuv xml:lang="{language}"><seg>{text}</seg></tuv>' for language, text in variants)
+
+    units = lines(f"<tu>{unit(pair)}</tu>" for pair in pairs)
+    return f'<?xml version="1.0"?>\n<tmx version="1.4"><header srclang="{source}"/><body>\n{units}</body></tmx>\n'
+
+
 SAVED = {
     "plain": str.encode,
     "mark": lambda text: text.encode("utf-8-sig"),
@@ -56,6 +78,7 @@ SAVED = {
     "gzip": lambda text: gzip.compress(text.encode()[:9]) + gzip.compress(text.encode()[9:]),
     "xz": lambda text: lzma.compress(text.encode("utf-16")),
     "bzip2": lambda text: bz2.compress(text.encode()),
+    "zstd": lambda text: zstd(text.encode()),
 }
 NUMBERED = [(str(number), *pair) for number, pair in enumerate(PAIRS)]
 REVERSED = [pair[::-1] for pair in PAIRS]
@@ -84,6 +107,16 @@ BOTH_SIDES = {
     "flat.jsonl": (jsonl(lambda en, de: {"Target": de, "id": 1, "source": en}) + "\n", None),
     "translation.json": (jsonl(lambda en, de: {"translation": {"de": de, "en": en}}), "en,de"),
     "unnamed json": (jsonl(lambda en, de: {"DE": de, "EN": en}), "en,de"),
+    "spreadsheet.tsv": (table([("source", "target"), *PAIRS], "\t"), None),
+    "all quoted.tsv": (table(PAIRS, "\t", quoting=csv.QUOTE_ALL), None),
+    "piped.csv": (table([("en", "de"), *PAIRS], "|"), None),
+    "bars.txt": (lines(map(" ||| ".join, PAIRS)), None),
+    "array.json": (json.dumps([{"source": en, "target": de} for en, de in PAIRS], indent=1), None),
+    "unnamed array": (json.dumps([{"translation": {"de": de, "en": en}} for en, de in PAIRS]), "en,de"),
+    "indented.jsonl": (lines(json.dumps({"src": en, "tgt": de}, indent=2) for en, de in PAIRS), None),
+    "memory.tmx": (tmx([*PAIRS, ["Not translated"]]), None),
+    "backwards.tmx": (tmx(REVERSED, ("de", "en"), "en"), None),
+    "three.xml": (tmx([(de, "oui", en) for en, de in PAIRS], ("DE", "fr", "en-GB"), "*all*"), "en,de"),
     "wmt.xml": (xml('<doc><src lang="en"><seg id="1">Not translated</seg></src></doc>'), None),
 }
 
@@ -96,8 +129,8 @@ def test_each_format_gives_the_same_pairs_however_it_is_saved(solo, tmp_path, na
         (tmp_path / how).mkdir()
         files.append(write(tmp_path / how / name, save(text)))
     assert examples(prepared(solo, tmp_path, pairs=files, columns=columns)) == PAIRS * len(SAVED)
-    if not columns and Path(name).suffix:  # to translate, a file of no known format is plain lines
-        assert (read_lines(files[0]), read_lines(files[0], "target")) == (SOURCES, TARGETS)
+    if columns or Path(name).suffix:  # To translate, a file of no known format is plain lines.
+        assert list(read_aligned(files[0], [files[0]], columns)) == [(en, [de]) for en, de in PAIRS]
 
 
 def test_aligned_files_and_sgml_however_they_are_saved(solo, tmp_path):
@@ -149,14 +182,28 @@ REFUSED = {
     "three.csv": ("en,de,fr\na,b,c\n", "line 1: cannot tell which columns"),
     "either.csv": ("a,b;c\nd;e,f\n", "line 1: both ',' and ';' could separate"),
     "open.csv": ('a,b\nc,"d\ne,f\n', "line 2: a quote is misplaced or never closed"),
-    "languages.jsonl": ('{"translation": {"de": "a", "en": "b"}}', "line 1: cannot tell which key.*de, en"),
+    "languages.jsonl": ('{"translation": {"de": "a", "en": "b"}}', "line 1: cannot tell which key.*'de', 'en'"),
     "lacking.jsonl": ('{"src": "a", "tgt": "b"}\n{"src": "c"}', "line 2: cannot tell which key"),
     "broken.jsonl": ('{"src": "a", "tgt": "b"}\n{"src": ', "line 2: not JSON"),
-    "array.json": ('[{"src": "a", "tgt": "b"}]', "line 1: not an object.*jq"),
-    "number.jsonl": ('{"src": "a", "tgt": 3}', "line 1: tgt is not a string"),
+    "cut.json": ('[{"src": "a", "tgt": "b"}, {"src": ', "record 2: not JSON"),
+    "wrapped.json": ('{\n"data": [{"src": "a", "tgt": "b"}]}', "record 1: cannot tell.*lie in 'data'"),
+    "lists.json": ('[["a", "b"]]', "record 1: not an object"),
+    "long.json": (json.dumps([{"src": "a", "tgt": "x" * (LINE_LIMIT + 1)}]), "record 1: longer than the limit"),
+    "endless.json": ('[{"src": "' + "x" * 3 * LINE_LIMIT, "record 1: longer than the limit of 1 MiB"),
+    "deep.json": ("[" * 100_000, "record 1: nested deeper than the limit of 100"),
+    "deep.jsonl": ('{"src": "a", "tgt": "b", "c": ' + "[" * 100 + "]" * 100 + "}", "line 1: nested deeper"),
+    "deeper.jsonl": ('{"src": "a", "tgt": "b"}\n' + "[" * 100_000, "line 2: nested deeper"),
+    "deep.tmx": ("<tmx>" + "<a>" * 100_000, "nested deeper"),
+    "three.tmx": (tmx([("a", "b", "c")], ("en", "de", "fr"), "en"), "several languages.*'de', 'en', 'fr'.*--columns"),
+    "undirected.tmx": (tmx(source="*all*"), "several languages.*--columns"),
+    "other.xml": ("<?xml version='1.0'?><xliff><source>a</source></xliff>", "it is <xliff>"),
+    "pointer.parquet": ("version https://git-lfs.example/spec/v1\noid sha256:0\n", "Git LFS pointer"),
+    "page.parquet": ("<html>Not found</html>", "does not begin as Parquet"),
+    "cut.tsv.zst": (zstd(b"a\tb\n" * 99)[:-4], "cut short"),
+    "number.jsonl": ('{"src": "a", "tgt": 3}', "line 1: the target is not a string"),
     "surrogate.jsonl": ('{"src": "a", "tgt": "\\ud800"}', "line 1: .*surrogate"),
     "cut.xml": (xml()[:-9], "not well-formed XML.*line"),
-    "languages.xml": (xml('<doc><ref lang="fr"><seg>a</seg></ref></doc>'), "several languages.*de, fr"),
+    "languages.xml": (xml('<doc><ref lang="fr"><seg>a</seg></ref></doc>'), "several languages.*'de', 'fr'"),
 }
 
 
@@ -186,7 +233,7 @@ def test_broken_sgml_is_refused(tmp_path, text, cause):
 
 
 def test_missing_columns_are_named(solo, tmp_path):
-    with pytest.raises(InputError, match=r"no header has the columns en and fr.*'en', 'de'"):
+    with pytest.raises(InputError, match=r"no header has 'en' and 'fr'.*'en', 'de'"):
         prepared(solo, tmp_path, pairs=write(tmp_path / "x.csv", "en,de\na,b\n"), columns="en,fr")
 
 
@@ -209,11 +256,78 @@ def test_a_pipe_is_read(solo, tmp_path):
     assert examples(prepared(solo, tmp_path, pairs=pipe)) == PAIRS
 
 
-def test_documents_have_no_limit(tmp_path):
+def test_documents_may_be_longer_than_lines(tmp_path):
     long = "x" * (LINE_LIMIT + 9)
     assert list(read_documents(write(tmp_path / "x.txt", f"{long}\r\n"))) == [f"{long}\n"]
     path = write(tmp_path / "x", lines(json.dumps({"id": 1, "Text": text}) for text in ["a\nb", " ", long]))
     assert list(read_documents(path)) == ["a\nb", long]
+
+
+def said_by(reader, *arguments, **options):
+    said = []
+    return list(reader(*arguments, **options, say=said.append)), "\n".join(said)
+
+
+def test_documents_come_from_a_tables_column_with_their_line_breaks(solo, tmp_path):
+    documents = ["One, two", 'She said "no".\nHe left.']
+    path = write(tmp_path / "x.csv", table([("id", "Text", "label"), *((1, text, 0) for text in documents)]))
+    for columns in (None, "text", "2"):
+        found, said = said_by(read_documents, path, columns)
+        assert found == documents
+        assert "column 'Text'; left out 'id', 'label'" in said
+    assert examples(prepared(solo, tmp_path, text=path)) == [(text,) for text in documents]
+    with pytest.raises(InputError, match="cannot tell which columns hold the text"):
+        list(read_documents(write(tmp_path / "x.tsv", tsv(PAIRS))))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "first", "note"),
+    [
+        ("x.jsonl", '{"src": "a\\n b", "tgt": "c"}', "a b", "line breaks became spaces: 1, such as x.jsonl, line 1"),
+        ("x.csv", '"a\nb",c\n', "a b", "line breaks became spaces: 1, such as x.csv, line 1"),
+        ("x.tsv", "Mine\nen\tde\na\tb\n", "a", "passed over as its title: 1, such as x.tsv, line 1: 'Mine'"),
+        ("x.tsv", '"a, b"\tc\n', '"a, b"', "fields between quotes, kept with their quotes"),
+        ("x.tsv", "question\tanswer\na\tb\n", "question", "no header (first row: 'question')"),
+        ("x.txt", "a\tb\n", "a\tb", "each line has a tab"),
+        ("x.jsonl", '{"instruction": "a", "input": "b"}', "b", "key 'input'; left out 'instruction'"),
+        ("x.jsonl", '{"src": "a"}\n{"text": "b"}', "a", "other keys than the first: 1, such as x.jsonl, line 2"),
+        ("x.tmx", tmx([["a"], ["b", "c"]]), "b", "lack of a translation: 1, such as x.tmx, record 1"),
+        ("x.tmx", tmx([["a@b", "c"]]).replace("@", "<ph>{1}</ph><hi>!</hi>"), "a!b", "formatting codes were taken"),
+        ("x.xml", xml(), SOURCES[0], "further references, which were left out: 1"),
+    ],
+    ids=range(11),
+)
+def test_a_reader_says_what_it_takes_and_changes(tmp_path, monkeypatch, name, content, first, note):
+    monkeypatch.chdir(tmp_path)
+    found, said = said_by(formats.read_lines, write(Path(name), content))
+    assert found[0] == first
+    assert note in said
+
+
+def test_columns_that_nothing_uses_are_refused(tmp_path):
+    plain = write(tmp_path / "x.txt", lines(SOURCES))
+    for columns in ("en", "1,2"):
+        with pytest.raises(InputError, match="--columns was given, but there are no such columns"):
+            read_lines(plain, columns=columns)
+    both = write(tmp_path / "x.csv", table([("de", "en"), *REVERSED]))
+    assert list(read_aligned(plain, [both], "en,de")) == [(en, [de]) for en, de in PAIRS]
+
+
+def test_several_references_stay_in_step(tmp_path):
+    both = write(tmp_path / "x.csv", "b,a,en\n1,2,3\n")
+    assert list(read_aligned(both, [both, both], "en,a,b")) == [("3", ["2", "1"])]
+    one, three = write(tmp_path / "one", "a\n"), write(tmp_path / "three", "a\nb\nc\n")
+    with pytest.raises(InputError, match=r"one has 1 lines, but .*three has 3"):
+        list(read_aligned(one, [one, three]))
+
+
+def test_prompts_are_lines_or_records(tmp_path):
+    assert list(read_prompts(write(tmp_path / "x.txt", "a, b\n\nc\n"))) == ["a, b", "", "c"]
+    asked = [{"role": "user", "content": "b"}]
+    records = [{"prompt": "a\nb"}, {"messages": asked}, {"messages": [*asked, {"from": "gpt", "value": "c"}]}]
+    found, said = said_by(read_prompts, write(tmp_path / "x.jsonl", lines(map(json.dumps, records))))
+    assert found == ["a\nb", asked, asked]
+    assert "the assistant's answer, which was left out: 1" in said
 
 
 def test_real_sgml_equals_the_plain_text(real_data):

@@ -2,8 +2,9 @@ import pickle
 
 import pytest
 
-from mpitrain.data import blocks, synthetic
+from mpitrain.data import synthetic
 from mpitrain.data.corpus import read_vocabulary
+from mpitrain.data.prepare import line_index
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from tests.data.files import EVERY_CHARACTER, examples, lines, made_up, prepared, write
@@ -43,7 +44,7 @@ def test_a_tokenizers_library_with_another_interface_is_named(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe", "tokenizers"])
 def test_a_long_text_keeps_its_spaces_and_is_tokenised_as_if_whole(solo, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(blocks, "BLOCK", 512)
+    monkeypatch.setattr(line_index, "BLOCK", 512)
     options = {"vocab": byte_level_tokenizer()} if kind == "tokenizers" else {"vocab_type": kind, "vocab_size": 400}
     corpus = prepared(solo, tmp_path, text=write(tmp_path / "x", TEXT), **options)
     vocabulary = corpus.vocabulary
@@ -56,7 +57,7 @@ def test_a_long_text_keeps_its_spaces_and_is_tokenised_as_if_whole(solo, tmp_pat
 
 def test_a_vocabulary_that_marks_the_start_of_a_text_adds_no_space_at_a_cut(solo, tmp_path, monkeypatch):
     vocabulary = prepared(solo, tmp_path, "pairs.h5", **made_up(tmp_path, 200), vocab_size=400).vocabulary
-    monkeypatch.setattr(blocks, "BLOCK", 64)
+    monkeypatch.setattr(line_index, "BLOCK", 64)
     text = "".join(TEXT.split())[:999]
     assert examples(prepared(solo, tmp_path, text=write(tmp_path / "x", text), vocab=vocabulary)) == [(text,)]
 

@@ -26,7 +26,7 @@ LANGUAGES = frozenset(
 FILLERS = frozenset(["text", "sentence", "sentences", "segment", "string", "line", "lang", "language", "satz"])
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     """Case, padding, and the choice of space, hyphen or underscore make no other name."""
     return re.sub(r"[\s_-]+", "", name.strip().strip('"')).casefold()
 
@@ -44,9 +44,9 @@ def _is(name: str, kind: frozenset[str]) -> bool:
 
 def named(names: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
     """Where the wanted names stand, if each stands once."""
-    plain = [_plain(name) for name in names]
-    if all(plain.count(_plain(name)) == 1 for name in wanted):
-        return [plain.index(_plain(name)) for name in wanted]
+    spelled = [plain(name) for name in names]
+    if all(spelled.count(plain(name)) == 1 for name in wanted):
+        return [spelled.index(plain(name)) for name in wanted]
     return None
 
 
@@ -67,3 +67,9 @@ def source_and_target(header: Sequence[str]) -> list[int]:
     found = by_role(header, ("source", "target")) or labels(header)
     backwards = by_role(header, ["target"]) == found[:1] or by_role(header, ["source"]) == found[1:]
     return found[::-1] if backwards else found
+
+
+def listed(names: Sequence[str], joint: str = " and ") -> str:
+    """For a message. The `repr` of a name keeps its control characters from the terminal."""
+    shown = [repr(name[:30]) for name in names[:8]]
+    return joint.join([*shown, "more"] if names[8:] else shown)

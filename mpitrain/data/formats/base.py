@@ -1,0 +1,241 @@
+"""What a command wants of a file, and what every format does to give it."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from mpitrain.data.formats import columns, conversations
+from mpitrain.data.formats.files import InputFile
+from mpitrain.data.formats.limits import LINE_LIMIT, RECORD_LIMIT, too_long
+from mpitrain.data.tally import Tally, excerpt
+from mpitrain.errors import InputError
+
+PAIR = ("source", "target")
+LINE_BREAKS = "texts whose line breaks became spaces"
+Columns = str | Sequence[str] | None
+Record = list[Any]
+"""The text of each wanted side, or nothing for a line or row that is no record.
+
+A conversation is one side, in JSON. A prompt is one side, as text or as a list of messages.
+"""
+
+
+def split_columns(given: Columns) -> tuple[str, ...] | None:
+    names = given.split(",") if isinstance(given, str) else given
+    return None if names is None else tuple(str(name).strip() for name in names)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    role: str
+    """One of source, target, pairs, text, chat and prompt."""
+    columns: tuple[str, ...] | None = None
+
+    @cached_property
+    def sides(self) -> tuple[str, ...]:
+        return PAIR if self.role == "pairs" else (self.role,)
+
+    @cached_property
+    def sentences(self) -> bool:
+        """Whether each text is one line, as for translation."""
+        return self.sides[0] in PAIR
+
+    @cached_property
+    def limit(self) -> int:
+        return LINE_LIMIT if self.sentences else RECORD_LIMIT
+
+    @cached_property
+    def names(self) -> tuple[str, ...] | None:
+        """Those of the columns that hold the wanted sides."""
+        if self.columns and len(self.columns) == 2 and self.role in PAIR:
+            return (self.columns[PAIR.index(self.role)],)
+        return self.columns
+
+    @property
+    def fix(self) -> str:
+        flag = "SOURCE,TARGET" if self.sentences else "PROMPT,ANSWER" if self.role == "chat" else "NAME"
+        return f"Say which with --columns {flag}"
+
+    @property
+    def in_words(self) -> str:
+        return "conversation" if self.role == "chat" else " and the ".join(self.sides)
+
+    def choose(self, names: Sequence[str]) -> dict[str, int] | None:
+        """Where each wanted part stands among these keys or columns, going by their names alone."""
+        if self.role == "chat":
+            return conversations.choose(names, self.columns)
+        if self.names:
+            found = columns.named(names, self.names)
+        elif self.role == "prompt":
+            keys = ("messages", "conversations", "prompt", "text")
+            found = next(filter(None, (columns.named(names, [key]) for key in keys)), None)
+        else:
+            found = columns.by_role(names, self.sides)
+            if found is None and len(self.sides) == 1 and not columns.labels(names):
+                found = columns.by_role(names, ["text"])
+        return None if found is None else dict(zip(self.sides, found, strict=True))
+
+
+class Format(ABC):
+    """How one file is read. It holds no open file, so that it can be sent to other ranks."""
+
+    unit = "line"
+    """What a place in the file is counted in."""
+    has_columns = True
+    description = ""
+    """What is taken from the file. Some formats know it only when they have given a record."""
+    column_names: Sequence[str] = ()
+    """Of source and target, if the file itself decided which is which."""
+
+    def __init__(self, name: str, wanted: Wanted) -> None:
+        self.name = name
+        self.wanted = wanted
+
+    @abstractmethod
+    def read(self, file: InputFile, tally: Tally) -> Iterator[Record]:
+        """Whatever is changed or passed over is added to `tally`."""
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
+    def refuse(self, number: int, problem: str) -> InputError:
+        return InputError(f"{self.place(number)}: {problem}")
+
+    def record(self, parts: Sequence[str], values: list[Any], number: int, tally: Tally) -> Record:
+        """The record that the values of these parts make."""
+        if self.wanted.role == "chat" or (self.wanted.role == "prompt" and isinstance(values[0], list)):
+            return [self._conversation(dict(zip(parts, values, strict=True)), number, tally)]
+        if are_clean(values, self.wanted.limit):
+            return values
+        return [self._text(value, part, number, tally) for part, value in zip(parts, values, strict=True)]
+
+    def _text(self, value: Any, part: str, number: int, tally: Tally) -> str:
+        if value is None:
+            return ""
+        if not isinstance(value, str):
+            raise self.refuse(number, f"the {part} is not a string, but {excerpt(str(value))}")
+        if len(value) > self.wanted.limit:
+            raise too_long(self.place(number), self.wanted.limit)
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise self.refuse(number, f"the {part} holds half of a surrogate pair. Take that escape out.") from None
+        value = value.replace("\ufeff", "")
+        if self.wanted.sentences and "\n" in value:
+            tally.add(LINE_BREAKS, f"{self.place(number)}: {excerpt(value, value.index(chr(10)))}")
+            return one_line(value)
+        return value
+
+    def _conversation(self, parts: dict[str, Any], number: int, tally: Tally) -> str | list[conversations.Message]:
+        try:
+            found = conversations.conversation(parts if self.wanted.role == "chat" else {"messages": parts["prompt"]})
+        except InputError as error:
+            raise self.refuse(number, str(error)) from None
+        encoded = self._text(json.dumps(found, ensure_ascii=False, default=str), "conversation", number, tally)
+        messages = found["messages"]
+        if self.wanted.role == "chat":
+            return encoded if any(one["content"].strip() or "tool_calls" in one for one in messages) else ""
+        if messages and messages[-1]["role"] == "assistant":
+            example = f"{self.place(number)}: {excerpt(messages.pop()['content'])}"
+            tally.add("prompts that ended in the assistant's answer, which was left out", example)
+        if not messages:
+            raise self.refuse(number, "there is no message to answer")
+        return messages
+
+    def describe(self, kind: str, names: Sequence[str], taken: Iterable[int]) -> str:
+        """Such as "keys 'input' and 'output'; left out 'id'"."""
+        taken = list(taken)
+        left = [name for index, name in enumerate(names) if index not in taken and name.strip()]
+        words = f"{kind}{'s' if taken[1:] else ''} {columns.listed([names[index] for index in taken])}"
+        if left:
+            words += f"; left out {columns.listed(left, ', ')}"
+        if self.wanted.role == "pairs" and columns.named(left, ["instruction"]):
+            words += " (--chat reads instructions)"
+        return words
+
+
+class LineFormat(Format):
+    """A format of lines. If each holds one record, ranks can parse different parts of one file."""
+
+    record_a_line = True
+
+    def read(self, file: InputFile, tally: Tally) -> Iterator[Record]:
+        return self.parse(file.lines(self.wanted.limit), 1, tally)
+
+    @abstractmethod
+    def parse(self, lines: Iterable[str], first_line: int, tally: Tally) -> Iterator[Record]:
+        """With `record_a_line`, one result for each line."""
+
+
+class ObjectFormat(Format):
+    """A format whose records have named keys, flat or in Hugging Face's `translation` objects."""
+
+    title: str
+    key_word = "key"
+
+    def __init__(self, name: str, wanted: Wanted) -> None:
+        super().__init__(name, wanted)
+        self._choices: dict[tuple[str, ...], tuple[list[str], list[str]]] = {}
+        self._usual_keys: list[str] = []
+
+    def pick(self, found: Any, number: int, tally: Tally) -> Record:
+        if not isinstance(found, dict):
+            found = self._as_object(found, number)
+        parts, keys = self._choices.get(tuple(found)) or self.choose(list(found), number, found)
+        if not parts:
+            return self.pick(found[keys[0]], number, tally)
+        if keys != self._usual_keys and self.wanted.role not in ("chat", "prompt"):
+            tally.add("records read from other keys than the first", f"{self.place(number)}: {columns.listed(keys)}")
+        return self.record(parts, [found[key] for key in keys], number, tally)
+
+    def _as_object(self, found: Any, number: int) -> dict[str, Any]:
+        role = self.wanted.role
+        if isinstance(found, str) and role not in ("pairs", "chat"):
+            return {(self.wanted.names or self.wanted.sides)[0]: found}
+        if isinstance(found, list) and role in ("chat", "prompt"):
+            return {"messages": found}
+        raise self.refuse(number, f"not an object with keys, but {excerpt(str(found))}")
+
+    def choose(self, names: list[str], number: int, values: dict[str, Any]) -> tuple[list[str], list[str]]:
+        """The wanted parts and the key of each; or no parts, and the key of the object that holds them."""
+        nested = [name for name in names if name.lower() == "translation" and isinstance(values[name], dict)]
+        if nested:
+            parts, keys = [], nested[:1]
+        elif (chosen := self.wanted.choose(names)) is None:
+            raise self._cannot_choose(names, number, values)
+        else:
+            parts, keys = list(chosen), [names[index] for index in chosen.values()]
+            if not self._usual_keys:
+                self._usual_keys = keys
+                self.description = f"{self.title}, {self.describe(self.key_word, names, chosen.values())}"
+        if len(self._choices) < 1000:  # Keys that differ in every record must not fill the memory.
+            self._choices[tuple(names)] = parts, keys
+        return parts, keys
+
+    def _cannot_choose(self, names: list[str], number: int, values: dict[str, Any]) -> InputError:
+        # Keys have no order, so two languages do not say which is the source.
+        problem = f"cannot tell which {self.key_word} is the {self.wanted.in_words}"
+        if self.wanted.names:
+            problem = f"no {self.key_word} for each of {columns.listed(self.wanted.names)}"
+        fix = self.wanted.fix
+        if lists := [name for name in names if isinstance(values[name], list)]:
+            fix += f"; or if the records lie in {lists[0][:30]!r}, take them out with `jq -c '.KEY[]'`"
+        return self.refuse(number, f"{problem} (it has {columns.listed(names, ', ') or 'none'}). {fix}.")
+
+
+def are_clean(values: list[Any], limit: int) -> bool:
+    """A quick test that most records pass: short strings with no line break, byte-order mark or surrogate."""
+    try:
+        joined = "".join(values)
+    except TypeError:
+        return False
+    return len(joined) <= limit and joined.isprintable()
+
+
+def one_line(text: str) -> str:
+    """Each run of white space that holds a line break becomes one space."""
+    return re.sub(r"\s+", lambda run: " " if "\n" in run[0] else run[0], text) if "\n" in text else text

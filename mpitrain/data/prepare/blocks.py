@@ -1,0 +1,101 @@
+"""The unit of work in `prepare`, and the cleaning that needs no vocabulary."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mpitrain.batch import offsets_of
+from mpitrain.data.prepare.pool import Pool, Sharded
+from mpitrain.data.tally import Tally, excerpt
+
+
+@dataclass(frozen=True)
+class RecordBlock:
+    """Some whole pairs, documents or conversations, or one stretch of a long document."""
+
+    read: Callable[[Tally], list[str]]
+    """Gives the sides of all its records in turn."""
+    names: Sequence[str]
+    """For each side, its file and what that is counted in, such as "train.en, line"."""
+    first: int
+    """The number of its first record in that file."""
+    corpus: int
+    """Which of the names on the command line it comes from."""
+    opens: bool = True
+    closes: bool = True
+    """Whether its text begins, and whether it ends, with a record."""
+    repeats: np.ndarray | None = None
+    """A packed bit for each record that is not empty: whether it came before."""
+    characters: slice | None = None
+    """The part that it keeps, if it lies across the border between training and validation text."""
+
+    @property
+    def whole(self) -> bool:
+        return self.opens and self.closes
+
+
+class Records:
+    """What a block holds, less what has been dropped."""
+
+    def __init__(self, block: RecordBlock) -> None:
+        self.block = block
+        self.width = len(block.names)
+        self.notes = Tally()
+        self.dropped = Tally()
+        self.texts = block.read(self.notes)
+        self.numbers = block.first + np.arange(len(self.texts) // self.width)
+        if block.whole:
+            blank = ~np.fromiter(map(bool, map(str.strip, self.texts)), bool, len(self.texts))
+            self.drop("empty", blank.reshape(-1, self.width).max(axis=1))
+        if block.repeats is not None:
+            self.drop("duplicate", np.unpackbits(block.repeats, count=len(self.numbers)) == 1)
+        if block.characters is not None:
+            self._cut(block.characters.start, block.characters.stop)
+
+    def place(self, text: int) -> str:
+        record, side = divmod(text, self.width)
+        return f"{self.block.names[side]} {self.numbers[record]}"
+
+    def example(self, record: int) -> str:
+        first = record * self.width
+        return f"{self.place(first)}: {' and '.join(map(excerpt, self.texts[first : first + self.width]))}"
+
+    def drop(self, reason: str, faulty: np.ndarray) -> None:
+        """`faulty` is bool [records]."""
+        if faulty.any():
+            self.dropped.add(reason, self.example(int(faulty.argmax())), int(faulty.sum()))
+            self._keep(~faulty)
+
+    def _keep(self, kept: np.ndarray) -> None:
+        self.texts = list(itertools.compress(self.texts, kept.repeat(self.width).tolist()))
+        self.numbers = self.numbers[kept]
+
+    def _cut(self, start: int, stop: int) -> None:
+        befores = itertools.accumulate(map(len, self.texts), initial=0)
+        self.texts = [
+            text[max(start - before, 0) : max(stop - before, 0)]
+            for text, before in zip(self.texts, befores, strict=False)
+        ]
+        if self.block.whole:
+            self._keep(np.array([bool(text) for text in self.texts], bool))
+        if start:  # The training part has counted them.
+            self.notes = Tally()
+            self.dropped = Tally()
+
+
+def hold_out(
+    pool: Pool, blocks: Sharded[RecordBlock], fraction: float
+) -> tuple[Sharded[RecordBlock], Sharded[RecordBlock]]:
+    """Collective. Cuts off the last `fraction` of the characters."""
+    sizes = pool.gather(pool.map("checking", blocks, lambda block: sum(map(len, Records(block).texts))))
+    train = []
+    valid = pool.gather(blocks)
+    edges = offsets_of(sizes).tolist()
+    if border := int((1 - fraction) * edges[-1]):
+        at = int(np.searchsorted(edges, border)) - 1
+        inside = border - edges[at]
+        train = [*valid[:at], replace(valid[at], closes=True, characters=slice(0, inside))]
+        valid = [replace(valid[at], opens=True, characters=slice(inside, sizes[at])), *valid[at + 1 :]]
+    return pool.scatter(train), pool.scatter(valid)

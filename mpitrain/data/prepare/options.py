@@ -1,0 +1,141 @@
+"""What `prepare` is asked to do, checked before any work."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mpitrain.data.formats.base import split_columns
+from mpitrain.data.formats.readers import check_columns
+from mpitrain.data.vocabulary import Vocabulary
+from mpitrain.errors import InputError
+
+Files = str | os.PathLike | Sequence[str | os.PathLike] | None
+KINDS = {"source": "pairs", "target": "pairs", "pairs": "pairs", "text": "text", "chat": "chat"}
+"""From each flag that names inputs to the kind of corpus that it makes."""
+VOCAB_TYPES = ("unigram", "bpe", "char")
+MAX_LENGTH = 256
+CHAT_MAX_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class Given:
+    """A name on the command line: a file, a folder or a pattern."""
+
+    number: int
+    split: str
+    role: str
+    """A key of KINDS."""
+    name: str
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that shapes a corpus besides its inputs, each named as its flag is."""
+
+    columns: list[str] | None = None
+    vocab: str | None = None
+    """A given vocabulary's digest."""
+    vocab_size: int | None = None
+    vocab_type: str | None = None
+    vocab_temperature: float | None = None
+    symbols: list[str] | None = None
+    prefix: str | None = None
+    target_prefix: str | None = None
+    max_length: int | None = None
+    max_ratio: float | None = None
+    deduplicate: bool = False
+    valid_fraction: float | None = None
+
+
+def read_flags(flags: Mapping[str, Any], vocabulary: Vocabulary | None) -> tuple[str, list[Given], Options]:
+    """The kind of corpus, its inputs, and the options with their defaults."""
+    rest = dict(flags)
+    given: list[Given] = []
+    for split, flag_start in (("train", ""), ("valid", "valid_")):
+        for role in KINDS:
+            files = rest.pop(flag_start + role, None) or ()
+            for name in [files] if isinstance(files, str | os.PathLike) else files:
+                given.append(Given(len(given), split, role, os.fspath(name)))
+    kind = _kind_of(given)
+    options = Options(**rest)
+    columns = split_columns(options.columns)
+    symbols = [options.symbols] if isinstance(options.symbols, str) else options.symbols
+    options = replace(
+        options,
+        columns=None if columns is None else list(columns),
+        vocab=vocabulary.digest if vocabulary else None,
+        vocab_type=options.vocab_type or (None if vocabulary else "unigram"),
+        symbols=list(dict.fromkeys(symbols)) if symbols else None,
+        prefix=options.prefix or None,
+        target_prefix=options.target_prefix or None,
+    )
+    _check_vocabulary(options, kind)
+    _check_cleaning(options, kind, validated=any(one.split == "valid" for one in given))
+    if options.max_length is None and kind == "pairs":
+        options = replace(options, max_length=MAX_LENGTH)
+    if options.max_length is None and kind == "chat" and vocabulary:
+        context = vocabulary.settings.get("model_max_length") or CHAT_MAX_LENGTH
+        options = replace(options, max_length=int(min(CHAT_MAX_LENGTH, context)))
+    return kind, given, options
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def _kind_of(given: Sequence[Given]) -> str:
+    forms = ({"source", "target"}, {"pairs"}, {"text"}, {"chat"})
+    train, valid = ({one.role for one in given if one.split == split} for split in ("train", "valid"))
+    _require(train in forms, "give --source and --target, or --pairs, or --text, or --chat")
+    _require(
+        not valid or valid in forms,
+        "give --valid-source and --valid-target, or --valid-pairs, or --valid-text, or --valid-chat",
+    )
+    kinds = {KINDS[role] for role in train | valid}
+    _require(
+        len(kinds) == 1, "--text goes with --valid-text, --chat with --valid-chat, and pairs with validation pairs"
+    )
+    _require(sum(one.name == "-" for one in given) < 2, "standard input (-) can be read only once")
+    return kinds.pop()
+
+
+def _check_vocabulary(options: Options, kind: str) -> None:
+    size, temperature = options.vocab_size, options.vocab_temperature
+    _require(options.vocab or kind != "chat", "--chat needs --vocab MODEL: the model's tokenizer has its chat template")
+    _require(
+        not options.vocab or (size, options.vocab_type, temperature) == (None, None, None),
+        "--vocab brings its own size and type: leave out --vocab-size, --vocab-type and --vocab-temperature",
+    )
+    _require(options.vocab_type in (None, *VOCAB_TYPES), f"--vocab-type is one of {', '.join(VOCAB_TYPES)}")
+    _require(size is None or 0 < size <= 10**7, "--vocab-size must be from 1 to 10,000,000")
+    _require(temperature is None or 1 <= temperature < math.inf, "--vocab-temperature must be 1 or more")
+    _require(
+        temperature is None or (options.vocab_type, kind) != ("char", "text"),
+        "--vocab-temperature weights a sample, and --vocab-type char takes every character of --text",
+    )
+    for symbol in options.symbols or ():
+        _require(symbol.isprintable() and symbol.split() == [symbol], f"a symbol has no white space: not {symbol!r}")
+    for flag, prefix in (("--prefix", options.prefix), ("--target-prefix", options.target_prefix)):
+        _require(prefix is None or kind == "pairs", f"{flag} is for pairs")
+        _require(prefix is None or prefix.isprintable(), f"{flag} must be printable text on one line: not {prefix!r}")
+
+
+def _check_cleaning(options: Options, kind: str, validated: bool) -> None:
+    if kind == "pairs":
+        check_columns(options.columns, [2], "two different names, as SOURCE,TARGET")
+    elif kind == "text":
+        check_columns(options.columns, [1], "one name with --text")
+    else:
+        check_columns(options.columns, [1, 2], "two different names, as PROMPT,ANSWER, or that of a list of messages")
+    length, ratio, fraction = options.max_length, options.max_ratio, options.valid_fraction
+    _require(length is None or kind != "text", "--max-length is not for --text, which training cuts to its context")
+    _require(length is None or length >= 1, "--max-length must be 1 or more")
+    _require(ratio is None or kind == "pairs", "--max-ratio is for pairs")
+    _require(ratio is None or 1 <= ratio < math.inf, "--max-ratio must be 1 or more")
+    _require(
+        fraction is None or (kind == "text" and not validated), "--valid-fraction is for --text without --valid-text"
+    )
+    _require(fraction is None or 0 <= fraction < 1, "--valid-fraction must be at least 0 and below 1")
