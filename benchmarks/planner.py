@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from mpitrain.config import Config, changed, read_recipe
 from mpitrain.console import Console
-from mpitrain.cost.memory import memory_of
+from mpitrain.cost.peak_memory import memory_of
 from mpitrain.cost.step_time import StepTimeModel
 from mpitrain.plan.cluster_files import read_cluster
 from mpitrain.plan.command import Request, plan, scenario_of
@@ -111,7 +111,7 @@ def predicted(run, cluster):
     job = scenario_of(changes, None, Console(False))
     workload = job.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)
     layout = job.config.layout
-    return StepTimeModel(workload, cluster).timing(layout).seconds, memory_of(workload, layout).resident
+    return StepTimeModel(workload, cluster).step_time(layout).seconds, memory_of(workload, layout).resident
 
 
 def cases(args, name, setting, launcher):

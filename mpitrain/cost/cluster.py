@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 
 from mpitrain.config.kinds import Amount, Positive, PositiveAmount
-from mpitrain.cost.dry_run import KernelCall
+from mpitrain.cost.tracing import KernelCall
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels, host_kernels
 
@@ -97,7 +97,7 @@ class Cluster:
             rate = KernelRate(
                 rank.call_microseconds / 1e6, 1e-12 / rank.teraflops / efficiency, 1e-9 / rank.memory_gb_per_s
             )
-        return rate.call + rate.flop * call.flops + rate.byte * call.size
+        return rate.call + rate.flop * call.flops + rate.byte * call.nbytes
 
     def resized(self, nodes: int, ranks_per_node: int) -> "Cluster":
         """A rank keeps its GPU; on CPUs, the ranks divide the node's cores and memory anew."""

@@ -22,7 +22,13 @@ def node_bytes(root: Path = Path("/"), environment: Mapping[str, str] = os.envir
     return size - size % (1 << max(size.bit_length() - 7, 0))
 
 
+def host_limit(comm: Communicator) -> int:
+    """Collective: the least of the host's memory that any rank has."""
+    return int(USABLE * comm.all_reduce_object(node_bytes() // comm.local_size, min))
+
+
 def rank_limit(comm: Communicator, kernels: Kernels) -> int:
-    """Collective: the least that any rank has, on the device if there is one."""
-    own = getattr(kernels, "memory_bytes", 0) or node_bytes() // comm.local_size
-    return int(USABLE * min(comm.gather_objects(own)))
+    """Collective: the same, but of the device if there is one."""
+    if device_bytes := getattr(kernels, "memory_bytes", 0):
+        return int(USABLE * comm.all_reduce_object(device_bytes, min))
+    return host_limit(comm)

@@ -1,84 +1,115 @@
-"""The cost of communication in a mesh, whose ranks lie on the nodes in order."""
+"""Where a mesh's groups lie on the nodes, and what their collectives cost there.
+
+`comm.selection` says which algorithm runs, and its hops and bytes. This module only puts prices on them.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from mpitrain.comm import selection
 from mpitrain.config import Layout
-from mpitrain.cost.cluster import Cluster, Link
+from mpitrain.cost.cluster import Cluster
+from mpitrain.cost.tracing import Axis, Collective
+from mpitrain.cost.workload import Workload
+
+STATE_AXES = ("shard", "replicate")
+"""They carry weights and gradients, which lie in the communicator's own memory."""
 
 
-class Cost(NamedTuple):
+class Spread(NamedTuple):
+    """How a group lies on the nodes."""
+
+    nodes: int
+    ranks_per_node: int
+
+
+class Topology:
+    """The ranks fill the nodes in order. With `oversubscribed`, a node has more ranks than cores."""
+
+    def __init__(self, workload: Workload, layout: Layout, oversubscribed: bool = False) -> None:
+        self.ranks_per_node = workload.ranks_per_node
+        self.nodes = -(-workload.ranks // workload.ranks_per_node)
+        self.stage_ranks = workload.ranks // layout.pp
+        self.path = "nccl" if workload.kernels.on_device else "host"
+        self.oversubscribed = oversubscribed
+        shards = workload.shards(layout)
+        self.spreads: dict[Axis, Spread] = {
+            "tensor": self._spread(layout.tp, stride=1),
+            "context": self._spread(layout.cp, stride=layout.tp),
+            "shard": self._spread(shards, stride=layout.tp),
+            "replicate": self._spread(workload.data_ranks(layout) // shards, stride=layout.tp * shards),
+            "loaders": self._spread(workload.replicas(layout), stride=layout.tp * layout.cp),
+            "tie": self._spread(min(layout.pp, 2), stride=self.stage_ranks * max(layout.pp - 1, 1)),
+            "world": self._spread(workload.ranks, stride=1),
+        }
+
+    def _spread(self, size: int, stride: int) -> Spread:
+        if self.nodes == 1:
+            return Spread(1, size)
+        together = min(size, max(self.ranks_per_node // stride, 1))
+        if together == size and self.ranks_per_node % (size * stride):  # Some groups straddle two nodes.
+            together = -(-size // 2)
+        return Spread(-(-size // together), together)
+
+    def stages(self, collective: Collective) -> list[selection.Stage]:
+        spread = self.spreads[collective.axis]
+        return selection.stages(
+            collective.name,
+            collective.nbytes,
+            nodes=spread.nodes,
+            ranks_per_node=spread.ranks_per_node,
+            blocking=collective.blocking and not self.oversubscribed,
+            path=self.path,
+        )
+
+    def crossing_ranks(self, sender: int, receiver: int) -> int:
+        """How many ranks of a node send to another node, at most, when one pipeline stage sends to another."""
+        low, high = sorted((sender, receiver))
+        first_node = low * self.stage_ranks // self.ranks_per_node
+        last_node = ((high + 1) * self.stage_ranks - 1) // self.ranks_per_node
+        return 0 if first_node == last_node else min(self.stage_ranks, self.ranks_per_node)
+
+
+class CommTime(NamedTuple):
     seconds: float = 0.0
     hideable: float = 0.0
     """The part that computing at the same time would hide."""
 
-    def beside(self, computing: float) -> float:
+    def plus(self, other: CommTime, times: float = 1.0) -> CommTime:
+        return CommTime(self.seconds + times * other.seconds, self.hideable + times * other.hideable)
+
+    def exposed(self, computing: float) -> float:
         """What it adds to that many seconds of computing."""
         return self.seconds - self.hideable * min(1.0, computing / self.seconds) if self.seconds else 0.0
 
 
-class Leg(NamedTuple):
-    """A group's ring over one link."""
-
-    latency: float
-    per_byte: float
-    per_state_byte: float
-    overlap: float
-
-
-def leg(link: Link | None, members: int, streams: float) -> list[Leg]:
-    """Each member sends all but its own part, and `streams` such rings share the link."""
-    if members == 1:
-        return []
-    assert link is not None
-    sent = streams * (members - 1) / members / 1e9
-    latency = (members - 1) * link.microseconds / 1e6
-    return [Leg(latency, sent / link.gb_per_s, sent / (link.state_gb_per_s or link.gb_per_s), link.overlap)]
-
-
 class Network:
-    def __init__(self, cluster: Cluster, layout: Layout) -> None:
-        self.cluster, self.stage_ranks = cluster, cluster.ranks // layout.pp
-        self.legs = {
-            "tensor": self._legs(layout.tp, 1),
-            "context": self._legs(layout.cp, layout.tp),
-            "data": self._legs(self.stage_ranks // layout.tp, layout.tp),
-            "tie": self._legs(min(layout.pp, 2), self.stage_ranks * max(layout.pp - 1, 1)),
-        }
+    """All groups of an axis communicate at once, so all ranks of a node share its link."""
 
-    def _legs(self, size: int, stride: int) -> list[Leg]:
-        """Inside each node first, then between the nodes."""
-        cluster, per_node = self.cluster, self.cluster.ranks_per_node
-        together = size if cluster.nodes == 1 else min(size, max(per_node // stride, 1))
-        if together == size and cluster.nodes > 1 and per_node % (size * stride):  # some groups straddle two nodes
-            together = -(-size // 2)
-        across = leg(cluster.between_nodes, -(-size // together), per_node / together)
-        return leg(cluster.inside_node, together, 1) + across
+    def __init__(self, cluster: Cluster, topology: Topology) -> None:
+        self.cluster = cluster
+        self.topology = topology
+        self._known: dict[Collective, CommTime] = {}
 
-    def collective(self, axis: str, name: str, size: float) -> Cost:
-        """`size` is the whole buffer's bytes."""
-        seconds = hideable = 0.0
-        for each in self.legs[axis]:
-            once = each.latency + size * (each.per_state_byte if axis == "data" else each.per_byte)
-            seconds, hideable = seconds + once, hideable + once * each.overlap
-        rounds = 2 if name == "all_reduce" else 1
-        return Cost(rounds * seconds, rounds * hideable)
+    def time(self, collective: Collective) -> CommTime:
+        if collective not in self._known:
+            total = CommTime()
+            for stage in self.topology.stages(collective):
+                link = self.cluster.between_nodes if stage.between_nodes else self.cluster.inside_node
+                assert link is not None
+                gb_per_s = (link.state_gb_per_s if collective.axis in STATE_AXES else 0) or link.gb_per_s
+                sharers = self.topology.ranks_per_node if stage.between_nodes else 1
+                seconds = stage.hops * link.microseconds / 1e6 + sharers * stage.bytes / gb_per_s / 1e9
+                total = total.plus(CommTime(seconds, seconds * link.overlap))
+            self._known[collective] = total
+        return self._known[collective]
 
-    def transfer(self, sender: int, receiver: int, size: float) -> float:
-        """Between two stages, all of whose ranks send at once."""
-        per_node, (low, high) = self.cluster.ranks_per_node, sorted((sender, receiver))
-        apart = low * self.stage_ranks // per_node != ((high + 1) * self.stage_ranks - 1) // per_node
-        link = self.cluster.between_nodes if apart else self.cluster.inside_node
+    def transfer_seconds(self, sender: int, receiver: int, nbytes: float) -> float:
+        """Between two pipeline stages, all of whose ranks send at once."""
+        sharers = self.topology.crossing_ranks(sender, receiver)
+        link = self.cluster.between_nodes if sharers else self.cluster.inside_node
         assert link is not None
         # One way, a network reaches the best rate that any collective has shown.
-        rate = max(link.gb_per_s, link.state_gb_per_s) / min(self.stage_ranks, per_node) if apart else link.gb_per_s
-        return link.microseconds / 1e6 + size / rate / 1e9
-
-    def agreement(self) -> float:
-        """Summing a few numbers over all ranks, by a tree."""
-        levels = (
-            (self.cluster.inside_node, self.cluster.ranks_per_node),
-            (self.cluster.between_nodes, self.cluster.nodes),
-        )
-        return sum(2 * (count - 1).bit_length() * link.microseconds / 1e6 for link, count in levels if link)
+        gb_per_s = max(link.gb_per_s, link.state_gb_per_s) / sharers if sharers else link.gb_per_s
+        return link.microseconds / 1e6 + nbytes / gb_per_s / 1e9

@@ -42,7 +42,7 @@ def simulate(
     seconds: Callable[[Action], float],
     transfer_seconds: Callable[[int], float] = lambda chunk: 0.0,
 ) -> Simulation:
-    """`schedule` has each stage's actions; `transfer_seconds(c)` is for the carry that enters chunk c."""
+    """`schedule` has each stage's actions; `transfer_seconds(c)` is for the activations that enter chunk c."""
     stages, chunks = len(schedule), 1 + max(action.chunk for actions in schedule for action in actions)
     queues, ready = [deque(actions) for actions in schedule], list(range(stages))
     spans: dict[Action, tuple[float, float]] = {}

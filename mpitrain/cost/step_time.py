@@ -1,35 +1,38 @@
-"""The time of a step: prices the rehearsed passes, and runs the trainer's schedule through the simulator."""
+"""The time of a step: prices the traced passes, and runs the trainer's own schedule through the simulator."""
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from mpitrain.config import Layout
 from mpitrain.cost.cluster import Cluster
-from mpitrain.cost.dry_run import KernelCall, PassTrace, UnitTrace, kind_of
-from mpitrain.cost.network import Cost, Network
+from mpitrain.cost.dry_run import PASSES, UnitTrace
+from mpitrain.cost.network import CommTime, Network, Topology
 from mpitrain.cost.simulator import simulate
-from mpitrain.cost.workload import Stage, Workload, shape_of
+from mpitrain.cost.tracing import Collective, KernelCall, Part, PassTrace
+from mpitrain.cost.traffic import after_the_passes, gradient_sync
+from mpitrain.cost.workload import Stage, Workload, seen_by_units
 from mpitrain.model import Bucket
-from mpitrain.parallel.data_parallel import padded_size
-from mpitrain.parallel.engine import PIECE
-from mpitrain.parallel.schedules import actions_of, last_kind
+from mpitrain.parallel.flat_buffers import FlatBuffer
+from mpitrain.parallel.loading import PIECE
+from mpitrain.parallel.schedules import Action, actions_of, last_kind
 
-PASSES = {"forward": 0, "backward": 1, "weights": 2}
+FORWARD, BACKWARD = PASSES.index("forward"), PASSES.index("backward")
 
 
 class StepTime(NamedTuple):
-    """Seconds of a step, on the stage with most to do."""
+    """Seconds, on the stage with most to do."""
 
     compute: float
     communication: float
     """What computing does not hide."""
     bubble: float
-    """Waiting for other stages, and for their carries to arrive."""
+    """Waiting for other stages, and for their activations to arrive."""
     update: float
     data: float
 
@@ -44,184 +47,252 @@ class StageTime(NamedTuple):
     compute: float
     communication: float
     end: float
-    finished: dict[Bucket, float]
-    """When each gradient is complete."""
+    unit_ends: dict[int, float]
+    """When each of its units, by index, has added the last to its gradients."""
 
 
 class StepTimeModel:
-    """Times the layouts of one workload on one cluster."""
+    """Times the layouts of one workload on one cluster. `floor`, `at_best` and `at_least` are ever closer bounds."""
 
     def __init__(self, workload: Workload, cluster: Cluster) -> None:
-        self.workload, self.cluster = workload, cluster
-        self.weight_size, self.sum_size = workload.kernels.dtype.itemsize, workload.kernels.sum_dtype.itemsize
+        self.workload = workload
+        self.cluster = cluster
 
     def network(self, layout: Layout) -> Network:
-        return self.workload.once((self, layout.tp, layout.cp, layout.pp), lambda: Network(self.cluster, layout))
+        key = self, "network", layout.tp, layout.cp, layout.pp, self.workload.shards(layout)
+        return self.workload.cached(key, lambda: Network(self.cluster, Topology(self.workload, layout)))
 
-    def kernel(self, name: str, size: float, calls: int = 1) -> float:
-        return calls * self.cluster.seconds(KernelCall(name, 0, size / calls))
+    def _kernel_seconds(self, name: str, nbytes: float, calls: int = 1) -> float:
+        return calls * self.cluster.seconds(KernelCall(name, 0, nbytes / calls)) if calls else 0.0
 
-    def _pass_seconds(self, layout: Layout, turn: UnitTrace, one: PassTrace) -> tuple[float, float]:
-        """Computing, and communication that it does not hide."""
-        network, zero, shards = self.network(layout), self.workload.zero(layout), self.workload.shards(layout)
-        compute = self.workload.once((self, id(one)), lambda: sum(map(self.cluster.seconds, one.calls)))
-        waited = sum(network.collective(*exchange).seconds for exchange in one.exchanges)
-        beside = [Cost()]
-        for of, bucket, begins in one.uses if zero >= 2 else ():
-            if not begins or (of == "weights" and zero < 3):
-                continue
-            size = padded_size(bucket, shards) * (self.weight_size if of == "weights" else self.sum_size)
-            cost = network.collective("data", "all_gather" if of == "weights" else "reduce_scatter", size)
-            waited += self.kernel("copy", 2 * size / shards) + self.kernel("copy", size) * (of == "gradients")
-            if bucket == turn.unit.bucket:  # it travels while a neighbour computes, which takes about as long
-                beside.append(cost)
-            else:
-                waited += cost.seconds
-        return compute, waited + Cost(*map(sum, zip(*beside, strict=True))).beside(compute)
+    def _comm_time(self, layout: Layout, collectives: Iterable[Collective]) -> CommTime:
+        network, total = self.network(layout), CommTime()
+        for collective, count in Counter(collectives).items():
+            total = total.plus(network.time(collective), count)
+        return total
 
-    def unit_seconds(self, layout: Layout, examples: int) -> np.ndarray:
-        """[units, passes, computing and communication] for a micro-batch of this many examples."""
+    def _sharding(self, layout: Layout) -> object:
+        """All of ZeRO that shows in the passes."""
+        zero = self.workload.zero(layout)
+        return zero >= 2 and (zero, self.workload.shards(layout))
+
+    # One micro-batch
+
+    def _whole_model(self, layout: Layout) -> Stage:
+        """As one stage, with this layout's shards. Cuts hardly change how buckets are fused."""
+        uncut = dataclasses.replace(layout, pp=1, cuts=(), zero_group=self.workload.shards(layout))
+        return self.workload.stages(uncut)[0]
+
+    def _unshard_time(self, layout: Layout, bucket: Bucket, part: Part) -> tuple[CommTime, float]:
+        """A bucket's part in the all-gather or reduce-scatter of its buffer; and the seconds of copying for that."""
+        workload, stage = self.workload, self._whole_model(layout)
+        flat_of = workload.cached((stage, "flats"), lambda: {b: flat for flat in stage.flats for b in flat.offsets})
+        flat = flat_of[bucket]
+        name, size = (
+            ("all_gather", workload.weight_size) if part == "weights" else ("reduce_scatter", workload.sum_size)
+        )
+        nbytes = flat.size * size
+        copying = self._kernel_seconds("copy", 2 * nbytes / flat.shards)
+        if part == "gradients":
+            copying += self._kernel_seconds("copy", nbytes)
+        share = bucket.size / flat.filled
+        travelling = self.network(layout).time(Collective("shard", name, nbytes, blocking=False))
+        return CommTime().plus(travelling, share), share * copying
+
+    def _pass_seconds(self, layout: Layout, unit_trace: UnitTrace, name: str) -> tuple[float, float]:
+        """Of computing, and of the communication that it does not hide."""
+        trace: PassTrace = getattr(unit_trace, name)
+        compute = self.workload.cached((self, trace), lambda: sum(map(self.cluster.seconds, trace.calls)))
+        waited = self._comm_time(layout, trace.collectives).seconds
+        zero, unit = self.workload.zero(layout), unit_trace.unit
+        if zero < 2 or (name == "weights" and last_kind(layout) != "weights"):
+            return compute, waited
+        # A unit's own buffers travel while a neighbour computes, which takes about as long as it does itself.
+        hidden = CommTime()
+        for bucket in unit.own_buckets:
+            parts: list[Part] = ["weights"] if zero == 3 and name != "weights" else []
+            parts += ["gradients"] if name != "forward" and not bucket.frozen else []
+            for part in parts:
+                travelling, copying = self._unshard_time(layout, bucket, part)
+                hidden = hidden.plus(travelling)
+                waited += copying
+        for part, bucket, enters in trace.uses:
+            if enters and bucket in unit.shared and (part == "gradients" or zero == 3):
+                travelling, copying = self._unshard_time(layout, bucket, part)
+                waited += travelling.seconds + copying
+        return compute, waited + hidden.exposed(compute)
+
+    def unit_seconds(self, layout: Layout, examples: int) -> Annotated[np.ndarray, "units passes 2"]:
+        """Of computing and of communication, for a micro-batch of this many examples."""
 
         def price() -> np.ndarray:
-            rehearsed = self.workload.traces(layout, examples)
-            kinds = list(rehearsed)
-            index = self.workload.once("kind index", lambda: [kinds.index(kind_of(unit)) for unit in units])
-            table = [
-                [self._pass_seconds(layout, turn, getattr(turn, name)) for name in PASSES]
-                for turn in rehearsed.values()
-            ]
-            return np.array(table)[index]
+            traces = self.workload.kind_traces(layout, examples)
+            of_kinds = np.array([[self._pass_seconds(layout, trace, name) for name in PASSES] for trace in traces])
+            return of_kinds[self.workload.kinds(layout)[1]]
 
-        units, zero = self.workload.model(layout).units, max(self.workload.zero(layout), 1)
-        return self.workload.once((self, shape_of(layout), zero > 1 and (zero, layout.pp), examples), price)
+        return self.workload.cached((self, seen_by_units(layout), self._sharding(layout), examples), price)
 
-    def micro_batches(self, layout: Layout) -> list[int]:
-        """The examples in each."""
-        share, micros = self.workload.share(layout), layout.micro_batches
-        return np.diff(np.rint(np.arange(micros + 1) * share / micros)).astype(int).tolist()
+    def _chunk_seconds(
+        self, layout: Layout, sizes: Iterable[int]
+    ) -> dict[int, Annotated[np.ndarray, "chunks passes 2"]]:
+        """For each size of micro-batch."""
+        starts = [0, *self.workload.cuts(layout)]
+        return {size: np.add.reduceat(self.unit_seconds(layout, size), starts) for size in set(sizes)}
 
-    def with_state(self, layout: Layout, passes: float) -> float:
-        """Adds to these seconds of passes the least that a step needs besides, under any ZeRO stage."""
+    # The schedule
 
-        def traffic() -> Cost:
-            buckets = {bucket for unit in self.workload.model(layout).units for bucket in unit.buckets}
-            mean, network = sum(bucket.size for bucket in buckets) / len(buckets), self.network(layout)
-            both = [network.collective("data", "all_gather", mean * size) for size in (self.sum_size, self.weight_size)]
-            return Cost(*(sum(parts) * len(buckets) / layout.pp for parts in zip(*both, strict=True)))
+    def _stage_times(self, layout: Layout) -> list[StageTime]:
+        workload, network = self.workload, self.network(layout)
+        chunks, sizes = workload.chunks(layout), workload.micro_batch_sizes(layout)
+        chunk_seconds = self._chunk_seconds(layout, sizes)
+        totals = {size: table.sum(axis=2).tolist() for size, table in chunk_seconds.items()}
 
-        if self.workload.zero(layout) < 2:  # from there on, the passes hold it
-            passes += self.workload.once((self, "traffic", layout.tp, layout.pp), traffic).beside(passes)
-        return passes + self.kernel("take", self.workload.examples * sum(self.workload.lengths))
+        def action_seconds(action: Action) -> float:
+            return totals[sizes[action.micro]][action.chunk][PASSES.index(action.kind)]
+
+        traces = workload.traces(layout, max(sizes))
+        fullness = sum(sizes) / len(sizes) / max(sizes)
+        transfers = [0.0]
+        for number, chunk in enumerate(chunks[1:], 1):
+            nbytes = fullness * traces[chunk.start].input_bytes
+            transfers.append(network.transfer_seconds((number - 1) % layout.pp, number % layout.pp, nbytes))
+        schedule = [actions_of(stage, layout, len(sizes)) for stage in range(layout.pp)]
+        spans, ends = simulate(schedule, action_seconds, transfers.__getitem__)
+
+        busy = np.sum([count * chunk_seconds[size].sum(axis=1) for size, count in Counter(sizes).items()], axis=0)
+        last_pass = self.unit_seconds(layout, sizes[-1])[:, PASSES.index(last_kind(layout))].sum(axis=1).tolist()
+        times = []
+        for stage in range(layout.pp):
+            unit_ends = {}
+            for number in range(stage, layout.chunks, layout.pp):
+                moment, _ = spans[schedule[stage][-1]._replace(chunk=number)]
+                for at in reversed(chunks[number]):
+                    moment += last_pass[at]
+                    unit_ends[at] = moment
+            compute, communication = busy[stage :: layout.pp].sum(axis=0).tolist()
+            times.append(StageTime(compute, communication, ends[stage], unit_ends))
+        return times
+
+    def _sync_queue(self, layout: Layout, stage: Stage) -> list[tuple[int, CommTime]]:
+        """For each trained buffer, the unit that completes its gradient, and the time of its sync."""
+
+        def price() -> list[tuple[int, CommTime]]:
+            units = self.workload.model(layout).units
+            first_user = {
+                b: at for chunk in reversed(stage.chunks) for at in reversed(chunk) for b in units[at].buckets
+            }
+
+            def entry(flat: FlatBuffer) -> tuple[int, CommTime]:
+                time = self._comm_time(layout, gradient_sync(self.workload, layout, flat))
+                return min(first_user[bucket] for bucket in flat.offsets), time
+
+            return sorted(map(entry, stage.trained), reverse=True)
+
+        return self.workload.cached((self, "sync", stage, layout.cp, layout.zero), price)
+
+    def _sync_seconds(self, layout: Layout, stage: Stage, time: StageTime) -> float:
+        """What the gradient sync adds to a stage: buffers queue for the link, each as soon as it is complete."""
+        link_free, total = 0.0, CommTime()
+        for unit, sync in self._sync_queue(layout, stage):
+            link_free = max(link_free, time.unit_ends[unit]) + sync.seconds
+            total = total.plus(sync)
+        return total.exposed(total.seconds - max(link_free - time.end, 0))
+
+    # Around the schedule
+
+    def _update_seconds(self, layout: Layout, stage: Stage) -> float:
+        """Clearing the gradients, their norm, and the optimizer's step with its offloading."""
+        workload, offload = self.workload, self.cluster.offload
+        whole = sum(flat.size for flat in stage.trained)
+        owned = whole // workload.shards(layout)
+        buckets = sum(len(flat.offsets) for flat in stage.trained)
+        calls = max(buckets // workload.shards(layout), len(stage.trained))
+        is_mixed = workload.weight_size != workload.sum_size
+        touched = 4 * workload.sum_size + (workload.weight_size if is_mixed else 0)
+        seconds = self._kernel_seconds("adamw", owned * touched, max(calls, owned // PIECE))
+        seconds += self._kernel_seconds("sum_squares", whole / workload.data_ranks(layout) * workload.sum_size, calls)
+        seconds += self._kernel_seconds("copy", (owned if workload.zero(layout) >= 2 else whole) * workload.sum_size)
+        moved_gb = 2 * owned * (3 if is_mixed else 2) * workload.sum_size * self.cluster.ranks_per_node / 1e9
+        if layout.offload != "none" and workload.kernels.on_device and offload.host_gb_per_s:
+            seconds += moved_gb / offload.host_gb_per_s
+        if layout.offload == "disk" and offload.disk_gb_per_s:
+            seconds += moved_gb / offload.disk_gb_per_s
+        return seconds
+
+    def _outside_the_schedule(self, layout: Layout) -> StepTime:
+        workload, stages = self.workload, self.workload.stages(layout)
+
+        def of_stage(stage: Stage) -> tuple[float, float]:
+            communication = self._comm_time(layout, after_the_passes(workload, layout, stage)).seconds
+            return communication, self._update_seconds(layout, stage)
+
+        key = self, "outside", stages[0], layout.cp, layout.zero, layout.offload
+        communication, update = workload.cached(key, lambda: max(map(of_stage, stages), key=sum))
+        rows = workload.replica_examples(layout) * sum(workload.lengths)
+        data = self._kernel_seconds("take", rows) + self._kernel_seconds("pack", rows, layout.micro_batches)
+        return StepTime(compute=0.0, communication=communication, bubble=0.0, update=update, data=data)
+
+    def step_time(self, layout: Layout) -> StepTime:
+        """The layout must name its micro-batches."""
+        workload = self.workload
+        pipeline = layout.pp, layout.chunks, layout.cuts, layout.schedule, layout.micro_batches
+        key = self, "stage times", seen_by_units(layout), self._sharding(layout), pipeline
+        times = workload.cached(key, lambda: self._stage_times(layout))
+        stages = workload.stages(layout)
+        end = max(time.end for time in times)
+        synced = max(
+            time.end + self._sync_seconds(layout, stage, time) for stage, time in zip(stages, times, strict=True)
+        )
+        busiest = max(times, key=lambda time: time.compute + time.communication)
+        outside = self._outside_the_schedule(layout)
+        return outside._replace(
+            compute=busiest.compute,
+            communication=busiest.communication + synced - end + outside.communication,
+            bubble=max(end - busiest.compute - busiest.communication, 0.0) if layout.pp > 1 else 0.0,
+        )
+
+    # Bounds, by which a search prunes
+
+    def _with_least_traffic(self, layout: Layout, passes: float) -> float:
+        """Adds to these seconds of passes the least that weights and gradients need, under any ZeRO stage."""
+        workload = self.workload
+        if workload.zero(layout) >= 2:  # The passes hold it.
+            return passes
+
+        def least() -> CommTime:
+            sharded = dataclasses.replace(layout, zero=1, zero_group=0)
+            elements = workload.model(layout).trained_parameter_count / (layout.tp * layout.pp)
+            nbytes = int(elements * (workload.sum_size + workload.weight_size))
+            return self.network(sharded).time(Collective("shard", "all_gather", nbytes, blocking=False))
+
+        return passes + workload.cached((self, "least traffic", layout.tp, layout.pp), least).exposed(passes)
+
+    def floor(self, layout: Layout) -> float:
+        """No smaller micro-batches on this mesh are faster than these would be, if they filled every stage."""
+        examples = self.workload.largest_micro_batch(layout)
+        of_an_example = self.unit_seconds(layout, examples).sum(axis=2) / examples
+        of_units = of_an_example.sum(axis=1) * self.workload.replica_examples(layout)
+        filling = of_an_example[:, FORWARD].sum() * (layout.pp - 1)
+        return self._with_least_traffic(layout, max((of_units.sum() + filling) / layout.pp, of_units.max()))
 
     def at_best(self, layout: Layout) -> float:
-        """A quick estimate that errs low: even stages, free transfers and no update."""
-        share = self.workload.share(layout)
-        fewer, larger = divmod(share, layout.micro_batches)
-        counts = {fewer: layout.micro_batches - larger, fewer + 1: larger}
-        totals = {size: self.unit_seconds(layout, size).sum((0, 2)) for size, count in counts.items() if count}
+        """Errs low: even stages, free transfers and no update."""
+        smaller, larger_count = divmod(self.workload.replica_examples(layout), layout.micro_batches)
+        counts = {smaller: layout.micro_batches - larger_count, smaller + 1: larger_count}
+        totals = {size: self.unit_seconds(layout, size).sum(axis=(0, 2)) for size, count in counts.items() if count}
         work = sum(counts[size] * seconds.sum() for size, seconds in totals.items())
-        forward, backward, weights = totals[fewer]
+        forward, backward, weights = totals[smaller]
         filling = max(forward, forward + backward - weights) * (layout.pp - 1) / layout.chunks
-        return self.with_state(layout, max(work / layout.pp + filling, forward + backward))
-
-    def _chunk_seconds(self, layout: Layout) -> dict[int, np.ndarray]:
-        """`unit_seconds` summed over each chunk, for each size of micro-batch."""
-        starts, sizes = [0, *self.workload.cuts(layout)], set(self.micro_batches(layout))
-        return {size: np.add.reduceat(self.unit_seconds(layout, size), starts) for size in sizes}
-
-    def _passages(self, layout: Layout) -> list[StageTime]:
-        workload, network, sizes = self.workload, self.network(layout), self.micro_batches(layout)
-        units, starts = workload.model(layout).units, [0, *workload.cuts(layout)]
-        chunks = self._chunk_seconds(layout)
-        seconds = {size: table.sum(2).tolist() for size, table in chunks.items()}
-        carries = workload.traces(layout, max(sizes))
-        fullness = sum(sizes) / len(sizes) / max(sizes)
-        transfers = [0.0] + [
-            network.transfer(
-                chunk % layout.pp, (chunk + 1) % layout.pp, fullness * carries[kind_of(units[at])].entering
-            )
-            for chunk, at in enumerate(starts[1:])
-        ]
-        schedule = [actions_of(stage, layout, len(sizes)) for stage in range(layout.pp)]
-        spans, ends = simulate(
-            schedule, lambda a: seconds[sizes[a.micro]][a.chunk][PASSES[a.kind]], transfers.__getitem__
-        )
-        busy = np.sum([count * chunks[size].sum(1) for size, count in Counter(sizes).items()], axis=0)
-        last = self.unit_seconds(layout, sizes[-1])[:, PASSES[last_kind(layout)]].sum(1).tolist()
-        edges, passages = list(itertools.pairwise([*starts, len(units)])), []
-        for stage in range(layout.pp):
-            finished: dict[Bucket, float] = {}
-            for chunk in reversed(range(stage, layout.chunks, layout.pp)):
-                moment = spans[schedule[stage][-1]._replace(chunk=chunk)][0]
-                for index in reversed(range(*edges[chunk])):
-                    moment += last[index]
-                    finished |= dict.fromkeys(units[index].buckets, moment)
-            compute, communication = busy[stage :: layout.pp].sum(0).tolist()
-            passages.append(StageTime(compute, communication, ends[stage], finished))
-        return passages
-
-    def _reduction(self, layout: Layout, passage: StageTime) -> float:
-        """What summing whole gradients adds to a stage: they queue for the link, each as soon as it is complete."""
-        zero, shards, network = self.workload.zero(layout), self.workload.shards(layout), self.network(layout)
-        if zero >= 2 or shards == 1:
-            return 0.0
-        free = seconds = hideable = 0.0
-        for bucket, moment in sorted(passage.finished.items(), key=lambda item: item[1]):
-            size = padded_size(bucket, shards) * self.sum_size
-            cost = network.collective("data", "reduce_scatter" if zero else "all_reduce", size)
-            free, seconds, hideable = max(free, moment) + cost.seconds, seconds + cost.seconds, hideable + cost.hideable
-        return Cost(seconds, hideable).beside(seconds - max(free - passage.end, 0))
-
-    def _settling(self, layout: Layout, stage: Stage) -> tuple[float, float]:
-        """From summed gradients to new weights: seconds of communication, and of the update."""
-        zero, shards, network = self.workload.zero(layout), self.workload.shards(layout), self.network(layout)
-        talk, pieces, whole = network.agreement(), 0, 0
-        for bucket, holders in stage.buckets.items():
-            size = padded_size(bucket, shards)
-            owned = size // (shards if zero else 1)
-            whole, pieces = whole + size, pieces + -(-owned // PIECE)
-            if layout.tp > 1:
-                talk += network.collective("tensor", "all_reduce", bucket.replicated_until * self.sum_size).seconds
-            if len(holders) > 1:
-                talk += network.collective("tie", "all_reduce", owned * self.sum_size).seconds
-            if zero in (1, 2):
-                talk += network.collective("data", "all_gather", size * self.weight_size).seconds
-        owned, mixed = whole // (shards if zero else 1), self.weight_size != self.sum_size
-        update = self.kernel("adamw", owned * (4 * self.sum_size + mixed * self.weight_size), pieces)
-        update += self.kernel("sum_squares", whole / shards * self.sum_size, len(stage.buckets))
-        update += self.kernel("copy", whole / (shards if zero >= 2 else 1) * self.sum_size)
-        moved = 2 * owned * (2 + mixed) * self.sum_size * self.cluster.ranks_per_node / 1e9
-        offload = self.cluster.offload
-        if layout.offload != "none" and self.workload.kernels.on_device and offload.host_gb_per_s:
-            update += moved / offload.host_gb_per_s
-        if layout.offload == "disk" and offload.disk_gb_per_s:
-            update += moved / offload.disk_gb_per_s
-        return talk, update
-
-    def _around(self, layout: Layout) -> tuple[float, float, float]:
-        """The seconds outside the schedule: of communication, the update and the data."""
-        workload, stages, rows = self.workload, self.workload.stages(layout), sum(self.workload.lengths)
-        key = self, "settling", id(stages), layout.zero, layout.offload
-        talk, update = workload.once(key, lambda: max((self._settling(layout, stage) for stage in stages), key=sum))
-        packing = self.kernel("pack", workload.share(layout) * rows, layout.micro_batches)
-        return talk, update, self.kernel("take", workload.examples * rows) + packing
+        return self._with_least_traffic(layout, max(work / layout.pp + filling, forward + backward))
 
     def at_least(self, layout: Layout) -> float:
-        """A close bound without a simulation: a stage waits for its first carry, and then never again."""
-        sizes, chunks = self.micro_batches(layout), self._chunk_seconds(layout)
-        busy = sum(count * chunks[size].sum((1, 2)) for size, count in Counter(sizes).items())
-        way = chunks[sizes[0]][: layout.pp, PASSES["forward"]].sum(1)
-        if last_kind(layout) == "backward":  # and its last gradient has yet to pass the stages before it
-            way = way + chunks[sizes[-1]][: layout.pp, PASSES["backward"]].sum(1)
-        passes = float((way.cumsum() - way + np.reshape(busy, (-1, layout.pp)).sum(0)).max())
-        return max(passes + sum(self._around(layout)), self.at_best(layout))
-
-    def timing(self, layout: Layout) -> StepTime:
-        workload, stages = self.workload, self.workload.stages(layout)
-        plan = id(stages), layout.schedule, layout.micro_batches, max(workload.zero(layout), 1)
-        passages = workload.once((self, "passages", shape_of(layout), plan), lambda: self._passages(layout))
-        summed = max(passage.end + self._reduction(layout, passage) for passage in passages)
-        busiest = max(passages, key=lambda passage: passage.compute + passage.communication)
-        end, (talk, update, data) = max(passage.end for passage in passages), self._around(layout)
-        bubble = max(end - busiest.compute - busiest.communication, 0.0) if layout.pp > 1 else 0.0
-        return StepTime(busiest.compute, busiest.communication + summed - end + talk, bubble, update, data)
+        """Close, without a simulation: a stage waits for its first activations, and then never again."""
+        sizes = self.workload.micro_batch_sizes(layout)
+        chunk_seconds = self._chunk_seconds(layout, sizes)
+        of_chunks = sum(count * chunk_seconds[size].sum(axis=(1, 2)) for size, count in Counter(sizes).items())
+        busy = np.reshape(of_chunks, (-1, layout.pp)).sum(axis=0)
+        delay = chunk_seconds[sizes[0]][: layout.pp, FORWARD].sum(axis=1)
+        if last_kind(layout) == "backward":  # Its last gradient has yet to pass the stages before it.
+            delay = delay + chunk_seconds[sizes[-1]][: layout.pp, BACKWARD].sum(axis=1)
+        passes = float((delay.cumsum() - delay + busy).max())
+        return max(passes + self._outside_the_schedule(layout).seconds, self.at_best(layout))

@@ -1,37 +1,42 @@
-"""One step's work, as any layout would divide it. The models of memory and time both start here."""
+"""One step's work, as any layout would divide it. The models of memory, time and traffic all start here."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from mpitrain.config import Layout, ModelConfig, TrainConfig
-from mpitrain.cost.dry_run import Kind, UnitTrace, dry_run, miniature, typical_rows
+from mpitrain.cost.dry_run import UnitTrace, dry_run, typical_micro_batch
 from mpitrain.kernels import Kernels
-from mpitrain.model import Bucket, PackedBatch, Transformer, Unit
-from mpitrain.parallel.data_parallel import holders
+from mpitrain.model import PackedBatch, Transformer, Unit
+from mpitrain.parallel.flat_buffers import FlatBuffer, fuse, holders
+from mpitrain.parallel.mesh import zero_shards
 from mpitrain.parallel.partition import Lengths, partition
 from mpitrain.parallel.schedules import last_kind
 
 T = TypeVar("T")
 
 
-class Stage(NamedTuple):
-    chunks: list[list[Unit]]
-    buckets: dict[Bucket, frozenset[int]]
-    """Each with the stages that hold it."""
+@dataclass(eq=False)
+class Stage:
+    """What the ranks of one pipeline stage hold."""
+
+    chunks: list[range]
+    """Indices of the model's units."""
+    flats: list[FlatBuffer]
+    trained: list[FlatBuffer]
 
 
-def shape_of(layout: Layout) -> Hashable:
+def seen_by_units(layout: Layout) -> Hashable:
     """All of a layout that a unit can notice."""
     return layout.tp, layout.cp, layout.sequence_parallel, layout.tiles, layout.recompute, last_kind(layout)
 
 
 @dataclass
 class Workload:
-    """It remembers what it has worked out, as a search asks the same of many layouts."""
+    """It remembers what it has worked out, since a search asks the same of many layouts."""
 
     config: ModelConfig
     train: TrainConfig | None
@@ -45,60 +50,124 @@ class Workload:
 
     def __post_init__(self) -> None:
         self.examples = max(1, int(self.batch_tokens / self.lengths.target + 1e-6))
-        self.known: dict[Hashable, Any] = {}
+        self.weight_size = self.kernels.dtype.itemsize
+        self.sum_size = self.kernels.sum_dtype.itemsize
+        """The bytes of a gradient, a master weight or a moment."""
+        self._known: dict[Hashable, Any] = {}
 
-    def shards(self, layout: Layout) -> int:
-        """The size of the data group, over which ZeRO shards."""
+    def cached(self, key: Hashable, work_out: Callable[[], T]) -> T:
+        if key not in self._known:
+            self._known[key] = work_out()
+        return self._known[key]
+
+    # The mesh
+
+    def data_ranks(self, layout: Layout) -> int:
+        """dp x cp: the ranks that hold the same part of the model."""
         return self.ranks // (layout.tp * layout.pp)
 
+    def replicas(self, layout: Layout) -> int:
+        return self.data_ranks(layout) // layout.cp
+
+    def shards(self, layout: Layout) -> int:
+        return zero_shards(layout, self.data_ranks(layout))
+
     def zero(self, layout: Layout) -> int:
+        """The ZeRO stage that takes effect."""
         return layout.zero if self.shards(layout) > 1 else 0
 
-    def once(self, key: Hashable, work_out: Callable[[], T]) -> T:
-        if key not in self.known:
-            self.known[key] = work_out()
-        return self.known[key]
+    # The model
 
     def model(self, layout: Layout) -> Transformer:
-        return self.once(
-            ("model", layout.tp, layout.tiles), lambda: Transformer(self.config, 0, layout.tp, layout.tiles)
-        )
+        def build() -> Transformer:
+            return Transformer(self.config, tensor_ranks=layout.tp, tiles=layout.tiles, train=self.train)
 
-    def stages(self, layout: Layout) -> list[Stage]:
-        def divide() -> list[Stage]:
-            chunks = partition(self.model(layout), layout, self.lengths)
-            stages = [Stage(chunks[stage :: layout.pp], {}) for stage in range(layout.pp)]
-            for bucket, members in holders(chunks, layout.pp).items():
-                for member in members:
-                    stages[member].buckets[bucket] = members
-            return stages
+        return self.cached(("model", layout.tp, layout.tiles), build)
 
-        return self.once(("stages", layout.tp, layout.tiles, layout.pp, layout.chunks, layout.cuts), divide)
+    def chunks(self, layout: Layout) -> list[range]:
+        """The indices of each pipeline chunk's units."""
+
+        def divide() -> list[range]:
+            sizes = map(len, partition(self.model(layout), layout, self.lengths))
+            return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
+
+        return self.cached(("chunks", layout.tp, layout.tiles, layout.chunks, layout.cuts), divide)
 
     def cuts(self, layout: Layout) -> tuple[int, ...]:
-        if layout.cuts:
-            return layout.cuts
-        stages = self.stages(layout)
-        lengths = (len(stages[chunk % layout.pp].chunks[chunk // layout.pp]) for chunk in range(layout.chunks - 1))
-        return tuple(itertools.accumulate(lengths))
+        return layout.cuts or tuple(chunk.start for chunk in self.chunks(layout)[1:])
 
-    def share(self, layout: Layout) -> int:
-        """The examples of the replica that has most."""
-        return -(-self.examples // (self.shards(layout) // layout.cp))
+    def stages(self, layout: Layout) -> list[Stage]:
+        shards = self.shards(layout)
+
+        def divide() -> list[Stage]:
+            spans, units = self.chunks(layout), self.model(layout).units
+            chunks = [units[span.start : span.stop] for span in spans]
+            stages_of = holders(chunks, layout.pp)
+            stages = []
+            for stage in range(layout.pp):
+                # Fusing each stage as a model of its own keeps the time from growing with the square of the stages.
+                flats = fuse(chunks[stage :: layout.pp], Layout(), 0, shards)
+                for flat in flats:
+                    flat.stages = stages_of[next(iter(flat.offsets))]
+                trained = [flat for flat in flats if self.train and not flat.frozen]
+                stages.append(Stage(spans[stage :: layout.pp], flats, trained))
+            return stages
+
+        return self.cached(("stages", layout.tp, layout.tiles, layout.pp, layout.chunks, layout.cuts, shards), divide)
+
+    # The batch
+
+    def replica_examples(self, layout: Layout) -> int:
+        """Of the replica that has most."""
+        return -(-self.examples // self.replicas(layout))
 
     def largest_micro_batch(self, layout: Layout) -> int:
-        return -(-self.share(layout) // layout.micro_batches)
+        return -(-self.replica_examples(layout) // layout.micro_batches)
 
-    def rows(self, layout: Layout, examples: int) -> tuple[PackedBatch, int]:
-        shape = layout.cp, layout.tp if layout.sequence_parallel else 1, examples
-        return self.once(("rows", shape), lambda: typical_rows(self.kernels, *shape, self.lengths))
+    def micro_batch_sizes(self, layout: Layout) -> list[int]:
+        """The examples in each."""
+        examples, count = self.replica_examples(layout), layout.micro_batches
+        edges = (round(index * examples / count) for index in range(count + 1))
+        return [stop - start for start, stop in itertools.pairwise(edges)]
 
-    def traces(self, layout: Layout, examples: int) -> dict[Kind, UnitTrace]:
-        """A micro-batch of this many examples."""
+    def micro_batch(self, layout: Layout, examples: int) -> tuple[PackedBatch, int]:
+        key = "micro-batch", layout.cp, layout.sequence_parallel and layout.tp, examples
+        return self.cached(key, lambda: typical_micro_batch(self.kernels, layout, examples, self.lengths))
 
-        def trace() -> dict[Kind, UnitTrace]:
-            shape = layout.tp, layout.tiles
-            model = self.once(("miniature", shape), lambda: miniature(self.config, *shape))
-            return dry_run(model, self.rows(layout, examples)[0], self.kernels, layout, self.train)
+    def kinds(self, layout: Layout) -> tuple[list[Unit], list[int]]:
+        """The first unit of each kind, in the model's order; and for every unit, which of those stands for it."""
 
-        return self.once(("rehearsed", shape_of(layout), examples), trace)
+        def sort() -> tuple[list[Unit], list[int]]:
+            units = self.model(layout).units
+            numbers: dict[Hashable, int] = {}
+            indices = [numbers.setdefault(unit.kind, len(numbers)) for unit in units]
+            return [units[indices.index(number)] for number in numbers.values()], indices
+
+        return self.cached(("kinds", layout.tp, layout.tiles), sort)
+
+    def kind_traces(self, layout: Layout, examples: int) -> list[UnitTrace]:
+        """A micro-batch of this many examples, through one unit of each kind."""
+
+        def trace() -> list[UnitTrace]:
+            batch, _ = self.micro_batch(layout, examples)
+            return dry_run(self.kinds(layout)[0], batch, self.kernels, layout, self.train)
+
+        return self.cached(("traces", seen_by_units(layout), examples), trace)
+
+    def traces(self, layout: Layout, examples: int) -> list[UnitTrace]:
+        """The same, for every unit."""
+        of_kinds = self.kind_traces(layout, examples)
+        return [of_kinds[index] for index in self.kinds(layout)[1]]
+
+    def model_flops_per_token(self) -> float:
+        """For MFU, as in the PaLM paper: what training needs for a target token, with nothing computed twice.
+
+        Attention counts only the pairs that its mask lets through.
+        """
+        examples = min(self.examples, 16)
+        flops = 0.0
+        for trace in self.traces(Layout(), examples):
+            for call in trace.forward.calls + trace.backward.calls:
+                # One of the five matmuls in attention's backward pass repeats the forward scores.
+                flops += call.flops * 4 / 5 if call.kernel == "attend_backward" else call.flops
+        return flops / (examples * self.lengths.target)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import shlex
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from mpitrain.comm import Communicator
 from mpitrain.config import Changes, Config, Layout, changed, read_recipe, to_changes
 from mpitrain.console import Console
 from mpitrain.cost.limits import rank_limit
-from mpitrain.cost.memory import memory_of, readable
+from mpitrain.cost.peak_memory import memory_of, readable
 from mpitrain.errors import InputError
 from mpitrain.parallel.devices import choose_kernels
 from mpitrain.plan.calibration import calibrate
@@ -25,7 +24,7 @@ from mpitrain.weights.checkpoint import saved_steps
 
 Plan = dict[str, Any]
 """What a start records of its choice: the `layout`, and the `conditions` under which it was made."""
-SIZES = ("model.", "train.batch_tokens", "train.freeze", "train.lora_rank", "train.lora_targets", "train.optimizer")
+SIZES = ("model.", "train.batch_tokens", "train.freeze", "train.lora_rank", "train.lora_targets")
 """The settings that a plan depends on."""
 
 
@@ -80,7 +79,7 @@ def plan_layout(
         return asked, None
     scenario = Scenario.of(setup, changes)
     kernels = choose_kernels(comm, asked, Console(False))
-    workload = scenario.workload(kernels, comm.size, max(Counter(comm.hosts).values()))
+    workload = scenario.workload(kernels, comm.size, comm.ranks_per_node)
     limit = rank_limit(comm, kernels)
     if lost_nodes and not scenario.can_run_as_given(workload, limit):
         console.say(f"Without {', '.join(lost_nodes)}, the layout that was asked for does not fit {comm.size} rank(s).")
@@ -88,16 +87,16 @@ def plan_layout(
     elif not asked.auto:
         return asked, None
 
-    conditions = conditions_of(setup.config, comm.size, len(set(comm.hosts)), kernels.description)
-    layout = comm.on_root(lambda: earlier_choice(run, scenario, conditions))
+    conditions = conditions_of(setup.config, comm.size, comm.node_count, kernels.description)
+    layout = comm.on_root(lambda: earlier_choice(run, scenario, conditions), bounded=True)
     if layout and memory_of(workload, layout).total <= limit:
         console.say(f"Keeping the planned layout: {shlex.join(flags_of(layout))}")
     else:
         console.say("Measuring the ranks to choose a layout.")
-        cluster = calibrate(comm, workload, scenario.config.layout, scenario.take)
-        best = comm.on_root(lambda: best_layouts(scenario, cluster, limit, count=1)[0])
+        cluster = calibrate(comm, workload, scenario.config.layout, scenario.read_batch)
+        best = comm.on_root(lambda: best_layouts(scenario, cluster, limit, count=1)[0], bounded=True)
         layout = best.layout
-        expected = f"{best.timing.seconds:.3g} s a step, {readable(best.memory.resident)} a rank"
+        expected = f"{best.time.seconds:.3g} s a step, {readable(best.memory.resident)} a rank"
         console.say(f"The planner chose {shlex.join(flags_of(layout))}, and expects {expected}.")
     return layout, {"layout": dataclasses.asdict(layout), "conditions": conditions}
 

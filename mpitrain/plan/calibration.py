@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.comm import Communicator
+from mpitrain.batch import Batch
+from mpitrain.comm import Communicator, selection
 from mpitrain.config import Layout
 from mpitrain.cost.cluster import Cluster, KernelRate, Link, Offload, Rank
 from mpitrain.cost.limits import USABLE, node_bytes, rank_limit
@@ -22,7 +23,7 @@ from mpitrain.cost.workload import Workload
 from mpitrain.errors import MpitrainError
 from mpitrain.kernels import Array, Kernels
 from mpitrain.optim.offload import state_arrays
-from mpitrain.parallel.engine import PIECE
+from mpitrain.parallel.loading import PIECE
 from mpitrain.parallel.zero import allocate
 from mpitrain.plan.kernel_rates import kernel_rates
 
@@ -45,9 +46,9 @@ def median_seconds(work: Callable[[], object], repeats: int = 3, before: Callabl
 class LinkProbe:
     """Every rank of `comm` times its own `group` at once, so the groups compete as they will in training."""
 
-    def __init__(self, comm: Communicator, group: Communicator, kernels: Kernels) -> None:
-        self.comm, self.group, self.kernels = comm, group, kernels
-        self.members = max(comm.gather_objects(group.size))
+    def __init__(self, comm: Communicator, group: Communicator, kernels: Kernels, inside: bool) -> None:
+        self.comm, self.group, self.kernels, self.inside = comm, group, kernels, inside
+        self.members = comm.all_reduce_object(group.size, max)
         side = 4096 if kernels.on_device else 256
         self.square, self.out = (allocate(None, kernels, side**2, kernels.dtype).reshape(side, side) for _ in range(2))
 
@@ -56,10 +57,10 @@ class LinkProbe:
             work()
             self.kernels.synchronize()
 
-        return max(self.comm.gather_objects(median_seconds(finished, repeats, self.comm.barrier)))
+        return self.comm.all_reduce_object(median_seconds(finished, repeats, self.comm.barrier), max)
 
-    def compute(self, products: int) -> None:
-        for _ in range(products):
+    def compute(self, matmuls: int) -> None:
+        for _ in range(matmuls):
             self.kernels.matmul(self.out, self.square, self.square)
 
     def rate(self, buffer: Array, latency: float, wait: bool) -> tuple[float, Array, float]:
@@ -71,19 +72,19 @@ class LinkProbe:
 
         while (seconds := self.slowest(exchange)) < LONG_ENOUGH and len(part) < len(buffer):
             part = buffer[: 4 * len(part)]
-        sent = 2 * part.nbytes * (self.members - 1) / self.members
+        sent = selection.least_bytes("all_reduce", part.nbytes, self.members)
         return sent / max(seconds - latency, seconds / 2) / 1e9, part, seconds
 
     def overlap(self, buffer: Array, seconds: float) -> float:
-        products = int(1.5 * seconds / self.slowest(lambda: self.compute(1))) + 1
+        matmuls = int(1.5 * seconds / self.slowest(lambda: self.compute(1))) + 1
 
         def both() -> None:
             pending = self.group.all_reduce(buffer, wait=False)
-            self.compute(products)
+            self.compute(matmuls)
             pending.wait()
 
         added = statistics.median(
-            self.slowest(both, 1) - self.slowest(lambda: self.compute(products), 1) for _ in range(3)
+            self.slowest(both, 1) - self.slowest(lambda: self.compute(matmuls), 1) for _ in range(3)
         )
         return min(max(1 - added / seconds, 0.0), 1.0)
 
@@ -95,14 +96,30 @@ class LinkProbe:
         rate = self.rate(plain, latency, wait=True)[0]
         state = allocate(self.group, kernels, scale * STATE, kernels.sum_dtype)
         state_rate, part, seconds = self.rate(state, latency, wait=False)
-        hop = latency / 2 / (self.members - 1) * 1e6
-        return Link(rate * sharers, hop, self.overlap(part, seconds), state_rate * sharers)
+        return Link(
+            gb_per_s=rate * sharers,
+            microseconds=1e6 * latency / self.hops(plain[:16].nbytes),
+            overlap=self.overlap(part, seconds),
+            state_gb_per_s=state_rate * sharers,
+        )
+
+    def hops(self, nbytes: int) -> int:
+        """Of a blocking all-reduce, as the time model will count them."""
+        stages = selection.stages(
+            "all_reduce",
+            nbytes,
+            nodes=1 if self.inside else self.members,
+            ranks_per_node=self.members if self.inside else 1,
+            blocking=True,
+            path="nccl" if self.kernels.on_device else "host",
+        )
+        return sum(stage.hops for stage in stages)
 
 
 def measured_link(comm: Communicator, kernels: Kernels, inside: bool) -> Link | None:
     """Among the ranks of each node, or among the n-th ranks of all nodes."""
-    group = comm.split(comm.hosts[comm.rank] if inside else comm.local_rank)
-    probe = LinkProbe(comm, group, kernels)
+    group = comm.split_by_node() if inside else comm.split(comm.local_rank)
+    probe = LinkProbe(comm, group, kernels, inside)
     link = probe.link(1 if inside else min(Counter(comm.hosts).values())) if probe.members > 1 else None
     group.free()
     return link
@@ -123,23 +140,30 @@ def offload_rate(kernels: Kernels, layout: Layout) -> float:
     return 0.0
 
 
-def measured_offload(comm: Communicator, kernels: Kernels, layout: Layout, per_node: int) -> Offload:
+def measured_offload(comm: Communicator, kernels: Kernels, layout: Layout) -> Offload:
     host = offload_rate(kernels, replace(layout, offload="host")) if kernels.on_device else 0.0
     disk = offload_rate(kernels, replace(layout, offload="disk"))
     space = shutil.disk_usage(layout.offload_folder or tempfile.gettempdir()).free if disk else 0
-    own = int(USABLE * node_bytes()), host * per_node, space, disk * per_node
-    memory, host, space, disk = map(min, zip(*comm.gather_objects(own), strict=True))
-    return Offload(f"{memory >> 20}MiB", host, f"{space >> 20}MiB", disk)
+    return Offload(
+        host_memory=f"{comm.all_reduce_object(int(USABLE * node_bytes()), min) >> 20}MiB",
+        host_gb_per_s=comm.all_reduce_object(host, min) * comm.ranks_per_node,
+        disk_space=f"{comm.all_reduce_object(space, min) >> 20}MiB",
+        disk_gb_per_s=comm.all_reduce_object(disk, min) * comm.ranks_per_node,
+    )
 
 
-def calibrate(comm: Communicator, workload: Workload, layout: Layout, take: Callable[[], object] | None) -> Cluster:
-    """Collective, with the same result on every rank. `take` reads one step's batch."""
-    kernels, nodes, limit = workload.kernels, Counter(comm.hosts), rank_limit(comm, workload.kernels)
+def calibrate(
+    comm: Communicator, workload: Workload, layout: Layout, read_batch: Callable[[], Batch] | None
+) -> Cluster:
+    """Collective, with the same result on every rank."""
+    kernels = workload.kernels
+    limit = rank_limit(comm, kernels)
     rates = kernel_rates(comm, workload, limit)
-    if take:
-        seconds = max(comm.gather_objects(median_seconds(take)))
-        rates["take"] = KernelRate(0.0, 0.0, seconds / workload.examples / sum(workload.lengths))
-    simple = rates["residual"]  # stands for any kernel that this model does not call
+    if read_batch:
+        batch = read_batch()
+        seconds = comm.all_reduce_object(median_seconds(read_batch), max)
+        rates["take"] = KernelRate(call=0.0, flop=0.0, byte=seconds / (len(batch.source) + len(batch.labels)))
+    simple = rates["residual"]  # It stands for any kernel that this model does not call.
     facts: Any = {"device": "cuda" if kernels.on_device else "cpu", "precision": np.dtype(kernels.dtype).name}
     rank = Rank(
         **facts,
@@ -150,13 +174,13 @@ def calibrate(comm: Communicator, workload: Workload, layout: Layout, take: Call
         call_microseconds=1e6 * simple.call,
     )
     return Cluster(
-        name=f"{comm.hosts[0]}{' and others' * (len(nodes) > 1)} ({kernels.description})",
+        name=f"{comm.hosts[0]}{' and others' if comm.node_count > 1 else ''} ({kernels.description})",
         source="measured",
-        nodes=len(nodes),
-        ranks_per_node=max(nodes.values()),
+        nodes=comm.node_count,
+        ranks_per_node=comm.ranks_per_node,
         rank=rank,
         inside_node=measured_link(comm, kernels, inside=True),
         between_nodes=measured_link(comm, kernels, inside=False),
-        offload=measured_offload(comm, kernels, layout, max(nodes.values())),
+        offload=measured_offload(comm, kernels, layout),
         kernels=rates,
     )

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mpitrain.comm import Communicator, launcher, world
-from mpitrain.comm.placement import default_threads
 from mpitrain.config import PRESETS, Changes, Layout, changed, checked, read_recipe
 from mpitrain.console import Console
 from mpitrain.cost.cluster import Cluster, parse_size
@@ -18,6 +16,7 @@ from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
 from mpitrain.parallel.devices import choose_kernels
 from mpitrain.parallel.partition import Lengths
+from mpitrain.placement import default_threads
 from mpitrain.plan.calibration import calibrate
 from mpitrain.plan.cluster_files import read_cluster, to_toml
 from mpitrain.plan.planner import Scenario, best_layouts, given_in, usable_memory
@@ -48,7 +47,7 @@ def described_scenario(changes: Changes) -> Scenario:
         raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
     config = changed(PRESETS[name], changes)
     window = config.data.window or min(config.model.context, config.train.batch_tokens)
-    lengths = Lengths(SENTENCE_TOKENS, SENTENCE_TOKENS) if config.model.encoder_layers else Lengths(0, window)
+    lengths = Lengths(SENTENCE_TOKENS, SENTENCE_TOKENS) if config.model.is_encoder_decoder else Lengths(0, window)
     return Scenario(config, lengths, given_in(changes))
 
 
@@ -67,12 +66,12 @@ def scenario_of(changes: Changes, comm: Communicator | None, console: Console) -
 
 def measured_here(comm: Communicator, scenario: Scenario, request: Request, console: Console) -> Cluster:
     """With the threads that a rank will have, if a node like this one is to hold another number of ranks."""
-    layout, started = scenario.config.layout, max(Counter(comm.hosts).values())
+    layout, started = scenario.config.layout, comm.ranks_per_node
     wanted = request.ranks_per_node or started
     threads = layout.threads or max(default_threads(comm) * started // wanted, 1)
     kernels = choose_kernels(comm, dataclasses.replace(layout, threads=threads), console)
     console.say("Measuring the ranks.")
-    cluster = calibrate(comm, scenario.workload(kernels), layout, scenario.take)
+    cluster = calibrate(comm, scenario.workload(kernels), layout, scenario.read_batch)
     rank = dataclasses.replace(cluster.rank, memory=cluster.resized(1, wanted).rank.memory)
     return dataclasses.replace(cluster, ranks_per_node=wanted, rank=rank)
 
@@ -89,10 +88,18 @@ def check_hardware(layout: Layout, cluster: Cluster) -> None:
 
 def assumptions(scenario: Scenario, known: Cluster, cluster: Cluster) -> list[str]:
     notes = []
+    if cluster.source != "measured":
+        rank = cluster.rank
+        notes.append(
+            f"Matmuls are assumed to reach {rank.efficiency:.0%} of the peak, and attention "
+            f"{rank.attention_efficiency:.0%}; the links' latencies and overlaps are assumed too."
+        )
     for place, name in (("inside_node", "inside a node"), ("between_nodes", "between nodes")):
         if (link := getattr(cluster, place)) and not getattr(known, place):
             notes.append(f"The link {name} is assumed to carry {link.gb_per_s:.3g} GB/s; plan on it to measure it.")
-    if scenario.take is None and scenario.lengths.source:
+    if cluster.source == "measured" and cluster.nodes > known.nodes > 1:
+        notes.append(f"The network is assumed to be as fast on {cluster.nodes:,} nodes as it was on {known.nodes:,}.")
+    if scenario.read_batch is None and scenario.lengths.source:
         notes.append(f"With no corpus, sentences are assumed to have {SENTENCE_TOKENS} tokens.")
     if cluster.rank.device == "cuda":
         notes.append("Predictions for GPUs have never been compared with a run on one.")
@@ -120,5 +127,5 @@ def plan(request: Request, changes: Changes) -> dict[str, Any] | None:
             scenario, cluster, limit, best_layouts(scenario, cluster, limit), assumptions(scenario, known, cluster)
         )
 
-    result = comm.on_root(search) if comm else search()
+    result = comm.on_root(search, bounded=True) if comm else search()
     return result if console.speaks else None

@@ -9,20 +9,22 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout, ModelConfig, TrainConfig
-from mpitrain.cost import memory
 from mpitrain.cost.cluster import KernelRate
-from mpitrain.cost.dry_run import KernelCall, call_of, typical_examples
+from mpitrain.cost.dry_run import typical_batch
+from mpitrain.cost.fitting import DEVICE_TOKENS, HOST_TOKENS
+from mpitrain.cost.tracing import KernelCall, describe_call
 from mpitrain.cost.workload import Workload
-from mpitrain.kernels import Adam, Kernels
+from mpitrain.kernels import Kernels
 from mpitrain.model import Transformer
 from mpitrain.model.workspace import StepContext
-from mpitrain.optim.adamw import Optimizer
+from mpitrain.optim import make_optimizer
 from mpitrain.parallel.engine import Engine
 from mpitrain.parallel.partition import Lengths
 
@@ -30,9 +32,10 @@ Sample = tuple[KernelCall, float]
 RUN_SECONDS = 1.0
 """The most that one micro-batch should take."""
 REPEATS = 3
+UNTIMED = ("empty", "capacity", "download", "synchronize", "drop_graphs")
 HOST_PARAMETERS, DEVICE_PARAMETERS = 24 << 20, 512 << 20
 BYTES_A_PARAMETER = 64
-"""Four times its state, which leaves room for activations."""
+"""Four times its state, which leaves space for activations."""
 
 
 class TimedKernels:
@@ -46,19 +49,19 @@ class TimedKernels:
         self.samples: list[Sample] = []
         self.last = time.perf_counter()
 
-    def replay(self, key: Any, work: Callable[[], None]) -> None:
-        work()
+    def replay(self, key: Any, work: Callable[[], Any]) -> Any:
+        return work()
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self.kernels, name)
-        if not callable(member) or name in ("empty", "capacity", "download", "synchronize"):
+        if not callable(member) or name in UNTIMED:
             return member
 
         def timed(*arguments: Any, **options: Any) -> None:
             member(*arguments, **options)
             self.kernels.synchronize()
             seconds = time.perf_counter() - self.last
-            self.samples.append((call_of(name, arguments, self.kernels.download), seconds))
+            self.samples.append((describe_call(name, (*arguments, *options.values()), self.kernels.download), seconds))
             self.last = time.perf_counter()
 
         return timed
@@ -92,60 +95,70 @@ def specimen(config: ModelConfig, most: int) -> ModelConfig:
     return with_layers(config, max(most // 6 // size, 1))
 
 
-class Trial:
+class TimedTraining:
     """Steps of one model on this rank alone."""
 
-    def __init__(self, engine: Engine, train: TrainConfig) -> None:
-        self.engine, self.optimizer, self.chance = engine, Optimizer(engine), np.random.default_rng(0)
+    def __init__(self, engine: Engine, timed: TimedKernels, train: TrainConfig) -> None:
+        self.engine = engine
+        self.timed = timed
+        self.random = np.random.default_rng(0)
+        self.optimizer = make_optimizer(engine, train)
         self.optimizer.load([lambda _, box: self.weights([span.stop - span.start for span in box])])
         kernels = engine.kernels
-        self.training = StepContext(train, kernels.empty(1, np.uint64), kernels.empty(1, kernels.sum_dtype))
-        kernels.upload(self.training.dropout_key, np.ones(1, np.uint64))
-        kernels.upload(self.training.loss_scale, np.ones(1))
+        self.context = StepContext(train, kernels.empty(1, np.uint64), kernels.empty(1, kernels.sum_dtype))
+        kernels.upload(self.context.dropout_key, np.ones(1, np.uint64))
+        kernels.upload(self.context.loss_scale, np.ones(1))
 
     def weights(self, shape: list[int]) -> np.ndarray:
-        return (self.chance.random(shape, np.float32) - 0.5) / 16
+        return (self.random.random(shape, np.float32) - 0.5) / 16
 
     def step(self, tokens: int, lengths: Lengths) -> list[Sample]:
-        watch: Any = self.engine.kernels
-        shorter = min(1.0, tokens / lengths.target, self.engine.model.config.context / max(lengths))
+        engine, config = self.engine, self.engine.model.config
+        shorter = min(1.0, tokens / lengths.target, config.context / max(lengths))
         lengths = Lengths(lengths.source * shorter, max(lengths.target * shorter, 1))
-        batch = typical_examples(max(1, round(tokens / lengths.target)), lengths)
+        batch = typical_batch(max(1, round(tokens / lengths.target)), lengths)
         for ids in (batch.source, batch.inputs):
-            ids[:] = self.chance.integers(self.engine.model.config.vocab_size, size=len(ids))
-        watch.start()
+            ids[:] = self.random.integers(config.vocab_size, size=len(ids))
+        began = time.perf_counter()
+        packed = engine.pack(batch, micro_batches=1)
+        packing = time.perf_counter() - began
+        self.timed.start()
         with np.errstate(all="ignore"):
-            self.engine.executor.run(batch, 1, self.training)
-            self.optimizer.squared_norm()
-            self.optimizer.update(Adam(0.0, 0.9, 0.98, 1e-9, 0.0, 1, 1.0))
-        packing = sum(seconds for call, seconds in watch.samples if call.kernel == "upload")
-        others = (sample for sample in watch.samples if sample[0].kernel != "upload")
+            engine.forward_backward(packed, self.context)
+            engine.finish_gradient_sync()
+            engine.all_reduce_loss_and_gradient_norm()
+            self.optimizer.step(lr=0.0, number=1, gradient_scale=1.0)
+        packing += sum(seconds for call, seconds in self.timed.samples if call.kernel == "upload")
+        others = [sample for sample in self.timed.samples if sample[0].kernel != "upload"]
         return [(KernelCall("pack", 0, len(batch.source) + len(batch.labels)), packing), *others]
 
     def samples(self, tokens: int, lengths: Lengths) -> Iterator[Sample]:
         """The largest micro-batch comes first, so that memory is in place for the others."""
         self.step(32, lengths)
-        slow = sum(seconds for call, seconds in self.step(32, lengths) if call.flops) / RUN_SECONDS
-        tokens = int(min(tokens, max(32 / slow, 32)))
+        slowness = sum(seconds for call, seconds in self.step(32, lengths) if call.flops) / RUN_SECONDS
+        tokens = int(min(tokens, max(32 / slowness, 32)))
         self.step(tokens, lengths)
-        unlike = 16.0 if lengths.target > 64 else 256.0  # tells attention's cost for each pair from that for each row
-        sizes = (tokens, lengths), (tokens // 4, lengths), (tokens // 16, lengths)
-        for count, shape in (*sizes, (tokens // 4, Lengths(unlike * bool(lengths.source), unlike))):
-            steps = [self.step(count, shape) for _ in range(REPEATS + 1)]
-            for same in zip(*steps[1:], strict=True):
-                yield same[0][0], float(np.median([seconds for _, seconds in same]))
+        # Another length tells attention's cost for each pair from that for each row.
+        length = 16.0 if lengths.target > 64 else 256.0
+        unlike = Lengths(length if lengths.source else 0.0, length)
+        for count, shape in (tokens, lengths), (tokens // 4, lengths), (tokens // 16, lengths), (tokens // 4, unlike):
+            _, *steps = [self.step(count, shape) for _ in range(REPEATS + 1)]
+            for repeats in zip(*steps, strict=True):
+                yield repeats[0][0], float(np.median([seconds for _, seconds in repeats]))
 
 
 def measured(alone: Communicator, workload: Workload, config: ModelConfig, tokens: int) -> list[Sample]:
-    watch: Any = TimedKernels(workload.kernels)
-    with contextlib.closing(Engine(alone, config, Layout(), watch, workload.lengths, True)) as engine:
-        return list(Trial(engine, workload.train or TrainConfig()).samples(tokens, workload.lengths))
+    """All weights train here, since a pattern of frozen names may match none of this model's few layers."""
+    timed: Any = TimedKernels(workload.kernels)
+    train = dataclasses.replace(workload.train or TrainConfig(), freeze=(), lora_rank=0)
+    with contextlib.closing(Engine(alone, config, Layout(), timed, workload.lengths, train)) as engine:
+        return list(TimedTraining(engine, timed, train).samples(tokens, workload.lengths))
 
 
 def fitted_rate(samples: list[Sample]) -> KernelRate:
     """Least squares with no term below zero. Long calls count for more, as they do in a step."""
     seconds = np.array([max(seconds, 1e-9) for _, seconds in samples])
-    terms = np.array([(1, call.flops, call.size) for call, _ in samples]) / np.sqrt(seconds)[:, None]
+    terms = np.array([(1, call.flops, call.nbytes) for call, _ in samples]) / np.sqrt(seconds)[:, None]
     scales = np.maximum(terms.max(axis=0), 1e-300)
     fits = []
     for used in itertools.product((0, 1), repeat=3):
@@ -159,17 +172,18 @@ def kernel_rates(comm: Communicator, workload: Workload, limit: int) -> dict[str
     """Collective. All ranks work at once, as they will in training, and the slowest one's rates count."""
     kernels, samples = workload.kernels, defaultdict(list)
     most = min(DEVICE_PARAMETERS if kernels.on_device else HOST_PARAMETERS, limit // BYTES_A_PARAMETER)
-    efficient = memory.DEVICE_TOKENS // 4 if kernels.on_device else memory.HOST_TOKENS
+    efficient = DEVICE_TOKENS // 4 if kernels.on_device else HOST_TOKENS
     tokens = min(efficient, max(workload.batch_tokens, 64))
     whole = specimen(workload.config, most)
     alone = comm.split(comm.rank)
     for config in (whole, halved(whole)):
         comm.barrier()
-        with comm.busy("measuring the kernels"):
+        with comm.busy("measuring the kernels", bounded=True):
             for call, seconds in measured(alone, workload, config, tokens):
                 samples[call.kernel].append((call, seconds))
-        gc.collect()  # an engine refers to itself, and training needs its memory
+        gc.collect()  # An engine refers to itself, and training needs its memory.
     alone.free()
     pace = sum(seconds for _, seconds in samples["matmul"]) / sum(call.flops for call, _ in samples["matmul"])
     rates = {name: fitted_rate(each) for name, each in samples.items()}
-    return max(comm.gather_objects((pace, rates)), key=lambda pair: pair[0])[1]
+    _, slowest = comm.all_reduce_object((pace, rates), partial(max, key=lambda pair: pair[0]))
+    return slowest

@@ -1,17 +1,19 @@
-"""From a job and a cluster to the best few layouts; or, when none fits, to what would."""
+"""From a run and a cluster to the best few layouts; or, when none fits, to what would."""
 
 from __future__ import annotations
 
 import shlex
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Any
 
-from mpitrain.config import Changes, Config, Layout
+from mpitrain.batch import Batch
+from mpitrain.config import Changes, Config, Layout, TrainConfig
 from mpitrain.config.flags import LAYOUT
 from mpitrain.cost.cluster import Cluster, parse_size
+from mpitrain.cost.fitting import default_micro_batches, holds_snapshot
 from mpitrain.cost.limits import USABLE
-from mpitrain.cost.memory import default_micro_batches, memory_of, readable
+from mpitrain.cost.peak_memory import memory_of, readable, snapshot_bytes
 from mpitrain.cost.workload import Workload
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels
@@ -22,22 +24,24 @@ from mpitrain.training.setup import Setup
 
 SHOWN = 6
 MORE_NODES = (2, 4, 8, 16, 32, 64)
-NOT_SEARCHED = {"device", "precision", "threads", "offload_folder", "auto"}
+NOT_SEARCHED = {"device", "precision", "threads", "offload_folder", "async_save", "auto"}
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """A run that is to be planned."""
+
     config: Config
     lengths: Lengths
     given: Collection[str]
     """The layout's settings that the user has fixed."""
-    take: Callable[[], Any] | None = None
-    """Reads a step's batch, if there is a corpus."""
+    read_batch: Callable[[], Batch] | None = None
+    """Reads a sample of a step's batch, if there is a corpus."""
 
     @staticmethod
     def of(setup: Setup, changes: Changes) -> Scenario:
         batches, tokens = setup.batches(), setup.config.train.batch_tokens
-        return Scenario(setup.config, setup.lengths(), given_in(changes), lambda: batches.take(batches.first, tokens))
+        return Scenario(setup.config, setup.lengths(), given_in(changes), lambda: batches.sample(tokens))
 
     def workload(self, kernels: Kernels, ranks: int = 1, ranks_per_node: int = 1) -> Workload:
         model, train = self.config.model, self.config.train
@@ -57,7 +61,7 @@ class Scenario:
         return replace(self, config=replace(self.config, layout=layout), given=())
 
     def can_run_as_given(self, workload: Workload, limit: int) -> bool:
-        """Whether the user's choices work on these ranks, in `limit` bytes each.."""
+        """Whether the user's choices work on these ranks, in `limit` bytes each."""
         layout = self.config.layout
         if obstacle(self.config.model, layout, workload.ranks, len(workload.model(Layout()).units)):
             return False
@@ -80,17 +84,19 @@ def flags_of(layout: Layout) -> list[str]:
         if value == getattr(Layout, name) or name == "auto":
             continue
         if name in LAYOUT:
-            words += ["--" + name.replace("_", "-"), str(value)][: 1 if value is True else 2]
+            flag = "--" + name.replace("_", "-")
+            words += [flag] if value is True else [flag, str(value)]
+        elif name == "cuts":
+            words += ["--set", f"layout.cuts={','.join(map(str, value))}"]
         else:
-            words += ["--set", f"layout.{name}={','.join(map(str, value)) if name == 'cuts' else value}"]
+            words += ["--set", f"layout.{name}={str(value).lower() if isinstance(value, bool) else value}"]
     return words
 
 
 def what_would_fit(scenario: Scenario, search: Search) -> str:
     cluster, limit = search.cluster, search.limit
-    least, layout = min(
-        (each for mesh in search.meshes() for each in search.lean_layouts(mesh)), key=lambda pair: pair[0]
-    )
+    lean = (each for mesh in search.meshes() for each in search.lean_layouts(mesh))
+    least, layout = min(lean, key=lambda pair: pair[0])
     remedies = [f"{readable(least + (1 << 20))} for each rank ({shlex.join(flags_of(layout))})"]
     if scenario.given and scenario.with_free_layout().fits(cluster, limit):
         remedies.append("leaving out the layout's flags")
@@ -98,8 +104,31 @@ def what_would_fit(scenario: Scenario, search: Search) -> str:
         larger = (cluster.resized(cluster.nodes * factor, cluster.ranks_per_node).with_links() for factor in MORE_NODES)
         if enough := next((each for each in larger if scenario.fits(each, limit)), None):
             remedies.append(f"{enough.nodes} nodes")
-    ranks = f"{cluster.ranks} rank{'s' * (cluster.ranks > 1)}"
+    ranks = "1 rank" if cluster.ranks == 1 else f"{cluster.ranks} ranks"
     return f"no layout fits in {readable(limit)} on {ranks}. It would fit with {', or with '.join(remedies)}"
+
+
+def saves_midway(train: TrainConfig, step_seconds: float) -> bool:
+    """The last save needs no copy, since no training follows it. A validation may bring a best checkpoint."""
+    by_steps = any(0 < every < train.steps for every in (train.save_every, train.eval_every))
+    return by_steps or 0 < train.save_minutes * 60 < train.steps * step_seconds
+
+
+def with_snapshot(scenario: Scenario, search: Search, candidate: Candidate) -> Candidate:
+    """Adds the memory for saves in the background, or turns them off. No layout is passed over for their sake."""
+    layout, time, memory = candidate
+    workload, cluster = search.workload, search.cluster
+    if not layout.async_save:
+        return candidate
+    if workload.kernels.on_device:
+        host_bytes = parse_size(cluster.offload.host_memory) // cluster.ranks_per_node or sys.maxsize
+    else:
+        host_bytes = search.limit - memory.neighbours
+    if not holds_snapshot(workload, layout, host_bytes):
+        return candidate._replace(layout=replace(layout, async_save=False))
+    if workload.kernels.on_device or not saves_midway(scenario.config.train, time.seconds):
+        return candidate
+    return candidate._replace(memory=memory._replace(snapshot=snapshot_bytes(workload, layout)))
 
 
 def best_layouts(scenario: Scenario, cluster: Cluster, limit: int, count: int = SHOWN) -> list[Candidate]:
@@ -108,6 +137,6 @@ def best_layouts(scenario: Scenario, cluster: Cluster, limit: int, count: int = 
     if not any(search.meshes()):
         check_layout(scenario.config.model, scenario.config.layout, cluster.ranks)
         raise InputError(f"no layout on {cluster.ranks} ranks has the settings that were given; leave some out")
-    if options := search.best(count):
-        return options
+    if candidates := search.best(count):
+        return [with_snapshot(scenario, search, candidate) for candidate in candidates]
     raise InputError(what_would_fit(scenario, search))

@@ -6,73 +6,113 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from mpitrain.config import Layout
 from mpitrain.cost.cluster import Cluster
-from mpitrain.cost.memory import readable
+from mpitrain.cost.peak_memory import readable
 from mpitrain.cost.step_time import StepTime
-from mpitrain.model import Transformer
+from mpitrain.cost.traffic import step_traffic
 from mpitrain.plan.planner import Scenario, flags_of
 from mpitrain.plan.search import Candidate
 
+Record = dict[str, Any]
+SECONDS_A_DAY = 24 * 3600
+
 
 def as_record(
-    scenario: Scenario, cluster: Cluster, limit: int, options: Sequence[Candidate], notes: list[str]
-) -> dict[str, Any]:
+    scenario: Scenario, cluster: Cluster, limit: int, candidates: Sequence[Candidate], notes: list[str]
+) -> Record:
+    """`notes` says what is assumed. Where there is any, no figure of time rests on measurements alone."""
     train = scenario.config.train
+    workload = scenario.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)
+    model = workload.model(Layout())
+    step_flops = workload.model_flops_per_token() * workload.examples * workload.lengths.target
+
+    def of_candidate(candidate: Candidate) -> Record:
+        layout, time, memory = candidate
+        return {
+            "flags": flags_of(layout),
+            "step_seconds": time.seconds,
+            "peak_bytes": memory.resident,
+            "mfu": step_flops / time.seconds / (cluster.ranks * cluster.rank.teraflops * 1e12),
+            "node_hours": time.seconds * train.steps * cluster.nodes / 3600,
+            "days": time.seconds * train.steps / SECONDS_A_DAY,
+            "dp": workload.replicas(layout),
+            "seconds": time._asdict(),
+            # Programs read this key as it was first spelt.
+            "bytes": {name.replace("optimizer", "optimiser"): size for name, size in memory._asdict().items()},
+            "traffic": step_traffic(workload, layout)._asdict(),
+        }
+
     return {
-        "parameters": Transformer(scenario.config.model).parameter_count,
+        "parameters": model.parameter_count,
+        "trained_parameters": model.trained_parameter_count,
         "batch_tokens": train.batch_tokens,
         "steps": train.steps,
         "cluster": cluster.name,
         "source": cluster.source,
         "nodes": cluster.nodes,
         "ranks_per_node": cluster.ranks_per_node,
+        "rank_teraflops": cluster.rank.teraflops,
         "memory_bytes": limit,
+        "assumed": bool(notes),
         "notes": notes,
-        "layouts": [
-            {
-                "flags": flags_of(layout),
-                "step_seconds": timing.seconds,
-                "peak_bytes": memory.resident,
-                "node_hours": timing.seconds * train.steps * cluster.nodes / 3600,
-                "dp": cluster.ranks // (layout.tp * layout.cp * layout.pp),
-                "seconds": timing._asdict(),
-                "bytes": memory._asdict(),
-            }
-            for layout, timing, memory in options
-        ],
+        "layouts": [of_candidate(candidate) for candidate in candidates],
     }
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def as_text(plan: dict[str, Any]) -> str:
-    heads = ["", "step", "tokens/s", "memory", "node-hours", *StepTime._fields, "dp"]
-    rows = [heads]
+def heading(plan: Record) -> list[str]:
+    model = f"{plan['parameters']:,} parameters"
+    if plan["trained_parameters"] < plan["parameters"]:
+        model += f", of which {plan['trained_parameters']:,} train"
+    if plan["source"] == "measured":
+        basis, peak = "rates measured on", "the measured matmul rate"
+    else:
+        basis, peak = "data-sheet figures, never measured, for", "the data sheet's peak"
+    return [
+        f"{model}; {counted(plan['steps'], 'step')} of {plan['batch_tokens']:,} tokens.",
+        f"{counted(plan['nodes'], 'node')} x {counted(plan['ranks_per_node'], 'rank')}, "
+        f"with {readable(plan['memory_bytes'])} for each rank.",
+        f"Simulated from {basis} {plan['cluster']}.",
+        f"MFU is against {peak}, {figure(plan['rank_teraflops'])} TFLOP/s a rank.",
+        *(f"~ {note}" for note in plan["notes"]),
+    ]
+
+
+def as_text(plan: Record) -> str:
+    mark = "~" if plan["assumed"] else ""
+    rows = [["", "step", "tokens/s", "MFU", "memory", "node-hours", "days", *StepTime._fields, "dp"]]
     for place, each in enumerate(plan["layouts"], 1):
         seconds = each["step_seconds"]
-        speed = [f"{figure(seconds)} s", figure(plan["batch_tokens"] / seconds)]
-        shares = [f"{part / seconds:.0%}" for part in each["seconds"].values()]
-        rows.append(
-            [f"{place}.", *speed, readable(each["peak_bytes"]), figure(each["node_hours"]), *shares, str(each["dp"])]
-        )
+        row = [
+            f"{place}.",
+            f"{mark}{figure(seconds)} s",
+            mark + figure(plan["batch_tokens"] / seconds),
+            f"{mark}{each['mfu']:.0%}",
+            readable(each["peak_bytes"]),
+            mark + figure(each["node_hours"]),
+            mark + figure(each["days"]),
+            *(f"{part / seconds:.0%}" for part in each["seconds"].values()),
+            str(each["dp"]),
+        ]
+        rows.append(row)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     flags = ["flags for train", *(shlex.join(each["flags"]) for each in plan["layouts"])]
-    table = ["  ".join([*map(str.rjust, row, widths), words]) for row, words in zip(rows, flags, strict=True)]
-    basis = "measured on" if plan["source"] == "measured" else "data-sheet figures, never measured, for"
-    return "\n".join(
-        [
-            f"{plan['parameters']:,} parameters; {counted(plan['steps'], 'step')} of {plan['batch_tokens']:,} tokens.",
-            f"{counted(plan['nodes'], 'node')} x {counted(plan['ranks_per_node'], 'rank')}, "
-            f"with {readable(plan['memory_bytes'])} for each rank.",
-            f"Simulated from {'rates ' * (plan['source'] == 'measured')}{basis} {plan['cluster']}.",
-            *plan["notes"],
+    lines = [*heading(plan), ""]
+    lines += ["  ".join([*map(str.rjust, row, widths), words]) for row, words in zip(rows, flags, strict=True)]
+    if plan["nodes"] > 1:
+        traffic = plan["layouts"][0]["traffic"]
+        lines += [
             "",
-            *table,
+            f"In a step of the first, the busiest rank sends {counted(traffic['messages'], 'message')} "
+            f"of {figure(traffic['bytes'] / 1e6)} MB in all; "
+            f"a node sends {figure(traffic['link_bytes'] / 1e6)} MB to other nodes.",
         ]
-    )
+    return "\n".join(lines)

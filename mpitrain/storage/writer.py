@@ -46,7 +46,7 @@ class Writer:
         """Collective. Ranks may give any number of pieces, in any order; a generator may reuse its buffer."""
         rounds = self._rounds(pieces)
         while True:
-            with self._comm.together():
+            with self._comm.together(), self._comm.busy(f"writing {self._draft}", bounded=True):
                 runs = next(rounds, None)
             writers = np.array([runs is not None], np.int64)
             self._comm.all_reduce(writers)
@@ -100,7 +100,7 @@ def _start_flushing(path: Path, runs: Runs) -> None:
 
 def _read_back(comm: Communicator, draft: Path) -> None:
     """Shows whether the file system has kept what each node wrote, so a node's own cache must not answer."""
-    if comm.local_size < comm.size and hasattr(os, "posix_fadvise"):
+    if comm.node_count > 1 and hasattr(os, "posix_fadvise"):
         with contextlib.suppress(OSError), draft.open("rb", buffering=0) as stream:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     try:
@@ -158,9 +158,9 @@ def create(
         with writing(path):
             publish(draft, final)
 
-    draft = comm.on_root(begin)
+    draft = comm.on_root(begin, bounded=True)
     try:
-        offsets = comm.on_root(lay_out)
+        offsets = comm.on_root(lay_out, bounded=True)
         wait_until_visible(comm, draft)
         with comm.open_file(draft) as file:
             writer = Writer(comm, file, draft, header.datasets, offsets)
@@ -169,7 +169,7 @@ def create(
         comm.barrier()  # No rank's data is still on its way.
         if verify:
             _read_back(comm, draft)
-        comm.on_root(finish)
+        comm.on_root(finish, bounded=True)
     except MpitrainError as error:
         error.args = (str(error).replace(str(draft), str(path)),)
         raise

@@ -22,7 +22,7 @@ class BackgroundThread:
 
     def __init__(self, comm: Communicator) -> None:
         """Collective."""
-        self._comm = comm.split(0)
+        self._comm = comm.for_background()
         self._tasks: queue.Queue[Task | None] = queue.Queue()
         self._failure: Exception | None = None
         threading.Thread(target=self._work, name="saving", daemon=True).start()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mpitrain.comm import Communicator
-from mpitrain.optim.adamw import Optimizer
+from mpitrain.optim import Optimizer
 from mpitrain.storage import Piece
 from mpitrain.training.background import BackgroundThread, Snapshot
 from mpitrain.training.run_folder import RunFolder
@@ -43,7 +43,9 @@ class Saver:
         self.optimizer, self.engine, self.folder, self.progress = optimizer, optimizer.engine, folder, progress
         self.comm, self.config, self.corpora = self.engine.comm, setup.config, setup.corpora
         self.saved = self.mark() if resumed else None
-        self.size = len(checkpoint.GROUPS) * self.engine.model.parameter_count * self.engine.kernels.sum_dtype.itemsize
+        self.size = (
+            len(checkpoint.GROUPS) * self.engine.model.trained_parameter_count * self.engine.kernels.sum_dtype.itemsize
+        )
         self.seconds = 0.0
         """How long the slowest save has taken, from its start to its name; 0 before the first has ended."""
         self._snapshot = Snapshot()
@@ -70,7 +72,7 @@ class Saver:
         self.folder.sync()
         pieces: Iterable[Piece] = self.optimizer.checkpoint_pieces()
         write = partial(self._write, progress=dataclasses.asdict(self.progress), began=began)
-        if background and getattr(self.engine.layout, "async_save", False) and self.size >= SMALL_BYTES:
+        if background and self.engine.layout.async_save and self.size >= SMALL_BYTES:
             self._thread = self._thread or BackgroundThread(self.comm)
             with self.comm.together():
                 pieces = self._snapshot.take(pieces)
@@ -107,9 +109,9 @@ class Saver:
                     path_of(run, step).unlink(missing_ok=True)
 
         if self._thread:
-            self._thread.start(lambda comm: comm.on_root(remove_old_checkpoints))
+            self._thread.start(lambda comm: comm.on_root(remove_old_checkpoints, bounded=True))
         else:
-            self.comm.on_root(remove_old_checkpoints)
+            self.comm.on_root(remove_old_checkpoints, bounded=True)
 
     def poll(self) -> list[Path]:
         """The checkpoints that have been published since the last answer. Raises the error of a save that failed."""

@@ -78,7 +78,7 @@ def save(
     verify: bool = False,
 ) -> None:
     """Collective. Over all ranks, `pieces` must cover every tensor of every group once."""
-    shapes = Transformer(config.model).shapes
+    shapes = Transformer(config.model, train=config.train).trained_shapes
     with storage.create(
         comm,
         path,
@@ -123,7 +123,7 @@ def newest_whole(
     passed_over: set[int] = set()
     damage: list[storage.DamagedError] = []
     while True:
-        listed = saved_steps(run) if comm is None else comm.on_root(lambda: saved_steps(run))
+        listed = saved_steps(run) if comm is None else comm.on_root(lambda: saved_steps(run), bounded=True)
         steps = sorted({*listed, *opened} - passed_over)[-count:]
         try:
             for step in steps:
@@ -135,8 +135,8 @@ def newest_whole(
                     verified.add(step)
             return [opened[step] for step in steps], damage
         except storage.MissingError:
-            if comm and comm.on_root(path_of(run, step).exists):  # It is there, but not for every rank.
-                raise
+            if comm and comm.on_root(path_of(run, step).exists, bounded=True):
+                raise  # It is there, but not for every rank.
             passed_over.add(step)
         except storage.DamagedError as error:
             passed_over.add(step)

@@ -10,13 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpitrain.config import PRESETS, Layout, TrainConfig
-from mpitrain.cost import limits, memory
-from mpitrain.cost.dry_run import kind_of, typical_examples
-from mpitrain.cost.memory import default_micro_batches, memory_of
+from mpitrain.cost import fitting, limits, peak_memory, zero_trace
+from mpitrain.cost.dry_run import typical_batch
+from mpitrain.cost.fitting import default_micro_batches
+from mpitrain.cost.peak_memory import memory_of
 from mpitrain.cost.workload import Workload
 from mpitrain.kernels import host_kernels
+from mpitrain.kernels.arena import HEADROOM
 from mpitrain.model.workspace import StepContext
-from mpitrain.optim.adamw import Optimizer
+from mpitrain.optim import make_optimizer
 from mpitrain.parallel.engine import Engine
 from mpitrain.parallel.partition import Lengths
 from mpitrain.plan.kernel_rates import TimedKernels
@@ -30,80 +32,99 @@ def lengths_of(model):
     return Lengths(12 if model.encoder_layers else 0, 16)
 
 
-def stepped(comm, model, layout, kernels, examples):
-    engine = Engine(comm, model, layout, kernels, lengths_of(model), True)
+def stepped(comm, model, layout, kernels, examples, train=TRAIN):
+    engine = Engine(comm, model, layout, kernels, lengths_of(model), train)
     engine.load(lambda parameter, box: parameter.initial(1, box))
-    training = StepContext(TRAIN, np.ones(1, np.uint64), np.ones(1, kernels.sum_dtype))
+    context = StepContext(train, np.ones(1, np.uint64), np.ones(1, kernels.sum_dtype))
+    batch = engine.pack(typical_batch(examples, lengths_of(model)), layout.micro_batches)
     for _ in range(2):
         getattr(kernels, "start", lambda: None)()
-        engine.executor.run(typical_examples(examples, lengths_of(model)), layout.micro_batches, training)
+        engine.forward_backward(batch, context)
+        engine.finish_gradient_sync()
     return contextlib.closing(engine)
 
 
-def allocated(engine):
+def allocated(engine, train):
     """As the parts of `Memory`."""
-    store, executor = engine.buffers, engine.executor
+    buffers, executor = engine.buffers, engine.executor
     arenas = [*executor.spare, executor.scratch]
     return {
-        "weights": sum(slot.weights.nbytes for slot in store.slots.values()),
-        "gradients": store.all_gradients.nbytes,
-        "optimiser": sum(array.nbytes for array in Optimizer(engine).state.arrays),
-        "activations": sum(len(arena.block) for arena in arenas) / memory.HEADROOM + executor.inputs.used,
-        "lent": sum(buffer.nbytes for buffer in (*store.gathered.spare, *store.scattered.spare)),
+        "weights": buffers.all_weights.nbytes,
+        "gradients": buffers.all_gradients.nbytes,
+        "optimizer": sum(array.nbytes for array in make_optimizer(engine, train).state.arrays),
+        "activations": sum(len(arena.block) for arena in arenas) / HEADROOM,
+        "pools": sum(buffer.nbytes for buffer in (*buffers.gathered.spare, *buffers.scattered.spare)),
     }
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("layout", [{}, {"recompute": True, "tiles": 2}])
-def test_a_rehearsal_makes_the_real_calls(solo, family, layout):
-    model, layout, watch = (
-        tiny.model_config(family),
-        Layout(micro_batches=1, **layout),
-        TimedKernels(host_kernels("float64")),
-    )
-    workload = Workload(model, TRAIN, 48, lengths_of(model), watch.kernels)
-    rehearsed = workload.traces(layout, 3)
-    turns = [rehearsed[kind_of(unit)] for unit in workload.model(layout).units]
-    with stepped(solo, model, layout, watch, 3):
-        real = [call for call, _ in watch.samples if call.kernel != "upload"][1:-1]  # the units' calls only
-    expected = [call for turn in turns for call in turn.forward.calls]
-    expected += [call for turn in turns[::-1] for call in turn.backward.calls]
-    assert [call[:2] for call in real] == [call[:2] for call in expected]
-    assert sum(call.size for call in real) == pytest.approx(sum(call.size for call in expected), rel=0.02)
+def changed_model(family, vocab_size=23, **changes):
+    return replace(tiny.model_config(family, vocab_size), **changes)
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks", "layout"),
+    ("model", "train"),
     [
-        ("translator", 1, {}),
-        ("t5", 1, {"recompute": True, "precision": "bfloat16"}),
-        ("gpt2", 2, {"zero": 1}),
-        ("marian", 2, {"zero": 2}),
-        ("translator", 2, {"zero": 3}),
-        ("llama", 2, {"zero": 3, "tiles": 2, "cp": 2}),
-        ("llama", 2, {"tp": 2, "sequence_parallel": True}),
-        ("translator", 2, {"pp": 2, "schedule": "gpipe"}),
-        ("gpt2", 2, {"pp": 2, "schedule": "zero-bubble", "recompute": True}),
-        ("translator", 4, {"pp": 2, "tp": 2, "schedule": "interleaved"}),
+        *(pytest.param(tiny.model_config(family), {}, id=family) for family in tiny.FAMILIES),
+        pytest.param(
+            changed_model("llama", decoder_layers=3, sliding_window=4, full_attention_layers=(1,)), {}, id="windows"
+        ),
+        pytest.param(changed_model("llama"), {"lora_rank": 2}, id="LoRA"),
+        pytest.param(changed_model("t5"), {"freeze": ("embedding.*", "encoder.0.*", "decoder.1.*")}, id="frozen"),
+    ],
+)
+@pytest.mark.parametrize("layout", [{}, {"recompute": True, "tiles": 2}], ids=["plain", "recomputed"])
+def test_a_dry_run_makes_the_real_calls(solo, model, train, layout):
+    layout, train = Layout(micro_batches=1, **layout), replace(TRAIN, **train)
+    timed = TimedKernels(host_kernels("float64"))
+    traces = Workload(model, train, 48, lengths_of(model), timed.kernels).traces(layout, 3)
+    with stepped(solo, model, layout, timed, 3, train):
+        real = [call for call, _ in timed.samples if call.kernel != "upload"][1:-1]  # The units' calls only.
+    expected = [call for trace in traces for call in trace.forward.calls]
+    expected += [call for trace in traces[::-1] for call in trace.backward.calls]
+    assert [call[:2] for call in real] == [call[:2] for call in expected]
+    assert sum(call.nbytes for call in real) == pytest.approx(sum(call.nbytes for call in expected), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout", "train"),
+    [
+        ("translator", 1, {}, {}),
+        ("t5", 1, {"recompute": True, "precision": "bfloat16"}, {}),
+        ("llama", 1, {}, {"lora_rank": 2}),
+        ("gpt2", 2, {"zero": 1}, {}),
+        ("marian", 2, {"zero": 2}, {}),
+        ("translator", 2, {"zero": 3}, {}),
+        ("llama", 2, {"zero": 3}, {"lora_rank": 2}),
+        ("translator", 2, {"zero": 2}, {"freeze": ("encoder.*",)}),
+        ("llama", 2, {"zero": 3, "tiles": 2, "cp": 2}, {}),
+        ("llama", 2, {"tp": 2, "sequence_parallel": True}, {}),
+        ("translator", 2, {"pp": 2, "schedule": "gpipe"}, {}),
+        ("gpt2", 2, {"pp": 2, "schedule": "zero-bubble", "recompute": True}, {}),
+        ("translator", 4, {"pp": 2, "tp": 2, "schedule": "interleaved"}, {}),
+        ("gpt2", 4, {"zero": 3, "zero_group": 2}, {}),
     ],
     ids=str,
 )
-def test_the_model_equals_what_the_largest_rank_allocates(comm, family, ranks, layout):
+def test_the_model_equals_what_the_largest_rank_allocates(comm, family, ranks, layout, train):
     if comm.size < ranks:
         pytest.skip(f"needs {ranks} ranks")
     if (group := comm.split(0 if comm.rank < ranks else None)) is None:
         return
-    model, layout = tiny.model_config(family, 96), Layout(**{"micro_batches": 4, "precision": "float64"} | layout)
+    model, train = changed_model(family, 96, decoder_layers=5), replace(TRAIN, **train)
+    layout = Layout(**{"micro_batches": 4, "precision": "float64"} | layout)
     kernels = host_kernels(layout.precision)
-    with stepped(group, model, layout, kernels, 16) as engine:
-        everyone = group.gather_objects(allocated(engine))
+    with stepped(group, model, layout, kernels, 16, train) as engine:
+        everyone = group.gather_objects(allocated(engine, train))
     group.free()
-    expected = memory_of(Workload(model, TRAIN, 16 * 16, lengths_of(model), kernels, ranks), layout)
+    workload = Workload(model, train, 16 * 16, lengths_of(model), kernels, ranks)
+    expected = memory_of(workload, layout)
+    inputs = 2 * 4 * workload.micro_batch(layout, workload.largest_micro_batch(layout))[1]  # They lie in no arena.
     assert sum(expected[:5]) >= 0.97 * max(sum(parts.values()) for parts in everyone)
-    real = next(parts for parts in everyone if tuple(parts.values())[:3] == expected[:3])
-    assert expected.activations == pytest.approx(real["activations"], rel=0.08)
+    real = next(parts for parts in everyone if tuple(parts.values())[:2] == expected[:2])
+    assert expected.optimizer == pytest.approx(real["optimizer"], rel=0.02)  # It has no state for padding.
+    assert expected.activations - inputs == pytest.approx(real["activations"], rel=0.08)
     if layout.pp == 1:
-        assert expected.buffers == pytest.approx(real["lent"], rel=0.02)
+        assert expected.buffers == pytest.approx(real["pools"], rel=0.02)
 
 
 @given(
@@ -114,7 +135,7 @@ def test_the_model_equals_what_the_largest_rank_allocates(comm, family, ranks, l
 )
 def test_a_few_rounds_tell_how_many_micro_batches_are_in_flight(schedule, pp, interleave, micros):
     layout = Layout(pp=pp, schedule=schedule, interleave=interleave, micro_batches=micros)
-    assert memory.visits_in_flight(big(), layout) == memory.most_in_flight(layout, micros)
+    assert peak_memory.in_flight(big(), layout) == peak_memory.most_in_flight(layout, micros)
 
 
 def big(ranks=4, ranks_per_node=1, tokens=8000):
@@ -127,7 +148,27 @@ def test_zero_divides_the_state_and_offload_moves_it():
     for zero, bytes_each in enumerate([2 + 4 + 12, 2 + 4 + 12 / 4, 2 + 16 / 4, 18 / 4]):
         assert sum(memory_of(workload, Layout(zero=zero, micro_batches=2))[:3]) == parameters * bytes_each
     offloaded = memory_of(workload, Layout(offload="disk", micro_batches=2))
-    assert (offloaded.offloaded, offloaded.optimiser) == (12 * parameters, 12 << 20)
+    assert (offloaded.offloaded, offloaded.optimizer) == (12 * parameters, 12 << 20)
+
+
+def test_hybrid_sharding_divides_by_its_group_and_frozen_weights_cost_only_themselves():
+    parameters = 209_129_472
+    assert sum(memory_of(big(ranks=8), Layout(zero=3, zero_group=2, micro_batches=2))[:3]) == parameters * 18 / 2
+    lora = replace(big(), train=replace(TRAIN, lora_rank=8))
+    adapters = lora.model(Layout()).trained_parameter_count
+    assert sum(memory_of(lora, Layout(micro_batches=2))[:3]) == 2 * parameters + 18 * adapters < 3 * parameters
+
+
+@pytest.mark.parametrize("lora_rank", [0, 8])
+def test_a_few_layers_tell_the_size_of_zeros_pools(monkeypatch, lora_rank):
+    def pools():
+        model = replace(big().config, decoder_layers=20, width=256, ffn_width=700)
+        workload = replace(big(), config=model, train=replace(TRAIN, lora_rank=lora_rank))
+        return memory_of(workload, Layout(zero=3, micro_batches=1)).buffers
+
+    sampled = pools()
+    monkeypatch.setattr(zero_trace, "SAMPLED", 20)
+    assert sampled == pytest.approx(pools(), rel=0.1)
 
 
 def test_neighbours_buffers_count_as_resident_but_take_no_room():
@@ -138,7 +179,7 @@ def test_neighbours_buffers_count_as_resident_but_take_no_room():
 def test_the_default_is_efficient_until_memory_demands_more():
     workload, layout = big(), Layout()
     need = {micros: memory_of(workload, replace(layout, micro_batches=micros)).total for micros in range(1, 81)}
-    efficient = -(-2000 // memory.HOST_TOKENS)
+    efficient = -(-2000 // fitting.HOST_TOKENS)
     assert default_micro_batches(workload, layout, 100 * GIB) == efficient
     assert default_micro_batches(workload, layout, need[10]) == 10
     assert default_micro_batches(workload, layout, need[10] - 1) == min(n for n in need if need[n] < need[10])
@@ -147,14 +188,16 @@ def test_the_default_is_efficient_until_memory_demands_more():
     assert default_micro_batches(big(tokens=50), Layout(pp=4), 100 * GIB) == 2  # there are only two examples
 
 
-def test_the_cure_is_one_that_fits():
+def test_the_advice_is_one_that_fits():
     workload = big()
-    assert memory.cure(workload, Layout(micro_batches=1), 3 * GIB).startswith("It would fit with --zero 1 --micro")
-    assert "--offload disk" in memory.cure(big(ranks=1), Layout(micro_batches=1), 2 * GIB)
-    assert "mpitrain plan" in memory.cure(workload, Layout(micro_batches=1), GIB // 8)
+    assert fitting.advice_to_fit(workload, Layout(micro_batches=1), 3 * GIB).startswith(
+        "It would fit with --zero 1 --micro"
+    )
+    assert "--offload disk" in fitting.advice_to_fit(big(ranks=1), Layout(micro_batches=1), 2 * GIB)
+    assert "mpitrain plan" in fitting.advice_to_fit(workload, Layout(micro_batches=1), GIB // 8)
 
 
-def test_training_says_what_it_needs_and_warns_with_the_cure(solo, corpora, tmp_path, monkeypatch, capsys):
+def test_training_says_what_it_needs_and_warns_with_the_advice(solo, corpora, tmp_path, monkeypatch, capsys):
     tiny.train(solo, corpora, tmp_path / "roomy", steps=1)
     assert "A rank will need about" in (said := capsys.readouterr().err) and "WARNING" not in said
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "20")

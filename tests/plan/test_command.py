@@ -10,7 +10,7 @@ from mpitrain.cli import parse
 from mpitrain.comm import launcher
 from mpitrain.config import PRESETS, read_recipe
 from mpitrain.cost.cluster import parse_size
-from mpitrain.cost.dry_run import KernelCall
+from mpitrain.cost.tracing import KernelCall
 from mpitrain.errors import InputError
 from mpitrain.model import Transformer
 from mpitrain.plan import automatic, kernel_rates
@@ -42,7 +42,7 @@ def test_sizes(text, size):
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("name", ["h100", "epyc", CALIBRATION])
+@pytest.mark.parametrize("name", ["a100", "h100", "epyc", CALIBRATION])
 def test_a_cluster_survives_its_file(name, tmp_path):
     cluster = read_cluster(name)
     assert cluster.source == ("measured" if name == CALIBRATION else "data sheet")
@@ -97,7 +97,8 @@ def test_fewer_ranks_on_a_node_have_more_of_it_unless_each_has_a_gpu():
 def test_the_table_says_what_is_simulated_and_assumed(command):
     text = command("--cluster", "h100", "--ranks-per-node", 2, *DESCRIBED)
     assert "data-sheet figures" in text and "never been compared" in text and "sentences are assumed" in text
-    assert "node-hours" in text and "--micro-batches" in text
+    assert all(word in text for word in ("MFU", "node-hours", "days", "1.  ~")) and "--micro-batches" in text
+    assert "~" not in command("--cluster", CALIBRATION, *DESCRIBED, "--set", "model.encoder_layers=0")
     assert "between nodes is assumed" in command("--cluster", CALIBRATION, "--nodes", 2, *DESCRIBED)
 
 
@@ -113,7 +114,7 @@ def test_planning_from_a_file_starts_no_mpi(launch, corpora):
 def test_a_fit_finds_the_rates_and_keeps_them_positive():
     chance = np.random.default_rng(1)
     calls = [KernelCall("matmul", flops, size) for flops, size in chance.uniform(0, 1e9, (50, 2))]
-    rate = kernel_rates.fitted_rate([(call, 1e-4 + 2e-11 * call.flops + 3e-12 * call.size) for call in calls])
+    rate = kernel_rates.fitted_rate([(call, 1e-4 + 2e-11 * call.flops + 3e-12 * call.nbytes) for call in calls])
     assert rate == pytest.approx((1e-4, 2e-11, 3e-12), rel=1e-6, abs=0)
     assert min(kernel_rates.fitted_rate([(call, 1 - 5e-10 * call.flops) for call in calls])) >= 0
 

@@ -8,8 +8,9 @@ import pytest
 from mpitrain.cli import options, parse
 from mpitrain.config import PRESETS, Config, Layout, changed
 from mpitrain.cost.cluster import Cluster, Link, Offload, Rank
-from mpitrain.cost.network import Network
+from mpitrain.cost.network import Network, Topology
 from mpitrain.cost.step_time import StepTimeModel
+from mpitrain.cost.tracing import Collective
 from mpitrain.errors import InputError
 from mpitrain.parallel.mesh import check_layout
 from mpitrain.parallel.partition import Lengths
@@ -35,7 +36,7 @@ def scenario(preset="small", tokens=4096, window=0, vocab=8000, layers=None, **l
 
 def timing(scenario, cluster, **layout):
     workload = scenario.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)
-    return StepTimeModel(workload, cluster).timing(Layout(**{"micro_batches": 1} | layout))
+    return StepTimeModel(workload, cluster).step_time(Layout(**{"micro_batches": 1} | layout))
 
 
 def test_products_cost_the_known_operations():
@@ -44,6 +45,16 @@ def test_products_cost_the_known_operations():
     matrices = 3 * (4 * 256**2 + 2 * 256 * 1024) + 8000 * 256
     flops = 6 * matrices * 4096 + 3 * 7 * 2 * 256 * 8 * (512 * 513 // 2)
     assert timing(scenario(window=512), cluster(1, 1, rank=pure)).compute == pytest.approx(flops / 1e11, rel=1e-4)
+
+
+def test_mfu_counts_what_the_model_needs_and_lora_needs_no_weight_gradients():
+    kernels, text = cluster().idle_kernels(), scenario(window=512)
+    matrices, pairs = 3 * (4 * 256**2 + 2 * 256 * 1024) + 8000 * 256, 513 / 2
+    assert text.workload(kernels).model_flops_per_token() == 6 * matrices + 3 * 12 * 256 * pairs
+    lora = replace(text, config=changed(text.config, {"train.lora_rank": 1}))
+    assert lora.workload(kernels).model_flops_per_token() == pytest.approx(
+        4 * matrices + 3 * 12 * 256 * pairs, rel=0.02
+    )
 
 
 def test_the_bubble_is_that_of_the_schedule():
@@ -67,13 +78,24 @@ def test_a_slow_link_costs_its_bytes_less_what_the_backward_pass_hides():
     assert gathering > 4 * 1.5 * wire
 
 
+def network(cluster, **layout):
+    workload = scenario().workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)
+    return Network(cluster, Topology(workload, Layout(**layout)))
+
+
 def test_groups_share_their_nodes_link():
     eight = cluster(2, 8, Link(1, 0), inside_node=FREE)
-    assert Network(eight, Layout(tp=8)).collective("tensor", "all_reduce", 1e9).seconds == pytest.approx(0, abs=1e-6)
-    assert Network(eight, Layout(tp=8)).collective("data", "all_reduce", 1e9).seconds == pytest.approx(8)
-    assert Network(eight, Layout()).collective("data", "all_reduce", 1e9).seconds == pytest.approx(1)
-    stages = Network(eight, Layout(pp=4))
-    assert [round(stages.transfer(stage, stage + 1, 1e9)) for stage in range(3)] == [0, 4, 0]
+    activations, gradients = (Collective(axis, "all_reduce", 10**9) for axis in ("tensor", "replicate"))
+    assert network(eight, tp=8).time(activations).seconds == pytest.approx(0, abs=1e-6)
+    assert network(eight, tp=8).time(gradients).seconds == pytest.approx(8, rel=1e-4)
+    assert network(eight).time(gradients).seconds == pytest.approx(1, rel=1e-4)
+    assert [round(network(eight, pp=4).transfer_seconds(stage, stage + 1, 1e9)) for stage in range(3)] == [0, 4, 0]
+
+
+def test_latency_grows_with_the_logarithm_of_the_nodes():
+    gather = Collective("shard", "all_gather", 16 * MIB, blocking=False)
+    latency_only = (cluster(nodes, 8, Link(1e9, 1), inside_node=FREE) for nodes in (8, 64, 512))
+    assert [round(1e6 * network(each, zero=3).time(gather).seconds) for each in latency_only] == [6, 12, 18]
 
 
 def first(scenario, cluster, limit=PLENTY):
@@ -83,6 +105,26 @@ def first(scenario, cluster, limit=PLENTY):
 def test_the_choice_follows_the_link():
     fast, slow = (first(scenario(), cluster(2, 1, link)).layout for link in (FAST, SLOW))
     assert (fast.tp, fast.cp, fast.pp, slow.pp) == (1, 1, 1, 2)
+
+
+def test_weights_are_sharded_inside_a_node_when_the_link_is_slow_and_they_must_be_sharded():
+    base, machines = (
+        scenario("base", 65536, tp=1, cp=1, pp=1, zero=3, micro_batches=8, recompute=True),
+        cluster(4, 4, Link(0.1)),
+    )
+    hybrid = first(base, machines)
+    assert hybrid.layout.zero_group == 4
+    assert first(base, machines, 500 * MIB).layout.zero_group == 0
+
+
+def test_a_copy_for_saving_is_planned_only_where_it_fits():
+    fixed = scenario(micro_batches=4, recompute=False)
+    roomy = first(fixed, cluster(1, 1))
+    assert roomy.layout.async_save and roomy.memory.snapshot == pytest.approx(12 * 7_578_624, rel=0.001)
+    tight = first(fixed, cluster(1, 1), roomy.memory.resident - MIB)
+    assert tight.memory == roomy.memory._replace(snapshot=0) and "layout.async_save=false" in flags_of(tight.layout)
+    brief = replace(fixed, config=changed(fixed.config, {"train.steps": 10}))
+    assert first(brief, cluster(1, 1)).memory.snapshot == 0
 
 
 def test_one_long_sequence_is_split():
@@ -98,26 +140,27 @@ def test_the_choice_follows_the_memory():
             options.append(first(base, disk, limit := int(0.8 * options[-1].memory.resident)))
             assert options[-1].memory.resident <= limit
     assert len(options) > 3 and options[-1].layout.offload == "disk"
-    assert options[0].timing.seconds < options[-1].timing.seconds
+    assert options[0].time.seconds < options[-1].time.seconds
 
 
 def test_what_would_fit_does():
     with pytest.raises(
         InputError, match=r"It would fit with (\d+) MiB .* leaving out .* or with (\d+) nodes"
     ) as failure:
-        first(scenario("base", zero=1, tp=1, pp=1), cluster(), 700 * MIB)
+        first(scenario("base", zero=1, tp=1, pp=1), cluster(), 850 * MIB)
     words = str(failure.value).split()
     assert first(scenario("base", zero=1, tp=1, pp=1), cluster(), int(words[words.index("for") - 2]) * MIB)
-    assert first(scenario("base", zero=1, tp=1, pp=1), cluster(int(words[-2])), 700 * MIB)
+    assert first(scenario("base", zero=1, tp=1, pp=1), cluster(int(words[-2])), 850 * MIB)
 
 
 def test_pruning_loses_nothing_to_trying_everything():
     small, machines, limit = scenario("tiny", 256), cluster(2, 2, Link(0.05, overlap=0.5)), 200 * MIB
     search = small.search(machines, limit)
     outlines = (outline for mesh in search.meshes() for outline in search.outlines(mesh))
-    layouts = (each for outline in outlines for each in search.varied(outline, zero=range(4), recompute=[False, True]))
-    fastest = min(search.time_model.timing(layout).seconds for layout in map(search.placed, layouts) if layout)
-    assert first(small, machines, limit).timing.seconds <= 1.02 * fastest
+    layouts = (each for outline in outlines for each in search.varied(outline, recompute=[False, True]))
+    layouts = (each for layout in layouts for each in search.shardings(layout))
+    fastest = min(search.time_model.step_time(layout).seconds for layout in map(search.fitted, layouts) if layout)
+    assert first(small, machines, limit).time.seconds <= 1.02 * fastest
 
 
 @pytest.mark.parametrize(
@@ -134,7 +177,7 @@ def test_pruning_loses_nothing_to_trying_everything():
 def test_layouts_keep_what_was_given_and_train_takes_their_flags(ranks, given):
     small = scenario("tiny", 1024, **given)
     found = best_layouts(small, cluster(1, ranks), PLENTY)
-    assert all(a.timing.seconds <= b.timing.seconds for a, b in itertools.pairwise(found))
+    assert all(a.time.seconds <= b.time.seconds for a, b in itertools.pairwise(found))
     for layout, _, _ in found:
         assert given.items() <= vars(layout).items()
         check_layout(small.config.model, layout, ranks)

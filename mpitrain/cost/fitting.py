@@ -1,0 +1,107 @@
+"""Fits a layout to the memory at hand: the number of micro-batches, and whether to save in the background."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import replace
+from typing import Any
+
+from mpitrain.comm import Communicator
+from mpitrain.config import Layout
+from mpitrain.console import Console
+from mpitrain.cost.limits import host_limit, rank_limit
+from mpitrain.cost.peak_memory import HOST_RUNTIME, Memory, memory_of, readable, snapshot_bytes
+from mpitrain.cost.workload import Workload
+
+HOST_TOKENS, DEVICE_TOKENS = 1100, 32768
+"""Target tokens in a micro-batch that keep the matmuls efficient; on a host, for each thread."""
+
+
+def efficient_micro_batches(workload: Workload, layout: Layout) -> int:
+    tokens = int(workload.examples * workload.lengths.target / workload.data_ranks(layout))
+    most = DEVICE_TOKENS if workload.kernels.on_device else HOST_TOKENS * workload.kernels.threads
+    count = max(-(-tokens // most), 1)
+    if layout.pp > 1:  # More micro-batches shrink the bubble, while they are large enough for their matmuls.
+        count = max(count, min(max(5 * tokens // most, 4 * layout.pp), 8 * layout.pp))
+    return min(count, workload.replica_examples(layout))
+
+
+def default_micro_batches(workload: Workload, layout: Layout, limit: int) -> int:
+    """The efficient number, or the fewest above it that fit. If none does, as many as still save memory."""
+
+    def need(micro_batches: int) -> int:
+        return memory_of(workload, replace(layout, micro_batches=micro_batches)).total
+
+    counts = range(efficient_micro_batches(workload, layout), workload.replica_examples(layout) + 1)
+    if need(counts[0]) <= limit:
+        return counts[0]
+    least = min(need(counts[0]), need(counts[-1]))
+    enough = limit if least <= limit else 1.02 * least
+    if need(counts[0]) <= enough:
+        return counts[0]
+    return counts[bisect.bisect_left(counts, True, key=lambda count: need(count) <= enough)]
+
+
+def advice_to_fit(workload: Workload, layout: Layout, limit: int) -> str:
+    """The first flags, of ever greater cost, under which this mesh fits."""
+    remedies: list[tuple[str, dict[str, Any]]] = [("", {})]
+    if layout.zero_group:
+        remedies.append(("--set layout.zero_group=0", {"zero_group": 0}))
+    if workload.data_ranks(layout) > 1:
+        remedies += [(f"--zero {stage}", {"zero": stage}) for stage in range(layout.zero + 1, 4)]
+    if layout.pp > 1 and layout.schedule == "gpipe":
+        remedies.append(("--schedule 1f1b", {"schedule": "1f1b"}))
+    if workload.train and not layout.recompute:
+        remedies.append(("--recompute", {"recompute": True}))
+    if workload.train and layout.offload == "none":
+        place = "host" if workload.kernels.on_device else "disk"
+        remedies.append((f"--offload {place}", {"offload": place}))
+    flags: dict[str, str] = {}
+    for flag, change in remedies:
+        flags |= dict.fromkeys(change, flag)
+        layout = replace(layout, **change)
+        layout = replace(layout, micro_batches=default_micro_batches(workload, layout, limit))
+        if memory_of(workload, layout).total <= limit:
+            return "It would fit with " + " ".join([*flags.values(), f"--micro-batches {layout.micro_batches}"])
+    return "Use --tp, --pp or more nodes; `mpitrain plan` shows what fits"
+
+
+def holds_snapshot(workload: Workload, layout: Layout, host_bytes: int) -> bool:
+    """Whether a rank with this much of the host's memory can save in the background."""
+    if layout.offload == "disk":  # That state is on the disk because the memory does not hold it.
+        return False
+    memory = memory_of(workload, layout)
+    on_host = HOST_RUNTIME + memory.offloaded if workload.kernels.on_device else memory.total
+    return on_host + snapshot_bytes(workload, layout) <= host_bytes
+
+
+def describe(memory: Memory) -> str:
+    """Its parts of a MiB or more."""
+    sizes = {name: readable(size) for name, size in memory._asdict().items() if size >= 1 << 20}
+    offloaded, neighbours = sizes.pop("offloaded", None), sizes.pop("neighbours", None)
+    text = ", ".join(f"{name} {size}" for name, size in sizes.items())
+    if offloaded:
+        text += f"; also offloaded, {offloaded}"
+    if neighbours:
+        text += f"; `ps` adds neighbours' buffers, {neighbours}"
+    return text
+
+
+def fit_to_memory(comm: Communicator, workload: Workload, layout: Layout, console: Console) -> Layout:
+    """Collective. Settles `micro_batches` and `async_save`, and warns if the layout is likely not to fit."""
+    limit = rank_limit(comm, workload.kernels)
+    layout = replace(layout, micro_batches=layout.micro_batches or default_micro_batches(workload, layout, limit))
+    memory = memory_of(workload, layout)
+    if workload.train:
+        text = f"A rank will need about {readable(memory.total)} of its {readable(limit)}: {describe(memory)}."
+        if layout.async_save:
+            snapshot = snapshot_bytes(workload, layout)
+            if not holds_snapshot(workload, layout, host_limit(comm)):
+                layout = replace(layout, async_save=False)
+                text += " Saves will pause training, since there is no memory for a copy of the state."
+            elif snapshot >= 1 << 20:
+                text += f" Saving in the background takes another {readable(snapshot)} on the host."
+        console.say(text)
+    if memory.total > limit:
+        console.say(f"WARNING: this layout is likely to run out of memory. {advice_to_fit(workload, layout, limit)}.")
+    return layout

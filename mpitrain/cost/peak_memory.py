@@ -1,0 +1,189 @@
+"""The memory that a rank needs."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+from mpitrain.config import Layout
+from mpitrain.cost.workload import Stage, Workload, seen_by_units
+from mpitrain.cost.zero_trace import pool_bytes
+from mpitrain.kernels.arena import HEADROOM
+from mpitrain.model.attention import CrossAttention, SelfAttention
+from mpitrain.parallel.loading import PIECE
+from mpitrain.parallel.schedules import actions_of, last_kind
+from mpitrain.storage.writer import ROUND_BYTES
+from mpitrain.weights.checkpoint import GROUPS
+
+HOST_RUNTIME = 150 << 20
+"""Python, MPI and the kernels' code."""
+DEVICE_RUNTIME = 2 << 30
+"""An allowance for a GPU's context, libraries and graphs."""
+
+
+class Memory(NamedTuple):
+    """Bytes on one rank: on its device, if it has one."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    buffers: int
+    """Unsharded weights and gradients, a pipeline's send buffers, and validation's keys and values."""
+    runtime: int
+    """With the buffers through which a checkpoint is written."""
+    offloaded: int
+    """On the host or the disk, and so no part of the total."""
+    neighbours: int
+    """Other ranks' buffers that it reads where they lie. They take no space, but `ps` counts them."""
+    snapshot: int = 0
+    """The copy that a save in the background is written from. `memory_of` leaves it out, since a run can do without."""
+
+    @property
+    def resident(self) -> int:
+        return sum(self) - self.offloaded
+
+    @property
+    def total(self) -> int:
+        return self.resident - self.neighbours
+
+
+def readable(size: float) -> str:
+    return f"{size / 2**20:,.0f} MiB" if size < 2**32 else f"{size / 2**30:,.1f} GiB"
+
+
+def most_in_flight(layout: Layout, micro_batches: int) -> list[int]:
+    """For each stage, the most micro-batches whose activations it holds at once, counting each chunk's."""
+    change = {"forward": 1, last_kind(layout): -1}
+    schedule = (actions_of(stage, layout, micro_batches) for stage in range(layout.pp))
+    return [max(itertools.accumulate(change.get(action.kind, 0) for action in actions)) for actions in schedule]
+
+
+def in_flight(workload: Workload, layout: Layout) -> list[int]:
+    """The same, quickly: after a few rounds a schedule repeats itself, unless it holds every micro-batch."""
+    if not workload.train:
+        return [1] * layout.pp
+    few = min(layout.micro_batches, 2 * layout.chunks)
+    key = "in flight", layout.schedule, layout.pp, layout.chunks, few
+    counts = workload.cached(key, lambda: most_in_flight(layout, few))
+    return [layout.micro_batches if count == 2 * layout.chunks else count for count in counts]
+
+
+class Footprint(NamedTuple):
+    """The bytes of a stage that grow with the size of a micro-batch."""
+
+    kept: int
+    """For one micro-batch on its largest chunk."""
+    scratch: int
+    message: int
+    """The largest that it sends to another stage."""
+
+
+def footprints(workload: Workload, layout: Layout, examples: int) -> list[Footprint]:
+    traces, chunks = workload.traces(layout, examples), workload.chunks(layout)
+    boundaries = [0, *(traces[chunk.start].input_bytes for chunk in chunks[1:]), 0]
+    of_chunks = []
+    for chunk, messages in zip(chunks, itertools.pairwise(boundaries), strict=True):
+        own = traces[chunk.start : chunk.stop]
+        kept = [trace.forward.kept_bytes + trace.backward.kept_bytes for trace in own]
+        scratch = max(max(trace.forward.scratch_bytes, trace.backward.scratch_bytes) for trace in own)
+        # Without a backward pass, the units take turns in two arenas.
+        held = sum(kept) if workload.train else 2 * max(kept) + max(trace.input_bytes for trace in own)
+        of_chunks.append(Footprint(held + sum(messages), scratch, max(messages)))
+    return [Footprint(*map(max, zip(*of_chunks[stage :: layout.pp], strict=True))) for stage in range(layout.pp)]
+
+
+def validation_cache_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
+    """The keys and values of validation, which translates a micro-batch's worth of sentences at a time."""
+    train, config = workload.train, workload.config
+    if not (train and train.eval_every and config.is_encoder_decoder):
+        return 0
+    sentences = min(
+        workload.largest_micro_batch(layout) / layout.cp, train.eval_sentences / workload.data_ranks(layout)
+    )
+    longest_output = 3 * workload.lengths.source  # A poor model runs to its limit.
+    rows_of = {CrossAttention: workload.lengths.source, SelfAttention: train.eval_beam * longest_output}
+    units = workload.model(layout).units
+    rows = sum(
+        rows_of.get(type(units[at]), 0) for chunk in stage.chunks for at in chunk if units[at].stack == "decoder"
+    )
+    return int(sentences * rows * 2 * config.key_heads // layout.tp * config.head_size * workload.weight_size)
+
+
+def checkpoint_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
+    """What one rank of the stage writes."""
+    return len(GROUPS) * workload.sum_size * sum(flat.size for flat in stage.trained) // workload.data_ranks(layout)
+
+
+def snapshot_bytes(workload: Workload, layout: Layout) -> int:
+    """Of host memory, for a save in the background."""
+    return max(checkpoint_bytes(workload, layout, stage) for stage in workload.stages(layout))
+
+
+def neighbours_bytes(workload: Workload, layout: Layout, exchanged: int, reduced: int) -> int:
+    """`exchanged` bytes are shared with the shard group, and `reduced` with the ranks that hold the same shard."""
+    if workload.kernels.on_device:
+        return 0
+    data_on_node = min(workload.data_ranks(layout), max(workload.ranks_per_node // layout.tp, 1))
+    shards_on_node = min(workload.shards(layout), data_on_node)
+    copies_on_node = data_on_node // shards_on_node
+    return exchanged * (shards_on_node - 1) // shards_on_node + reduced * (copies_on_node - 1) // copies_on_node
+
+
+def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
+    """What does not depend on the micro-batches. A frozen parameter has only its weight."""
+    on_device, shards, zero = workload.kernels.on_device, workload.shards(layout), workload.zero(layout)
+    trained = sum(flat.size for flat in stage.trained)
+    weights = sum(flat.size for flat in stage.flats) * workload.weight_size // (shards if zero == 3 else 1)
+    gradients = trained * workload.sum_size // (shards if zero >= 2 else 1)
+    owned = trained // shards
+    has_master_weights = workload.weight_size != workload.sum_size
+    state_size = (3 if has_master_weights else 2) * workload.sum_size
+    offloads = layout.offload == "disk" or (layout.offload == "host" and on_device)
+    pools = pool_bytes(workload, layout, stage)
+    exchanged = pools + (weights if zero in (1, 2) else 0) + (gradients if zero == 1 else 0)
+    # A checkpoint passes through a buffer, which is copied twice on its way into the file's order.
+    writing = min(3 * ROUND_BYTES, 3 * checkpoint_bytes(workload, layout, stage) // 2)
+    return Memory(
+        weights=weights,
+        gradients=gradients,
+        optimizer=(min(owned, PIECE) if offloads else owned) * state_size,
+        activations=0,
+        buffers=pools,
+        runtime=DEVICE_RUNTIME if on_device else HOST_RUNTIME + writing,
+        offloaded=owned * state_size if offloads else 0,
+        neighbours=neighbours_bytes(workload, layout, exchanged, reduced=0 if zero == 1 else gradients),
+    )
+
+
+def stage_memory(workload: Workload, layout: Layout, stage: Stage, footprint: Footprint, held: int) -> Memory:
+    """With `held` micro-batches in flight."""
+    key = "state", stage, layout.zero, layout.offload, last_kind(layout)
+    state = workload.cached(key, lambda: state_memory(workload, layout, stage))
+    examples = workload.largest_micro_batch(layout)
+    _, packed_bytes = workload.micro_batch(layout, examples)
+    cache = validation_cache_bytes(workload, layout, stage)
+    if workload.kernels.on_device:
+        headroom = HEADROOM
+        inputs = held * packed_bytes
+    else:
+        headroom = 1  # A host's pages cost nothing until they are touched.
+        # The next batch is packed while this one is in use.
+        inputs = 2 * packed_bytes * workload.replica_examples(layout) // examples
+        cache = max(cache - (state.runtime - HOST_RUNTIME), 0)  # A run validates and saves in turn.
+    return state._replace(
+        activations=int(headroom * (held * footprint.kept + footprint.scratch + inputs)),
+        buffers=state.buffers + int(headroom * (held + 1) * footprint.message) + cache,
+    )
+
+
+def memory_of(workload: Workload, layout: Layout) -> Memory:
+    """Of the rank that needs most. The layout must name its micro-batches."""
+    examples = workload.largest_micro_batch(layout)
+    key = "footprints", layout.pp, layout.chunks, layout.cuts, seen_by_units(layout), examples
+    sizes = workload.cached(key, lambda: footprints(workload, layout, examples))
+    of_stages = zip(workload.stages(layout), sizes, in_flight(workload, layout), strict=True)
+    return max(
+        (stage_memory(workload, layout, stage, footprint, held) for stage, footprint, held in of_stages),
+        key=lambda memory: memory.total,
+    )
