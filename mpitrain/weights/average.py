@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 
 class Averaged:
+    source = ""
+    """No name opens it again, so it cannot be the base of frozen weights."""
+
     def __init__(self, checkpoints: Sequence[Checkpoint]) -> None:
         last = checkpoints[-1]
         self.checkpoints = checkpoints

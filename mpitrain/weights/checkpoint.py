@@ -23,7 +23,9 @@ from mpitrain.model.parameters import Box
 if TYPE_CHECKING:
     from mpitrain.comm import Communicator
 
-VERSION = 1
+VERSION = 2
+WHOLE_VERSION = 1
+"""A checkpoint that holds every weight needs nothing of version 2, which may leave out the frozen ones."""
 FOLDER = "checkpoints"
 WEIGHTS = "weights"
 GROUPS = (WEIGHTS, "first_moment", "second_moment")
@@ -34,6 +36,7 @@ class Checkpoint:
         """With a communicator it is collective."""
         self.file = storage.open_file(path, "checkpoint", VERSION, comm)
         self.path = self.file.path
+        self.source = str(self.path.absolute())
         self.config = changed(Config(), self.file.attributes["config"])
         self.progress: dict[str, Any] = self.file.attributes["progress"]
         self.step: int = self.progress["step"]
@@ -77,13 +80,14 @@ def save(
     pieces: Iterable[storage.Piece],
     verify: bool = False,
 ) -> None:
-    """Collective. Over all ranks, `pieces` must cover every tensor of every group once."""
-    shapes = Transformer(config.model, train=config.train).trained_shapes
+    """Collective. Over all ranks, `pieces` must cover every trained tensor of every group once."""
+    model = Transformer(config.model, train=config.train)
+    shapes = model.trained_shapes
     with storage.create(
         comm,
         path,
         kind="checkpoint",
-        version=VERSION,
+        version=WHOLE_VERSION if shapes == model.shapes else VERSION,
         datasets={f"{group}/{name}": (shape, dtype) for group in GROUPS for name, shape in shapes.items()},
         attributes={"config": to_changes(config), "progress": progress},
         blobs={"vocabulary": vocabulary.to_bytes()},
@@ -191,5 +195,6 @@ def describe(path: str | Path) -> dict[str, Any]:
         "step": checkpoint.step,
         "parameters": sum(map(math.prod, shapes)),
         "best": checkpoint.progress["best"],
+        **({"base": base} if (base := checkpoint.progress.get("base")) else {}),
         "model": {key.removeprefix("model."): value for key, value in settings.items() if key.startswith("model.")},
     }
