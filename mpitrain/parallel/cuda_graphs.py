@@ -16,9 +16,9 @@ from mpitrain.model import Workspace
 T = TypeVar("T")
 
 SAMPLED_MICRO_BATCHES = 32
-DEVIATIONS = 4
+DEVIATIONS = 5
 MOST_FILLER = 0.1
-"""Of the mean micro-batch. Where sizes vary more than that, more graphs cost less than more filler."""
+"""Of the median micro-batch. Where sizes vary more than that, more graphs cost less than more filler."""
 FILLER_SEGMENTS = 16
 
 
@@ -34,8 +34,9 @@ def least_shape(sample: Sequence[Batch]) -> LeastShape:
     """A shape decides the order of sums, so `sample` must be the same after a resume: the run's first micro-batches."""
 
     def usual_most(counts: list[int], most_filler: float) -> int:
-        mean = np.mean(counts)
-        return int(mean + min(DEVIATIONS * np.std(counts), most_filler * mean))
+        # Quantiles, since an epoch's last batch may be far smaller than the rest.
+        median, one_deviation_up = np.quantile(counts, [0.5, 0.84])
+        return int(median + min(DEVIATIONS * (one_deviation_up - median), most_filler * median))
 
     return LeastShape(
         source_rows=usual_most([len(batch.source) for batch in sample], MOST_FILLER),
