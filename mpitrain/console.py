@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import stat
 import sys
 import time
@@ -13,11 +14,18 @@ from tqdm import tqdm
 LOG_SECONDS = 10.0
 LAUNCHERS = ("mpiexec", "mpirun", "orterun", "prte")
 Advance = Callable[..., None]
+CONTROLS = re.compile("[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069\\ud800-\\udfff]")
+"""All control characters but tab and line feed, those that reorder text, and the bytes of a name that is not UTF-8."""
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that a terminal shows them and does not obey them."""
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def terminal_width() -> int | None:
     """None in a log. A launcher forwards its ranks' output through pipes, so it is its terminal that counts."""
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # A closed standard error is None.
         if sys.stderr.isatty():
             return os.get_terminal_size(sys.stderr.fileno()).columns or 80
         parent = Path(f"/proc/{os.getppid()}")
@@ -38,10 +46,13 @@ class Console:
         self.speaks = speaks
 
     def say(self, text: str) -> None:
-        if self.speaks:
-            with contextlib.suppress(OSError):  # a log that is closed or full is no reason to lose work
-                tqdm.write(text, file=sys.stderr)
+        if self.speaks and sys.stderr:
+            with contextlib.suppress(OSError, ValueError):  # A log that is closed or full is no reason to lose work.
+                tqdm.write(printable(text), file=sys.stderr)
                 sys.stderr.flush()
+
+    def warn(self, text: str) -> None:
+        self.say(f"WARNING: {text}")
 
     @contextlib.contextmanager
     def progress(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
@@ -63,7 +74,7 @@ class Console:
             nonlocal logged
             now = time.monotonic()
             if not bar.disable:
-                bar.set_postfix_str(detail, refresh=False)
+                bar.set_postfix_str(printable(detail), refresh=False)
                 bar.update(done - bar.n)
             elif now - logged >= LOG_SECONDS and done > first:
                 logged = now

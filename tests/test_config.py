@@ -1,9 +1,12 @@
 import pytest
 
+from mpitrain.cli import parse
 from mpitrain.config import PRESETS, Config, Layout, changed, read_recipe, to_toml
+from mpitrain.config.recipes import over_recipe
 from mpitrain.errors import InputError
 from mpitrain.model import Transformer
 from mpitrain.parallel.mesh import check_layout
+from mpitrain.slurm.durations import slurm_seconds
 
 
 def test_text_is_converted_by_the_settings_type():
@@ -23,10 +26,17 @@ def test_text_is_converted_by_the_settings_type():
         ("train.lr", "nan", "a number"),
         ("train.dropout", 1, "from 0 to below 1"),
         ("train.time_limit", "soon", "HH:MM:SS"),
+        ("train.batch_tokens", "1000000000", "from 1 to 268,435,456"),
+        ("train.eval_beam", 100_000, "from 1 to 1,024"),
+        ("train.lr", 10**400, "a number"),
+        ("data.weights", "[1e308, 1e308]", "at most 1e18"),
+        ("data.weights", "[" * 5000, "a list"),
+        ("data.corpora", "caf\udce9.h5", "stored as UTF-8"),
         ("layout.zero", 4, "one of 0, 1, 2, 3"),
         ("layout.cuts", "a", "a list"),
         ("model.heads", 5, "multiple of model.heads"),
     ],
+    ids=lambda value: ascii(value)[:30],
 )
 def test_a_bad_setting_is_named(key, value, message):
     with pytest.raises(InputError, match=message):
@@ -38,6 +48,44 @@ def test_a_runs_config_is_a_recipe(tmp_path, encoding):
     config = changed(PRESETS["gpt2"], {"data.corpora": ['odd "name" \\ ü.h5']})
     (tmp_path / "config.toml").write_text(to_toml(config), encoding, newline="\r\n")
     assert changed(Config(), read_recipe(tmp_path / "config.toml")) == config
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"a = " + b"[" * 100_000, "nested too deeply"),
+        (b"a" + b".a" * 100_000 + b" = 1", "nested too deeply"),
+        (b"#" * (2 << 20), "larger than the limit"),
+        (b"[train]\nsteps = " + b"9" * 5000, "is not TOML"),
+        (b"[train]\npreset = 'caf\xe9'", "line 2: byte 0xE9 is not UTF-8"),
+        (b"[train.steps.a]\nb = 1", "train.steps must be a whole number"),
+    ],
+    ids=range(6),
+)
+def test_a_recipe_that_cannot_be_read_gets_one_message(tmp_path, text, message):
+    (tmp_path / "recipe.toml").write_bytes(text)
+    with pytest.raises(InputError, match=message):
+        read_recipe(tmp_path / "recipe.toml")
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("30", 1800), ("1:30", 90), ("2-12", 216_000), ("1:00:00", 3600)])
+def test_a_time_limit_is_written_as_for_slurm(text, seconds):
+    assert slurm_seconds(changed(Config(), {"train.time_limit": text}).train.time_limit) == seconds
+
+
+def test_steps_over_a_recipes_epochs_win_and_the_other_way_round(tmp_path):
+    (recipe := tmp_path / "recipe.toml").write_text("[train]\nsteps = 9\nepochs = 2")
+    assert over_recipe(recipe, {})["train.epochs"] == 2
+    assert over_recipe(recipe, {"train.steps": "5"}) == {"train.steps": 5, "train.epochs": 0}
+    assert over_recipe(recipe, {"train.epochs": "3"})["train.epochs"] == 3
+
+
+@pytest.mark.parametrize("flag", ["--out", "--init"])
+def test_a_repeated_file_is_refused_or_added_and_the_last_number_wins(flag):
+    args = parse(["train", "--out", "a", "--init", "a", "--data", "a", "--data", "b", "--lr", "1", "--lr", "2"])
+    assert (args.data, args.lr) == (["a", "b"], "2")
+    with pytest.raises(InputError, match=f"{flag}: it was given twice, as a and b"):
+        parse(["train", "--out", "a", "--init", "a", flag, "b"])
 
 
 def test_gpt2_has_its_published_size():

@@ -1,8 +1,9 @@
 """The settings that have a flag of their own on the command line, and a keyword in Python."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from mpitrain.config.help import help_of
 from mpitrain.config.toml import nearest
 from mpitrain.errors import InputError
 
@@ -11,6 +12,7 @@ TRAINING = {
     "preset": "train.preset",
     "init": "train.init",
     "steps": "train.steps",
+    "epochs": "train.epochs",
     "batch_tokens": "train.batch_tokens",
     "lr": "train.lr",
     "warmup": "train.warmup",
@@ -51,3 +53,8 @@ def as_changes(flags: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(f"the only named layout is 'auto', not {flags['layout']!r}")
     given = {flag: value for flag, value in flags.items() if value is not None}
     return {key_of(flag): True if flag == "layout" else value for flag, value in given.items()}
+
+
+def keywords_help(flags: Iterable[str]) -> str:
+    """Lines for the end of a docstring's list of arguments."""
+    return "\n".join(f"        {flag}: {help_of(KEYS[flag])}" for flag in flags)

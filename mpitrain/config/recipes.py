@@ -60,6 +60,19 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(f"{path}: {error}") from None
 
 
+def over_recipe(recipe: str | os.PathLike[str] | None, changes: Changes) -> dict[str, Any]:
+    """The recipe's settings, and these over them. A number of steps replaces a number of epochs that lies under it."""
+    changes = checked(changes)
+    if "train.steps" in changes and changes.get("train.epochs"):
+        raise InputError("give the run's length as --steps or as --epochs, not both")
+    merged: dict[str, Any] = {}
+    for layer in (read_recipe(recipe) if recipe else {}, changes):
+        if "train.steps" in layer:
+            merged["train.epochs"] = 0.0
+        merged |= layer
+    return merged
+
+
 def to_changes(config: Config) -> dict[str, Any]:
     return flattened(dataclasses.asdict(config))
 

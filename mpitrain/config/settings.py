@@ -1,6 +1,7 @@
 """The settings of a run. `docs/settings.md` is generated from their ranges and help."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from mpitrain.config.kinds import Amount, Count, Duration, PositiveAmount, Rule, Share, between
@@ -16,11 +17,17 @@ Weight = Annotated[float, Rule("above 0 and at most 1e18", lambda value: 0 < val
 @dataclass(frozen=True)
 class DataConfig:
     corpora: tuple[str, ...] = ()
-    """The corpus, or several that share a vocabulary. The first one's validation set is used."""
+    """The corpus, or several that share a vocabulary."""
     weights: tuple[Weight, ...] = ()
     """Each corpus's share of a batch; by default, its share of the data."""
+    temperature: Annotated[float, between(0.1, 1000)] = 1.0
+    """Each corpus's share is raised to the power 1 / temperature, which favours small ones; 5 is usual."""
     window: Annotated[int, between(0, 1 << 24)] = 0
-    """Tokens in each of a language model's examples; by default `model.context`, or a smaller batch."""
+    """The sequence length for a corpus of text; by default `model.context`, or a smaller batch."""
+    isolate_documents: bool = False
+    """In packed text, attention stays inside a document, and its positions start at 0."""
+    subword_dropout: Share = 0.0
+    """The strength of subword sampling; 0 is off. Batches are still cut by the stored lengths."""
 
 
 @dataclass(frozen=True)
@@ -33,16 +40,24 @@ class TrainConfig:
     """Decides the initial weights, the order of examples and dropout."""
     steps: Annotated[int, between(1, MOST_STEPS)] = 2000
     """Optimizer steps in all."""
+    epochs: Annotated[float, between(0, 1_000_000)] = 0.0
+    """Above 0, passes over the data, which then decide the number of steps."""
     batch_tokens: Annotated[int, between(1, MOST_BATCH_TOKENS)] = 4096
     """Real target tokens in one step, over all ranks."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """Muon updates the layers' matrices, and leaves embeddings, the head and vectors to AdamW."""
     lr: Amount = 0.003
     """The peak learning rate."""
+    lr_scale: Mapping[str, Amount] = field(default_factory=dict, hash=False)
+    """Multipliers of the learning rate, by patterns of parameter names such as `encoder.*`. The last match counts."""
     warmup: Steps = 400
     """Steps over which the rate rises to its peak."""
-    decay: Literal["inverse-sqrt", "cosine", "constant"] = "inverse-sqrt"
+    decay: Literal["inverse-sqrt", "cosine", "constant", "linear", "wsd"] = "inverse-sqrt"
     """The rate's schedule after the warm-up."""
     final_lr: Amount = 0.0
-    """Where the cosine ends, at the last step."""
+    """Where `cosine` ends, at the last step; `linear` and `wsd` would reach it one step later."""
+    cooldown: Annotated[float, Rule("above 0 and at most 1", lambda value: 0 < value <= 1)] = 0.2
+    """Under `wsd`, the last share of the steps, over which the rate falls linearly."""
     schedule: str = ""
     """The name of a learning-rate schedule from `mpitrain.extend`, which replaces `warmup` and `decay`."""
     beta1: Share = 0.9
@@ -55,6 +70,8 @@ class TrainConfig:
     """Weight decay on matrices, embeddings included; not on biases or norms."""
     clip: Amount = 1.0
     """The largest gradient norm; 0 turns clipping off."""
+    skip_spikes: Amount = 0.0
+    """Skips a step whose loss or gradient norm is this many standard deviations above recent ones; 0 is off."""
     label_smoothing: Share = 0.1
     """The probability that is spread over the whole vocabulary."""
     dropout: Share = 0.1
@@ -78,11 +95,13 @@ class TrainConfig:
     eval_every: Steps = 500
     """Steps between validations, with one more at the last step; 0 turns validation off."""
     eval_sentences: Count = 1000
-    """How many validation sentences are translated for BLEU. The loss always covers them all."""
+    """How many validation sentences of each corpus are translated for BLEU. The loss always covers them all."""
     eval_beam: Annotated[int, between(1, 1024)] = 1
     """The beam for validation BLEU."""
-    best_by: Literal["loss", "bleu"] = "loss"
-    """The validation score that picks the best checkpoint and stops a run early."""
+    bleu_tokenizer: str = ""
+    """sacreBLEU's tokenizer for validation; by default one that suits the script of each corpus's references."""
+    best_by: str = "loss"
+    """What picks the best checkpoint: `loss`, `bleu`, `mean_loss`, `mean_bleu`, or a key that a callback adds."""
     patience: Count = 0
     """Finishes after this many validations in a row without a better score; 0 never does."""
     save_every: Steps = 500
@@ -97,6 +116,8 @@ class TrainConfig:
     """Seconds that a rank waits for others before the watchdog ends the job."""
     profile: bool = False
     """Writes a timeline for Perfetto to `RUN/profile.json`, and prints where the time goes. It holds for one start."""
+    peak_teraflops: Amount = 0.0
+    """One rank's peak rate, for the MFU in the log. With 0, a CPU's rate is measured, and a GPU shows no MFU."""
     tensorboard: bool = False
     """Also writes event files to `RUN/tensorboard` (extra `tensorboard`)."""
 

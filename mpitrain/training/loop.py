@@ -1,143 +1,235 @@
-"""The one training loop."""
+"""The one training loop: steps, with validations and checkpoints between them. step.py shows what a step does."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import resource
 import time
-from collections import Counter
-from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 
-from mpitrain.comm import Communicator, world
-from mpitrain.config import Changes, Config, TrainConfig, changed
+from mpitrain.comm import Communicator
+from mpitrain.config.toml import nearest
 from mpitrain.console import Advance, Console
 from mpitrain.cost.memory import choose_micro_batches
 from mpitrain.cost.workload import Workload
-from mpitrain.errors import MpitrainError, StoppedEarly
+from mpitrain.errors import InputError, MpitrainError, StoppedEarly
 from mpitrain.kernels import Kernels
-from mpitrain.optim.adamw import Optimizer
+from mpitrain.optim import make_optimizer
 from mpitrain.parallel.devices import choose_kernels
 from mpitrain.parallel.engine import Engine
 from mpitrain.parallel.mesh import check_layout
-from mpitrain.training.milestones import Milestones
+from mpitrain.stopping.monitor import Stop, StopMonitor
+from mpitrain.stopping.signals import Signals
+from mpitrain.training import advice
+from mpitrain.training.callbacks import Callbacks, Run, any_rank_has
+from mpitrain.training.milestones import SCORES
 from mpitrain.training.profile import Profiler
 from mpitrain.training.provenance import start_record
-from mpitrain.training.run_folder import RunFolder
 from mpitrain.training.saving import Saver
-from mpitrain.training.setup import Setup, settle
-from mpitrain.training.signals import Signals
-from mpitrain.training.step import Progress, Stepper
-from mpitrain.training.stopping import Stop, StopMonitor
+from mpitrain.training.start import Start
+from mpitrain.training.step import Stepper
+from mpitrain.training.throughput import Throughput
 from mpitrain.training.validation import Validator
-
-Planner = Callable[[Communicator, Setup, Console], Config]
 
 
 class Trainer:
-    def __init__(self, engine: Engine, setup: Setup, folder: RunFolder, resumed: Progress | None, signals: Signals):
-        self.folder, self.console, train = folder, folder.console, setup.config.train
-        batches, optimizer = setup.batches(), Optimizer(engine)
-        optimizer.load(setup.readers)
-        self.progress = resumed or Progress([corpus.digest for corpus in setup.corpora], batches.first)
-        self.milestones = Milestones(setup, self.progress)
-        self.stepper = Stepper(engine, optimizer, batches, train, setup.config.layout.micro_batches)
-        self.validator = Validator(engine, setup.corpora[0], setup.config, self.console)
-        self.saver = Saver(optimizer, setup, folder, self.progress, bool(resumed))
-        self.profiler = Profiler(engine, folder.path, (train.steps - self.progress.step) * train.profile, self.console)
-        self.stop_monitor = StopMonitor(engine.comm, signals, train, self.saver.size)
+    """Every method is collective, and every rank takes the same branches."""
+
+    def __init__(self, engine: Engine, start: Start, workload: Workload, signals: Signals, callbacks: list[object]):
+        config = start.setup.config
+        self.comm = engine.comm
+        self.folder = start.folder
+        self.console = start.folder.console
+        self.progress = start.progress
+        self.milestones = start.milestones
+        self.validator = Validator(engine, start.setup, self.console)
+        self.validator.announce()
+        self.throughput = Throughput(workload, config.train.peak_teraflops, self.console)
+        uneven = advice.uneven_shares(start.setup, workload.lengths.target, engine.mesh.replicas)
+        if uneven:
+            self.console.warn(uneven)
+
+        optimizer = make_optimizer(engine, config.train)
+        optimizer.load(start.setup.readers)
+        self.stepper = Stepper(engine, optimizer, start.setup.batches(), config, self.progress.position)
+        self.saver = Saver(optimizer, start.setup, self.folder, self.progress, start.is_saved)
+        profiled_steps = config.train.steps - self.progress.step if config.train.profile else 0
+        self.profiler = Profiler(engine, self.folder.path, profiled_steps, self.console, uneven)
+        self.monitor = StopMonitor(
+            self.comm,
+            signals,
+            time_limit=config.train.time_limit,
+            save_minutes=config.train.save_minutes,
+            save_bytes=self.saver.size,
+        )
+        self.callbacks = Callbacks(callbacks, Run(optimizer, self.progress, self.monitor.request_stop))
+        self.callbacks_await_saves = any_rank_has(self.comm, callbacks, "on_checkpoint")
+        self.saves_in_background = config.layout.async_save and not self.callbacks_await_saves
+        self.last_line = ""
 
     def run(self) -> None:
+        """Until the run has finished or is stopped. Either way it is saved."""
         first = self.saver.mark()
         self.folder.warn_of_room(self.saver.size, self.saver.most_at_once())
-        try:
-            with contextlib.suppress(Stop):
-                self.work()
-            if self.saver.unsaved:
-                self.saver.save()
-            self.saver.prune()
-        except MpitrainError as error:
-            error.args = (self.saver.explain(error),)
-            raise
-        if not self.milestones.finished:
+        with self.monitor, contextlib.closing(self.saver):
+            try:
+                with contextlib.suppress(Stop):
+                    self.loop()
+                self.save_for_good()
+            except MpitrainError as error:
+                if not self.callbacks.failed:
+                    error.args = (self.saver.explain(error),)
+                raise
+        step = self.progress.step
+        if self.last_line:
+            self.console.say(self.last_line)
+        if self.milestones.finished:
+            self.folder.record_end("finished", step)
+        elif self.monitor.requested:
+            self.folder.record_end("stopped", step, "a callback stopped it")
+        else:
             if self.saver.mark() != first:
-                self.stop_monitor.ask_for_requeue()
+                self.monitor.ask_for_requeue()
             raise StoppedEarly(
-                f"stopped by {self.stop_monitor.reasons[0]} after step {self.progress.step}, which is saved in "
-                f"{self.folder.path}. Run the same command to continue."
+                f"stopped by {self.monitor.reason} after step {step}, which is saved in {self.folder.path}. "
+                "Run the same command to continue."
             )
 
-    def work(self) -> None:
-        milestones, stop_monitor = self.milestones, self.stop_monitor
+    def loop(self) -> None:
+        milestones, monitor, saver = self.milestones, self.monitor, self.saver
         with self.console.progress("step", milestones.config.steps, self.progress.step) as advance:
             while not milestones.finished:
-                stop_monitor.check()
+                if self.folder.log_has_failed:
+                    monitor.request_stop()
+                if self.saves_in_background:
+                    monitor.expect_background_saves(saver.seconds)
+                monitor.check(self.progress.step)
+                saver.poll()
                 if milestones.validation_due:
-                    record = self.validator.validate(self.progress.step, stop_monitor.check)
-                    milestones.note_validation(record)
-                    self.folder.log(record)
-                elif self.progress.step and self.saver.unsaved and (milestones.save_due or stop_monitor.save_is_due):
-                    with stop_monitor.saving():
-                        self.saver.save()
+                    self.validate()
+                elif self.progress.step and saver.unsaved and (milestones.save_due or monitor.save_is_due):
+                    self.save(background=self.saves_in_background)
                 else:
                     self.step(advance)
 
     def step(self, advance: Advance) -> None:
         follows_save = not self.saver.unsaved
+        loss_scale = self.stepper.loss_scale(self.progress)
         with self.profiler.step():
             began = time.perf_counter()
             metrics = self.stepper.step(self.progress)
-            seconds = time.perf_counter() - began
-        self.folder.log(metrics | {"seconds": seconds})
-        advance(self.progress.step, f"loss {metrics['loss']:.3f}, {metrics['tokens'] / seconds:,.0f} tokens/s")
-        if follows_save:  # only now is it known that the saved weights give a finite loss
+            metrics["seconds"] = time.perf_counter() - began
+        if metrics.get("skipped") and metrics["grad_norm"] is not None:
+            self.console.say(
+                f"step {metrics['step']} is skipped as a spike: "
+                f"loss {metrics['loss']:.3f}, gradient norm {metrics['grad_norm']:.3g}"
+            )
+        self.folder.log(metrics | self.callbacks.on_step(metrics, loss_scale))
+        if self.console.speaks:
+            line = self.throughput.line(metrics)
+            advance(self.progress.step, line)
+            self.last_line = f"step {self.progress.step}/{self.milestones.config.steps}, {line}"
+        if follows_save:  # Only now is it known that the saved weights give a finite loss.
             self.saver.prune()
 
+    def validate(self) -> None:
+        record = self.validator.validate(self.progress.step, self.monitor.check)
+        added = self.comm.broadcast_object(self.callbacks.on_validation(record))
+        best_by = self.milestones.config.best_by
+        if best_by not in SCORES and not isinstance(added.get(best_by, ""), int | float | None):
+            self.save_for_good()
+            keys = ", ".join(added) or "none"
+            raise InputError(f"train.best_by is {best_by!r}, but no callback added such a number; they added: {keys}")
+        self.milestones.note_validation(record | added)
+        self.folder.log(record | added)
 
-def with_micro_batches(comm: Communicator, setup: Setup, kernels: Kernels) -> Setup:
-    """Also says what memory that takes, before any of it is allocated."""
-    config, console = setup.config, Console(comm.rank == 0)
-    job = config.model, config.train, config.train.batch_tokens, setup.lengths()
-    workload = Workload(*job, kernels, comm.size, max(Counter(comm.hosts).values()))
-    micros = choose_micro_batches(comm, workload, config.layout, console)
-    return dataclasses.replace(setup, config=changed(config, {"layout.micro_batches": micros}))
+    def save(self, background: bool) -> None:
+        """A callback that is told of a checkpoint gets it whole, and with the run still at that step."""
+        with self.monitor.saving():
+            self.saver.save(background=background)
+        if self.callbacks_await_saves:
+            for path in self.saver.wait():
+                self.callbacks.on_checkpoint(path)
+
+    def save_for_good(self) -> None:
+        if self.saver.unsaved:
+            self.save(background=False)
+        self.saver.prune()
+        self.saver.wait()
+        self.folder.sync()
+
+
+def check_best_by(comm: Communicator, best_by: str, callbacks: list[object]) -> None:
+    if best_by not in SCORES and not any_rank_has(comm, callbacks, "on_validation"):
+        raise InputError(
+            f"train.best_by must be one of {', '.join(SCORES)}, or a key that a callback's on_validation adds, "
+            f"not {best_by!r}; the nearest is {nearest(best_by, SCORES)!r}"
+        )
+
+
+def note_precision(start: Start, kernels: Kernels, console: Console) -> None:
+    progress = start.progress
+    before = progress.precision or (start.earlier.layout.precision if start.earlier else "auto")
+    progress.device = "cuda" if kernels.on_device else "cpu"
+    progress.precision = kernels.dtype.name
+    if before not in ("auto", progress.precision):
+        console.say(f"From step {progress.step + 1}, changing the precision from {before} to {progress.precision}.")
 
 
 def describe(engine: Engine) -> str:
-    layout = engine.layout
+    layout, model = engine.layout, engine.model
+    parameters = f"{model.parameter_count:,} parameters"
+    if model.trained_parameter_count < model.parameter_count:
+        parameters += f", of which {model.trained_parameter_count:,} train,"
     mesh = f"dp {engine.mesh.replicas} x pp {layout.pp} x cp {layout.cp} x tp {layout.tp}"
+    zero = f"ZeRO-{engine.buffers.zero}"
+    if engine.buffers.zero and engine.mesh.replicate_group.size > 1:
+        zero += f" in groups of {layout.zero_group}"
     return (
-        f"{engine.model.parameter_count:,} parameters on {engine.comm.size} rank(s): {mesh}, "
-        f"ZeRO-{engine.buffers.zero}, {layout.micro_batches} micro-batch(es); {engine.kernels.description}"
+        f"{parameters} on {engine.comm.size} rank(s): {mesh}, {zero}, "
+        f"{layout.micro_batches} micro-batch(es); {engine.kernels.description}"
     )
 
 
-def train(comm: Communicator, out: Path, changes: Changes, signals: Signals, planner: Planner | None = None) -> None:
-    console = Console(comm.rank == 0)
-    folder = RunFolder(comm, out, console)
-    checkpoint = folder.survey()
-    setup = settle(comm, changes, checkpoint, console)
-    resumed = Progress(**checkpoint.progress) if checkpoint else None
-    if resumed and (milestones := Milestones(setup, resumed)).finished:
-        console.say(f"{out} has already finished, at step {resumed.step}. {milestones.ending()}")
-        return
-    if "train.timeout" in changes or setup.config.train.timeout != TrainConfig.timeout:
-        world(timeout=setup.config.train.timeout)  # the default yields to MPITRAIN_TIMEOUT and to a caller's choice
-    if setup.config.layout.auto and planner:
-        setup = dataclasses.replace(setup, config=planner(comm, setup, console))
-    check_layout(setup.config.model, setup.config.layout, comm.size)
-    kernels = choose_kernels(comm, setup.config.layout, console)
-    setup = with_micro_batches(comm, setup, kernels)
-    config = setup.config
-    with contextlib.closing(Engine(comm, config.model, config.layout, kernels, setup.lengths(), True)) as engine:
-        console.say(summary := describe(engine))
-        trainer = Trainer(engine, setup, folder, resumed, signals)
-        with folder.occupy(config, trainer.progress, start_record(comm, engine.layout, trainer.progress.step, summary)):
-            if resumed:
-                console.say(f"Resuming after step {resumed.step}.")
+def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[object]) -> None:
+    """Collective. Builds the model in the layout that `start` has, and trains it."""
+    folder, progress, console = start.folder, start.progress, start.folder.console
+    config = start.setup.config
+    check_best_by(comm, config.train.best_by, callbacks)
+    check_layout(config.model, config.layout, comm.size)
+    lengths = start.setup.lengths()
+    for fact in advice.facts(start):
+        console.say(fact)
+    for warning in advice.warnings(start):
+        console.warn(warning)
+
+    kernels = choose_kernels(comm, config.layout, console)
+    note_precision(start, kernels, console)
+    workload = Workload(
+        config=config.model,
+        train=config.train,
+        batch_tokens=config.train.batch_tokens,
+        lengths=lengths,
+        kernels=kernels,
+        ranks=comm.size,
+        ranks_per_node=comm.ranks_per_node,
+    )
+    micro_batches = choose_micro_batches(comm, workload, config.layout, console)
+    start.setup = start.setup.with_changes({"layout.micro_batches": micro_batches})
+    config = start.setup.config
+
+    with contextlib.closing(Engine(comm, config.model, config.layout, kernels, lengths, config.train)) as engine:
+        summary = describe(engine)
+        console.say(summary)
+        trainer = Trainer(engine, start, workload, signals, callbacks)
+        record = partial(start_record, comm, config, folder.path, progress.step, summary, start.plan)
+        with folder.occupy(config, progress, record):
+            if start.earlier:
+                console.say(f"Resuming after step {progress.step}.")
             trainer.run()
-    if trainer.progress.step < config.train.steps:
-        console.say(trainer.milestones.ending())
-    peaks = comm.gather_objects(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
-    console.say(f"Finished at step {trainer.progress.step}: {out}. Peak memory of a rank: {max(peaks)} MiB.")
+
+    if start.milestones.finished and progress.step < config.train.steps:
+        console.say(start.milestones.ending())
+    peak = comm.all_reduce_object(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024, max)
+    outcome = "Finished" if start.milestones.finished else "Stopped by a callback"
+    console.say(f"{outcome} at step {progress.step}: {folder.path}. Peak memory of a rank: {peak} MiB.")

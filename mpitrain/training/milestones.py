@@ -1,18 +1,24 @@
-"""What a run's progress calls for: a validation, a checkpoint, or its end."""
+"""What a run's progress calls for: a validation, a checkpoint, or its end. It also keeps track of the best score."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Collection, Iterable
 
+from mpitrain.training.progress import Progress
+from mpitrain.training.records import Record, is_validation
 from mpitrain.training.setup import Setup
-from mpitrain.training.step import NotFiniteError, Progress
+
+SCORES = {"loss": "valid_loss", "bleu": "valid_bleu", "mean_loss": "mean_loss", "mean_bleu": "mean_bleu"}
+"""The keys of a validation's record that `train.best_by` has names for. Any other name is a callback's key."""
+LOWER_IS_BETTER = ("loss", "mean_loss")
 
 
 class Milestones:
     def __init__(self, setup: Setup, progress: Progress) -> None:
-        self.config, self.progress = setup.config.train, progress
-        self.validates = bool(self.config.eval_every and setup.corpora[0].count("valid"))
+        self.config = setup.config.train
+        self.progress = progress
+        self.validates = bool(self.config.eval_every and setup.validated_corpora())
 
     @property
     def best_step(self) -> int | None:
@@ -24,9 +30,9 @@ class Milestones:
 
     @property
     def validation_due(self) -> bool:
-        step, last = self.progress.step, self.config.steps
-        awaited = self.validates and self.progress.validated < step <= last
-        return awaited and (step % self.config.eval_every == 0 or step == last)
+        step = self.progress.step
+        awaited = self.validates and self.progress.validated < step <= self.config.steps
+        return awaited and (step % self.config.eval_every == 0 or step == self.config.steps)
 
     @property
     def finished(self) -> bool:
@@ -34,21 +40,42 @@ class Milestones:
 
     @property
     def save_due(self) -> bool:
-        step, every = self.progress.step, self.config.save_every
-        return step == self.best_step or bool(step and every and step % every == 0)
+        step = self.progress.step
+        every = self.config.save_every
+        return step == self.best_step or bool(every and step % every == 0)
 
-    def score(self, record: dict[str, Any] | None) -> float:
-        """Higher is better. A record has no BLEU if the run did not score it then."""
-        value = record[f"valid_{self.config.best_by}"] if record else None
-        return -math.inf if value is None else value if self.config.best_by == "bleu" else -value
+    def score(self, record: Record | None) -> float:
+        """Higher is better. A record lacks a score if the run did not take it then."""
+        name = self.config.best_by
+        value = record.get(SCORES.get(name, name)) if record else None
+        if not isinstance(value, int | float):
+            return -math.inf
+        return -value if name in LOWER_IS_BETTER else value
 
-    def note_validation(self, record: dict[str, Any]) -> None:
+    def note_validation(self, record: Record) -> None:
         progress = self.progress
-        if not math.isfinite(record["valid_loss"]):
-            raise NotFiniteError(f"the validation loss at step {progress.step} is not finite")
-        progress.validated, progress.since_best = progress.step, progress.since_best + 1
+        progress.validated = progress.step
+        if progress.step == 0:  # It only shows where a fine-tune starts from.
+            return
+        progress.since_best += 1
         if self.score(record) > self.score(progress.best):
-            progress.best, progress.since_best = {key: record[key] for key in record if key != "samples"}, 0
+            progress.best = without_samples(record)
+            progress.since_best = 0
+
+    def best_among(self, records: Iterable[Record], kept_steps: Collection[int]) -> tuple[Record | None, int, int]:
+        """The best validation that still has its checkpoint, the step of the best of all, and how many came after."""
+        best = best_kept = None
+        since_best = 0
+        for record in records:
+            if not is_validation(record) or record["step"] == 0:
+                continue
+            since_best += 1
+            if self.score(record) > self.score(best):
+                best = record
+                since_best = 0
+            if record["step"] in kept_steps and self.score(record) > self.score(best_kept):
+                best_kept = without_samples(record)
+        return (best_kept, best["step"], since_best) if best else (None, 0, 0)
 
     def ending(self) -> str:
         if self.out_of_patience and self.progress.step < self.config.steps:
@@ -56,4 +83,8 @@ class Milestones:
                 f"The validation {self.config.best_by} has not improved on step {self.best_step} "
                 f"in {self.progress.since_best} validation(s). A larger train.patience goes on."
             )
-        return "A larger --steps goes on."
+        return f"A larger {'--epochs' if self.config.epochs else '--steps'} goes on."
+
+
+def without_samples(record: Record) -> Record:
+    return {key: value for key, value in record.items() if key != "samples"}

@@ -1,4 +1,4 @@
-"""What a run records of each start: where, when, in which layout and with what software."""
+"""What a run records of each start: where, when, in which layout, with what software, and how it ended."""
 
 from __future__ import annotations
 
@@ -7,13 +7,16 @@ import dataclasses
 import importlib.metadata
 import platform
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from mpitrain import __version__
 from mpitrain.comm import Communicator
-from mpitrain.comm.runtime import library
-from mpitrain.config import Layout
+from mpitrain.comm.loading import library
+from mpitrain.config import Config
 from mpitrain.slurm import allocation
+from mpitrain.training.records import Record
+from mpitrain.training.resuming import whereabouts
 
 VERSION = 1
 PACKAGES = ("numpy", "scipy", "numba", "llvmlite", "mpi4py", "h5py", "sentencepiece", "sacrebleu")
@@ -28,16 +31,30 @@ def versions() -> dict[str, str]:
     return found
 
 
-def start_record(comm: Communicator, layout: Layout, step: int, summary: str) -> dict[str, Any]:
+def now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="seconds")
+
+
+def start_record(
+    comm: Communicator, config: Config, run: Path, step: int, summary: str, plan: dict[str, Any] | None
+) -> Record:
     return {
         "format": VERSION,
         "step": step,
-        "time": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "steps": config.train.steps,
+        "time": now(),
         "ranks": comm.size,
         "hosts": list(dict.fromkeys(comm.hosts)),
-        "layout": dataclasses.asdict(layout),
+        "layout": dataclasses.asdict(config.layout),
+        "plan": plan,
         "summary": summary,
+        "corpora": [whereabouts(path, run) for path in config.data.corpora],
         "job": allocation.job(),
         "restarts": allocation.restarts(),
         "versions": versions(),
     }
+
+
+def end_record(state: str, step: int, cause: str) -> Record:
+    """`state` is finished, stopped or failed, and `step` the last one that was done."""
+    return {"format": VERSION, "state": state, "step": step, "cause": cause, "time": now(), "job": allocation.job()}

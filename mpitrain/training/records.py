@@ -53,3 +53,8 @@ def last_records(path: Path) -> Iterator[Record]:
 def read_ending(run: Path) -> Record | None:
     """How the last start ended: `state`, `step`, `cause`, `time`, `job`. None while it lasts, or after a kill."""
     return next(read_records(run / ENDING), None)
+
+
+def is_validation(record: Record) -> bool:
+    """Any other record of the metrics is a step's."""
+    return "valid_loss" in record and "grad_norm" not in record

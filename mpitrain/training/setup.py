@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,20 +11,35 @@ from mpitrain import __version__
 from mpitrain.comm import Communicator
 from mpitrain.config import PRESETS, Changes, Config, Layout, changed, checked, differences, to_changes
 from mpitrain.console import Console
+from mpitrain.cost.limits import node_bytes
 from mpitrain.data.batches import Batches
 from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
-from mpitrain.parallel.engine import Reader, typical_lengths
+from mpitrain.parallel.engine import typical_lengths
+from mpitrain.parallel.loading import Reader
 from mpitrain.parallel.partition import Lengths
 from mpitrain.storage import wait_until_visible
+from mpitrain.training import resuming
+from mpitrain.training.epochs import steps_until
 from mpitrain.weights.checkpoint import GROUPS, Checkpoint
 from mpitrain.weights.opening import open_model
 from mpitrain.weights.saved import SavedModel
 
 FINE_TUNING = {"train.lr": 1e-4, "train.warmup": 100, "train.steps": 2000, "train.batch_tokens": 4096}
-FIXED = ("model.", "train.seed", "train.init", "data.window")
+FIXED = (
+    "model.",
+    "data.window",
+    "train.seed",
+    "train.init",
+    "train.optimizer",
+    "train.freeze",
+    "train.lora_rank",
+    "train.lora_alpha",
+    "train.lora_targets",
+)
 """What a resumed run cannot change."""
-ONE_START = {"train.time_limit": "", "train.profile": False}
+PACE = ("train.epochs", "train.batch_tokens", "data.weights", "data.temperature")
+"""What decides how many steps `train.epochs` takes."""
 START_ANEW = "Start a new run in another --out, with --init to keep the weights."
 
 
@@ -32,25 +48,49 @@ class Setup:
     config: Config
     corpora: list[Corpus]
     readers: list[Reader]
-    """For the starting weights; on resuming, for the moments too."""
+    """For the starting weights; on resuming, for the optimizer's state too."""
+
+    def with_changes(self, changes: Changes) -> Setup:
+        return dataclasses.replace(self, config=changed(self.config, changes))
+
+    def with_layout(self, layout: Layout) -> Setup:
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, layout=layout))
+
+    def named_corpora(self) -> dict[str, Corpus]:
+        """A corpus is named after its file, without the ending; where two would share a name, by its path."""
+        stems = [corpus.path.stem for corpus in self.corpora]
+        return {
+            stem if stems.count(stem) == 1 else str(corpus.path): corpus
+            for stem, corpus in zip(stems, self.corpora, strict=True)
+        }
+
+    def validated_corpora(self) -> dict[str, Corpus]:
+        return {name: corpus for name, corpus in self.named_corpora().items() if corpus.count("valid")}
+
+    def sizes(self) -> list[int]:
+        """Of the corpora, in proportion to their examples. A text is cut into examples of one length."""
+        return [each.token_count("train") if each.kind == "text" else each.count("train") for each in self.corpora]
+
+    def weights(self) -> Sequence[float]:
+        data = self.config.data
+        return [weight ** (1 / data.temperature) for weight in data.weights or self.sizes()]
 
     def batches(self) -> Batches:
-        data = self.config.data
-        sizes = [c.count("train") if c.kind == "pairs" else c.token_count("train") for c in self.corpora]
-        return Batches(self.corpora, data.weights or sizes, self.config.train.seed, data.window)
+        return Batches(self.corpora, self.weights(), self.config.train.seed, self.config.data.window)
 
     def lengths(self) -> Lengths:
-        batches = self.batches()
-        return typical_lengths(batches.take(batches.first, self.config.train.batch_tokens)[0])
+        return typical_lengths(self.batches().sample(self.config.train.batch_tokens))
 
 
 def preset_config(name: str, corpus: Corpus) -> Config:
-    name = name or ("gpt2" if corpus.kind == "text" else "tiny")
+    is_translation = corpus.kind == "pairs"
+    name = name or ("tiny" if is_translation else "gpt2")
     if name not in PRESETS:
         raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
-    if corpus.kind == "text":  # a translator's shape serves as a language model's too
-        return changed(PRESETS[name], {"model.encoder_layers": 0, "train.label_smoothing": 0})
-    return PRESETS[name]
+    if is_translation:
+        return PRESETS[name]
+    # A translator's shape serves as a language model's too.
+    return changed(PRESETS[name], {"model.encoder_layers": 0, "train.label_smoothing": 0})
 
 
 def fitted(config: Config, corpus: Corpus) -> Config:
@@ -60,9 +100,9 @@ def fitted(config: Config, corpus: Corpus) -> Config:
     return changed(config, {"model.vocab_size": vocab_size, "data.window": config.data.window or window})
 
 
-def refuse_changes(old: Config, new: Config, fixed: tuple[str, ...], message: str) -> None:
-    if found := [phrase for key, phrase in differences(old, new).items() if key.startswith(fixed)]:
-        raise InputError(message.replace("{}", ", ".join(found), 1))
+def fixed_changes(old: Config, new: Config, fixed: tuple[str, ...]) -> str:
+    """A phrase for the changes to settings whose keys start so; empty if there is none."""
+    return ", ".join(phrase for key, phrase in differences(old, new).items() if key.startswith(fixed))
 
 
 def new_config(changes: Changes, corpus: Corpus, origin: SavedModel | None) -> Config:
@@ -73,72 +113,97 @@ def new_config(changes: Changes, corpus: Corpus, origin: SavedModel | None) -> C
         raise InputError(f"{corpus.path} has another vocabulary than the model; prepare it with --vocab MODEL")
     base = changed(dataclasses.replace(base, model=origin.model), FINE_TUNING)
     config = fitted(changed(base, changes), corpus)
-    refuse_changes(base, config, ("model.",), "a model from --init keeps its shape, but this changes {}")
+    if refused := fixed_changes(base, config, ("model.",)):
+        raise InputError(f"a model from --init keeps its shape, but this changes {refused}")
     return config
 
 
-def resumed_config(changes: Changes, corpora: list[Corpus], checkpoint: Checkpoint, console: Console) -> Config:
+def resumed_config(changes: Changes, corpora: list[Corpus], checkpoint: Checkpoint) -> Config:
     """What is not given again stays as it was, but for the layout and the others that belong to one start."""
-    old = changed(dataclasses.replace(checkpoint.config, layout=Layout()), ONE_START)
+    old = resuming.lasting_settings(checkpoint)
     if [corpus.digest for corpus in corpora] != checkpoint.progress["corpora"]:
         was = ", ".join(old.data.corpora)
         raise InputError(f"the corpus is not the one that this run was trained on ({was}, as it was). {START_ANEW}")
-    base, preset = old, changes.get("train.preset", old.train.preset)
+    base = old
+    preset = changes.get("train.preset", old.train.preset)
     if preset != old.train.preset:
         base = dataclasses.replace(old, model=preset_config(preset, corpora[0]).model)
     config = fitted(changed(base, changes), corpora[0])
-    refuse_changes(old, config, FIXED, "a resumed run cannot change {}. " + START_ANEW)
-    for key, phrase in differences(old, config).items():
-        if not key.startswith(("layout.", *ONE_START)):
-            console.say(f"From step {checkpoint.step + 1}, changing {phrase}.")
+    if refused := fixed_changes(old, config, FIXED):
+        raise InputError(f"a resumed run cannot change {refused}. {START_ANEW}")
     return config
 
 
 def check_fit(config: Config, corpora: list[Corpus]) -> None:
-    model, first = config.model, corpora[0]
-    if (first.kind == "text") != (model.encoder_layers == 0):
-        needs = "a corpus of pairs" if model.encoder_layers else "a corpus of text (prepare --text)"
+    model, train = config.model, config.train
+    first = corpora[0]
+    if (first.kind == "pairs") != model.is_encoder_decoder:
+        needs = "a corpus of pairs" if model.is_encoder_decoder else "a corpus of text (prepare --text)"
         raise InputError(f"a model with {model.encoder_layers} encoder layers needs {needs}; {first.path} is not one")
     if model.vocab_size < first.vocabulary.size:
         raise InputError(f"model.vocab_size is {model.vocab_size}, but the vocabulary has {first.vocabulary.size}")
     longest = max(config.data.window, *(corpus.longest for corpus in corpora))
     if model.positions == "learned" and longest > model.context:
         raise InputError(f"examples have up to {longest} tokens, but model.context is {model.context}")
-    scores_bleu = first.kind == "pairs" and config.train.eval_sentences
-    if config.train.best_by == "bleu" and not scores_bleu:
-        raise InputError("train.best_by = bleu needs a corpus of pairs, and train.eval_sentences above 0")
-    if config.train.patience and not (config.train.eval_every and first.count("valid")):
+    if train.best_by in ("bleu", "mean_bleu") and not (first.kind == "pairs" and train.eval_sentences):
+        raise InputError(f"train.best_by = {train.best_by} needs a corpus of pairs, and train.eval_sentences above 0")
+    if train.patience and not (train.eval_every and any(corpus.count("valid") for corpus in corpora)):
         raise InputError("train.patience needs a corpus with a validation set, and train.eval_every above 0")
 
 
-def check_agreement(comm: Communicator, facts: dict[str, object]) -> None:
-    everyone = comm.gather_objects(facts)
-    for rank, theirs in enumerate(everyone):
-        for name in everyone[0] | theirs:
-            if (mine := everyone[0].get(name)) != theirs.get(name):
-                other = f"rank {rank} on {comm.hosts[rank]} has {theirs.get(name)!r}"
-                raise InputError(f"the ranks differ in {name}: rank 0 on {comm.hosts[0]} has {mine!r}, {other}")
+def check_agreement(comm: Communicator, facts: Mapping[str, object]) -> None:
+    """Collective. Each rank compares its facts with rank 0's."""
+    roots = comm.broadcast_object(facts)
+    with comm.together():
+        for name in {**roots, **facts}:
+            if roots.get(name) != facts.get(name):
+                raise InputError(
+                    f"the ranks differ in {name}: rank 0 on {comm.hosts[0]} has {roots.get(name)!r}, "
+                    f"rank {comm.rank} on {comm.hosts[comm.rank]} has {facts.get(name)!r}"
+                )
+
+
+def open_corpora(comm: Communicator, paths: Sequence[str]) -> list[Corpus]:
+    """Collective. All ranks together read each corpus once, to verify it."""
+    for path in paths:
+        wait_until_visible(comm, path)
+    corpora = [Corpus(path, comm) for path in paths]
+    for corpus in corpora:
+        corpus.file.verify(comm)
+        if comm.local_rank == 0 and comm.local_size < comm.size:  # One node alone has just read all of it.
+            corpus.file.read_ahead(node_bytes() // len(corpora))
+    return corpora
+
+
+def with_steps_of_epochs(comm: Communicator | None, setup: Setup, checkpoint: Checkpoint | None = None) -> Setup:
+    """Collective. Turns `train.epochs` into `train.steps`, which the schedule and the run's end go by."""
+    train = setup.config.train
+    if not train.epochs:
+        return setup
+    if checkpoint and not fixed_changes(checkpoint.config, setup.config, PACE):
+        return setup.with_changes({"train.steps": checkpoint.config.train.steps})
+    batches = setup.batches()
+    position = checkpoint.progress["position"] if checkpoint else batches.first
+    count = partial(steps_until, batches, position, train.batch_tokens, train.epochs)
+    remaining = comm.on_root(count, bounded=True) if comm else count()
+    return setup.with_changes({"train.steps": remaining + (checkpoint.step if checkpoint else 0)})
 
 
 def settle(comm: Communicator, changes: Changes, checkpoint: Checkpoint | None, console: Console) -> Setup:
     """Collective."""
-    check_agreement(comm, {"their version of mpitrain": __version__} | dict(changes))
-    changes = checked(changes)
-    paths = changes.get("data.corpora") or (checkpoint.config.data.corpora if checkpoint else ())
-    if not paths:
-        raise InputError("name the corpus with --data; `mpitrain prepare` makes one")
+    with comm.together():
+        changes = checked(changes)
+    check_agreement(comm, {"their version of mpitrain": __version__} | changes)
     if changes.get("train.init") and changes.get("train.preset"):
         raise InputError("give a preset or a model to start from (--init), not both")
-    for path in paths:
-        wait_until_visible(comm, path)
-    with comm.together():
-        corpora = [Corpus(path) for path in paths]
-    check_agreement(comm, {f"the content of {corpus.path}": corpus.digest for corpus in corpora})
-    for corpus in corpora:
-        corpus.file.verify(comm)
+    if checkpoint:
+        changes = resuming.completed(comm, changes, checkpoint)
+    if not changes.get("data.corpora"):
+        raise InputError("name the corpus with --data; `mpitrain prepare` makes one")
+    corpora = open_corpora(comm, changes["data.corpora"])
     readers: list[Reader]
     if checkpoint:
-        config = resumed_config(changes, corpora, checkpoint, console)
+        config = resumed_config(changes, corpora, checkpoint)
         readers = [partial(checkpoint.read, group=group) for group in GROUPS]
     else:
         origin = open_model(comm, changes["train.init"], console) if changes.get("train.init") else None
@@ -146,4 +211,4 @@ def settle(comm: Communicator, changes: Changes, checkpoint: Checkpoint | None, 
         readers = [origin.read if origin else lambda parameter, box: parameter.initial(config.train.seed, box)]
     check_agreement(comm, to_changes(config))
     check_fit(config, corpora)
-    return Setup(config, corpora, readers)
+    return with_steps_of_epochs(comm, Setup(config, corpora, readers), checkpoint)

@@ -1,9 +1,18 @@
 """Metrics as TensorBoard event files."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mpitrain.errors import InputError
+
+
+def numbers_in(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from numbers_in(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float):
+            yield prefix + name, value
 
 
 class EventWriter:
@@ -16,8 +25,8 @@ class EventWriter:
         self.writer = SummaryWriter(str(run / "tensorboard"), purge_step=resumed_step + 1)
 
     def log(self, record: dict[str, Any]) -> None:
-        for name, value in record.items():
-            if name != "step" and isinstance(value, int | float):
+        for name, value in numbers_in(record):
+            if name != "step":
                 self.writer.add_scalar(name, value, record["step"])
 
     def close(self) -> None:

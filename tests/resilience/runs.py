@@ -4,7 +4,7 @@ import json
 import time
 
 import mpitrain
-from mpitrain.training.run_folder import read_records
+from mpitrain.training.records import read_records
 from mpitrain.weights.checkpoint import open_checkpoint
 from tests import tiny
 
@@ -40,7 +40,7 @@ def last_step(run):
 
 
 def starts(run):
-    return read_records(run / "starts.jsonl")
+    return list(read_records(run / "starts.jsonl"))
 
 
 def has_signal(process, mask, number):

@@ -1,3 +1,4 @@
+import shutil
 import tomllib
 
 import numpy as np
@@ -6,8 +7,10 @@ import pytest
 import mpitrain
 from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
-from mpitrain.weights.checkpoint import Checkpoint
+from mpitrain.training import resuming
+from mpitrain.weights.checkpoint import Checkpoint, open_checkpoint
 from tests import tiny
+from tests.launch import ROOT
 
 FAST = {"precision": "float32"}
 
@@ -78,3 +81,48 @@ def test_a_damaged_corpus_is_refused(solo, corpora, tmp_path):
     (tmp_path / "corpus.h5").write_bytes(data)
     with pytest.raises(InputError, match="train/tokens fails its checksum"):
         mpitrain.train(comm=solo, data=tmp_path / "corpus.h5", out=tmp_path / "run")
+
+
+@pytest.mark.parametrize("precision", ["float64", "float16"])
+def test_a_precision_that_was_asked_for_stays_and_a_change_is_logged(solo, corpora, tmp_path, capsys, precision):
+    tiny.train(solo, corpora, tmp_path, layout={"precision": precision}, steps=1)
+    mpitrain.train(comm=solo, out=tmp_path, steps=2, device="cpu")
+    assert open_checkpoint(tmp_path).progress["precision"] == precision
+    assert "changing the precision" not in capsys.readouterr().err
+    mpitrain.train(comm=solo, out=tmp_path, steps=3, device="cpu", precision="auto")
+    assert f"From step 3, changing the precision from {precision} to float32" in capsys.readouterr().err
+
+
+def test_a_gpus_precision_is_not_kept_on_a_cpu(solo, corpora, tmp_path):
+    checkpoint = open_checkpoint(tiny.train(solo, corpora, tmp_path, layout={"precision": "bfloat16"}, steps=1))
+    checkpoint.progress["device"] = "cuda"
+    assert "layout.precision" not in resuming.completed(solo, {"layout.device": "cpu"}, checkpoint)
+    assert resuming.completed(solo, {"layout.device": "cuda"}, checkpoint)["layout.precision"] == "bfloat16"
+
+
+@pytest.mark.parametrize("move", ["nothing", "the run", "both", "both, from an earlier release"])
+def test_resuming_from_another_folder_finds_the_corpus(solo, corpora, tmp_path, monkeypatch, move):
+    for name in "project/data", "elsewhere/data":
+        (tmp_path / name).mkdir(parents=True)
+    shutil.copy(corpora.pairs, tmp_path / "project/data/corpus.h5")
+    shutil.copy(corpora.text, tmp_path / "elsewhere/data/corpus.h5")  # The same name, but not the same corpus.
+    monkeypatch.chdir(tmp_path / "project")
+    given = "data/corpus.h5" if move != "both" else tmp_path / "project/data/corpus.h5"
+    run = mpitrain.train(comm=solo, data=given, out="runs/first", settings=tiny.settings(steps=1)).resolve()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    if move == "the run":
+        run = run.rename(tmp_path / "moved")
+    elif move != "nothing":
+        run = (tmp_path / "project").rename(tmp_path / "moved") / "runs/first"
+    if "earlier" in move:
+        shutil.copy(ROOT / "tests/formats/starts-v1.jsonl", run / "starts.jsonl")
+    mpitrain.train(comm=solo, out=run, steps=2)
+    assert len(tiny.records(run)) == 2
+
+
+def test_a_corpus_that_is_gone_is_asked_for(solo, corpora, tmp_path):
+    copy = shutil.copy(corpora.pairs, tmp_path / "copy.h5")
+    mpitrain.train(comm=solo, data=copy, out=tmp_path / "run", settings=tiny.settings(steps=1))
+    copy.unlink()
+    with pytest.raises(InputError, match=r"copy\.h5 is neither where it was nor beside the run; name it with --data"):
+        mpitrain.train(comm=solo, out=tmp_path / "run", steps=2)

@@ -8,10 +8,9 @@ from mpitrain.errors import MpitrainError
 from mpitrain.kernels import Kernels
 from mpitrain.kernels.reference import ReferenceKernels
 from mpitrain.optim.lr_schedules import learning_rate
-from mpitrain.parallel.timeline import Span
-from mpitrain.training import profile
-from mpitrain.training.step import Progress
+from mpitrain.training.progress import Progress
 from tests import tiny
+from tests.training import runs
 
 
 @pytest.mark.parametrize(
@@ -66,20 +65,9 @@ def test_profile_has_every_rank_and_unit(comm, corpora, common_path):
     assert {"data", "decoder.1.cross_attention", "head", "update"} <= {event["name"] for event in events}
 
 
-def test_profile_splits_the_time_and_names_a_slow_rank():
-    spans = [[Span("step", 0, 1.0, waited, 0.1), Span("data", 0, 0.1, 0, 0)] for waited in (0.4, 0.0, 0.4)]
-    splits = list(map(profile.split, spans))
-    assert splits[0] == pytest.approx({"compute": 0.4, "communication": 0.4, "bubble": 0.1, "data": 0.1})
-    assert "Rank 1 on b is slow: it computes 2.00 times" in profile.summary(splits, ["a", "b", "c"])
-    assert "No rank is slow" in profile.summary(splits[::2], ["a", "c"])
-
-
 def test_tensorboard_gets_the_metrics(solo, corpora, tmp_path):
-    event = pytest.importorskip("tensorboardX.proto.event_pb2").Event
-    tiny.train(solo, corpora, tmp_path, tensorboard=True)
-    data, values = next((tmp_path / "tensorboard").iterdir()).read_bytes(), []
-    while data:  # a record is its length, a checksum, the event and another checksum
-        length = int.from_bytes(data[:8], "little")
-        values += event.FromString(data[12 : 12 + length]).summary.value
-        data = data[16 + length :]
-    assert [value.simple_value for value in values if value.tag == "loss"] == pytest.approx(tiny.curve(tmp_path)[:, 3])
+    pytest.importorskip("tensorboardX")
+    tiny.train(solo, corpora, tmp_path, tensorboard=True, eval_every=3, eval_sentences=0)
+    values = runs.scalars_in(tmp_path / "tensorboard")
+    assert values["loss"] == pytest.approx(tiny.curve(tmp_path)[:, 3])
+    assert values["valid/pairs/loss"] == values["valid_loss"]

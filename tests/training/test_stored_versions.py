@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mpitrain
-from mpitrain.weights.checkpoint import describe
+from mpitrain.weights.checkpoint import Checkpoint, describe
 from tests import tiny
 from tests.launch import ROOT
 
@@ -24,3 +24,5 @@ def test_an_old_checkpoint_translates_and_resumes_as_it_did(solo, tmp_path, vers
     shutil.copy(path, tmp_path / "checkpoints/step-00000002.h5")
     mpitrain.train(comm=solo, data=FORMATS / "corpus-v1.h5", out=tmp_path, steps=5, precision="float64")
     np.testing.assert_allclose(tiny.curve(tmp_path), expected["curve"], rtol=1e-9)
+    first, *_ = tiny.records(tmp_path)
+    assert first["tokens_seen"] == first["tokens"] + 2 * Checkpoint(path).config.train.batch_tokens

@@ -1,0 +1,146 @@
+"""What a start says of its settings: what they amount to, and where they cannot do what the user means."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from mpitrain.config import TrainConfig
+from mpitrain.optim.lr_schedules import learning_rate
+from mpitrain.training.setup import Setup
+from mpitrain.training.start import Start
+
+NOTICEABLE = 0.05
+"""A smaller part of a batch or a rate is not worth a warning."""
+SHORT_RUN = 100
+"""In a longer one, a wasted step is not worth a warning."""
+
+
+def corpus_shares(setup: Setup) -> Iterator[str]:
+    if len(setup.corpora) == 1:
+        return
+    weights, sizes = setup.weights(), setup.sizes()
+    for corpus, weight, size in zip(setup.corpora, weights, sizes, strict=True):
+        share = weight / sum(weights)
+        unit = {"pairs": "pairs", "text": "tokens", "chat": "conversations"}[corpus.kind]
+        passes = share * sum(sizes) / size
+        yield f"{corpus.path}: {size:,} {unit}, {share:.1%} of the examples taken, {passes:.3g} pass(es) an epoch."
+
+
+def best_checkpoint(setup: Setup) -> Iterator[str]:
+    train = setup.config.train
+    names = list(setup.validated_corpora())
+    if len(setup.corpora) == 1 or not (names and train.eval_every):
+        return
+    if train.best_by in ("mean_loss", "mean_bleu"):
+        yield f"The best checkpoint is chosen by {train.best_by}, over {', '.join(names)}."
+    elif train.best_by in ("loss", "bleu"):
+        others = f" train.best_by = mean_{train.best_by} would count {', '.join(names[1:])} too." if names[1:] else ""
+        yield f"The best checkpoint is chosen by the {train.best_by} of {names[0]} alone.{others}"
+
+
+def facts(start: Start) -> Iterator[str]:
+    train = start.setup.config.train
+    yield from corpus_shares(start.setup)
+    yield from best_checkpoint(start.setup)
+    if train.epochs:
+        yield f"{train.epochs:g} epoch(s) end at step {train.steps:,}."
+    if train.steps > SHORT_RUN and wastes_last_step(train):
+        yield f"The rate falls to 0 at step {train.steps:,}, which changes no weight; train.final_lr sets its end."
+
+
+def wastes_last_step(train: TrainConfig) -> bool:
+    return train.lr > 0 and learning_rate(train, train.steps) == 0
+
+
+def schedule_warnings(train: TrainConfig) -> Iterator[str]:
+    if train.steps <= SHORT_RUN and wastes_last_step(train):
+        yield f"the last of {train.steps} steps has a learning rate of 0, and changes no weight. Set train.final_lr."
+    if train.schedule:
+        return
+    if train.lr and train.warmup > train.steps:
+        yield (
+            f"the run ends within its warm-up: after {train.steps:,} of {train.warmup:,} steps, the learning rate is "
+            f"{learning_rate(train, train.steps):.3g}, {train.steps / train.warmup:.1%} of the {train.lr:g} "
+            "that was asked for. Lower --warmup."
+        )
+    if train.final_lr and train.decay in ("inverse-sqrt", "constant"):
+        yield (
+            f"train.final_lr ({train.final_lr:g}) does nothing under train.decay = {train.decay}: "
+            f"the last step's rate is {learning_rate(train, train.steps):.3g}."
+        )
+    elif train.final_lr > train.lr:
+        yield f"train.final_lr ({train.final_lr:g}) is above train.lr ({train.lr:g}), so the rate rises to the end."
+
+
+def rate_jump(start: Start) -> Iterator[str]:
+    """A schedule that ends at the last step is stretched by more steps, which nobody may have had in mind."""
+    step = start.progress.step
+    train = start.setup.config.train
+    if start.earlier is None or not 0 < step < train.steps or start.earlier.train.schedule != train.schedule:
+        return
+    before = learning_rate(start.earlier.train, step)
+    if start.earlier.train.lr == train.lr and not math.isclose(before, learning_rate(train, step), rel_tol=NOTICEABLE):
+        yield (
+            f"the schedule has changed: the learning rate jumps from {before:.3g} at step {step:,} "
+            f"to {learning_rate(train, step + 1):.3g} at step {step + 1:,}."
+        )
+
+
+def batch_warnings(setup: Setup) -> Iterator[str]:
+    data, train = setup.config.data, setup.config.train
+    first = setup.corpora[0]
+    if first.kind == "text":
+        window = min(data.window, max(setup.sizes()))
+        real = max(train.batch_tokens // window, 1) * window
+        if not math.isclose(real, train.batch_tokens, rel_tol=NOTICEABLE):
+            yield (
+                f"a batch is made of whole sequences of {window:,} tokens, so a step trains on {real:,} tokens, not "
+                f"{train.batch_tokens:,}. Make --batch-tokens a multiple of {window:,}, or change data.window."
+            )
+    elif data.window:
+        yield f"data.window ({data.window:,}) does nothing: only a corpus of text is cut into sequences."
+    if len(setup.corpora) == 1:
+        tokens = first.token_count("train") if first.kind == "text" else first.file.attributes["target_tokens"]["train"]
+        if tokens < (1 - NOTICEABLE) * train.batch_tokens:
+            yield (
+                f"{first.path} has only {tokens:,} target tokens, so each step trains on all of them, "
+                f"and not on {train.batch_tokens:,}."
+            )
+        if data.temperature != 1:
+            yield f"data.temperature ({data.temperature:g}) does nothing with one corpus."
+
+
+def validation_warnings(setup: Setup) -> Iterator[str]:
+    train = setup.config.train
+    if not (train.eval_every and setup.validated_corpora()):
+        if train.best_by != TrainConfig.best_by:
+            reason = "no corpus has a validation set" if train.eval_every else "train.eval_every is 0"
+            yield f"train.best_by = {train.best_by} chooses no checkpoint, since {reason}."
+        return
+    validations = math.ceil(train.steps / train.eval_every)
+    if train.patience >= validations:
+        yield f"train.patience ({train.patience}) cannot end this run, which has only {validations} validation(s)."
+
+
+def warnings(start: Start) -> Iterator[str]:
+    yield from schedule_warnings(start.setup.config.train)
+    yield from rate_jump(start)
+    yield from batch_warnings(start.setup)
+    yield from validation_warnings(start.setup)
+
+
+def uneven_shares(setup: Setup, tokens_an_example: float, replicas: int) -> str | None:
+    """Says why, if a step has so few examples that some data-parallel replicas have far less to do than others."""
+    config = setup.config
+    examples = max(int(config.train.batch_tokens / tokens_an_example + 1e-6), 1)
+    most = math.ceil(examples / replicas)
+    if examples % replicas == 0 or most > 6:  # One example more than 6 is within what a profile calls slow.
+        return None
+    effect = f"some of the {replicas} data-parallel replicas get {most} and others {most - 1}"
+    if examples < replicas:
+        effect = f"{replicas - examples} of the {replicas} data-parallel replicas are idle"
+    fix = f"Raise --batch-tokens to {math.ceil(most * replicas * tokens_an_example)}"
+    if setup.corpora[0].kind == "text" and config.train.batch_tokens >= replicas:
+        fix += f", or start with shorter sequences: --set data.window={config.train.batch_tokens // (most * replicas)}"
+    return f"a step has only {examples} example(s) of {tokens_an_example:,.0f} tokens, so {effect}. {fix}."

@@ -1,0 +1,130 @@
+"""Users' callbacks, and the view of a run that they get. docs/callbacks.md describes both."""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpitrain.comm import Communicator
+from mpitrain.errors import InputError
+from mpitrain.optim import Optimizer
+from mpitrain.training.progress import Progress
+from mpitrain.training.records import Record
+
+METHODS = ("on_step", "on_validation", "on_checkpoint")
+
+
+class Run:
+    """A run in progress, as a callback sees it."""
+
+    def __init__(self, optimizer: Optimizer, progress: Progress, request_stop: Callable[[], None]) -> None:
+        self._optimizer = optimizer
+        self._engine = optimizer.engine
+        self._progress = progress
+        self._request_stop = request_stop
+        self._loss_scale: float | None = None
+
+    @property
+    def step(self) -> int:
+        """The step just done."""
+        return self._progress.step
+
+    @property
+    def rank(self) -> int:
+        """Of this process. Rank 0 is the one that logs."""
+        return self._engine.comm.rank
+
+    @property
+    def names(self) -> list[str]:
+        """Of all parameters, as in a checkpoint's `weights/` group."""
+        return list(self._engine.model.shapes)
+
+    def stop(self) -> None:
+        """May be called on any rank. The run is saved at this step, and `train` returns."""
+        self._request_stop()
+
+    def weight(self, name: str) -> np.ndarray:
+        """Collective. A copy of the whole tensor after this step's update, in any layout."""
+        return self._optimizer.weight(name)
+
+    def gradient(self, name: str) -> np.ndarray:
+        """Collective. A copy of the whole gradient of this step's mean loss, before clipping, in any layout."""
+        if self._loss_scale is None:
+            raise InputError("there is no gradient yet: no step has been taken since this start")
+        return self._engine.gradient(name) / self._loss_scale
+
+
+def checked_callbacks(callbacks: Iterable[object]) -> list[object]:
+    if not isinstance(callbacks, Iterable):
+        raise InputError(f"callbacks takes a list, not {callbacks!r}")
+    callbacks = list(callbacks)
+    for callback in callbacks:
+        if isinstance(callback, type):
+            raise InputError(f"a callback is an object, not a class: write {callback.__name__}()")
+        if not any(hasattr(callback, method) for method in METHODS):
+            raise InputError(f"the callback {callback!r} has none of the methods {', '.join(METHODS)}")
+    return callbacks
+
+
+def any_rank_has(comm: Communicator, callbacks: list[object], method: str) -> bool:
+    """Collective. A script may give a callback, such as a tracker, to one rank only."""
+    return comm.all_reduce_object(any(hasattr(callback, method) for callback in callbacks), operator.or_)
+
+
+def as_json(value: Any) -> Any:
+    """NumPy's values become Python's, and a number that is not finite becomes null, since JSON has no other way."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    json.dumps(value)  # A value that cannot be logged fails here, in the callback's own step.
+    return value
+
+
+class Callbacks:
+    """Calls each callback in turn, on this rank. Nothing here communicates."""
+
+    def __init__(self, callbacks: list[object], run: Run) -> None:
+        self.run = run
+        self.failed = False
+        """Whether one raised. The other ranks may know nothing of that, so no collective call may follow."""
+        self._callbacks = callbacks
+
+    def on_step(self, metrics: Record, loss_scale: float) -> Record:
+        """Returns the keys that they added."""
+        self.run._loss_scale = loss_scale
+        return self._added_by("on_step", metrics)
+
+    def on_validation(self, metrics: Record) -> Record:
+        """Returns the keys that they added."""
+        return self._added_by("on_validation", metrics)
+
+    def on_checkpoint(self, path: Path) -> None:
+        self._call("on_checkpoint", path)
+
+    def _added_by(self, method: str, metrics: Record) -> Record:
+        if not self._callbacks:
+            return {}
+        theirs = copy.deepcopy(metrics)
+        self._call(method, theirs)
+        return as_json({key: value for key, value in theirs.items() if key not in metrics})
+
+    def _call(self, method: str, argument: object) -> None:
+        try:
+            for callback in self._callbacks:
+                if hasattr(callback, method):
+                    getattr(callback, method)(self.run, argument)
+        except BaseException:
+            self.failed = True
+            raise

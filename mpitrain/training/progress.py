@@ -1,0 +1,43 @@
+"""How far a run has come. With the weights and the optimizer's state, it is all that a resumed run needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpitrain.errors import MpitrainError
+
+
+class NotFiniteError(MpitrainError):
+    pass
+
+
+@dataclass
+class Progress:
+    """Every rank holds the same. A checkpoint stores it as JSON, so a new field needs a default."""
+
+    corpora: list[str]
+    """Their digests."""
+    position: Any
+    """The epoch and cursor in each corpus."""
+    step: int = 0
+    updates: int = 0
+    """Steps that were not skipped."""
+    loss_scale: float = 2.0**16
+    """Used under float16 only."""
+    steps_at_scale: int = 0
+    validated: int = 0
+    """The step of the last validation; -1 while a fine-tune still awaits the one at step 0."""
+    best: dict[str, Any] | None = None
+    """The best validation's record."""
+    since_best: int = 0
+    tokens_seen: int = 0
+    """Target tokens that carried loss."""
+    recent_losses: list[float] = field(default_factory=list)
+    recent_norms: list[float] = field(default_factory=list)
+    """These two are what `train.skip_spikes` compares a step with."""
+    device: str = ""
+    precision: str = ""
+    """These two are what the last start computed with."""
+    base: dict[str, Any] | None = None
+    """The model that holds the frozen weights, which a checkpoint leaves out."""

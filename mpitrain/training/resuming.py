@@ -1,0 +1,89 @@
+"""What a resumed run takes over from the start before it: its settings, its precision and its corpora."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mpitrain.comm import Communicator
+from mpitrain.config import Changes, Config, Layout, changed
+from mpitrain.data.corpus import Corpus
+from mpitrain.errors import InputError, MpitrainError
+from mpitrain.kernels.cuda import gpu_count, has_driver
+from mpitrain.training.records import STARTS, last_records
+from mpitrain.weights.checkpoint import Checkpoint
+
+ONE_START = {"train.time_limit": "", "train.profile": False}
+
+
+def lasting_settings(checkpoint: Checkpoint) -> Config:
+    return changed(dataclasses.replace(checkpoint.config, layout=Layout()), ONE_START)
+
+
+def whereabouts(path: str, run: Path) -> dict[str, str]:
+    """For a start's record. The first finds a file when the run has moved, the second when both have."""
+    absolute = os.path.abspath(path)
+    return {"absolute": absolute, "from_run": os.path.relpath(absolute, os.path.abspath(run))}
+
+
+def _places(name: str, index: int, run: Path) -> Iterator[str]:
+    yield name
+    start = next(last_records(run / STARTS), {})
+    with contextlib.suppress(LookupError):  # Earlier releases did not record it.
+        recorded = start["corpora"][index]
+        yield recorded["absolute"]
+        yield os.path.abspath(run / recorded["from_run"])
+    folder = Path(os.path.abspath(run))
+    for above in (folder, *folder.parents):
+        yield str(above / name)
+        yield str(above / Path(name).name)
+
+
+def _has_digest(path: str, digest: str) -> bool:
+    with contextlib.suppress(MpitrainError), contextlib.closing(Corpus(path)) as corpus:
+        return corpus.digest == digest
+    return False
+
+
+def locate_corpora(checkpoint: Checkpoint) -> list[str]:
+    """Where each corpus is now. A file counts only if it has the digest that the run was trained on."""
+    run = checkpoint.path.parent.parent
+    found = []
+    for index, name in enumerate(checkpoint.config.data.corpora):
+        files = [place for place in _places(name, index, run) if os.path.isfile(place)]
+        if not files:
+            raise InputError(
+                f"this run's corpus {name} is neither where it was nor beside the run; name it with --data"
+            )
+        digest = checkpoint.progress["corpora"][index]
+        found.append(next((path for path in files if _has_digest(path, digest)), files[0]))
+    return found
+
+
+def _device_now(comm: Communicator, asked: str, precision: str) -> str:
+    """Collective. The kind of device that a start in this precision would choose."""
+    if asked != "auto":
+        return asked
+    if precision == "float64":
+        return "cpu"
+    has_gpu = has_driver() and gpu_count() > 0
+    return "cuda" if comm.all_reduce_object(has_gpu, operator.and_) else "cpu"
+
+
+def completed(comm: Communicator, changes: Changes, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Collective. Adds the corpora's present paths, and a precision that was asked for on this kind of device."""
+    result = dict(changes)
+    stored = checkpoint.config
+    if result.get("data.corpora") in (None, (), stored.data.corpora):
+        result["data.corpora"] = comm.on_root(lambda: locate_corpora(checkpoint), bounded=True)
+    precision = stored.layout.precision
+    if precision != "auto" and "layout.precision" not in result:
+        device_then = checkpoint.progress.get("device") or _device_now(comm, stored.layout.device, precision)
+        if device_then == _device_now(comm, result.get("layout.device", "auto"), precision):
+            result["layout.precision"] = precision
+    return result

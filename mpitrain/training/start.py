@@ -1,0 +1,97 @@
+"""One start of a run, new or resumed, as far as it can be settled before any memory is taken or any file changed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mpitrain.comm import Communicator
+from mpitrain.config import Changes, Config, differences
+from mpitrain.console import Console
+from mpitrain.training.milestones import Milestones
+from mpitrain.training.progress import Progress
+from mpitrain.training.resuming import ONE_START
+from mpitrain.training.run_folder import RunFolder, records_until
+from mpitrain.training.setup import Setup, settle
+from mpitrain.weights.checkpoint import Checkpoint
+
+
+@dataclass
+class Start:
+    folder: RunFolder
+    setup: Setup
+    progress: Progress
+    earlier: Config | None = None
+    """The settings of the checkpoint that it resumes from."""
+    is_saved: bool = False
+    """Whether a checkpoint holds `progress` as it is."""
+    plan: dict[str, Any] | None = None
+    """What the planner wants to know at the next start."""
+
+    @property
+    def milestones(self) -> Milestones:
+        return Milestones(self.setup, self.progress)
+
+    @property
+    def has_nothing_to_do(self) -> bool:
+        return self.is_saved and self.milestones.finished
+
+
+def settle_start(comm: Communicator, out: Path, changes: Changes, console: Console) -> Start:
+    """Collective."""
+    folder = RunFolder(comm, out, console)
+    checkpoint = folder.survey()
+    setup = settle(comm, changes, checkpoint, console)
+    if checkpoint:
+        return resumed_start(folder, setup, checkpoint)
+    progress = Progress(
+        corpora=[corpus.digest for corpus in setup.corpora],
+        position=setup.batches().first,
+        validated=-1 if setup.config.train.init else 0,
+    )
+    return Start(folder, setup, progress)
+
+
+def resumed_start(folder: RunFolder, setup: Setup, checkpoint: Checkpoint) -> Start:
+    progress = Progress(**checkpoint.progress)
+    start = Start(folder, setup, progress, earlier=checkpoint.config, is_saved=True)
+    for key, phrase in differences(checkpoint.config, setup.config).items():
+        if not key.startswith(("layout.", *ONE_START)):
+            folder.console.say(f"From step {progress.step + 1}, changing {phrase}.")
+    if "tokens_seen" not in checkpoint.progress:
+        batch_tokens = checkpoint.config.train.batch_tokens
+        progress.tokens_seen = folder.comm.on_root(lambda: tokens_in_log(start, batch_tokens), bounded=True)
+    if setup.config.train.best_by != checkpoint.config.train.best_by:
+        choose_best_again(start)
+    return start
+
+
+def tokens_in_log(start: Start, batch_tokens: int) -> int:
+    """For a checkpoint of a release that did not count them. A step whose line is lost counts as a full batch."""
+    tokens = start.progress.step * batch_tokens
+    for record in records_until(start.folder.metrics, start.progress):
+        tokens += record.get("tokens", batch_tokens) - batch_tokens
+    return tokens
+
+
+def choose_best_again(start: Start) -> None:
+    """Collective. By the new `train.best_by`, from the validations in the log."""
+    folder, progress = start.folder, start.progress
+    records = records_until(folder.metrics, progress)
+    choose = partial(start.milestones.best_among, records, folder.found)
+    best, best_of_all, since_best = folder.comm.on_root(choose, bounded=True)
+    progress.best = best
+    progress.since_best = since_best
+    start.is_saved = False
+    by = f"By {start.setup.config.train.best_by}"
+    if best is None:
+        folder.console.say(f"{by}, no checkpoint so far has a score; the next validation will be the best.")
+    elif best["step"] == best_of_all:
+        folder.console.say(f"{by}, the best checkpoint is that of step {best['step']}.")
+    else:
+        folder.console.warn(
+            f"step {best_of_all} had the best score, but its checkpoint was not kept. "
+            f"{by}, the best that is left is that of step {best['step']}."
+        )

@@ -1,0 +1,71 @@
+"""What the log says of settings and of steps."""
+
+import re
+
+import pytest
+
+import mpitrain
+from mpitrain.parallel.timeline import Span
+from mpitrain.training import profile
+from tests.training import runs
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        ("translator", {"warmup": 40}, "after 1 of 40 steps, the learning rate is 0.00025, 2.5% of the 0.01"),
+        ("translator", {"decay": "cosine", "steps": 3}, "the last of 3 steps has a learning rate of 0"),
+        ("translator", {"final_lr": 0.001}, "train.final_lr (0.001) does nothing under train.decay = inverse-sqrt"),
+        ("translator", {"decay": "cosine", "final_lr": 0.5}, "train.final_lr (0.5) is above train.lr (0.01)"),
+        (
+            "translator",
+            {"batch_tokens": 10**5},
+            "target tokens, so each step trains on all of them, and not on 100,000",
+        ),
+        ("translator", {"best_by": "mean_loss"}, "chooses no checkpoint, since train.eval_every is 0"),
+        ("translator", {"eval_every": 1, "patience": 3}, "train.patience (3) cannot end this run, which has only 1"),
+        ("translator", {"more": {"data.window": 9}}, "data.window (9) does nothing"),
+        ("gpt2", {"batch_tokens": 33}, "sequences of 17 tokens, so a step trains on 17 tokens, not 33"),
+        ("gpt2", {"batch_tokens": 10}, "a step trains on 17 tokens, not 10"),
+        ("gpt2", {"batch_tokens": 34}, None),
+        ("translator", {"eval_every": 1, "eval_sentences": 1}, None),
+    ],
+)
+def test_settings_that_cannot_do_what_is_meant(solo, corpora, tmp_path, capsys, family, changes, words):
+    runs.train(solo, corpora.of(family), tmp_path, family=family, **{"steps": 1, "warmup": 1} | changes)
+    warnings = [line for line in capsys.readouterr().err.splitlines() if line.startswith("WARNING")]
+    assert [words in line for line in warnings] == ([True] if words else [])
+
+
+@pytest.mark.parametrize("decay", ["cosine", "inverse-sqrt"])
+def test_extending_a_cosine_gives_the_old_and_the_new_rate(solo, corpora, tmp_path, capsys, decay):
+    runs.train(solo, corpora.pairs, tmp_path, steps=4, decay=decay)
+    mpitrain.train(comm=solo, out=tmp_path, steps=8)
+    jump = "the learning rate jumps from 0 at step 4 to 0.005 at step 5"
+    assert re.findall(r"the learning rate jumps.* at step 5", capsys.readouterr().err) == [jump] * (decay == "cosine")
+
+
+def test_idle_ranks_are_explained_and_not_called_slow(comm, corpora, common_path, capsys):
+    if comm.size == 1:
+        pytest.skip("needs two ranks")
+    runs.train(comm, comm.broadcast_object(corpora.text), common_path, family="gpt2", batch_tokens=17, profile=True)
+    said = capsys.readouterr().err
+    if comm.rank == 0:
+        cause = f"only 1 example(s) of 17 tokens, so {comm.size - 1} of the {comm.size} data-parallel replicas are idle"
+        assert f"WARNING: a step has {cause}. Raise --batch-tokens to {17 * comm.size}" in said
+        assert " is slow:" not in said
+
+
+def rank(host, stage, waited):
+    return profile.RankProfile(host, stage, [Span("step", 0, 1.0, waited, 0.1), Span("data", 0, 0.1, 0, 0)])
+
+
+def test_a_profile_splits_the_time_and_blames_the_true_cause():
+    ranks = [rank("a", 0, 0.4), rank("b", 0, 0.0), rank("c", 0, 0.4)]
+    assert profile.split(ranks[0].spans) == pytest.approx(
+        {"compute": 0.4, "communication": 0.4, "bubble": 0.1, "data": 0.1}
+    )
+    assert "Rank 1 on b is slow: it computes 2.00 times" in profile.summary(ranks)
+    assert "No rank is slow" in profile.summary(ranks[::2])
+    assert profile.summary(ranks, "one example.").endswith("2.00 times as long as the others: one example.")
+    assert "Pipeline stage 1 computes 2.00 times" in profile.summary([rank("a", 0, 0.4), rank("b", 1, 0.0)])
