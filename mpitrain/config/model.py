@@ -34,7 +34,9 @@ class ModelConfig:
     positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
     """`relative` is T5's bias on attention scores."""
     sinusoids: Literal["marian", "fairseq"] = "marian"
-    """Whose table of sinusoids; fairseq's starts at position 2 and has other periods."""
+    """Whose table of sinusoids; their periods differ a little."""
+    first_sinusoid: Annotated[int, between(0, 1 << 24)] = 0
+    """The row of that table for a sequence's first token."""
     rotary_base: PositiveAmount = 10000.0
     """The base of the rotary wavelengths."""
     rotary_scaling: Literal["none", "linear", "llama3"] = "none"

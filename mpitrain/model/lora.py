@@ -51,6 +51,17 @@ def is_target(train: TrainConfig, projection: str) -> bool:
     return train.lora_rank > 0 and any(matches(target, projection) for target in train.lora_targets or ["all-linear"])
 
 
+def factors(parameters: Mapping[str, Parameter]) -> dict[str, tuple[Parameter, Parameter]]:
+    """A and B, by the name of each matrix that has an adapter."""
+    found = {}
+    for name, b in parameters.items():
+        projection = name.removesuffix(".lora_b.weight")
+        if projection != name:
+            shared = f"{projection.rpartition('.')[0]}.{QKV}.lora_a.weight"
+            found[f"{projection}.weight"] = parameters.get(f"{projection}.lora_a.weight") or parameters[shared], b
+    return found
+
+
 class Adapter:
     def __init__(
         self, spec: ModelSpec, name: str, stack: Stack, adapted: Mapping[str, Parameter], columns: slice

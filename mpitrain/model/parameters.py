@@ -126,7 +126,6 @@ class Bucket:
         self.offsets: list[int] = []
         self.size = 0
         self.replicated_until = 0
-        self.decay_from = 0
         self._views: dict[str, tuple[slice, tuple[int, ...]]] = {}
         for view, group in itertools.groupby(self.parameters, lambda p: p.view):
             stacked = list(group)
@@ -136,8 +135,6 @@ class Bucket:
             self.size += round_up(sum(p.largest_size for p in stacked), ALIGNMENT)
             if stacked[0].axis is None:
                 self.replicated_until = self.size
-            if len(stacked[0].shape) == 1:
-                self.decay_from = self.size
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Bucket) and self.name == other.name

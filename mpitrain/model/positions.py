@@ -13,12 +13,11 @@ def sines_and_cosines(angles: np.ndarray) -> np.ndarray:
     return np.hstack([np.sin(angles), np.cos(angles)])
 
 
-def sinusoids(length: int, width: int, style: str = "marian") -> np.ndarray:
+def sinusoids(length: int, config: ModelConfig) -> np.ndarray:
     """[length, width]: all sines, then all cosines."""
-    half = width // 2
-    if style == "fairseq":  # its positions count from the padding token's id + 1, and its last period is 10,000
-        return sines_and_cosines(np.arange(2, length + 2)[:, None] / 10000.0 ** np.linspace(0, 1, half))
-    return sines_and_cosines(np.arange(length)[:, None] / 10000.0 ** (np.arange(half) / half))
+    exponents = np.linspace(0, 1, config.width // 2, endpoint=config.sinusoids == "fairseq")
+    positions = config.first_sinusoid + np.arange(length)
+    return sines_and_cosines(positions[:, None] / 10000.0**exponents)
 
 
 class Rotary(NamedTuple):
@@ -77,8 +76,7 @@ class PositionTables:
         self.made: dict[Hashable, Array] = {}
 
     def sinusoidal(self, length: int) -> Annotated[Float, "positions width"]:
-        config = self.config
-        return self._table(sinusoids, self.kernels.dtype, 1 << length.bit_length(), config.width, config.sinusoids)
+        return self._table(sinusoids, self.kernels.dtype, 1 << length.bit_length(), self.config)
 
     def rotary(self, length: int, rotary: Rotary) -> Annotated[Accum, "positions head_width"]:
         return self._table(

@@ -9,7 +9,9 @@ from fnmatch import fnmatchcase
 from mpitrain.config import ModelConfig, TrainConfig
 from mpitrain.model.parameters import Bucket, Parameter, Shard
 
-LORA_FACTORS = (".lora_a.weight", ".lora_b.weight")
+
+def is_lora_factor(name: str) -> bool:
+    return name.endswith((".lora_a.weight", ".lora_b.weight"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +21,7 @@ class ModelSpec:
     train: TrainConfig
 
     def is_frozen(self, name: str) -> bool:
-        if self.train.lora_rank and not name.endswith(LORA_FACTORS):
+        if self.train.lora_rank and not is_lora_factor(name):
             return True
         return any(fnmatchcase(name, pattern) for pattern in self.train.freeze)
 

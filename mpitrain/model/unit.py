@@ -47,10 +47,6 @@ class Unit(ABC):
         self.inner_site = 2 * index + 1
 
     @property
-    def bucket(self) -> Bucket | None:
-        return self.own_buckets[0] if self.own_buckets else None
-
-    @property
     def buckets(self) -> tuple[Bucket, ...]:
         return self.own_buckets + self.shared
 

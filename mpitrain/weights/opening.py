@@ -3,28 +3,110 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TypedDict
 
 from mpitrain.comm import Communicator
+from mpitrain.config import ModelConfig
 from mpitrain.console import Console
+from mpitrain.errors import InputError
 from mpitrain.weights.average import open_average
-from mpitrain.weights.checkpoint import open_checkpoint
+from mpitrain.weights.checkpoint import Checkpoint, open_best, open_checkpoint
+from mpitrain.weights.huggingface import adapters
+from mpitrain.weights.huggingface.folder import ADAPTER_CONFIG, CONFIG, is_adapter, read_model
+from mpitrain.weights.huggingface.pretrained import fetch, open_pretrained
 from mpitrain.weights.saved import SavedModel
+from mpitrain.weights.tuned import Tuned
+
+Name = str | os.PathLike[str]
+MOST_BASES = 8
+"""A base may have a base of its own, but a longer chain is taken for a circle."""
 
 
-def is_ours(name: str | os.PathLike[str]) -> bool:
+class BaseRecord(TypedDict):
+    """What a checkpoint with frozen weights says of the model that has them."""
+
+    source: str
+    digest: str
+
+
+def is_ours(name: Name) -> bool:
     path = Path(name)
-    return not (path / "config.json").exists() if path.exists() else path.suffix == ".h5"
+    if not path.exists():
+        return path.suffix == ".h5"
+    return not any((path / config).exists() for config in (CONFIG, ADAPTER_CONFIG))
 
 
 def open_model(
-    comm: Communicator, name: str | os.PathLike[str], console: Console, average: int | None = None
+    comm: Communicator, name: Name, console: Console, average: int | None = None, best: bool = False, depth: int = 0
 ) -> SavedModel:
-    """A run folder, a checkpoint file, or a Hugging Face folder or model name."""
+    """A run folder, a checkpoint file, or the folder or name of a Hugging Face model or a PEFT adapter. Collective."""
+    if depth > MOST_BASES:
+        raise InputError(f"{name} is its own base, or lies more than {MOST_BASES} bases deep")
+    if best and average is not None:
+        raise InputError("give --best or --average, not both")
     if average is not None:
-        return open_average(comm, name, average, console)
-    if comm.on_root(lambda: is_ours(name)):
-        return open_checkpoint(Path(name), comm, console)
-    from mpitrain.weights.huggingface import open_pretrained
+        mean = open_average(comm, name, average, console)
+        last = mean.checkpoints[-1]
+        return Tuned(mean, base_of(comm, last, console), mean.checkpoints) if is_partial(last) else mean
+    if best or comm.on_root(lambda: is_ours(name)):
+        checkpoint = open_best(comm, Path(name), console) if best else open_checkpoint(Path(name), comm, console)
+        if is_partial(checkpoint):
+            return Tuned(checkpoint, base_of(comm, checkpoint, console, depth=depth))
+        return checkpoint
 
-    return open_pretrained(comm, os.fspath(name), console)
+    name = os.fspath(name)
+    folder = fetch(comm, name, console)
+    if not comm.on_root(lambda: is_adapter(folder)):
+        return open_pretrained(comm, name, console, folder)
+    base_name = comm.on_root(lambda: adapters.base_name(folder))
+    try:
+        base = open_model(comm, base_name, console, depth=depth + 1)
+    except InputError as error:
+        where = f"base_model_name_or_path in {folder / ADAPTER_CONFIG}"
+        raise InputError(f"the adapter {name} needs its base model {base_name} ({where}): {error}") from None
+    return Tuned(adapters.PeftAdapter(comm, name, folder, base, console), base)
+
+
+def open_shape(comm: Communicator, name: Name, console: Console) -> ModelConfig:
+    """A model's settings. Of a Hugging Face model it needs only config.json. Collective."""
+    if comm.on_root(lambda: is_ours(name)):
+        return open_checkpoint(Path(name), comm, console).model
+    folder = fetch(comm, os.fspath(name), console, weights=False)
+    if comm.on_root(lambda: is_adapter(folder)):
+        return open_model(comm, name, console).model
+    return comm.on_root(lambda: read_model(folder))
+
+
+def is_partial(checkpoint: Checkpoint) -> bool:
+    """Whether the run froze weights, and so did not store them."""
+    return bool(checkpoint.config.train.lora_rank or checkpoint.config.train.freeze)
+
+
+def digest_of(comm: Communicator, model: SavedModel) -> str:
+    return comm.on_root(lambda: model.digest, bounded=True)
+
+
+def base_of(
+    comm: Communicator, checkpoint: Checkpoint, console: Console, names: Sequence[str] = (), depth: int = 0
+) -> SavedModel | None:
+    """The model with a checkpoint's frozen weights: under one of `names`, or by default where it was. Collective."""
+    record: BaseRecord | None = checkpoint.progress.get("base")
+    if record is None:
+        return None
+    problems = []
+    # The name as it was typed finds a base that has moved with the run.
+    for name in names or dict.fromkeys([record["source"], checkpoint.config.train.init]):
+        try:
+            base = open_model(comm, name, console, depth=depth + 1)
+        except InputError as error:
+            problems.append(str(error))
+            continue
+        if digest_of(comm, base) == record["digest"]:
+            return base
+        problems.append(f"{name} has other weights than those that this run began from")
+    raise InputError(
+        f"{checkpoint.path} holds only what was trained, and needs its base model {record['source']}: {problems[0]}. "
+        "Put it back or link to it there; training also takes its new place as --init."
+    )

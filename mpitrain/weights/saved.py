@@ -23,5 +23,21 @@ class SavedModel(Protocol):
     def window(self) -> int:
         """The longest sequence that a language model has learnt to read."""
 
+    @property
+    def digest(self) -> str:
+        """Equal for the same files of weights. It may have to read them, so ask on one rank."""
+
+    @property
+    def description(self) -> str:
+        """What it is, for the user."""
+
+    @property
+    def step(self) -> int | None:
+        """The training step, if it was trained here."""
+
+    @property
+    def source(self) -> str:
+        """A name that opens these very weights again, from any folder; empty for a mean."""
+
     def read(self, parameter: Parameter, box: Box) -> np.ndarray:
         """One box of a logical tensor, without reading the rest."""

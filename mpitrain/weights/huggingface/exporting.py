@@ -1,4 +1,4 @@
-"""Writes a model as a folder that stock Transformers loads."""
+"""Writes a model as a folder that stock Transformers loads, or its adapters as one that PEFT loads."""
 
 from __future__ import annotations
 
@@ -15,14 +15,25 @@ from mpitrain.console import Console
 from mpitrain.errors import InputError
 from mpitrain.model import Transformer
 from mpitrain.model.positions import sinusoids
-from mpitrain.storage import write_whole, writing
-from mpitrain.storage.publish import discard, draft_of, publish
-from mpitrain.weights.huggingface.families import FAMILIES
+from mpitrain.system.files import discard, draft_of, publish, write_whole, writing
+from mpitrain.weights.huggingface.adapters import AdapterWeights
+from mpitrain.weights.huggingface.families import choose_family, restated
 from mpitrain.weights.huggingface.family import Family, Json
-from mpitrain.weights.huggingface.folder import CONFIG, GENERATION, SMALL_FILES, WEIGHTS, WINDOW, json_bytes
+from mpitrain.weights.huggingface.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    GENERATION,
+    SMALL_FILES,
+    WEIGHTS,
+    WINDOW,
+    json_bytes,
+)
+from mpitrain.weights.huggingface.pretrained import Pretrained
 from mpitrain.weights.huggingface.tensors import METADATA, open_safetensors, write_tensors
 from mpitrain.weights.huggingface.tokenizer import tokenizer_files
 from mpitrain.weights.saved import SavedModel
+from mpitrain.weights.tuned import Tuned
 
 if TYPE_CHECKING:
     from mpitrain.comm import Communicator
@@ -30,38 +41,13 @@ if TYPE_CHECKING:
 LONGEST_TRANSLATION = 512
 
 
-def restated(family: Family, model: ModelConfig) -> ModelConfig:
-    """The same function in settings nearer to the family's. `Weights` makes the tensors that this adds."""
-    lacks = family.lacks(model)
-    if lacks.get("biases"):
-        model = dataclasses.replace(model, biases=True)
-    if lacks.get("positions") == "learned" and model.positions == "sinusoidal":
-        model = dataclasses.replace(model, positions="learned")
-    if "scale_embeddings" in lacks:
-        model = dataclasses.replace(model, scale_embeddings=False, tied_embeddings=False)
-    return dataclasses.replace(model, head_bias=model.head_bias or "head.bias" in family.names)
-
-
-def choose_family(model: ModelConfig) -> Family:
-    fitting = (family for family in FAMILIES if family.translates == (model.encoder_layers > 0))
-    family = min(fitting, key=lambda family: len(family.lacks(restated(family, model))))
-    if lacks := family.lacks(restated(family, model)):
-        has = " and ".join(f"model.{key} = {str(getattr(model, key)).lower()}" for key in lacks)
-        needs = " and ".join(str(value).lower() for value in lacks.values())
-        raise InputError(
-            f"no family of Transformers can express this model: it has {has}, where the nearest, "
-            f"{family.architecture}, needs {needs}. Train with those settings to export."
-        )
-    return family
-
-
 class Weights:
     """Makes the tensors of the file, one at a time."""
 
     def __init__(self, saved: SavedModel, family: Family, model: ModelConfig) -> None:
-        self.saved, self.model = saved, model
-        buckets = (bucket for unit in Transformer(saved.model).units for bucket in unit.buckets)
-        self.parameters = {parameter.name: parameter for bucket in buckets for parameter in bucket.parameters}
+        self.saved = saved
+        self.model = model
+        self.parameters = Transformer(saved.model).parameters
         self.stored = family.tensors(model)
         if not model.tied_embeddings:  # then Transformers does not tie the two stacks' embeddings either
             self.stored |= dict.fromkeys(family.embedding_copies, self.stored[family.names["embedding"] + ".weight"])
@@ -70,42 +56,53 @@ class Weights:
 
     def make(self, name: str) -> np.ndarray:
         if name not in self.stored:
-            return sinusoids(self.model.context, self.model.width)
-        parts = [self._ours(*part) for part in self.stored[name].parts.items()]
-        stacked = np.concatenate(parts) if parts[1:] else parts[0]
-        return stacked.T if self.stored[name].transposed else stacked
+            return sinusoids(self.model.context, self.model)
+        stored = self.stored[name]
+        return stored.make([self._ours(part, shape) for part, shape in stored.parts.items()])
 
     def _ours(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name not in self.parameters and name != "head.weight":
-            return (
-                np.zeros(shape)
-                if name.endswith(".bias")
-                else sinusoids(self.model.context, self.model.width, self.saved.model.sinusoids)
-            )
+        """One of our tensors, or one that `restated` has added."""
+        if name not in self.parameters and name.endswith(".bias"):
+            return np.zeros(shape)
+        if name not in self.parameters and name.endswith(".positions.weight"):
+            return sinusoids(self.model.context, self.model)
         parameter = self.parameters.get(name, self.parameters["embedding.weight"])
         values = self.saved.read(parameter, parameter.box)
         scaled = name == "embedding.weight" and self.saved.model.scale_embeddings != self.model.scale_embeddings
         return values * self.model.width**0.5 if scaled else values
 
 
+def generation_config(saved: SavedModel, marks: Json) -> Json:
+    """It makes Transformers' `generate` start, stop and avoid tokens as mpitrain does."""
+    vocabulary = saved.vocabulary
+    generation = {key: value for key, value in marks.items() if value is not None}
+    if len(vocabulary.stop_ids) > 1:
+        generation["eos_token_id"] = list(vocabulary.stop_ids)
+    if unwanted := [*vocabulary.banned_ids, *range(vocabulary.size, saved.model.vocab_size)]:
+        generation["suppress_tokens"] = unwanted
+    if saved.model.is_encoder_decoder:
+        generation["max_length"] = min(saved.model.context, LONGEST_TRANSLATION)
+        generation["begin_suppress_tokens"] = [vocabulary.end_id]
+    if vocabulary.target_start:
+        generation["forced_bos_token_id"] = vocabulary.target_start[0]
+    return generation
+
+
 def small_files(
     saved: SavedModel, family: Family, model: ModelConfig, training: TrainConfig | None
 ) -> dict[str, bytes]:
-    vocabulary = saved.vocabulary
-    files, marks = tokenizer_files(vocabulary, model)
-    config = family.write_config(model) | marks | {"dtype": "float32"}
+    files, marks = tokenizer_files(saved.vocabulary, model)
+    config = family.write_config(model)
+    if config.get("pad_token_id", marks["pad_token_id"]) != marks["pad_token_id"]:
+        raise InputError(f"{family.architecture} needs model.first_sinusoid to be the padding token's id + 1")
+    config |= marks | {"dtype": "float32"}
     if training:
         config |= {key: getattr(training, setting) for key, setting in family.dropouts.items()}
-    generation: Json = {key: value for key, value in marks.items() if value is not None}
-    if unwanted := [*vocabulary.banned_ids, *range(vocabulary.size, model.vocab_size)]:
-        generation["suppress_tokens"] = unwanted
     if family.translates:
         config |= {"is_encoder_decoder": True, "forced_eos_token_id": None}
-        generation["max_length"] = min(model.context, LONGEST_TRANSLATION)
-        generation["begin_suppress_tokens"] = [vocabulary.end_id]
     elif saved.window < model.context:
         config[WINDOW] = saved.window
-    return files | {CONFIG: json_bytes(config), GENERATION: json_bytes(generation)}
+    return files | {CONFIG: json_bytes(config), GENERATION: json_bytes(generation_config(saved, marks))}
 
 
 def check_replaceable(out: Path) -> None:
@@ -115,19 +112,23 @@ def check_replaceable(out: Path) -> None:
     if out.samefile(os.curdir):
         raise InputError(f"{out} is the current folder; name a new one with --out")
     names = set(os.listdir(out))
+    weights = names & {WEIGHTS, ADAPTER_WEIGHTS}
+    foreign = names - weights - set(SMALL_FILES)
     with contextlib.suppress(InputError):
-        if not names or (names <= {WEIGHTS, *SMALL_FILES} and open_safetensors(out / WEIGHTS).metadata() == METADATA):
+        ours = weights and not foreign and all(open_safetensors(out / name).metadata() == METADATA for name in weights)
+        if ours or not names:
             return
-    foreign = min(names - {WEIGHTS, *SMALL_FILES} or names & {WEIGHTS} or names)
-    raise InputError(f"{out} holds files that export did not write, such as {foreign}; name a new folder with --out")
+    example = min(foreign or weights or names)
+    raise InputError(f"{out} holds files that export did not write, such as {example}; name a new folder with --out")
 
 
-def write_folder(out: Path, files: dict[str, bytes], weights: Weights) -> None:
+def write_folder(out: Path, files: dict[str, bytes], weights_file: str, weights: Weights | AdapterWeights) -> None:
     check_replaceable(out)
-    draft, earlier = draft_of(out), draft_of(out)
+    draft = draft_of(out)
+    earlier = draft_of(out)
     try:
         draft.mkdir()
-        write_tensors(draft / WEIGHTS, weights.shapes, weights.make)
+        write_tensors(draft / weights_file, weights.shapes, weights.make)
         for name, data in files.items():
             write_whole(draft / name, data)
         check_replaceable(out)
@@ -141,6 +142,11 @@ def write_folder(out: Path, files: dict[str, bytes], weights: Weights) -> None:
         discard(earlier)
 
 
+def refuse_base(saved: SavedModel, out: str | Path) -> None:
+    if isinstance(saved, Tuned) and saved.base and os.path.realpath(saved.base.source) == os.path.realpath(out):
+        raise InputError(f"{out} is the base model, which {saved.description} needs; name a new folder with --out")
+
+
 def export(
     comm: Communicator, saved: SavedModel, out: str | Path, console: Console, training: TrainConfig | None = None
 ) -> None:
@@ -150,9 +156,30 @@ def export(
     model = dataclasses.replace(model, context=max(model.context, saved.window))
 
     def write() -> None:
+        refuse_base(saved, out)
         files = small_files(saved, family, model, training)
-        with comm.busy(f"writing {out}"), writing(out):
-            write_folder(Path(os.path.realpath(out)), files, Weights(saved, family, model))
+        with writing(out):
+            write_folder(Path(os.path.realpath(out)), files, WEIGHTS, Weights(saved, family, model))
 
-    comm.on_root(write)
+    comm.on_root(write, bounded=True)
     console.say(f"wrote {out}, a {family.architecture}")
+
+
+def export_adapter(comm: Communicator, saved: SavedModel, out: str | Path, console: Console) -> None:
+    """Collective. Writes a LoRA run's adapters alone, as PEFT does."""
+    if not isinstance(saved, Tuned) or not saved.factors:
+        raise InputError(f"--adapter needs a model that was trained with --lora, and {saved.description} was not")
+    weights = AdapterWeights(saved)
+
+    def write() -> None:
+        refuse_base(saved, out)
+        files, marks = tokenizer_files(saved.vocabulary, saved.model)
+        files[GENERATION] = json_bytes(generation_config(saved, marks))
+        files[ADAPTER_CONFIG] = json_bytes(weights.config)
+        with writing(out):
+            write_folder(Path(os.path.realpath(out)), files, ADAPTER_WEIGHTS, weights)
+
+    comm.on_root(write, bounded=True)
+    console.say(f"wrote {out}, a PEFT adapter for {weights.config['base_model_name_or_path']}")
+    if not isinstance(saved.base, Pretrained):
+        console.say("Transformers cannot read that base model: export it too, and give its folder to PEFT.")

@@ -7,17 +7,26 @@ from pathlib import Path
 
 from mpitrain.config import ModelConfig
 from mpitrain.errors import InputError
-from mpitrain.weights.huggingface.families import family_of
+from mpitrain.weights.huggingface.families import model_of
 from mpitrain.weights.huggingface.family import Json
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS, PICKLED_WEIGHTS = "model.safetensors", "pytorch_model.bin"
+INDEX = ".index.json"
+"""After the name of the weights, it names the list of the files that they are split into."""
+WEIGHT_FILES = (WEIGHTS, WEIGHTS + INDEX, PICKLED_WEIGHTS, PICKLED_WEIGHTS + INDEX)
+"""In the order of preference."""
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS, PICKLED_ADAPTER = "adapter_model.safetensors", "adapter_model.bin"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 SPECIAL_TOKENS, CHAT_TEMPLATE = "special_tokens_map.json", "chat_template.jinja"
-MARIAN_FILES = ("source.spm", "target.spm", "vocab.json")
+ADDED_TOKENS, TOKEN_IDS = "added_tokens.json", "vocab.json"
+MARIAN_FILES = ("source.spm", "target.spm", TOKEN_IDS)
+SENTENCEPIECE_FILES = ("spiece.model", "sentencepiece.bpe.model")
 ORIGINAL = "original-vocabulary.model"
 """A vocabulary that was made here, beside its tokenizer.json, so that an export still fits its corpus."""
-SMALL_FILES = (CONFIG, GENERATION, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, ORIGINAL, *MARIAN_FILES)
+TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE, ORIGINAL, *MARIAN_FILES)
+SMALL_FILES = (CONFIG, ADAPTER_CONFIG, GENERATION, *TOKENIZER_FILES)
 WINDOW = "training_window"
 """Our key in config.json, for a language model that was trained on less than its context."""
 
@@ -31,7 +40,7 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror or error}") from None
-    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, ArithmeticError) as error:
         raise InputError(f"{path} is damaged ({error}); fetch or copy it again") from None
 
 
@@ -48,22 +57,35 @@ def json_bytes(value: Json) -> bytes:
 def read_model(folder: Path) -> ModelConfig:
     config = read_json(folder / CONFIG)
     with reading(folder / CONFIG):
-        return family_of(config).read_config(config)
+        return model_of(config)
+
+
+def is_adapter(folder: Path) -> bool:
+    """If a folder holds a whole model too, Transformers takes the adapter, and so do we."""
+    return (folder / ADAPTER_CONFIG).exists()
+
+
+def has_tokenizer(folder: Path) -> bool:
+    single = any((folder / name).exists() for name in (TOKENIZER, *SENTENCEPIECE_FILES))
+    return single or all((folder / name).exists() for name in MARIAN_FILES)
+
+
+def weight_choices(adapter: bool) -> tuple[str, ...]:
+    return (ADAPTER_WEIGHTS, PICKLED_ADAPTER) if adapter else WEIGHT_FILES
 
 
 def weight_files(folder: Path) -> list[str]:
-    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
-        return [WEIGHTS]
-    index = read_json(folder / INDEX)
-    with reading(folder / INDEX):
+    """Empty if there are no weights."""
+    first = next((name for name in weight_choices(is_adapter(folder)) if (folder / name).exists()), None)
+    if first is None or not first.endswith(INDEX):
+        return [first] if first else []
+    index = read_json(folder / first)
+    with reading(folder / first):
         names = sorted(set(index["weight_map"].values()))
         if strays := [name for name in names if Path(name).name != name]:
             raise InputError(f"{strays[0]} is not a file of this folder")
     return names
 
 
-def no_weights(name: str | Path) -> InputError:
-    return InputError(
-        f"{name} has no {WEIGHTS}, and pickled weights (.bin) are never read, since they can run code. If you trust "
-        "them, load the model and its tokenizer in Transformers, and call save_pretrained(FOLDER) on both."
-    )
+def no_weights(name: str | Path, adapter: bool) -> InputError:
+    return InputError(f"{name} has no weights: none of {', '.join(weight_choices(adapter))}")

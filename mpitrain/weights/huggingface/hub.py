@@ -7,24 +7,28 @@ from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.weights.huggingface.extra import library
 from mpitrain.weights.huggingface.folder import (
+    ADAPTER_CONFIG,
     CONFIG,
     INDEX,
-    MARIAN_FILES,
+    SENTENCEPIECE_FILES,
     SMALL_FILES,
     TOKENIZER,
-    WEIGHTS,
+    has_tokenizer,
+    is_adapter,
     no_weights,
     read_model,
+    weight_choices,
     weight_files,
 )
 
-MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]{0,95}", re.ASCII)
+MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]{0,95}(@\w[\w./-]{0,95})?", re.ASCII)
+"""After an @ comes a revision: a branch, a tag or a commit."""
 ANSWER_SECONDS = 5.0
 """A compute node's firewall often drops packets instead of refusing them."""
 
 
-def locate(name: str, console: Console) -> Path:
-    """On one rank."""
+def locate(name: str, console: Console, weights: bool = True) -> Path:
+    """On one rank. Without `weights`, the small files will do."""
     if name and Path(name).is_dir():
         return Path(name).absolute()
     if not MODEL_NAME.fullmatch(name) or "--" in name or ".." in name:
@@ -33,49 +37,74 @@ def locate(name: str, console: Console) -> Path:
         library("huggingface_hub")
     except InputError as error:
         raise InputError(f"there is no folder {name}. If it is a model's name: {error}") from None
-    return cached(name) or download(name, console)
+    return cached(name, weights) or download(name, console, weights)
 
 
-def cached(name: str) -> Path | None:
+def pinned(name: str, folder: Path) -> str:
+    """A name for what `locate` found that means the same from any folder, and after the hub's model has changed."""
+    return str(folder) if Path(name).is_dir() else f"{split(name)[0]}@{folder.name}"
+
+
+def split(name: str) -> tuple[str, str | None]:
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
+
+
+def cached(name: str, weights: bool) -> Path | None:
     """A whole copy is used without asking the hub, so a job neither waits for it nor changes model midway."""
-    config = library("huggingface_hub").try_to_load_from_cache(name, CONFIG)
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    needed = [*weight_files(folder), *(() if (folder / TOKENIZER).exists() else MARIAN_FILES)]
-    return folder if all((folder / file).exists() for file in needed) else None
+    repository, revision = split(name)
+    for config in (CONFIG, ADAPTER_CONFIG):
+        path = library("huggingface_hub").try_to_load_from_cache(repository, config, revision=revision)
+        if isinstance(path, str):
+            folder = Path(path).parent
+            files = weight_files(folder)
+            has_weights = files and all((folder / file).exists() for file in files)
+            whole = has_weights and (is_adapter(folder) or has_tokenizer(folder))
+            return folder if whole or not weights else None
+    return None
 
 
-def download(name: str, console: Console) -> Path:
+def download(name: str, console: Console, weights: bool) -> Path:
     """The small files come first: a model that is refused costs no time, and a copy with weights is whole."""
     hub = library("huggingface_hub")
+    repository, revision = split(name)
     try:
-        listed = {file.rfilename for file in hub.model_info(name, timeout=ANSWER_SECONDS).siblings or ()}
+        info = hub.model_info(repository, revision=revision, timeout=ANSWER_SECONDS)
     except Exception as error:  # which ones depends on the HTTP library of its version
         raise InputError(f"there is no folder {name}, and {why_not(name, error)}") from None
-    if CONFIG not in listed:
+    listed = {file.rfilename for file in info.siblings or ()}
+    adapter = ADAPTER_CONFIG in listed
+    if CONFIG not in listed and not adapter:
         raise InputError(f"there is no folder {name}, and the model of that name has no {CONFIG}")
 
     def fetch(files: list[str]) -> Path:
         try:
-            return Path(hub.snapshot_download(name, allow_patterns=files))
+            return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=files))
         except Exception as error:
             reason = " ".join(str(error).split())
             raise MpitrainError(f"cannot download {name}: {reason} Run this again to go on.") from None
 
     console.say(f"Downloading {name} into {library('huggingface_hub.constants').HF_HUB_CACHE}")
-    folder = fetch([*SMALL_FILES, *(() if WEIGHTS in listed else (INDEX,))])
-    read_model(folder)
-    if not listed.issuperset(weight_files(folder)):
-        raise no_weights(name)
-    return fetch(weight_files(folder))
+    folder = fetch([*SMALL_FILES, *(() if TOKENIZER in listed else SENTENCEPIECE_FILES)])
+    if not adapter:
+        read_model(folder)
+    if not weights:
+        return folder
+    first = next((file for file in weight_choices(adapter) if file in listed), None)
+    if first is None:
+        raise no_weights(name, adapter)
+    fetch([first])
+    return fetch(weight_files(folder)) if first.endswith(INDEX) else folder
 
 
 def why_not(name: str, error: Exception) -> str:
+    repository, revision = split(name)
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403, 404):
-        return f"the Hugging Face hub offers no such model (HTTP {status}; a private one needs `hf auth login`)"
+        what = "model or revision" if revision else "model"
+        return f"the Hugging Face hub offers no such {what} (HTTP {status}; a private one needs `hf auth login`)"
+    command = f"hf download {repository} --revision {revision}" if revision else f"hf download {repository}"
     return (
         f"the Hugging Face cache has no whole model of that name, nor does the hub answer ({type(error).__name__}). "
-        f"If it is a model's name, run `hf download {name}` on a node with a network first."
+        f"If it is a model's name, run `{command}` on a node with a network first."
     )

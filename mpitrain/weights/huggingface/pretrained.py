@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,9 +20,9 @@ from mpitrain.model.parameters import Box
 from mpitrain.model.positions import sinusoids
 from mpitrain.storage import wait_until_visible
 from mpitrain.weights.huggingface.families import family_of
-from mpitrain.weights.huggingface.family import Family
+from mpitrain.weights.huggingface.family import Family, Stored
 from mpitrain.weights.huggingface.folder import CONFIG, WINDOW, read_json, read_model, reading, weight_files
-from mpitrain.weights.huggingface.hub import locate
+from mpitrain.weights.huggingface.hub import locate, pinned
 from mpitrain.weights.huggingface.tensors import Tensors
 from mpitrain.weights.huggingface.tokenizer import read_tokenizer
 
@@ -31,31 +33,45 @@ HEAD = "lm_head.weight"
 BFLOAT16_ROUNDING = 2.0**-8
 
 
+Places = dict[str, tuple[str, Stored]]
+"""For each of our tensors, the name and form of the stored one that holds it."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Contents:
     """What rank 0 finds out about a folder, and tells the others."""
 
+    name: str
+    source: str
     folder: Path
     files: list[str]
     prefix: str
     model: ModelConfig
     vocabulary: Vocabulary
     window: int
-    places: dict[str, tuple[str, int, bool, bool]]
-    """For each of our tensors: the stored one, our first row in it, and if it is transposed or a row."""
+    places: Places
 
 
 class Pretrained:
+    step = None
+
     def __init__(self, contents: Contents) -> None:
-        self.model, self.vocabulary, self.window = contents.model, contents.vocabulary, contents.window
-        self._places, self._tensors = contents.places, Tensors(contents.folder, contents.prefix)
+        self.description = contents.name
+        self.source = contents.source
+        self.folder = contents.folder
+        self.model = contents.model
+        self.vocabulary = contents.vocabulary
+        self.window = contents.window
+        self._places = contents.places
+        self._tensors = Tensors(contents.folder, contents.prefix)
+
+    @cached_property
+    def digest(self) -> str:
+        return self._tensors.digest()
 
     def read(self, parameter: Parameter, box: Box) -> np.ndarray:
-        name, first, transposed, as_row = self._places[parameter.name]
-        box = (slice(box[0].start + first, box[0].stop + first), *box[1:])
-        if as_row:
-            return self._tensors.read(name, (slice(0, 1), *box))[0]
-        return self._tensors.read(name, box[::-1]).T if transposed else self._tensors.read(name, box)
+        name, stored = self._places[parameter.name]
+        return stored.read(partial(self._tensors.read, name), parameter.name, box)
 
 
 def find_embedding(family: Family, tensors: Tensors) -> str:
@@ -76,55 +92,76 @@ def as_stored(family: Family, model: ModelConfig, tensors: Tensors, embedding: s
     for name in family.sinusoid_tables:
         if name in tensors:
             table = tensors.read(name)
-            if not np.allclose(table, sinusoids(len(table), model.width), rtol=0, atol=BFLOAT16_ROUNDING):
+            if not np.allclose(table, sinusoids(len(table), model), rtol=0, atol=BFLOAT16_ROUNDING):
                 raise InputError(f"{name} is not the usual table of sinusoids, and no other is supported")
     return dataclasses.replace(
         model, tied_embeddings=tied, head_bias=bias in tensors and bool(tensors.read(bias).any())
     )
 
 
-def find_places(
-    family: Family, model: ModelConfig, tensors: Tensors, embedding: str
-) -> dict[str, tuple[str, int, bool, bool]]:
-    """Every tensor of the model must be in the files, and every tensor of the files must have a use."""
-    places, expected = {}, family.tensors(model)
+def find_places(tensors: Tensors, expected: dict[str, Stored], what: str, unused: Callable[[str], bool]) -> Places:
+    """Every expected tensor must be in the files, and every tensor of the files must have a use."""
     for name, stored in expected.items():
-        name, first = embedding if "embedding.weight" in stored.parts else name, 0
         if name not in tensors:
-            raise InputError(f"the weights lack {name}, which a {family.architecture} with this {CONFIG} has")
+            raise InputError(f"the weights lack {name}, which {what} has")
         if tensors.shape(name) != stored.shape:
-            raise InputError(f"{name} has the shape {tensors.shape(name)}, but {CONFIG} implies {stored.shape}")
-        for part, shape in stored.parts.items():
-            places[part] = name, first, stored.transposed, stored.as_row
-            first += shape[0]
-    known = (*expected, HEAD, family.names.get("head.bias", ""), *family.embedding_copies, *family.sinusoid_tables)
-    for name in sorted(tensors.places.keys() - {name.removeprefix(family.prefix) for name in known}):
-        if not (family.unused and re.search(family.unused, name)):
-            raise InputError(f"the weights hold {name}, which a {family.architecture} with this {CONFIG} has not")
-    return places
+            raise InputError(f"{name} has the shape {tensors.shape(name)}, but {what} implies {stored.shape}")
+    for name in sorted(tensors.stored.keys() - {name.removeprefix(tensors.prefix) for name in expected}):
+        if not unused(name):
+            raise InputError(f"the weights hold {name}, which {what} has not")
+    return {part: (name, stored) for name, stored in expected.items() for part in stored.parts}
 
 
-def survey(folder: Path, console: Console) -> Contents:
-    model, config = read_model(folder), read_json(folder / CONFIG)
+def survey(name: str, folder: Path, console: Console) -> Contents:
+    model = read_model(folder)
+    config = read_json(folder / CONFIG)
     family = family_of(config)
     tensors = Tensors(folder, family.prefix)
+    usual = family.names["embedding"] + ".weight"
+    known = (usual, HEAD, family.names.get("head.bias", ""), *family.embedding_copies, *family.sinusoid_tables)
+    checked = {known_name.removeprefix(family.prefix) for known_name in known}
+
+    def unused(stored_name: str) -> bool:
+        return stored_name in checked or bool(family.unused and re.search(family.unused, stored_name))
+
     with reading(folder):
         embedding = find_embedding(family, tensors)
         model = as_stored(family, model, tensors, embedding)
-        places = find_places(family, model, tensors, embedding)
+        expected = family.tensors(model)
+        if embedding in expected and embedding != usual:
+            raise InputError(f"the weights lack {usual}, which a {family.architecture} with its own head has")
+        expected[embedding] = expected.pop(usual)
+        places = find_places(tensors, expected, f"a {family.architecture} with this {CONFIG}", unused)
         window = 0 if family.translates else int(np.clip(config.get(WINDOW) or model.context, 1, model.context))
-    vocabulary = read_tokenizer(folder, model, console)
-    return Contents(folder, weight_files(folder), family.prefix, model, vocabulary, window, places)
+    return Contents(
+        name=name,
+        source=pinned(name, folder),
+        folder=folder,
+        files=weight_files(folder),
+        prefix=family.prefix,
+        model=model,
+        vocabulary=read_tokenizer(folder, model, console),
+        window=window,
+        places=places,
+    )
 
 
-def open_pretrained(comm: Communicator, name: str, console: Console) -> Pretrained:
-    """Collective. Rank 0 downloads and checks the model; each rank then reads only the boxes that it asks for."""
+def fetch(comm: Communicator, name: str, console: Console, weights: bool = True) -> Path:
+    """Collective. Rank 0 finds the folder, or downloads it."""
 
-    def on_root() -> Contents:
+    def on_root() -> Path:
         with comm.busy(f"fetching {name}"):
-            return survey(locate(name, console), console)
+            return locate(name, console, weights)
 
-    contents = comm.on_root(on_root)
+    return comm.on_root(on_root)
+
+
+def open_pretrained(comm: Communicator, name: str, console: Console, folder: Path | None = None) -> Pretrained:
+    """Collective. Rank 0 checks the folder; each rank then reads only the boxes that it asks for.
+
+    `folder` is what `fetch` gave for the name, if it has been called.
+    """
+    contents = comm.on_root(partial(survey, name, folder or fetch(comm, name, console), console), bounded=True)
     for file in contents.files:
         wait_until_visible(comm, contents.folder / file)
     with comm.together():

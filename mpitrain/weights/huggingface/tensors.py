@@ -1,11 +1,14 @@
-"""Safetensors files: read by box, and written a tensor at a time."""
+"""A folder's tensors: read by box from files of either format, and written as safetensors, one at a time."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +18,10 @@ import numpy as np
 from mpitrain.errors import InputError
 from mpitrain.model.parameters import Box
 from mpitrain.weights.huggingface.extra import library
-from mpitrain.weights.huggingface.folder import WEIGHTS, no_weights, reading, weight_files
+from mpitrain.weights.huggingface.folder import is_adapter, no_weights, reading, weight_files
+from mpitrain.weights.huggingface.pickled import open_pickled
 
-FLOATS = ("F16", "BF16", "F32", "F64")
+FLOATS = ("F16", "BF16", "F32", "F64", "float16", "bfloat16", "float32", "float64")
 METADATA = {"format": "pt", "writer": "mpitrain"}
 ROWS_AT_ONCE = 4096
 
@@ -31,31 +35,62 @@ def open_safetensors(path: Path) -> Any:
             raise ValueError(error) from None
 
 
+class LazyTensor:
+    """A tensor of a safetensors file, with as much of an array's interface as `Tensors` needs."""
+
+    def __init__(self, stored: Any) -> None:
+        self.stored = stored
+        self.shape = tuple(stored.get_shape())
+        self.dtype = stored.get_dtype()
+
+    def __getitem__(self, box: Box) -> np.ndarray:
+        return self.stored[box]
+
+
+def open_tensors(path: Path) -> Mapping[str, Any]:
+    if path.suffix == ".bin":
+        with reading(path):
+            return open_pickled(path)
+    file = open_safetensors(path)
+    return {name: LazyTensor(file.get_slice(name)) for name in file.keys()}  # noqa: SIM118
+
+
+def file_digest(path: Path) -> str:
+    """SHA-256. The Hugging Face cache names a large file by it, which spares reading the file."""
+    blob = path.resolve()
+    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+        return blob.name
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 class Tensors:
     """All tensors of a folder, whether in one file or several. Names are compared without `prefix`."""
 
     def __init__(self, folder: Path, prefix: str) -> None:
-        names = weight_files(folder)
-        if names == [WEIGHTS] and not (folder / WEIGHTS).exists():
-            raise no_weights(folder)
-        self.prefix, files = prefix, [open_safetensors(folder / name) for name in names]
-        self.places = {name.removeprefix(prefix): (file, name) for file in files for name in file.keys()}  # noqa: SIM118
+        self.paths = [folder / name for name in weight_files(folder)]
+        if not self.paths:
+            raise no_weights(folder, is_adapter(folder))
+        self.prefix = prefix
+        self.stored = {
+            name.removeprefix(prefix): tensor for path in self.paths for name, tensor in open_tensors(path).items()
+        }
 
     def __contains__(self, name: str) -> bool:
-        return name.removeprefix(self.prefix) in self.places
+        return name.removeprefix(self.prefix) in self.stored
 
-    def _lazy(self, name: str) -> Any:
-        file, stored_as = self.places[name.removeprefix(self.prefix)]
-        return file.get_slice(stored_as)
+    def digest(self) -> str:
+        with ThreadPoolExecutor() as pool:
+            return hashlib.sha256(" ".join(pool.map(file_digest, self.paths)).encode()).hexdigest()
 
     def shape(self, name: str) -> tuple[int, ...]:
-        tensor = self._lazy(name)
-        if tensor.get_dtype() not in FLOATS:
-            raise InputError(f"{name} is {tensor.get_dtype()}; quantised weights are not supported")
-        return tuple(tensor.get_shape())
+        tensor = self.stored[name.removeprefix(self.prefix)]
+        if str(tensor.dtype) not in FLOATS:
+            raise InputError(f"{name} is {tensor.dtype}; quantised weights are not supported")
+        return tensor.shape
 
     def read(self, name: str, box: Box = np.s_[:,]) -> np.ndarray:
-        values = self._lazy(name)[box]
+        values = self.stored[name.removeprefix(self.prefix)][box]
         return values.astype(np.float32) if values.itemsize < 4 else values
 
     def equal(self, first: str, second: str) -> bool:

@@ -1,122 +1,8 @@
-"""The families of Transformers that are settings of our one model: their keys and tensor names, as data.
-
-In names, {stack} is encoder or decoder, {n} the layer, {last} the number of a layer's last sublayer, and
-{up} is "_1" in a gated model.
-"""
+"""Transformers' encoder-decoder families: their keys and tensor names, as data. `family.py` explains the fields."""
 
 import dataclasses
 
-from mpitrain.errors import InputError
-from mpitrain.weights.huggingface.family import Family, Json
-
-PROJECTIONS = ("query", "key", "value", "output")
-
-
-def attention(ours: str, theirs: str, *projections: str) -> dict[str, str]:
-    return {f"layer.{ours}.{a}": f"{theirs}.{b}" for a, b in zip(PROJECTIONS, projections, strict=True)}
-
-
-def complete_gpt2(keys: Json) -> Json:
-    return {"n_inner": 4 * keys.get("n_embd", 0)} | keys
-
-
-GPT2 = Family(
-    "gpt2",
-    "GPT2LMHeadModel",
-    settings={
-        "vocab_size": "vocab_size",
-        "n_positions": "context",
-        "n_embd": "width",
-        "n_layer": "decoder_layers",
-        "n_head": "heads",
-        "n_inner": "ffn_width",
-        "activation_function": "activation",
-        "layer_norm_epsilon": "norm_epsilon",
-        "scale_attn_weights": "scale_attention",
-        "tie_word_embeddings": "tied_embeddings",
-    },
-    fixed={"encoder_layers": 0, "positions": "learned", "scale_embeddings": False},
-    defaults={
-        "n_positions": 1024,
-        "activation_function": "gelu_new",
-        "layer_norm_epsilon": 1e-5,
-        "scale_attn_weights": True,
-        "tie_word_embeddings": True,
-    },
-    required={"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
-    dropouts={"embd_pdrop": "dropout", "resid_pdrop": "dropout", "attn_pdrop": "attention_dropout"},
-    names={
-        "embedding": "transformer.wte",
-        "positions": "transformer.wpe",
-        "layer.attention.norm": "transformer.h.{n}.ln_1",
-        **attention("attention", "transformer.h.{n}.attn", "c_attn", "c_attn", "c_attn", "c_proj"),
-        "layer.feed_forward.norm": "transformer.h.{n}.ln_2",
-        "layer.feed_forward.up": "transformer.h.{n}.mlp.c_fc",
-        "layer.feed_forward.down": "transformer.h.{n}.mlp.c_proj",
-        "norm": "transformer.ln_f",
-        "head": "lm_head",
-    },
-    prefix="transformer.",
-    transposed=True,
-    unused=r"\.attn\.(masked_)?bias$",
-    complete=complete_gpt2,
-)
-
-
-def complete_llama(keys: Json) -> Json:
-    """Transformers has spelt the rotary settings in three ways."""
-    rope = dict(keys.get("rope_scaling") or keys.get("rope_parameters") or {})
-    heads = keys.get("num_attention_heads")
-    return {"num_key_value_heads": heads, "head_dim": 0, "rope_type": rope.pop("type", "default")} | keys | rope
-
-
-LLAMA = Family(
-    "llama",
-    "LlamaForCausalLM",
-    settings={
-        "vocab_size": "vocab_size",
-        "max_position_embeddings": "context",
-        "hidden_size": "width",
-        "num_hidden_layers": "decoder_layers",
-        "num_attention_heads": "heads",
-        "num_key_value_heads": "kv_heads",
-        "head_dim": "head_width",
-        "intermediate_size": "ffn_width",
-        "hidden_act": "activation",
-        "rms_norm_eps": "norm_epsilon",
-        "rope_theta": "rotary_base",
-        "attention_bias": "biases",
-        "mlp_bias": "biases",
-        "tie_word_embeddings": "tied_embeddings",
-    },
-    fixed={"encoder_layers": 0, "positions": "rotary", "norm": "rms", "gated": True, "scale_embeddings": False},
-    defaults={
-        "max_position_embeddings": 2048,
-        "hidden_act": "silu",
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 10000.0,
-        "attention_bias": False,
-        "mlp_bias": False,
-        "tie_word_embeddings": False,
-    },
-    required={"rope_type": "default", "partial_rotary_factor": 1.0, "rope_interleaved": False},
-    dropouts={"attention_dropout": "attention_dropout"},
-    names={
-        "embedding": "model.embed_tokens",
-        "layer.attention.norm": "model.layers.{n}.input_layernorm",
-        **attention("attention", "model.layers.{n}.self_attn", "q_proj", "k_proj", "v_proj", "o_proj"),
-        "layer.feed_forward.norm": "model.layers.{n}.post_attention_layernorm",
-        "layer.feed_forward.gate": "model.layers.{n}.mlp.gate_proj",
-        "layer.feed_forward.up": "model.layers.{n}.mlp.up_proj",
-        "layer.feed_forward.down": "model.layers.{n}.mlp.down_proj",
-        "norm": "model.norm",
-        "head": "lm_head",
-    },
-    prefix="model.",
-    unused=r"\.rotary_emb\.inv_freq$",
-    heads_divide_width=True,
-    complete=complete_llama,
-)
+from mpitrain.weights.huggingface.family import Family, Json, attention
 
 
 def complete_t5(keys: Json) -> Json:
@@ -130,7 +16,7 @@ def complete_t5(keys: Json) -> Json:
 
 
 def derive_t5(keys: Json) -> Json:
-    kind = "gated-" * keys["is_gated_act"] + keys["dense_act_fn"]
+    kind = f"gated-{keys['dense_act_fn']}" if keys["is_gated_act"] else keys["dense_act_fn"]
     return keys | {"feed_forward_proj": "gated-gelu" if kind == "gated-gelu_new" else kind}
 
 
@@ -191,6 +77,14 @@ T5 = Family(
     derive=derive_t5,
 )
 
+MT5 = dataclasses.replace(
+    T5,
+    model_type="mt5",
+    architecture="MT5ForConditionalGeneration",
+    settings={key: setting for key, setting in T5.settings.items() if setting != "scale_logits"},
+    defaults={**T5.defaults, "feed_forward_proj": "gated-gelu"},
+)
+
 PEGASUS = Family(
     "pegasus",
     "PegasusForConditionalGeneration",
@@ -248,12 +142,41 @@ MARIAN = dataclasses.replace(
     derive=dict,
 )
 
-FAMILIES = (GPT2, LLAMA, T5, PEGASUS, MARIAN)
+MBART = dataclasses.replace(
+    PEGASUS,
+    model_type="mbart",
+    architecture="MBartForConditionalGeneration",
+    fixed={"positions": "learned", "embedding_norm": True},
+    names={
+        **PEGASUS.names,
+        "positions": "model.{stack}.embed_positions",
+        "embedding.norm": "model.{stack}.layernorm_embedding",
+    },
+    position_offset=2,
+    sinusoid_tables=(),
+    unused=r"coder\.version$",
+    derive=lambda keys: keys | {"normalize_before": True, "normalize_embedding": True},
+)
 
+BART = dataclasses.replace(
+    MBART,
+    model_type="bart",
+    architecture="BartForConditionalGeneration",
+    fixed={**MBART.fixed, "norm_place": "post"},
+    derive=dict,
+)
 
-def family_of(config: Json) -> Family:
-    for family in FAMILIES:
-        if family.model_type == config.get("model_type"):
-            return family
-    known = ", ".join(family.model_type for family in FAMILIES)
-    raise InputError(f"model_type = {config.get('model_type')!r} is not supported, only {known}")
+M2M100 = dataclasses.replace(
+    PEGASUS,
+    model_type="m2m_100",
+    architecture="M2M100ForConditionalGeneration",
+    settings={**PEGASUS.settings, "_first_position": "first_sinusoid"},
+    fixed={"sinusoids": "fairseq"},
+    defaults={**PEGASUS.defaults, "activation_function": "relu", "scale_embedding": True, "pad_token_id": 1},
+    names={ours: theirs for ours, theirs in PEGASUS.names.items() if ours != "head.bias"},
+    sinusoid_tables=(),
+    unused=r"\.embed_positions\.(weights|_float_tensor)$",
+    # Its positions count from the padding token's id.
+    complete=lambda keys: keys | {"_first_position": keys["pad_token_id"] + 1},
+    derive=lambda keys: keys | {"pad_token_id": keys["_first_position"] - 1, "encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0},
+)

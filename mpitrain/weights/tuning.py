@@ -1,0 +1,117 @@
+"""The weights that a run starts or resumes from, where some may be frozen or have LoRA's adapters."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from mpitrain.comm import Communicator
+from mpitrain.config import Changes, Config, to_changes
+from mpitrain.console import Console
+from mpitrain.errors import InputError
+from mpitrain.model import Parameter, Transformer, lora
+from mpitrain.model.parameters import Box
+from mpitrain.model.spec import is_lora_factor
+from mpitrain.weights.checkpoint import Checkpoint
+from mpitrain.weights.huggingface.families import nearest_family
+from mpitrain.weights.opening import BaseRecord, base_of, digest_of, is_partial
+from mpitrain.weights.saved import SavedModel
+from mpitrain.weights.tuned import Reader, Tuned, starting_reader
+
+LORA_SETTINGS = ("train.lora_rank", "train.lora_alpha", "train.lora_dropout", "train.lora_targets")
+
+
+def inherited_settings(origin: SavedModel, changes: Changes) -> dict[str, Any]:
+    """The defaults that --init brings: adapters go on training, unless `--lora 0` asks to merge them."""
+    if isinstance(origin, Tuned) and origin.factors and changes.get("train.lora_rank") != 0:
+        return {key: value for key, value in to_changes(origin.config).items() if key in LORA_SETTINGS}
+    if changes.get("train.lora_rank") and nearest_family(origin.model).model_type == "gpt2":
+        return {"train.lora_targets": (lora.QKV, "output", "up", "down")}  # the only ones that PEFT can load
+    return {}
+
+
+def examples(near: str, names: Iterable[str]) -> str:
+    return ", ".join(difflib.get_close_matches(near, names, n=3, cutoff=0))
+
+
+def check_settings(config: Config, model: Transformer) -> None:
+    """A pattern that matches nothing would train something else than the user meant."""
+    train = config.train
+    for pattern in train.freeze:
+        if not any(fnmatchcase(name, pattern) for name in model.parameters):
+            raise InputError(
+                f"train.freeze: {pattern!r} matches no parameter's whole name; "
+                f"the nearest are {examples(pattern, model.parameters)}"
+            )
+    if not train.lora_rank and (train.lora_targets or train.lora_alpha or train.lora_dropout):
+        raise InputError("train.lora_targets, lora_alpha and lora_dropout need a rank: give --lora RANK")
+    projections = [name.removesuffix(".weight") for name, p in model.parameters.items() if p.is_projection]
+    projections += [name.removesuffix("query") + lora.QKV for name in projections if name.endswith(".attention.query")]
+    for target in train.lora_targets:
+        if not any(lora.matches(target, projection) for projection in projections):
+            kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in projections))
+            raise InputError(f"train.lora_targets: {target!r} names no projection; this model has {kinds}")
+    if not model.trained_shapes:
+        raise InputError("train.freeze leaves no parameter to train")
+
+
+def continue_adapters(config: Config, model: Transformer, origin: Tuned) -> Reader:
+    def adapters(parameters: dict) -> dict[str, tuple]:
+        return {name: (a.name, a.shape) for name, (a, _) in lora.factors(parameters).items()}
+
+    same_scale = lora.scale_of(config.train) == lora.scale_of(origin.config.train)
+    if adapters(model.parameters) != adapters(origin.parameters) or not same_scale:
+        raise InputError(
+            f"--init goes on training the adapters of {origin.description}, so their rank "
+            f"({origin.config.train.lora_rank}), alpha and targets stay. For new ones, export it merged and start there."
+        )
+    if origin.base is None or origin.base.model != origin.model:
+        raise InputError(f"{origin.description} has frozen weights that no base holds; export it, and start there")
+    read_rest = starting_reader(origin.base, config.train.seed)
+
+    def read(parameter: Parameter, box: Box) -> np.ndarray:
+        return origin.read_unmerged(parameter, box) if is_lora_factor(parameter.name) else read_rest(parameter, box)
+
+    return read
+
+
+def starting_weights(
+    comm: Communicator, config: Config, origin: SavedModel | None, console: Console
+) -> tuple[Reader, BaseRecord | None]:
+    """A new run's weights; and, if its checkpoints will lack some, where those are. Collective."""
+    train = config.train
+    model = Transformer(config.model, train=train)
+    check_settings(config, model)
+    base = origin
+    read = starting_reader(origin, train.seed)
+    if train.lora_rank and isinstance(origin, Tuned) and origin.factors:
+        if any(parameter.frozen and is_lora_factor(name) for name, parameter in model.parameters.items()):
+            raise InputError("train.freeze cannot freeze adapters that come from --init; export them merged first")
+        base = origin.base
+        read = continue_adapters(config, model, origin)
+    if train.lora_rank and base is None:
+        console.say("WARNING: without --init, --lora adapts a model whose frozen weights are random.")
+    if base is None or not (train.lora_rank or train.freeze):
+        return read, None
+    held = Transformer(base.model).shapes
+    frozen = [p for name, p in model.parameters.items() if p.frozen and not is_lora_factor(name)]
+    if added := [p.name for p in frozen if held.get(p.name) != p.shape]:
+        console.say(f"WARNING: {added[0]} is frozen, so what this run adds there keeps its starting values.")
+    console.say(f"Checkpoints will hold only what trains. They need {base.source}, so keep it.")
+    return read, BaseRecord(source=base.source, digest=digest_of(comm, base))
+
+
+def resumed_weights(
+    comm: Communicator, checkpoint: Checkpoint, config: Config, console: Console
+) -> tuple[Reader, BaseRecord | None]:
+    """The same for a run that goes on. A new `train.init` says where its base has moved to. Collective."""
+    if not is_partial(checkpoint):
+        return checkpoint.read, None
+    moved = [config.train.init] if config.train.init != checkpoint.config.train.init else []
+    base = base_of(comm, checkpoint, console, moved)
+    record = BaseRecord(source=base.source, digest=checkpoint.progress["base"]["digest"]) if base else None
+    return Tuned(checkpoint, base).read_unmerged, record
