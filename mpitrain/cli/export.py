@@ -5,7 +5,9 @@ from mpitrain.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
-    parser.add_argument("--out", required=True, action=options.Once, metavar="DIR", help="a new or empty folder, or an earlier export")
+    parser.add_argument(
+        "--out", required=True, action=options.Once, metavar="DIR", help="a new or empty folder, or an earlier export"
+    )
     options.add_average(parser)
     parser.add_argument("--best", action="store_true", help="use the checkpoint of a run's best validation")
     parser.add_argument("--adapter", action="store_true", help="write LoRA as a PEFT adapter, instead of merging it")
@@ -23,5 +25,6 @@ def run(args: argparse.Namespace) -> None:
     if args.adapter:
         export_adapter(comm, saved, args.out, console)
         return
-    config = None if saved.step is None else getattr(saved, "config", None)  # only what was trained here has dropout rates
+    # Only what was trained here has dropout rates.
+    config = None if saved.step is None else getattr(saved, "config", None)
     export(comm, saved, args.out, console, config and config.train)

@@ -6,10 +6,14 @@ rows at a time, and turns each chunk into its loss and its gradient at once.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, NamedTuple
 
-from mpitrain.kernels import Accum, Float
+import numpy as np
+
+from mpitrain.kernels import NO_LABEL, Accum, Float
 from mpitrain.model.embedding import first_token
 from mpitrain.model.loss_terms import LossTerms
 from mpitrain.model.norm import SavedNorm
@@ -34,6 +38,30 @@ class LogitChunk(NamedTuple):
 class SavedHead(NamedTuple):
     hidden: Hidden
     norm: SavedNorm | None
+
+
+@contextmanager
+def labelled_rows(
+    work: Workspace, hidden: Hidden, dhidden: Hidden = None
+) -> Iterator[tuple[Workspace, Hidden, Hidden]]:
+    """Lends its arguments without the rows that carry no loss, such as a chat's prompts, and puts results back.
+
+    A device keeps all rows, since its recorded graphs need shapes that repeat.
+    """
+    batch = work.batch
+    if work.kernels.on_device or work.dry_run or NO_LABEL not in batch.labels:
+        yield work, hidden, dhidden
+        return
+    rows = np.flatnonzero(batch.labels != NO_LABEL)
+    losses = work.scratch.take(len(rows), 2, dtype=work.kernels.sum_dtype)
+    labelled = dataclasses.replace(batch, labels=batch.labels[rows], losses=losses)
+    own_hidden = np.take(hidden, rows, axis=0, out=work.scratch.take(len(rows), hidden.shape[1]), mode="clip")
+    own_dhidden = None if dhidden is None else work.scratch.take(*own_hidden.shape)
+    yield dataclasses.replace(work, batch=labelled), own_hidden, own_dhidden
+    for whole, part in ((batch.losses, losses), (dhidden, own_dhidden)):
+        if whole is not None:
+            whole[...] = 0
+            whole[rows] = part
 
 
 class Head(StackEnd):
@@ -85,11 +113,14 @@ class Head(StackEnd):
         batch = work.batch
         work.kernels.loss(batch.losses[rows], lse[rows], stats, batch.labels[rows], smoothing, self.config.vocab_size)
 
-    def score(self, work: Workspace, hidden: Hidden, buffer: LogitBuffer = None) -> Annotated[Accum, "rows"]:
-        """Fills `work.batch.losses`, and returns each row's log-sum-exp."""
+    def score(self, work: Workspace, hidden: Hidden) -> None:
+        """Fills `work.batch.losses`."""
+        with labelled_rows(work, hidden) as (labelled, hidden, _):
+            self.log_sum_exp(labelled, hidden, self.buffer(work, len(hidden)))
+
+    def log_sum_exp(self, work: Workspace, hidden: Hidden, buffer: LogitBuffer) -> Annotated[Accum, "rows"]:
+        """Goes through all logits, and fills `work.batch.losses` too."""
         kernels = work.kernels
-        if buffer is None:
-            buffer = self.buffer(work, len(hidden))
         stats = work.scratch.take(len(self.tiles), len(hidden), 4, dtype=kernels.sum_dtype)
         for index, tile in enumerate(self.tiles):
             for rows, logits, _ in self.chunks(work, hidden, index, buffer):
@@ -99,16 +130,27 @@ class Head(StackEnd):
         return lse
 
     def backward(self, work: Workspace, gradient: Activations, saved: SavedHead) -> Activations:
+        dhidden = work.keep.take(*saved.hidden.shape)
+        with labelled_rows(work, saved.hidden, dhidden) as (labelled, hidden, dlabelled):
+            self.loss_and_gradient(labelled, hidden, dlabelled)
+        dx = self.finish_backward(work, self.scaled(work, dhidden), saved.norm)
+        if not self.config.is_encoder_decoder:
+            return Activations(dx, None)
+        return Activations(dx, work.keep.zeros(len(work.batch.encoder), self.config.width))
+
+    def loss_and_gradient(self, work: Workspace, hidden: Hidden, dhidden: Hidden) -> None:
+        """Fills `work.batch.losses` and `dhidden`, and adds to the gradients of the table and the bias."""
         assert work.training is not None
         kernels = work.kernels
-        hidden = saved.hidden
         smoothing = work.training.config.label_smoothing
         scale = work.training.loss_scale
         buffer = self.buffer(work, len(hidden))
-        dhidden = work.keep.take(*hidden.shape)
         # A row's gradient needs its statistics from every tile, so tiles cost a second round of logits.
         tiled = len(self.tiles) > 1
-        lse = self.score(work, hidden, buffer) if tiled else work.scratch.take(len(hidden), dtype=kernels.sum_dtype)
+        if tiled:
+            lse = self.log_sum_exp(work, hidden, buffer)
+        else:
+            lse = work.scratch.take(len(hidden), dtype=kernels.sum_dtype)
         for index, tile in enumerate(self.tiles):
             first = first_token(tile)
             with work.gradients(tile) as dtable, work.gradients(*self.biases[index : index + 1]) as dbias:
@@ -127,10 +169,6 @@ class Head(StackEnd):
                         kernels.matmul(dtable["table"], dlogits.T, hidden[rows], add=True)
                     if dbias:
                         kernels.sum_rows(dbias["table"], dlogits)
-        dx = self.finish_backward(work, self.scaled(work, dhidden), saved.norm)
-        if not self.config.is_encoder_decoder:
-            return Activations(dx, None)
-        return Activations(dx, work.keep.zeros(len(work.batch.encoder), self.config.width))
 
     def multiplications(self, source: float, target: float) -> float:
         return target * self.widest * len(self.tiles) * self.config.width

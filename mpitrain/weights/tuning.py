@@ -67,7 +67,7 @@ def continue_adapters(config: Config, model: Transformer, origin: Tuned) -> Read
     if adapters(model.parameters) != adapters(origin.parameters) or not same_scale:
         raise InputError(
             f"--init goes on training the adapters of {origin.description}, so their rank "
-            f"({origin.config.train.lora_rank}), alpha and targets stay. For new ones, export it merged and start there."
+            f"({origin.config.train.lora_rank}), alpha and targets stay. For new ones, start from its merged export."
         )
     if origin.base is None or origin.base.model != origin.model:
         raise InputError(f"{origin.description} has frozen weights that no base holds; export it, and start there")

@@ -98,7 +98,7 @@ class AdapterWeights:
             reason = "did not start from --init" if base is None else "has tokens or sublayers that its base lacks"
             raise InputError(f"{tuned.description} {reason}, so it is no adapter of a model; leave out --adapter")
         if len(tuned.terms) > 1:
-            raise InputError("the mean of several adapters is no adapter of their rank; leave out --adapter or --average")
+            raise InputError("a mean of adapters is no adapter of their rank; leave out --adapter or --average")
         self.tuned = tuned
         self.stored = adapter_tensors(tuned.config)
         self.shapes = {name: stored.shape for name, stored in self.stored.items()}

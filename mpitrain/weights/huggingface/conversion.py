@@ -1,4 +1,4 @@
-"""Restates a SentencePiece or character vocabulary as a tokenizer.json that gives the same ids."""
+"""Restates a SentencePiece model or a vocabulary of characters as a tokenizer.json that gives the same ids."""
 
 import base64
 import json
@@ -9,6 +9,7 @@ from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from mpitrain.weights.huggingface.extra import library
 from mpitrain.weights.huggingface.family import Json
+from mpitrain.weights.huggingface.folder import TOKENIZER
 
 SPACE = "▁"
 CHARACTERS_MARK = "</s>"
@@ -28,11 +29,19 @@ def split(pattern: str, behavior: str) -> Json:
 
 def converted(vocabulary: Vocabulary, translates: bool) -> tuple[Json, Json]:
     """The tokenizer, and its special tokens by role."""
-    tokenizer, special, roles = (from_characters if vocabulary.kind == "characters" else from_pieces)(vocabulary)
-    start, end = vocabulary.start_id, vocabulary.end_id
+    convert = from_characters if vocabulary.kind == "characters" else from_pieces
+    tokenizer, special, roles = convert(vocabulary.model)
+    start = vocabulary.start_id
+    end = vocabulary.end_id
     # Translators of these families start to decode from the padding token, and converters rely on it.
     roles |= {"bos_token": special[start], "eos_token": special[end], "pad_token": special[start]}
-    before, after = ([], [end]) if translates else ([start] * (start != end), [])
+    if translates:
+        return framed(tokenizer, special, before=[], after=[end]), roles
+    return framed(tokenizer, special, before=[] if start == end else [start], after=[]), roles
+
+
+def framed(tokenizer: Json, special: dict[int, str], before: list[int], after: list[int]) -> Json:
+    """Completes a tokenizer with its special tokens, and with the ids that it puts round a text."""
 
     def marked(text: str) -> list[Json]:
         marks = [{"SpecialToken": {"id": special[mark], "type_id": 0}} for mark in before + after]
@@ -42,19 +51,65 @@ def converted(vocabulary: Vocabulary, translates: bool) -> tuple[Json, Json]:
     template = step("TemplateProcessing", single=marked("A"), pair=marked("A") + marked("B"), special_tokens=used)
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     added = [{"id": number, "content": token, **flags} for number, token in special.items()]
-    return {"version": "1.0", "added_tokens": added, "post_processor": template, **tokenizer}, roles
+    return {"version": "1.0", "added_tokens": added, "post_processor": template, **tokenizer}
 
 
-def from_characters(vocabulary: Vocabulary) -> tuple[Json, dict[int, str], dict[str, str]]:
+def from_published_pieces(
+    model: bytes, model_type: str, given: Json, listed: list[str], table: dict[str, int], added: dict[str, int]
+) -> Json:
+    """For a folder with no tokenizer.json. Each family's class in Transformers numbers the pieces in its own way.
+
+    `given` is tokenizer_config.json, `listed` its further special tokens, and `table` vocab.json.
+    """
+    tokenizer, _, _ = from_pieces(model)
+    vocab = tokenizer["model"]["vocab"]
+    pieces = list(dict(vocab))
+    languages = [token for token in listed if token not in pieces and token not in table]
+    if model_type in ("t5", "mt5"):
+        count = given.get("extra_ids", 100 if model_type == "t5" else 0)
+        appended = [f"<extra_id_{number}>" for number in reversed(range(count))]
+        language = None
+    elif model_type == "m2m_100" and table and languages:
+        pieces = sorted(table, key=table.__getitem__)
+        appended = languages
+        language = f"__{given.get('src_lang') or 'en'}__"
+    elif model_type == "mbart" and languages and "MBart50" in str(given.get("tokenizer_class")):
+        pieces = ["<s>", "<pad>", "</s>", "<unk>", *pieces[3:]]  # fairseq's order
+        appended = [*languages, "<mask>"]
+        language = given.get("src_lang") or "en_XX"
+    else:
+        raise InputError(
+            f"this model needs a {TOKENIZER}. In Transformers, "
+            "AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER) writes one."
+        )
+    tokens = list(dict.fromkeys([*pieces, *appended, *sorted(added, key=added.__getitem__)]))
+    ids = {token: number for number, token in enumerate(tokens)}
+    if any(ids[token] != number for token, number in (table | added).items()):
+        raise InputError("the ids of its tokens have gaps, or are not in the usual order")
+    if tokenizer["model"]["type"] == "Unigram":
+        scores = dict(vocab)
+        tokenizer["model"] |= {"vocab": [[piece, scores.get(piece, 0.0)] for piece in pieces], "unk_id": ids["<unk>"]}
+    else:
+        known = [pair for pair in tokenizer["model"]["merges"] if {*pair, "".join(pair)} <= ids.keys()]
+        tokenizer["model"] |= {"vocab": {piece: ids[piece] for piece in pieces}, "merges": known}
+    special = {ids[token]: token for token in ("<s>", "<pad>", "</s>", "<unk>", *tokens[len(pieces) :]) if token in ids}
+    return framed(tokenizer, special, before=[ids[language]] if language else [], after=[ids["</s>"]])
+
+
+def from_characters(stored: bytes) -> tuple[Json, dict[int, str], dict[str, str]]:
     """Its unknown token is missing, so that a strange character is an error there too."""
-    tokens = [CHARACTERS_MARK, *json.loads(vocabulary.model)["characters"]]
+    tokens = [CHARACTERS_MARK, *json.loads(stored)["characters"]]
     model = step("WordLevel", vocab={token: number for number, token in enumerate(tokens)}, unk_token="<unk>")
     tokenizer = {"pre_tokenizer": split(r"[\s\S]", "Isolated"), "decoder": step("Fuse"), "model": model}
     return tokenizer, {0: CHARACTERS_MARK}, {}
 
 
-def from_pieces(vocabulary: Vocabulary) -> tuple[Json, dict[int, str], dict[str, str]]:
-    proto = library("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(vocabulary.model)
+def from_pieces(stored: bytes) -> tuple[Json, dict[int, str], dict[str, str]]:
+    proto = library("sentencepiece.sentencepiece_model_pb2").ModelProto()
+    try:
+        proto.ParseFromString(stored)
+    except library("google.protobuf.message").DecodeError as error:
+        raise ValueError(error) from None
     trainer, kinds, pieces = proto.trainer_spec, proto.SentencePiece, proto.pieces
     if trainer.model_type == trainer.WORD or trainer.treat_whitespace_as_suffix:
         raise InputError("a SentencePiece model of whole words, or with treat_whitespace_as_suffix, cannot be exported")

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from mpitrain.config import ModelConfig
 from mpitrain.console import Console
 from mpitrain.data.corpus import read_vocabulary
-from mpitrain.data.marian import MarianVocabulary
-from mpitrain.data.vocabulary import Vocabulary
+from mpitrain.data.vocabulary import MarianVocabulary, Vocabulary
 from mpitrain.errors import InputError
-from mpitrain.weights.huggingface.conversion import converted
+from mpitrain.weights.huggingface.conversion import converted, from_published_pieces
 from mpitrain.weights.huggingface.extra import library
 from mpitrain.weights.huggingface.family import Json
 from mpitrain.weights.huggingface.folder import (
+    ADDED_TOKENS,
     CHAT_TEMPLATE,
     CONFIG,
     GENERATION,
     MARIAN_FILES,
     ORIGINAL,
+    SENTENCEPIECE_FILES,
     SPECIAL_TOKENS,
+    TOKEN_IDS,
     TOKENIZER,
     TOKENIZER_CONFIG,
+    has_tokenizer,
     json_bytes,
     read_json,
     reading,
@@ -31,87 +35,192 @@ from mpitrain.weights.huggingface.folder import (
 
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 KEPT = ("chat_template", "clean_up_tokenization_spaces", "model_max_length", "source_lang", "target_lang")
-"""What else of tokenizer_config.json a vocabulary carries, only to write it again."""
+"""What else of tokenizer_config.json a vocabulary's settings carry. Its digest covers them, so the list is fixed."""
+TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
+MULTILINGUAL = ("NllbTokenizer", "MBartTokenizer", "MBart50Tokenizer")
+"""The classes that take `src_lang`, and so are worth keeping in an export."""
+MULTILINGUAL_KEYS = ("tokenizer_class", "src_lang", "tgt_lang", "legacy_behaviour")
+LANGUAGE_CODE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}|__[a-z]{2,3}__")
+"""NLLB's, mBART's and M2M-100's."""
 
 
 def listed(ids: Any) -> list[int]:
     return [] if ids is None else list(ids) if isinstance(ids, list) else [ids]
 
 
-def read_settings(folder: Path, marks: Json, tokens: dict[int, str]) -> Json:
-    """Many folders leave the special tokens to their tokenizer's class, so config.json's ids fill the gaps."""
+def content(token: Any) -> Any:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def read_given(folder: Path) -> Json:
     given = read_json(folder / SPECIAL_TOKENS) | read_json(folder / TOKENIZER_CONFIG)
     if (folder / CHAT_TEMPLATE).exists():
-        given["chat_template"] = (folder / CHAT_TEMPLATE).read_text("utf-8")
+        with reading(folder / CHAT_TEMPLATE):
+            given["chat_template"] = (folder / CHAT_TEMPLATE).read_text("utf-8")
+    return given
+
+
+def settings_of(given: Json, marks: Json, ids: dict[str, int]) -> Json:
+    """Many folders leave the special tokens to their tokenizer's class, so config.json's ids fill the gaps."""
+    tokens = {number: token for token, number in ids.items()}
     settings = {key: given.get(key) for key in KEPT}
     for role in ROLES:
-        token = given.get(role) or next(map(tokens.get, listed(marks.get(f"{role}_id"))), None)
-        token = token["content"] if isinstance(token, dict) else token
-        settings[role] = token if token in tokens.values() else None
+        token = content(given.get(role)) or next(map(tokens.get, listed(marks.get(f"{role}_id"))), None)
+        settings[role] = token if token in ids else None
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def added_marks(tokenizer: Any) -> tuple[list[int], list[int]]:
+def listed_tokens(given: Json) -> list[str]:
+    lists = (given[key] for key in TOKEN_LISTS if isinstance(given.get(key), list))
+    return list(dict.fromkeys(content(token) for tokens in lists for token in tokens))
+
+
+def other_special_tokens(given: Json, ids: dict[str, int]) -> Json:
+    """Those beside `ROLES`, which chat templates may use."""
+    named = given | (given[TOKEN_LISTS[1]] if isinstance(given.get(TOKEN_LISTS[1]), dict) else {})
+    tokens = {key: content(token) for key, token in named.items() if key.endswith("_token") and key not in ROLES}
+    found: Json = {key: token for key, token in tokens.items() if isinstance(token, str) and token in ids}
+    if more := [token for token in listed_tokens(given) if token in ids]:
+        found[TOKEN_LISTS[0]] = more
+    return found
+
+
+def added_tokens(folder: Path, given: Json) -> dict[str, int]:
+    """For a tokenizer without tokenizer.json. Transformers has kept them in two places."""
+    with reading(folder / TOKENIZER_CONFIG):
+        described = {content(token): int(number) for number, token in given.get("added_tokens_decoder", {}).items()}
+    return read_json(folder / ADDED_TOKENS) | described
+
+
+def read_tokenizer_json(folder: Path, given: Json, model_type: str) -> bytes:
+    """Made from a SentencePiece model, where a folder has only that."""
+    if (folder / TOKENIZER).exists():
+        with reading(folder / TOKENIZER):
+            return (folder / TOKENIZER).read_bytes()
+    path = next(folder / name for name in SENTENCEPIECE_FILES if (folder / name).exists())
+    with reading(path):
+        table = read_json(folder / TOKEN_IDS)
+        added = added_tokens(folder, given)
+        return json_bytes(
+            from_published_pieces(path.read_bytes(), model_type, given, listed_tokens(given), table, added)
+        )
+
+
+def frame_of(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The ids that a tokenizer puts before and after a text."""
     tokenizer.no_padding()
-    text = tokenizer.encode(tokenizer.id_to_token(max(tokenizer.get_vocab(False).values())), add_special_tokens=False)
-    marked = tokenizer.post_process(text)
-    before = [*marked.special_tokens_mask, 0].index(0)
-    return marked.ids[:before], marked.ids[before + len(text) :]
+    ordinary = set(tokenizer.get_vocab(False).values()) - tokenizer.get_added_tokens_decoder().keys()
+    text = tokenizer.encode(tokenizer.id_to_token(max(ordinary)), add_special_tokens=False)
+    framed = tokenizer.post_process(text)
+    before = [*framed.special_tokens_mask, 0].index(0)
+    return framed.ids[:before], framed.ids[before + len(text) :]
 
 
-def choose_start(marks: Json, added: tuple[list[int], list[int]], end: int, translates: bool) -> int:
-    before, after = added
-    if not translates and len(before) <= 1:
-        return before[0] if before else end
-    if before or after not in ([], [end]):
+def translator_settings(before: list[int], after: list[int], end: int, given: Json, ids: dict[str, int]) -> Json:
+    """How a translator's sequences begin and end, where that is more than the end token."""
+    if len(before) > 1 or after[:1] not in ([], [end]) or len(after) > 2:
         raise InputError(f"a tokenizer that puts the ids {before} before a text and {after} after it is not supported")
+    frame = {"source_start": before, "source_end": after[1:], "target_start": before}
+    languages = sorted(number for token, number in ids.items() if LANGUAGE_CODE.fullmatch(token))
+    if languages and (before or after[1:]) and before != [ids.get(content(given.get("bos_token")) or "<s>")]:
+        # Transformers sets the code from tokenizer_config.json, whatever tokenizer.json was saved with.
+        language = given.get("src_lang")
+        code = ids.get(f"__{language}__", ids.get(language or "", (before or after[1:])[0]))
+        code = code if code in languages else ids.get("eng_Latn", ids.get("en_XX", languages[0]))
+        kind = str(given.get("tokenizer_class")).removesuffix("Fast")
+        at_end = {"NllbTokenizer": given.get("legacy_behaviour"), "MBart50Tokenizer": False}.get(kind, not before)
+        frame = {"source_end" if at_end else "source_start": [code], "language_ids": languages}
+    return {key: value for key, value in frame.items() if value}
+
+
+def decoder_start(marks: Json) -> int:
     start = marks.get("decoder_start_token_id", marks.get("bos_token_id", marks.get("pad_token_id")))
     if start is None:
         raise InputError(f"decoder_start_token_id is missing from {CONFIG}")
     return start
 
 
-def read_tokenizer(folder: Path, model: ModelConfig, console: Console) -> Vocabulary:
-    translates = model.encoder_layers > 0
-    marian = not (folder / TOKENIZER).exists()
-    if marian and not all((folder / name).exists() for name in MARIAN_FILES):
+def describe_languages(vocabulary: Vocabulary, console: Console) -> None:
+    if vocabulary.language_ids:
+        default = vocabulary.tokens[(vocabulary.source_start + vocabulary.source_end)[0]]
+        target = "--target-prefix CODE chooses the target's"
+        if vocabulary.source_end:
+            target = f"its decoder starts from {vocabulary.tokens[vocabulary.start_id]}, as {CONFIG} says"
+        console.say(f"This model takes sources for {default}, unless --prefix CODE names another language; {target}.")
+
+
+def read_tokenizer(folder: Path, model: ModelConfig, console: Console, base: Path | None = None) -> Vocabulary:
+    """`base` is the folder of an adapter's base model, whose config.json names the special tokens' ids."""
+    if not has_tokenizer(folder):
         raise InputError(
-            f"{folder} has no {TOKENIZER}, nor Marian's {', '.join(MARIAN_FILES)}. In Transformers, "
-            "AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER) writes one."
+            f"{folder} has no {TOKENIZER}, no SentencePiece model, nor Marian's {', '.join(MARIAN_FILES)}. "
+            "In Transformers, AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER) writes one."
         )
-    files = (read_json(folder / name) for name in (CONFIG, GENERATION))
+    files = (read_json(place / name) for place in (base, folder) if place for name in (CONFIG, GENERATION))
     marks = {key: value for file in files for key, value in file.items() if value is not None}
-    if marian and read_json(folder / TOKENIZER_CONFIG).get("separate_vocabs"):
-        raise InputError(f"{folder / TOKENIZER_CONFIG}: separate_vocabs = true is not supported")
-    with reading(folder if marian else folder / TOKENIZER):
-        if marian:
+    given = read_given(folder)
+    extras: Json = {}
+    marian = not (folder / TOKENIZER).exists() and (folder / MARIAN_FILES[0]).exists()
+    if marian:
+        if given.get("separate_vocabs"):
+            raise InputError(f"{folder / TOKENIZER_CONFIG}: separate_vocabs = true is not supported")
+        added = added_tokens(folder, given)
+        with reading(folder):
             data = MarianVocabulary.pack(*((folder / name).read_bytes() for name in MARIAN_FILES))
-            ids = json.loads(data)["ids"]
-        else:
-            data = (folder / TOKENIZER).read_bytes()
+            ids = json.loads(data)["ids"] | added
+            extras["added_tokens"] = {token: n for token, n in added.items() if token not in ("</s>", "<unk>", "<pad>")}
+    else:
+        data = read_tokenizer_json(folder, given, marks.get("model_type", ""))
+        with reading(folder / TOKENIZER):
             tokenizer = library("tokenizers").Tokenizer.from_buffer(data)
             ids = tokenizer.get_vocab()
     with reading(folder):
-        if not marian and (original := own_vocabulary(folder, data, translates)):
+        if not marian and (original := own_vocabulary(folder, data, model.is_encoder_decoder)):
             return original
-        settings = read_settings(folder, marks, {number: token for token, number in ids.items()})
-        ends, named = listed(marks.get("eos_token_id")), ids.get(settings.get("eos_token"))
+        settings = settings_of(given, marks, ids)
+        ends = listed(marks.get("eos_token_id"))
+        named = ids.get(settings.get("eos_token"))
         end = named if named in ends or not ends else ends[0]
         if end is None:
-            raise InputError(f"neither eos_token_id in {CONFIG} nor eos_token in {TOKENIZER_CONFIG} names an end mark")
-        added = ([], [end]) if marian else added_marks(tokenizer)
-        start, size = choose_start(marks, added, end, translates), max(ids.values()) + 1
-        if translates and not added[1]:
-            console.say("This tokenizer adds no end mark to a source; mpitrain adds one.")
-        if size > model.vocab_size or not (0 <= start < size and 0 <= end < size):
+            raise InputError(f"neither eos_token_id in {CONFIG} nor eos_token in {TOKENIZER_CONFIG} names an end token")
+        before, after = ([], [end]) if marian else frame_of(tokenizer)
+        if model.is_encoder_decoder:
+            start = decoder_start(marks)
+            settings |= translator_settings(before, after, end, given, ids)
+            if not after:
+                console.say("This tokenizer adds no end token to a source; mpitrain adds one.")
+        elif len(before) > 1:
+            raise InputError(f"a tokenizer that puts the ids {before} before a text is not supported")
+        else:
+            start = before[0] if before else end
+
+        size = max(ids.values()) + 1
+        # Gemma 3's small models have no row for the tokenizer's last token, which stands for an image.
+        rows = size - 1 if ids.get("<image_soft_token>") == size - 1 == model.vocab_size else size
+        if rows < size:
+            data = without_last_token(data)
+            del ids["<image_soft_token>"]
+        if rows > model.vocab_size or not (0 <= start < rows and 0 <= end < rows):
             raise InputError(
-                f"the tokenizer ({size} tokens) does not fit the model ({model.vocab_size}, marks {start} and {end})"
+                f"the tokenizer ({size} tokens) does not fit the model "
+                f"({model.vocab_size}, with start token {start} and end token {end})"
             )
         singles = [words[0] for words in marks.get("bad_words_ids", []) if len(words) == 1]
-        banned = [token for token in (*marks.get("suppress_tokens", []), *singles) if 0 <= token < size]
+        banned = [token for token in (*marks.get("suppress_tokens", []), *singles) if 0 <= token < rows]
+        extras["stop_ids"] = sorted({stop for stop in (*ends, named) if stop is not None and 0 <= stop < rows} - {end})
+        extras["special_tokens"] = other_special_tokens(given, ids)
+        if str(given.get("tokenizer_class")).removesuffix("Fast") in MULTILINGUAL:
+            extras["tokenizer_config"] = {key: given[key] for key in MULTILINGUAL_KEYS if key in given}
         make = MarianVocabulary if marian else Vocabulary.from_tokenizer_json
-        return make(data, start, end, banned, settings)
+        vocabulary = make(data, start, end, banned, settings, {key: value for key, value in extras.items() if value})
+    describe_languages(vocabulary, console)
+    return vocabulary
+
+
+def without_last_token(tokenizer_json: bytes) -> bytes:
+    tokenizer = json.loads(tokenizer_json)
+    tokenizer["added_tokens"].remove(max(tokenizer["added_tokens"], key=lambda token: token["id"]))
+    return json_bytes(tokenizer)
 
 
 def own_vocabulary(folder: Path, tokenizer_json: bytes, translates: bool) -> Vocabulary | None:
@@ -124,21 +233,29 @@ def own_vocabulary(folder: Path, tokenizer_json: bytes, translates: bool) -> Voc
 
 def tokenizer_files(vocabulary: Vocabulary, model: ModelConfig) -> tuple[dict[str, bytes], Json]:
     """The files by name, and the special tokens' ids for config.json."""
-    translates, settings = model.encoder_layers > 0, dict(vocabulary.settings)
-    # The class that takes tokenizer.json as it is; the families' own classes rebuild it in their own way.
-    kind = "PreTrainedTokenizerFast"
+    settings = {key: value for key, value in vocabulary.settings.items() if key in (*KEPT, *ROLES)}
+    config: Json = {
+        # The class that takes tokenizer.json as it is; the families' own classes rebuild it in their own way.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", "attention_mask"],  # `generate` refuses token_type_ids
+    }
     if isinstance(vocabulary, MarianVocabulary):
-        files, ids = dict(zip(MARIAN_FILES, vocabulary.unpack(), strict=True)), vocabulary.ids
-        kind = "MarianTokenizer"
+        files = dict(zip(MARIAN_FILES, vocabulary.unpack(), strict=True))
+        ids = vocabulary.ids
+        config["tokenizer_class"] = "MarianTokenizer"
+        if added := vocabulary.extras.get("added_tokens"):
+            files[ADDED_TOKENS] = json_bytes(added)
     else:
         files = {TOKENIZER: vocabulary.model}
         if vocabulary.kind != "tokenizers":
-            tokenizer, settings = converted(vocabulary, translates)
+            tokenizer, settings = converted(vocabulary, model.is_encoder_decoder)
             settings |= {"model_max_length": model.context, "clean_up_tokenization_spaces": False}
             files = {TOKENIZER: json_bytes(tokenizer), ORIGINAL: vocabulary.model}
         ids = library("tokenizers").Tokenizer.from_buffer(files[TOKENIZER]).get_vocab()
-    inputs = ["input_ids", "attention_mask"]  # `generate` refuses token_type_ids
-    files[TOKENIZER_CONFIG] = json_bytes({"tokenizer_class": kind, "model_input_names": inputs} | settings)
+    config |= vocabulary.extras.get("tokenizer_config", {}) | vocabulary.extras.get("special_tokens", {})
+    files[TOKENIZER_CONFIG] = json_bytes(config | settings)
     marks = {f"{role}_id": ids.get(settings[role]) if role in settings else None for role in ("bos_token", "pad_token")}
     marks["eos_token_id"] = vocabulary.end_id
-    return files, marks | ({"decoder_start_token_id": vocabulary.start_id} if translates else {})
+    if model.is_encoder_decoder:
+        marks["decoder_start_token_id"] = vocabulary.start_id
+    return files, marks

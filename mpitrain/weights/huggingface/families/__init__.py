@@ -48,7 +48,7 @@ def nearest_family(model: ModelConfig) -> Family:
 
 def choose_family(model: ModelConfig) -> Family:
     if model.sublayers:
-        raise InputError(f"Transformers has no layer like the sublayer {model.sublayers[0]!r}, so it cannot be exported")
+        raise InputError(f"the sublayer {model.sublayers[0]!r} cannot be exported: Transformers has no such layer")
     family = family_of({"model_type": model.family}) if model.family else nearest_family(model)
     if family.translates != model.is_encoder_decoder:
         raise InputError(f"model.family = {model.family} is another kind of model; one of the two has no encoder")

@@ -178,5 +178,7 @@ M2M100 = dataclasses.replace(
     unused=r"\.embed_positions\.(weights|_float_tensor)$",
     # Its positions count from the padding token's id.
     complete=lambda keys: keys | {"_first_position": keys["pad_token_id"] + 1},
-    derive=lambda keys: keys | {"pad_token_id": keys["_first_position"] - 1, "encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0},
+    derive=lambda keys: (
+        keys | {"pad_token_id": keys["_first_position"] - 1, "encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0}
+    ),
 )
