@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from sacrebleu import corpus_bleu
 
-from mpitrain.data.readers import read_lines
+from mpitrain.data.formats import read_lines
 
 JOBS = Path(__file__).parent.parent / "jobs"
 ROUNDING = {"float32": 1e-4, "float64": 1e-10}
@@ -43,7 +43,7 @@ def greedy_in_both(args, model, exported, lines, prefix=""):
 
 
 def t5(args, scratch):
-    lines, references = (read_lines(args.data / "wmt" / f"newstest2014.{side}")[:500] for side in ("en", "de"))
+    lines, references = (list(read_lines(args.data / "wmt" / f"newstest2014.{side}"))[:500] for side in ("en", "de"))
     name = "google-t5/t5-small"
     *both, _ = greedy_in_both(args, name, name, lines, "translate English to German: ")
     ours, theirs = (corpus_bleu(translations, [references]).score for translations in both)
@@ -53,7 +53,7 @@ def t5(args, scratch):
 
 def export(args, scratch):
     mpitrain("export", args.run, "--out", scratch / "export")
-    lines = read_lines(args.data / "multi30k" / "test2016.en")
+    lines = list(read_lines(args.data / "multi30k" / "test2016.en"))
     return greedy_in_both(args, args.run, scratch / "export", lines)[2] >= 0.99
 
 

@@ -14,7 +14,7 @@ from mpitrain.parallel.partition import Lengths
 SILENT = Console(False)
 
 
-def engine_of(comm, saved, training=False, **layout):
+def engine_of(comm, saved, training=None, **layout):
     layout = Layout(**{"precision": "float64", "device": "cpu", "threads": 1} | layout)
     lengths = Lengths(16 * bool(saved.model.encoder_layers), 16)
     engine = Engine(comm, saved.model, layout, choose_kernels(comm, layout, SILENT), lengths, training)
@@ -34,18 +34,14 @@ def our_logits(comm, saved, source, inputs, **layout):
 
 def our_gradients(solo, saved, examples):
     """Of the summed loss over (source, inputs, labels), by parameter."""
-    engine = engine_of(solo, saved, training=True)
+    train = TrainConfig(label_smoothing=0, dropout=0)
+    engine = engine_of(solo, saved, train)
     sources, inputs, labels = zip(*examples, strict=True)
     sources = sources if saved.model.encoder_layers else [[] for _ in sources]
     joined = [np.concatenate(side).astype(np.int32) for side in (sources, inputs, labels)]
     batch = Batch(joined[0], offsets_of(list(map(len, sources))), *joined[1:], offsets_of(list(map(len, inputs))))
-    engine.executor.run(
-        batch, 1, StepContext(TrainConfig(label_smoothing=0, dropout=0), np.zeros(1, np.uint64), np.ones(1))
-    )
-    gradients = {
-        piece.parameter: np.array(slot.gradient[piece.place]).reshape(piece.parameter.shape)
-        for slot in engine.buffers.slots.values()
-        for piece in slot.bucket.pieces(slot.owned)
-    }
+    engine.forward_backward(engine.pack(batch, 1), StepContext(train, np.zeros(1, np.uint64), np.ones(1)))
+    engine.finish_gradient_sync()
+    gradients = {parameter: engine.gradient(name) for name, parameter in engine.model.parameters.items()}
     engine.close()
     return gradients

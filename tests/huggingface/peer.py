@@ -1,5 +1,6 @@
 """Small random models of Transformers, and what they compute. Importing it skips without PyTorch."""
 
+import functools
 import io
 import json
 
@@ -10,9 +11,9 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from mpitrain.data.synthetic import generate
 from tests.huggingface.ours import our_logits
 
-torch = pytest.importorskip("torch", reason="compares with PyTorch, which is not installed")
-transformers = pytest.importorskip("transformers", reason="compares with Transformers, which is not installed")
-tokenizers = pytest.importorskip("tokenizers", reason="needs the extra hf")
+torch = pytest.importorskip("torch", reason="oracle: PyTorch is not installed")
+transformers = pytest.importorskip("transformers", reason="oracle: Transformers is not installed")
+tokenizers = pytest.importorskip("tokenizers", reason="oracle: tokenizers is not installed")
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 
@@ -27,15 +28,30 @@ T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 1
 MARIAN = MARKS | {"d_model": 24, "decoder_start_token_id": 0, "forced_eos_token_id": None, "encoder_layers": 1}
 MARIAN |= {"decoder_layers": 2, "encoder_attention_heads": 6, "decoder_attention_heads": 6}
 MARIAN |= {"encoder_ffn_dim": 34, "decoder_ffn_dim": 34, "max_position_embeddings": 256}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GROUPED = LLAMA | {"num_key_value_heads": 6, "head_dim": 8}
+GEMMA3 = GROUPED | {"sliding_window": 5, "sliding_window_pattern": 2, "query_pre_attn_scalar": 3}
+GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "rope_theta": 90.0, "rope_local_base_freq": 20.0}
 MODELS = {
     "gpt2": ("gpt2", GPT2),
     "gpt2-untied": ("gpt2", GPT2 | {"tie_word_embeddings": False, "n_inner": 34, "scale_attn_weights": False}),
     "llama": ("llama", LLAMA | {"num_key_value_heads": 6, "head_dim": 4, "rope_theta": 50.0}),
     "llama-biases": ("llama", LLAMA | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama3": ("llama", GROUPED | {"rope_parameters": LLAMA3, "attention_bias": True}),
+    "mistral": ("mistral", GROUPED | {"sliding_window": 5}),
+    "mistral-unwindowed": ("mistral", GROUPED | {"sliding_window": None}),
+    "qwen2": ("qwen2", GROUPED | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": ("qwen3", GROUPED | {"tie_word_embeddings": True}),
+    "gemma3": ("gemma3_text", GEMMA3),
     "t5": ("t5", T5),
     "t5-gated": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 1}),
     "marian": ("marian", MARIAN | {"activation_function": "swish", "scale_embedding": True}),
     "pegasus": ("pegasus", MARIAN),
+    "mt5": ("mt5", T5),
+    "bart": ("bart", MARIAN | {"bos_token_id": 2, "decoder_start_token_id": 1}),
+    "mbart": ("mbart", MARIAN | {"scale_embedding": True}),
+    "m2m_100": ("m2m_100", MARIAN | {"decoder_start_token_id": 1, "encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0}),
 }
 
 
@@ -44,7 +60,8 @@ def save_tokenizer(folder, model_type):
         return save_marian_tokenizer(folder)
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(SOURCES, 300, show_progress=False, special_tokens=["<pad>", "</s>", "<s>"])
-    template = {"gpt2": "$A", "llama": "<s> $A"}.get(model_type, "$A </s>")
+    translates = transformers.AutoConfig.for_model(model_type).is_encoder_decoder
+    template = {"gpt2": "$A", "bart": "<s> $A </s>"}.get(model_type, "$A </s>" if translates else "<s> $A")
     marks = [("</s>", 1), ("<s>", 2)]
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=marks)
     tokenizer = tokenizers.Tokenizer.from_str(tokenizer.to_str())
@@ -75,20 +92,28 @@ def auto_class(config):
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
+def is_sinusoid_table(model, name):
+    return "embed_positions" in name and model.config.model_type not in ("bart", "mbart")
+
+
 def save_random(folder, name):
     """Biases and norms are random too: as Transformers starts them, a mix-up among them would not show."""
     model_type, settings = MODELS[name]
     config = transformers.AutoConfig.for_model(model_type, **settings)
     torch.manual_seed(1)
     model = auto_class(config).from_config(config)
-    if name == "t5-gated":
+    if name in ("t5-gated", "mt5"):
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     for key, tensor in model.state_dict().items():
-        if "embed_positions" not in key:
+        if not is_sinusoid_table(model, key):
             tensor.normal_(float("norm.weight" in key or ("ln_" in key and key.endswith("weight"))), 0.3)
     model.save_pretrained(folder)
     save_tokenizer(folder, model_type)
     return folder
+
+
+def rms_norm(module, x):
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], module.weight, module.variance_epsilon)
 
 
 def load(folder, dtype=torch.float32):
@@ -96,11 +121,15 @@ def load(folder, dtype=torch.float32):
     config = transformers.AutoConfig.from_pretrained(folder)
     model, report = auto_class(config).from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not any(report.values()), report
+    for norm in (module for module in model.modules() if type(module).__name__ == "MT5LayerNorm"):
+        # Its own rounds to float32 whatever the model's type, which unscaled attention enlarges past our bound.
+        norm.forward = functools.partial(rms_norm, norm)
     return model
 
 
 def random_ids(saved, count):
-    return np.random.default_rng(count).integers(saved.vocabulary.size, size=count).tolist()
+    """Without the padding token, which M2M-100 gives no position."""
+    return np.random.default_rng(count).integers(1, saved.vocabulary.size, size=count).tolist()
 
 
 def their_logits(model, source, inputs):
@@ -120,10 +149,13 @@ def replace_by_gradients(model, examples):
     for module in model.modules():
         if isinstance(module, torch.nn.Embedding):
             module.padding_idx = None  # which would freeze one row
-    tensors = [tensor for name, tensor in model.named_parameters() if "embed_positions" not in name]
+    tensors = [tensor for name, tensor in model.named_parameters() if not is_sinusoid_table(model, name)]
     tensors += [model.final_logits_bias.requires_grad_()] if hasattr(model, "final_logits_bias") else []
     for source, inputs, labels in examples:
         logits = their_logits(model, source, inputs)
         torch.nn.functional.cross_entropy(logits, torch.tensor(labels), reduction="sum").backward()
     for tensor in tensors:
         tensor.data = tensor.grad
+    for module in model.modules():
+        if type(module).__name__ == "Gemma3RMSNorm":
+            module.weight.data -= 1  # which the import adds again

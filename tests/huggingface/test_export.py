@@ -54,7 +54,7 @@ def test_a_model_trained_here(solo, corpora, tmp_path, name):
 def test_a_fine_tuned_import_needs_only_its_checkpoint(solo, random_folder, tmp_path, name):
     folder, (source, target) = random_folder(name), tiny.write_pairs(tmp_path, "train", PAIRS[:20])
     original = open_model(solo, folder, SILENT)
-    files = {"source": source, "target": target} if original.model.encoder_layers else {"text": source}
+    files = {"source": source, "target": target} if original.model.is_encoder_decoder else {"text": source}
     corpus = mpitrain.prepare(tmp_path / "corpus.h5", comm=solo, vocab=folder, **files)
     saved, out = train(solo, corpus, tmp_path / "run", {}, init=folder), tmp_path / "export"
     export(solo, saved, out, SILENT)

@@ -88,7 +88,8 @@ def test_every_preset_has_a_family(preset):
         ({"norm_epsilon": 1e-3}, "model.norm_epsilon = 0.001"),
         ({"encoder_layers": 0, "norm_place": "post"}, "model.norm_place = post"),
         ({"encoder_layers": 0, "head_bias": True}, "model.head_bias = true"),
-        (tiny.FAMILIES["llama"] | {"heads": 6}, "model.head_width = 4"),
+        ({"encoder_layers": 0, "head_width": 4}, "model.head_width = 4"),
+        ({"sliding_window": 9}, "model.sliding_window = 9"),
     ],
 )
 def test_export_names_the_setting_that_no_family_has(changes, named):
@@ -142,11 +143,15 @@ def test_a_failed_export_leaves_the_earlier_one(solo, tmp_path, monkeypatch, fai
         ("gpt2", {"n_head": "many"}, "must be a whole number"),
         ("gpt2", {"n_layer": 3}, "lack transformer.h.2"),
         ("gpt2", {"n_layer": 1}, "hold h.1"),
-        ("gpt2", {"n_inner": 8}, r"has the shape \(22,\), but config.json implies \(8,\)"),
+        ("gpt2", {"n_inner": 8}, r"has the shape \(22,\), but .* config.json implies \(8,\)"),
         ("gpt2", {"tie_word_embeddings": False}, "lack lm_head.weight"),
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, 'rope_type = "linear"'),
-        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, 'rope_type = "llama3"'),
-        ("llama", {"mlp_bias": True}, "mlp_bias must equal attention_bias"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2}}, 'rope_type = "yarn"'),
+        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "factor is missing"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
+        ("llama", {"mlp_bias": True}, "lack model.layers.0.mlp.down_proj.bias"),
+        ("llama", {"model_type": "qwen2", "layer_types": ["chunked_attention"] * 2}, "layer_types must list"),
+        ("llama", {"model_type": "qwen3", "num_hidden_layers": 10**12}, "num_hidden_layers must be"),
+        ("llama", {"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping = 30"),
         ("marian", {"decoder_ffn_dim": 8}, "decoder_ffn_dim must equal encoder_ffn_dim"),
         ("marian", {"share_encoder_decoder_embeddings": False}, "share_encoder_decoder_embeddings = false"),
     ],
@@ -188,8 +193,8 @@ def test_missing_files_come_with_their_cure(solo, tmp_path):
     (folder / "tokenizer.json").unlink()
     with pytest.raises(InputError, match=r"no tokenizer\.json.*save_pretrained"):
         open_pretrained(solo, str(folder), SILENT)
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(InputError, match=r"pickled.*save_pretrained"):
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(InputError, match=r"no weights: none of model\.safetensors"):
         open_pretrained(solo, str(folder), SILENT)
 
 

@@ -37,7 +37,7 @@ def test_gradients_match(solo, random_folder, tmp_path, name):
     largest = max(np.abs(gradient).max() for gradient in ours.values())
     for parameter, gradient in ours.items():
         expected = theirs.read(parameter, parameter.box)
-        limit = 1e-4 * np.abs(expected).max() + 1e-9 * largest  # a key's bias has no gradient at all
+        limit = 1e-5 * np.abs(expected).max() + 1e-9 * largest  # a key's bias has no gradient at all
         assert np.abs(gradient - expected).max() < limit, parameter.name
 
 

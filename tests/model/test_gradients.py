@@ -8,6 +8,7 @@ import pytest
 
 from mpitrain.batch import Batch, offsets_of
 from mpitrain.config import TrainConfig
+from mpitrain.kernels import NO_LABEL
 from mpitrain.kernels.arena import Arena
 from mpitrain.kernels.reference import ReferenceKernels
 from mpitrain.model import Activations, Hooks, Transformer, Workspace
@@ -48,7 +49,8 @@ def workspace(unit, rng):
     sources = offsets_of([4, 1, 15] if config.encoder_layers else [0, 0, 0])
     targets = offsets_of([3, 1, 14])
     source, inputs, labels = (rng.integers(config.vocab_size, size=ends[-1]) for ends in (sources, targets, targets))
-    rows = Collator(Arena(kernels), Shard(), Shard()).pack(Batch(source, sources, inputs, labels, targets), 0, 3)
+    labels[[0, 5, 6]] = NO_LABEL
+    rows = Collator(Arena(kernels), Shard(), Shard()).collate(Batch(source, sources, inputs, labels, targets))
     rates = TrainConfig(dropout=0.2, attention_dropout=0.2, activation_dropout=0.2, lora_dropout=0.2)
     training = StepContext(rates, np.array([5], np.uint64), np.ones(1))
     store, tables = PlainStore(unit, rng), PositionTables(config, kernels)
