@@ -7,7 +7,6 @@ from typing import Any
 
 import tomli_w
 
-from mpitrain.config.kinds import converted, describe  # noqa: F401
 from mpitrain.config.settings import Config
 from mpitrain.config.toml import checked_value, nearest, read_toml
 from mpitrain.errors import InputError

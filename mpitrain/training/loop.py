@@ -10,7 +10,7 @@ from functools import partial
 from mpitrain.comm import Communicator
 from mpitrain.config.toml import nearest
 from mpitrain.console import Advance, Console
-from mpitrain.cost.memory import choose_micro_batches
+from mpitrain.cost.fitting import fit_to_memory
 from mpitrain.cost.workload import Workload
 from mpitrain.errors import InputError, MpitrainError, StoppedEarly
 from mpitrain.kernels import Kernels
@@ -214,8 +214,7 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
         ranks=comm.size,
         ranks_per_node=comm.ranks_per_node,
     )
-    micro_batches = choose_micro_batches(comm, workload, config.layout, console)
-    start.setup = start.setup.with_changes({"layout.micro_batches": micro_batches})
+    start.setup = start.setup.with_layout(fit_to_memory(comm, workload, config.layout, console))
     config = start.setup.config
 
     with contextlib.closing(Engine(comm, config.model, config.layout, kernels, lengths, config.train)) as engine:

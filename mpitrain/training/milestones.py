@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable
 
-from mpitrain.training.progress import Progress
+from mpitrain.training.progress import NotFiniteError, Progress
 from mpitrain.training.records import Record, is_validation
 from mpitrain.training.setup import Setup
 
@@ -54,6 +54,8 @@ class Milestones:
 
     def note_validation(self, record: Record) -> None:
         progress = self.progress
+        if not math.isfinite(record["valid_loss"] + record.get("mean_loss", 0)):
+            raise NotFiniteError(f"the validation loss at step {progress.step} is not finite")
         progress.validated = progress.step
         if progress.step == 0:  # It only shows where a fine-tune starts from.
             return

@@ -109,7 +109,7 @@ def new_config(changes: Changes, corpus: Corpus, origin: SavedModel | None) -> C
     base = preset_config(changes.get("train.preset", ""), corpus)
     if origin is None:
         return fitted(changed(base, changes), corpus)
-    if origin.vocabulary.digest != corpus.vocabulary.digest:
+    if not corpus.vocabulary.fits(origin.vocabulary):
         raise InputError(f"{corpus.path} has another vocabulary than the model; prepare it with --vocab MODEL")
     base = changed(dataclasses.replace(base, model=origin.model), FINE_TUNING)
     config = fitted(changed(base, changes), corpus)

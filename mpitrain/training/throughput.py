@@ -50,7 +50,7 @@ class Throughput:
 
     @cached_property
     def flops_per_token_and_rank(self) -> float:
-        return getattr(self.workload, "model_flops_per_token", float)() / self.workload.ranks
+        return self.workload.model_flops_per_token() / self.workload.ranks
 
     def line(self, metrics: Record) -> str:
         self.seconds += metrics["seconds"]
@@ -61,11 +61,7 @@ class Throughput:
                 "train.peak_teraflops states another rate."
             )
         speed = metrics["tokens"] / metrics["seconds"]
-        mfu = (
-            f", MFU {speed * self.flops_per_token_and_rank / self.peak:.1%}"
-            if self.peak and self.flops_per_token_and_rank
-            else ""
-        )
+        mfu = f", MFU {speed * self.flops_per_token_and_rank / self.peak:.1%}" if self.peak else ""
         return (
             f"epoch {metrics['epoch']:.2f}, loss {metrics['loss']:.3f}, lr {metrics['lr']:.3g}, "
             f"{metrics['tokens_seen']:,} tokens seen, {speed:,.0f} tokens/s{mfu}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -13,7 +12,6 @@ from mpitrain.data.corpus import Corpus
 from mpitrain.decode.scores import bleu_metric, doubts, tokenizer_for
 from mpitrain.decode.translator import translate_lines
 from mpitrain.parallel.engine import Engine
-from mpitrain.training.progress import NotFiniteError
 from mpitrain.training.records import Record
 from mpitrain.training.setup import Setup
 
@@ -112,8 +110,6 @@ class Validator:
         valid: dict[str, Record] = {}
         for name, corpus in self.corpora.items():
             valid[name] = {"loss": self.loss(corpus, check), "bleu": None}
-            if not math.isfinite(valid[name]["loss"]):
-                raise NotFiniteError(f"the validation loss at step {step} is not finite")
         record: Record = {"step": step, "valid_loss": next(iter(valid.values()))["loss"], "valid_bleu": None}
         for name, sentences in self.bleu_sets.items():
             translations = self.translate(sentences, check)

@@ -5,8 +5,10 @@ import re
 import pytest
 
 import mpitrain
+from mpitrain.data.corpus import Corpus
 from mpitrain.parallel.timeline import Span
-from mpitrain.training import profile
+from mpitrain.training import profile, throughput
+from tests import tiny
 from tests.training import runs
 
 
@@ -69,3 +71,23 @@ def test_a_profile_splits_the_time_and_blames_the_true_cause():
     assert "No rank is slow" in profile.summary(ranks[::2])
     assert profile.summary(ranks, "one example.").endswith("2.00 times as long as the others: one example.")
     assert "Pipeline stage 1 computes 2.00 times" in profile.summary([rank("a", 0, 0.4), rank("b", 1, 0.0)])
+
+
+def test_the_log_gives_epoch_rate_tokens_and_mfu(solo, corpora, tmp_path, capsys):
+    runs.train(solo, corpora.text, tmp_path, family="gpt2", batch_tokens=34, peak_teraflops=1e-5)
+    last, said = tiny.records(tmp_path)[-1], capsys.readouterr().err
+    assert f"step 3/3, epoch {last['epoch']:.2f}, loss {last['loss']:.3f}, lr 0.00816, 102 tokens seen" in said
+    # Six FLOPs for each weight of a matmul, and twelve for each width of attention and each of the 9 keys seen.
+    vocabulary = Corpus(corpora.text).vocabulary.size
+    flops = 6 * (4 * 12 * 8 + 2 * 12 * 22 + 12 * vocabulary) + 12 * 8 * 9
+    mfu = float(re.search(r"MFU ([\d.]+)%", said)[1]) / 100
+    assert mfu == pytest.approx(flops * 34 / last["seconds"] / 1e7, rel=0.1)
+
+
+def test_mfu_is_shown_only_against_a_rate_that_is_named(solo, corpora, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(throughput, "MEASURE_AFTER_SECONDS", 1e9)
+    runs.train(solo, corpora.pairs, tmp_path, steps=1)
+    assert "MFU" not in capsys.readouterr().err
+    monkeypatch.setattr(throughput, "MEASURE_AFTER_SECONDS", 0)
+    runs.train(solo, corpora.pairs, tmp_path, steps=2)
+    assert re.search(r"MFU is against [\d,]+ GFLOP/s a rank, measured.*\n.*MFU \d", capsys.readouterr().err)
