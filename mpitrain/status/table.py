@@ -1,0 +1,42 @@
+"""The table that `mpitrain status` prints."""
+
+from collections.abc import Sequence
+
+from mpitrain.console import printable
+from mpitrain.status.runs import RunStatus
+
+HEADINGS = ("RUN", "STATE", "STEP", "LOSS", "TOKENS/S", "LEFT", "JOB", "NOTE")
+NUMBERS = ("STEP", "LOSS", "TOKENS/S", "LEFT")
+
+
+def duration(seconds: float) -> str:
+    """As Slurm writes it, so that it can be held against a job's time limit."""
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return f"{days}-{hours:02}:{minutes:02}:{seconds:02}" if days else f"{hours}:{minutes:02}:{seconds:02}"
+
+
+def cells(status: RunStatus) -> list[str]:
+    texts = [
+        status.run,
+        status.state,
+        f"{status.step}" if status.steps is None else f"{status.step}/{status.steps}",
+        "-" if status.loss is None else f"{status.loss:.3f}",
+        "-" if status.tokens_per_second is None else f"{status.tokens_per_second:,.0f}",
+        "-" if status.seconds_left is None else duration(status.seconds_left),
+        status.job or "-",
+        status.cause,
+    ]
+    return [printable(text.replace("\n", " ")) for text in texts]
+
+
+def table(statuses: Sequence[RunStatus]) -> str:
+    rows = [list(HEADINGS), *map(cells, statuses)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        columns = zip(HEADINGS, row, widths, strict=True)
+        padded = (cell.rjust(width) if heading in NUMBERS else cell.ljust(width) for heading, cell, width in columns)
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
