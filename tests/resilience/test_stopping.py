@@ -7,13 +7,13 @@ import time
 
 import pytest
 
-from mpitrain.comm import runtime
-from mpitrain.errors import StoppedEarly
+from mpitrain.comm import CommError, runtime
+from mpitrain.errors import MpitrainError, StoppedEarly
 from mpitrain.parallel.engine import Engine
 from mpitrain.slurm import notes
 from mpitrain.slurm.durations import slurm_seconds
 from mpitrain.stopping import monitor
-from mpitrain.stopping.signals import STOPS
+from mpitrain.stopping.signals import STOPS, Signals
 from mpitrain.training import loop
 from mpitrain.training.step import Stepper
 from mpitrain.weights import checkpoint
@@ -103,6 +103,60 @@ def test_requeue_needs_progress_and_no_cancel(solo, corpora, tmp_path, monkeypat
     assert bool(note.read_text()) == requeue
 
 
+@pytest.fixture
+def note(comm, common_path, monkeypatch):
+    """The job script's files."""
+    monkeypatch.setenv(notes.VARIABLE, str(common_path / "note"))
+    monkeypatch.setattr(notes, "POLL_SECONDS", 0.01)
+    for name in "note", "note.warnings", "note.position":
+        (common_path / name).touch()
+    comm.barrier()
+    return common_path / "note"
+
+
+@pytest.mark.parametrize(("warning", "requeue"), [("SIGUSR1", "requeue\n"), ("SIGTERM", "")])
+def test_a_warning_in_the_scripts_file_stops_all_ranks(comm, note, warning, requeue):
+    with monitor.StopMonitor(comm, Signals()) as watching:
+        watching.check(7, "line")
+        runs.wait_for(lambda: note.with_suffix(".position").read_text().strip() == "line 7")
+        comm.on_root(lambda: note.with_suffix(".warnings").write_text(f"{warning}\n"))
+        with pytest.raises(monitor.Stop):
+            while True:
+                watching.check()
+        watching.ask_for_requeue()
+    assert (watching.reason, note.read_text()) == (warning, requeue)
+
+
+@pytest.mark.parametrize(("error", "again"), [(MpitrainError, False), (CommError, True), (RuntimeError, True)])
+def test_only_a_failure_without_a_known_cause_is_worth_another_start(comm, note, error, again):
+    position = note.with_suffix(".position")
+    with pytest.raises(error), monitor.StopMonitor(comm, Signals()):
+        comm.on_root(lambda: runs.wait_for(position.read_text))
+        raise error
+    assert bool(comm.on_root(position.read_text)) == again
+
+
+def test_a_check_is_one_small_all_reduce_and_touches_no_file(comm, note, monkeypatch):
+    def file_calls():
+        with open("/proc/thread-self/io") as counters:
+            return sum(int(line.split()[1]) for line in counters if line.startswith("sysc"))
+
+    class Counting:
+        """Has no other collective."""
+
+        def all_reduce(self, flags, op):
+            sizes.append(flags.nbytes)
+
+    sizes = []
+    with monitor.StopMonitor(comm, Signals()) as watching:
+        watching.comm = Counting()
+        before = file_calls()
+        for step in range(100):
+            watching.check(step)
+        assert file_calls() - before < 10  # Reading the counters takes a few.
+    assert sizes == [32] * 100
+
+
 class Clock:
     """Stands still but for steps, which take a minute, and saves, which take two."""
 
@@ -115,9 +169,9 @@ class Clock:
     def charge(self, monkeypatch, owner, name, seconds):
         original = getattr(owner, name)
 
-        def slow(*arguments):
+        def slow(*arguments, **keywords):
             self.now += seconds
-            return original(*arguments)
+            return original(*arguments, **keywords)
 
         monkeypatch.setattr(owner, name, slow)
 
