@@ -6,6 +6,7 @@
 #SBATCH --output=%x-%j.log
 #SBATCH --open-mode=append
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --signal=B:USR1@120
 
 # Site settings. One rank for each GPU. Ask for GPUs by node: by task, a rank cannot reach its neighbours'.

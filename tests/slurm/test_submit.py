@@ -194,9 +194,10 @@ assert "mpi4py.MPI" not in sys.modules
 def test_a_shipped_script_gives_its_command_valid_options(program, script, tmp_path):
     program("activate", "")
     program("python", 'echo "launch() { printf \'%s\\n\' \\"\\$@\\" > words; }"')
+    program("apptainer", 'exec "${@:5}"')
     subprocess.run(["bash", script], env=os.environ | {"VENV": str(tmp_path)}, check=True)
     words = read("words").splitlines()
-    assert "pytest" in words if script.stem == "test" else parse(words[1:]).run
+    assert "pytest" in words if script.stem == "test" else parse(words[words.index("mpitrain") + 1 :]).run
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("jobs/*.toml")), ids=lambda path: path.stem)
