@@ -51,8 +51,11 @@ def seconds_left() -> float | None:
 
 
 def memory_limits(environment: Mapping[str, str] = os.environ) -> Iterator[int]:
-    """Bytes on this node. Not every site enforces them with a control group. To Slurm, 0 means the whole node."""
-    for names in (["SLURM_MEM_PER_NODE"], ["SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"]):
+    """Bytes on this node. Not every site enforces them with a control group. To Slurm, 0 means the whole node.
+
+    After a lost node the job script hides Slurm's figures from srun, and hands the limit on under its own name.
+    """
+    for names in (["SLURM_MEM_PER_NODE"], ["SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"], ["MPITRAIN_MEM_PER_NODE"]):
         size = 1 << 20
         for name in names:
             size *= int(environment[name]) if environment.get(name, "").isdecimal() else 0

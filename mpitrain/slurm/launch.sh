@@ -2,7 +2,7 @@
 # Work that can be continued (such as train and translate) is warned before the job's end, is requeued once it has saved,
 # and starts again in this allocation if a rank dies or a node is lost. The files $note* are shared with the ranks.
 launch() {
-  local note start pid="" status position outcome="" cancelled="" restarted=""
+  local note start earlier_steps pid="" status position outcome="" cancelled="" restarted=""
   local last_fault="" furthest=-1 faults=0 lost_before=${MPITRAIN_LOST_NODES:-}
   export SLURM_EXPORT_ENV=ALL # Under SBATCH_EXPORT=NONE, srun would give the ranks an empty environment.
   # A container or a job step may have a /tmp of its own, but it sees the working folder.
@@ -13,6 +13,7 @@ launch() {
   trap 'cancelled=yes; mpitrain_warn SIGTERM' TERM INT
   while [[ -z $outcome ]]; do
     : >"$note.position"
+    earlier_steps=$(mpitrain_steps)
     mpitrain_choose_launcher
     # Launchers read words such as ":" and "--mca" wherever they stand, so the command goes as one word.
     MPITRAIN_REQUEUE_NOTE=$note "${start[@]}" bash -c "exec $(LC_ALL=C printf '%q ' "$@")" </dev/null &
@@ -75,7 +76,11 @@ mpitrain_judge() {
 }
 
 mpitrain_judge_fault() {
-  local lost=""
+  local lost="" step
+  # Hydra's launchers leave their step behind, with ranks that are still running.
+  for step in $(mpitrain_steps | grep -vxF "$earlier_steps"); do
+    scancel --signal=KILL "$step" 2>/dev/null || true
+  done
   mpitrain_give_up_lost_nodes
   if [[ -n $cancelled ]]; then
     return
@@ -119,13 +124,16 @@ mpitrain_give_up_lost_nodes() {
   export SLURM_{NTASKS,NPROCS}=$((ranks * ${#left[@]}))
   export SLURM_TASKS_PER_NODE="$ranks(x${#left[@]})"
   export SLURM_JOB_CPUS_PER_NODE="${SLURM_JOB_CPUS_PER_NODE%%[(,]*}(x${#left[@]})"
-  export SLURM_OVERLAP=1 # The dead step keeps its cores until Slurm, too, has given the node up.
+  # The dead step keeps its cores and memory for minutes, so the next overlaps it and reserves no memory.
+  export MPITRAIN_MEM_PER_NODE=${MPITRAIN_MEM_PER_NODE:-${SLURM_MEM_PER_NODE:-$((${SLURM_MEM_PER_CPU:-0} * ${SLURM_CPUS_ON_NODE:-0}))}}
+  export SLURM_OVERLAP=1 SLURM_MEM_PER_NODE=0
+  unset SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU
 }
 
 # Prints those of these nodes that can start a task. A set that fails is tried again in up to 16 parts at once.
 mpitrain_answering() {
   local first part=$((($# + 15) / 16))
-  if SLURM_OVERLAP=1 timeout -k 5 30 srun --mpi=none --nodes=$# --ntasks=$# --ntasks-per-node=1 \
+  if SLURM_OVERLAP=1 timeout -k 5 30 srun --mpi=none --mem=0 --nodes=$# --ntasks=$# --ntasks-per-node=1 \
     --nodelist="$(IFS=,; echo "$*")" true </dev/null &>/dev/null; then
     printf '%s\n' "$@"
   elif (($# > 1)); then
@@ -134,6 +142,10 @@ mpitrain_answering() {
     done
     wait
   fi
+}
+
+mpitrain_steps() {
+  timeout 30 squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format=%i 2>/dev/null | grep -E "\.[0-9]+$" || true
 }
 
 mpitrain_requeue() {

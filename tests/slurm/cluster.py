@@ -1,6 +1,7 @@
 """A real Slurm of two nodes on this machine, in a network namespace that has no way out."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -49,19 +50,22 @@ def configuration(folder):
         "TaskPlugin": "task/none",
         "JobAcctGatherType": "jobacct_gather/none",
         "SelectType": "select/cons_tres",
-        "SelectTypeParameters": "CR_CPU",
+        "SelectTypeParameters": "CR_CPU_Memory",
+        "DefMemPerCPU": 1000,
         "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
         "MailProg": "/bin/true",
         "ReturnToService": 2,
     }
     lines = [f"{name}={value}" for name, value in settings.items()]
-    lines += [f"NodeName={name} NodeAddr=127.0.0.1 Port={port} CPUs=16" for name, port in NODES.items()]
+    lines += [
+        f"NodeName={name} NodeAddr=127.0.0.1 Port={port} CPUs=16 RealMemory=64000" for name, port in NODES.items()
+    ]
     return "\n".join([*lines, "PartitionName=all Nodes=ALL Default=YES", ""])
 
 
 class Cluster:
     def __init__(self, folder):
-        self.folder, self.namespace, self.daemons = folder, f"mpitrain-test-{os.getpid()}", []
+        self.folder, self.namespace, self.daemons = folder, f"mpitrain-test-{os.getpid()}", {}
         # With a mapping policy, Open MPI 5 would put all ranks on one node.
         inherited = {name: value for name, value in ENVIRONMENT.items() if not re.match("SLURM|SBATCH|PRTE", name)}
         self.environment = inherited | {
@@ -80,7 +84,7 @@ class Cluster:
     def run(self, *command, cwd=None, env=None, status=0):
         environment = self.environment | (env or {})
         done = subprocess.run(
-            self.inside(*command), env=environment, cwd=cwd, capture_output=True, errors="replace", timeout=60
+            self.inside(*command), env=environment, cwd=cwd, input="", capture_output=True, errors="replace", timeout=60
         )
         assert status in (None, done.returncode), f"{command}: status {done.returncode}\n{done.stdout}{done.stderr}"
         return done
@@ -88,7 +92,7 @@ class Cluster:
     def daemon(self, name, *command):
         with (self.folder / f"{name}.log").open("w") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self.daemons.append(subprocess.Popen(self.inside(*command), env=self.environment, **streams))
+            self.daemons[name] = subprocess.Popen(self.inside(*command), env=self.environment, **streams)
 
     def connect(self):
         subprocess.run(["ip", "netns", "add", self.namespace], check=True, env=self.environment)
@@ -115,24 +119,51 @@ class Cluster:
         wait_for((folder / "munge.socket").exists)
         (folder / "controller").mkdir()
         self.daemon("controller", "slurmctld", "-D")
+        self.boot(*NODES)
+
+    def boot(self, *nodes):
         boot = 'hostname "$0" && mount --bind "$1" /etc/hosts && mount -t tmpfs shm /dev/shm && exec slurmd -D -N "$0"'
-        for node in NODES:
-            (folder / node).mkdir()
-            self.daemon(node, "unshare", "--uts", "--mount", "sh", "-c", boot, node, folder / "hosts")
+        for node in nodes:
+            shutil.rmtree(self.folder / node, ignore_errors=True)
+            (self.folder / node).mkdir()
+            self.daemon(node, "unshare", "--uts", "--mount", "sh", "-c", boot, node, self.folder / "hosts")
         wait_for(
             lambda: self.run("sinfo", "-h", "-t", "idle", "-o", "%D", status=None).stdout.strip() == "2",
-            explain=lambda: "\n".join(log.read_text() for log in folder.glob("*.log")),
+            explain=lambda: "\n".join(log.read_text() for log in self.folder.glob("*.log")),
         )
+
+    def processes(self):
+        listing = subprocess.run(["ip", "netns", "pids", self.namespace], capture_output=True, env=self.environment)
+        return [int(process) for process in listing.stdout.split()]
+
+    @contextlib.contextmanager
+    def without(self, node):
+        """Kills all that runs on a node, Slurm's daemons too, and brings the node back afterwards."""
+        host = os.readlink(f"/proc/{self.daemons[node].pid}/ns/uts")
+        for number in signal.SIGSTOP, signal.SIGKILL:  # So that no process sees another die, and reports it.
+            for process in self.processes():
+                with contextlib.suppress(OSError):
+                    if os.readlink(f"/proc/{process}/ns/uts") == host:
+                        os.kill(process, number)
+        self.daemons[node].wait()
+        try:
+            yield
+        finally:
+            self.give_up(node)
+            self.boot(node)
+
+    def give_up(self, node):
+        """What the controller does once a node has been silent for SlurmdTimeout."""
+        self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=Not responding")
 
     def stop(self):
         """Ends all that runs in the namespace, which nothing else uses."""
-        listing = ["ip", "netns", "pids", self.namespace]
-        while processes := subprocess.run(listing, capture_output=True, env=self.environment).stdout.split():
+        while processes := self.processes():
             for process in processes:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(int(process), signal.SIGKILL)
+                    os.kill(process, signal.SIGKILL)
             time.sleep(0.1)
-        for daemon in self.daemons:
+        for daemon in self.daemons.values():
             daemon.wait()
         subprocess.run(["ip", "netns", "delete", self.namespace], env=self.environment)
 
@@ -141,6 +172,10 @@ class Cluster:
 
     def submit(self, *arguments, **options):
         return self.run(sys.executable, "-m", "mpitrain", "submit", *arguments, **options).stdout.strip()
+
+    def status(self, cwd):
+        rows = json.loads(self.run(sys.executable, "-m", "mpitrain", "status", "--json", cwd=cwd).stdout)
+        return {row["run"]: row for row in rows}
 
     def show(self, job):
         return dict(re.findall(r"(?<!\S)(\w+)=(\S*)", self.run("scontrol", "show", "job", job).stdout))

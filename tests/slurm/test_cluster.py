@@ -1,7 +1,9 @@
 """The shipped scripts and `submit`, on a real Slurm."""
 
+import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -11,13 +13,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import mpitrain
 from mpitrain.cli.demo import write_sentences
-from mpitrain.training import claim
+from mpitrain.training import run_lock
 from mpitrain.weights.checkpoint import saved_steps
 from tests import tiny
 from tests.launch import ROOT
 from tests.resilience import runs
-from tests.slurm.cluster import NODES, Cluster, why_not
+from tests.slurm.cluster import NODES, PATH, Cluster, why_not
 
 pytestmark = pytest.mark.cluster
 TRAINING = {"steps": 100, "eval_every": 40, "save_every": 0}
@@ -42,25 +45,27 @@ def train_cpu(slurm, corpora, run, *options, launcher="mpirun", **changes):
     return slurm.sbatch(*TWO_NODES, *options, *command, cwd=run.parent, env={"LAUNCHER": launcher})
 
 
-def submit_training(slurm, corpora, run, *options, **changes):
-    command = "train", *runs.arguments(corpora, run, **TRAINING | changes)
-    return slurm.submit("--nodes=2", *options, "--", *command, cwd=run.parent)
+def submit_training(slurm, corpora, run, *options, flags=(), env=None, **changes):
+    command = "train", *runs.arguments(corpora, run, **TRAINING | changes), *flags
+    return slurm.submit("--nodes=2", *options, "--", *command, cwd=run.parent, env=env)
 
 
-def freeze(slurm, job, run):
-    """Holds rank 0 soon after its first step, so that the run cannot end before Slurm acts. Returns its id."""
-    runs.wait_for(lambda: runs.last_step(run), pause=0.005, explain=lambda: slurm.log(job))
-    process = claim.read_owner(next(run.glob(".claim-*")))["process"]
+def freeze(slurm, job, run, step=1):
+    """Holds rank 0 soon after that step, so that the run cannot end before Slurm acts. Returns its id."""
+    runs.wait_for(lambda: runs.last_step(run) >= step, pause=0.005, explain=lambda: slurm.log(job))
+    process = run_lock.read_owner(next(run.glob(".claim-*")))["process"]
     os.kill(process, signal.SIGSTOP)
     return process
 
 
 def send(slurm, job, run, number, *options):
-    """Whatever the script gets (`--batch`), it passes on as USR1."""
+    """What the script gets (`--batch`), it notes in a file."""
     process = freeze(slurm, job, run)
     slurm.run("scancel", f"--signal={number.name}", *options, job)
-    number = signal.SIGUSR1 if "--batch" in options else number
-    runs.wait_for(lambda: runs.has_signal(process, "ShdPnd", number), explain=lambda: slurm.log(job))
+    if "--batch" in options:
+        runs.wait_for(lambda: any(number.name in note.read_text() for note in run.parent.glob(".mpitrain-*.warnings")))
+    else:
+        runs.wait_for(lambda: runs.has_signal(process, "ShdPnd", number), explain=lambda: slurm.log(job))
     os.kill(process, signal.SIGCONT)
 
 
@@ -107,6 +112,141 @@ def test_a_warned_job_requeues_and_ends_as_one_left_alone(slurm, corpora, left_a
     assert log.index(f"SIGUSR1 after step {second['step']},") < log.index("Requeueing") < log.index("Finished")
 
 
+def intel_mpi(folder):
+    if not (prefix := os.environ.get("MPITRAIN_INTEL_MPI")):
+        pytest.skip("oracle: set MPITRAIN_INTEL_MPI to where `pip install --prefix` has put impi-rt")
+    return {
+        "PATH": f"{prefix}/bin:{PATH}",
+        "MPI4PY_LIBMPI": f"{prefix}/lib/libmpi.so.12",
+        "LD_LIBRARY_PATH": f"{prefix}/lib",
+        "I_MPI_ROOT": prefix,
+        "FI_PROVIDER_PATH": f"{prefix}/lib/libfabric",
+        "FI_PROVIDER": "tcp",
+    }
+
+
+def mpich(folder):
+    if not (launcher := shutil.which("mpiexec.mpich")):
+        pytest.skip("oracle: needs Debian's mpich")
+    folder.mkdir()
+    (folder / "mpirun").symlink_to(launcher)
+    (folder / "hydra_pmi_proxy").symlink_to(shutil.which("hydra_pmi_proxy"))
+    (folder / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
+    return {"PATH": f"{folder}:{PATH}", "MPI4PY_MPIABI": "mpich", "LD_LIBRARY_PATH": str(folder), "UCX_TLS": "tcp,self"}
+
+
+@pytest.mark.parametrize(("library", "environment"), [("Intel MPI", intel_mpi), ("MPICH", mpich)])
+def test_other_mpis_are_warned_save_and_requeue(slurm, corpora, left_alone, tmp_path, library, environment):
+    run = tmp_path / "run"
+    job = submit_training(slurm, corpora, run, "--launcher=mpirun", env=environment(tmp_path / "mpi"))
+    send(slurm, job, run, signal.SIGUSR1, "--batch")
+    assert slurm.finish(job)["Restarts"] == "1"
+    first, second = runs.starts(run)
+    assert first["versions"]["mpi"].startswith(library) and first["hosts"] == list(NODES)
+    assert f"SIGUSR1 after step {second['step']}," in slurm.log(job)
+    assert runs.outcome(run) == runs.outcome(left_alone)
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "srun"])
+def test_a_job_that_loses_a_node_finishes_on_the_other(slurm, solo, corpora, tmp_path, launcher):
+    run, training = tmp_path / "run", {"steps": 40, "save_every": 4}
+    flags = "--precision", "float64", "--tp", "2"
+    job = submit_training(slurm, corpora, run, "--launcher", launcher, flags=flags, **training)
+    process = freeze(slurm, job, run, step=10)
+    assert slurm.show(job)["BatchHost"] == "alder"
+    with slurm.without("birch"):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process, signal.SIGCONT)
+        if launcher == "srun":  # It waits for Slurm's word, while mpirun sees the loss itself.
+            slurm.give_up("birch")
+        assert slurm.finish(job)["Restarts"] == "0"
+    first, second = runs.starts(run)
+    assert [(start["job"], start["hosts"]) for start in (first, second)] == [(job, list(NODES)), (job, ["alder"])]
+    assert second["step"] >= 4 and "Lost node(s): birch." in slurm.log(job)
+    settings = runs.settings(**TRAINING | training)
+    alone = mpitrain.train(
+        comm=solo, data=corpora.pairs, out=tmp_path / "alone", precision="float64", settings=settings
+    )
+    np.testing.assert_allclose(tiny.curve(run), tiny.curve(alone), rtol=1e-9)
+
+
+CRASH = """
+import os, sys, time, mpitrain
+from mpitrain.comm import world
+class Crash:
+    def on_step(self, run, metrics):
+        if run.step == 3 and world().rank == 1:
+            time.sleep(0.2)
+            os.kill(os.getpid(), 9)
+mpitrain.train(data=sys.argv[1], out="run", settings=eval(sys.argv[2]), callbacks=[Crash()])
+"""
+
+
+def test_a_fault_that_repeats_at_one_step_ends_the_job(slurm, corpora, tmp_path):
+    command = sys.executable, "-c", CRASH, corpora.pairs, runs.settings(steps=9)
+    job = slurm.submit("--nodes=2", "--", *command, cwd=tmp_path)
+    assert slurm.finish(job, "FAILED")["Restarts"] == "0"
+    assert len(runs.starts(tmp_path / "run")) == 2
+    assert re.search("died twice after step [23],", slurm.log(job))
+
+
+def test_a_sites_variables_neither_break_a_job_nor_beat_its_flags(slurm, corpora, tmp_path):
+    site = {"SBATCH_EXPORT": "NONE", "SBATCH_TIMELIMIT": "1", "SBATCH_PARTITION": "none", "SBATCH_JOB_NAME": "site"}
+    site |= {"SBATCH_MEM_PER_NODE": "1M", "SBATCH_OUTPUT": "site.log", "SBATCH_NO_REQUEUE": "1"}
+    options = "--time=30", "--partition=all", "--mem=2G", "--launcher=srun"
+    job = submit_training(slurm, corpora, tmp_path / "run", *options, env=site, steps=2)
+    facts = slurm.finish(job)
+    names = "TimeLimit", "Partition", "JobName", "MinMemoryNode", "Requeue"
+    assert [facts[name] for name in names] == ["00:30:00", "all", "run", "2G", "1"]
+    assert "Finished" in (tmp_path / f"mpitrain-{job}.log").read_text()
+
+
+def test_a_job_submits_another(slurm, corpora, tmp_path):
+    inner = "submit", "--nodes=2", "--sbatch=--mem-per-cpu=2G", "--", "train", *runs.arguments(corpora, "run", steps=2)
+    outer = slurm.submit("--mem=1G", "--cpus-per-rank=3", "--", *inner, cwd=tmp_path)
+    slurm.finish(outer)
+    slurm.finish(re.search(r"Submitted job (\d+)", slurm.log(outer))[1])
+    assert runs.starts(tmp_path / "run")[0]["hosts"] == list(NODES)
+
+
+def test_an_array_gives_a_run_for_each_task_and_status_follows_them(slurm, corpora, tmp_path):
+    for task, recipe in enumerate(["steps = 2", "steps = 50\nlr = 1e30", "steps = 1000000"]):
+        (tmp_path / f"{task}.toml").write_text(f"[train]\n{recipe}\n")
+    small = {key: value for key, value in runs.settings().items() if key not in ("train.steps", "train.lr")}
+    command = "train", "{task}.toml", "--data", corpora.pairs, "--out", "runs/r{task}", *tiny.as_flags(small)
+    array = slurm.submit("--array=0-2", "--launcher=srun", "--sbatch=--hold", "--", *command, cwd=tmp_path)
+
+    def states():
+        rows = slurm.status(tmp_path)
+        assert [rows[f"runs/r{task}"]["job"] for task in range(3)] == [f"{array}_{task}" for task in range(3)]
+        return [rows[f"runs/r{task}"]["state"] for task in range(3)]
+
+    assert states() == ["queued"] * 3
+    slurm.run("scontrol", "release", array)
+    freeze(slurm, f"{array}_2", tmp_path / "runs/r2")
+    slurm.finish(f"{array}_0")
+    slurm.finish(f"{array}_1", "FAILED")
+    assert states() == ["finished", "failed", "running"]
+    slurm.run("scancel", f"{array}_2")
+    slurm.finish(f"{array}_2", "CANCELLED")
+    assert states() == ["finished", "failed", "stopped"]
+    assert "not finite" in slurm.status(tmp_path)["runs/r1"]["cause"]
+    assert "Finished" in (tmp_path / f"mpitrain-{array}_0.log").read_text()
+
+
+def test_a_command_in_an_interactive_shell_of_two_tasks_runs_alone(slurm):
+    code = "from mpitrain.comm import world; print('size', world().size)"
+    shell = [
+        "srun",
+        "--ntasks=2",
+        "--pty",
+        "bash",
+        "-c",
+        f'[ $SLURM_PROCID = 1 ] || {sys.executable} -c "{code}"; exit',
+    ]
+    assert "size 1" in slurm.run(sys.executable, "-c", f"import pty; pty.spawn({shell})").stdout
+
+
 def test_a_run_cancelled_on_two_nodes_stays_cancelled_and_finishes_on_one(slurm, corpora, left_alone, tmp_path):
     run = tmp_path / "run"
     job = train_cpu(slurm, corpora, run, launcher="srun")
@@ -148,7 +288,7 @@ def test_slurm_is_asked_whether_a_claim_from_another_node_is_dead(slurm, corpora
     run.mkdir()
     slurm.finish(ended := slurm.sbatch("--wrap=true", cwd=tmp_path))
     for name, job in ("ended", ended), ("forgotten", "99999"):
-        owner = claim.identity(run) | {"kernel": "another", "scope": "mpitrain-test/0", "job": job}
+        owner = run_lock.identity(run) | {"kernel": "another", "scope": "mpitrain-test/0", "job": job}
         (run / f".claim-{name}.json").write_text(json.dumps(owner))
     slurm.finish(job := submit_training(slurm, corpora, run, "--launcher=mpirun", steps=2))
     assert "waiting" not in slurm.log(job)
