@@ -20,7 +20,7 @@ from sacrebleu import corpus_bleu
 import mpitrain
 from mpitrain.comm import world
 from mpitrain.console import Console
-from mpitrain.data.readers import read_lines
+from mpitrain.data.formats import read_lines
 from mpitrain.storage import scratch_folder
 from mpitrain.weights.huggingface import export
 from mpitrain.weights.opening import open_model
@@ -60,7 +60,7 @@ def main():
     parser.add_argument("--transformers-batch", type=int, default=64)
     parser.add_argument("--ctranslate2-batch", type=int, default=128)
     args, comm = parser.parse_args(), world()
-    lines, references = (read_lines(args.data / "multi30k" / f"test2016.{side}") for side in ("en", "de"))
+    lines, references = (list(read_lines(args.data / "multi30k" / f"test2016.{side}")) for side in ("en", "de"))
     tools = load_tools(comm, args)
     seconds, results = {name: [] for name in tools}, {}
     for translate in tools.values():

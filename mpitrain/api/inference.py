@@ -4,121 +4,193 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mpitrain.api.common import PathLike, advice_on_memory
-from mpitrain.comm import Communicator, world
-from mpitrain.config import Config, changed
-from mpitrain.config.flags import as_changes
-from mpitrain.console import Console
-from mpitrain.cost.memory import choose_micro_batches
-from mpitrain.cost.workload import Workload
-from mpitrain.data.batches import windows
-from mpitrain.decode import sampling, scores
-from mpitrain.decode.translator import BEAM, LENGTH_PENALTY, Translator
+import numpy as np
+
+from mpitrain.api.common import PathLike
+from mpitrain.api.loading import LoadedModels, open_models
+from mpitrain.comm import Communicator
+from mpitrain.decode import introspection, scores
+from mpitrain.decode.generator import GenerationSettings, Prompt
+from mpitrain.decode.sampling import Sampler
+from mpitrain.decode.scorer import Example, TokenScorer, check_positions, translation_example, windows
+from mpitrain.decode.search import LENGTH_PENALTY, search_for
+from mpitrain.decode.text import encode_context
 from mpitrain.errors import InputError
-from mpitrain.parallel.devices import choose_kernels
-from mpitrain.parallel.engine import Engine
-from mpitrain.parallel.partition import Lengths
-from mpitrain.weights.opening import open_model
 
-if TYPE_CHECKING:
-    pass
 
-EVALUATION_TOKENS = 2048
-"""For each rank, in one batch of `evaluate_text`."""
+def check_lists(**lists: Sequence[Any]) -> None:
+    for name, lines in lists.items():
+        if isinstance(lines, str):
+            raise InputError(f"{name} must be a list of lines, not one string")
 
 
 class Model:
-    """A trained model, spread over the ranks. Every rank gets every result."""
+    """A trained model or an ensemble, spread over the ranks. Every rank makes the same calls and gets every result."""
 
-    def __init__(self, comm: Communicator, name: PathLike, changes: Mapping[str, Any], average: int | None) -> None:
-        if other := [key for key in changes if not key.startswith("layout.")]:
-            raise InputError(f"{other[0]} is a setting for training; a trained model takes only a layout")
-        self._name, self._console, layout = name, Console(comm.rank == 0), changed(Config(), changes).layout
-        if layout.auto:
-            self._console.say("The planner plans for training only, so the ranks will share the input out.")
-        saved = open_model(comm, name, self._console, average)
-        self._vocabulary, self._window = saved.vocabulary, saved.window
-        self._lengths = Lengths(32, 32) if saved.model.encoder_layers else Lengths(0, saved.window)
-        with advice_on_memory(comm):
-            kernels = choose_kernels(comm, layout, self._console)
-            self._engine = Engine(comm, saved.model, layout, kernels, self._lengths, training=None)
-            self._engine.load(saved.read)
+    def __init__(self, loaded: LoadedModels) -> None:
+        self._loaded = loaded
+        self._engine = loaded.engines[0]
 
-    def _require(self, translator: bool) -> None:
-        if translator and not self._engine.model.config.encoder_layers:
-            raise InputError(f"{self._name} is a language model: use generate, or evaluate --text")
-        if not translator and self._engine.model.config.encoder_layers:
-            raise InputError(f"{self._name} is a translator: use translate, or evaluate --source --reference")
-
-    @cached_property
-    def _translator(self) -> Translator:
-        self._require(translator=True)
-        return Translator(self._engine, self._vocabulary, self._console)
+    def __repr__(self) -> str:
+        return f"<mpitrain model: {self._loaded.description}>"
 
     def translate(
-        self, lines: Sequence[str], beam: int = BEAM, length_penalty: float = LENGTH_PENALTY, prefix: str = ""
-    ) -> list[str]:
-        """One translation for each line, in order. `prefix` goes before each line, as T5 needs."""
-        if isinstance(lines, str):
-            raise InputError("translate takes a list of lines, not one string")
-        return self._translator.translate(lines, beam, length_penalty, prefix)
+        self,
+        lines: Sequence[str],
+        beam: int | None = None,
+        length_penalty: float = LENGTH_PENALTY,
+        prefix: str = "",
+        *,
+        target_prefix: str = "",
+        max_tokens: int | None = None,
+        nbest: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> list[Any]:
+        """One translation for each line, in order. The beam is 4 by default.
+
+        `prefix` goes before each line, as T5 needs, and each translation starts with `target_prefix`. With `nbest`,
+        a line gets a list of hypotheses, best first, each with `text`, `logprob` and `score`. `temperature`, `top_k` or
+        `top_p` samples instead of searching.
+        """
+        check_lists(lines=lines)
+        search = search_for(
+            beam=beam,
+            length_penalty=length_penalty,
+            prefix=prefix,
+            target_prefix=target_prefix,
+            max_tokens=max_tokens,
+            nbest=nbest,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+        )
+        translations = self._loaded.run(self._loaded.translator(search), lines)
+        if nbest is None:
+            return [translation.text for translation in translations]
+        return [translation.as_json()["hypotheses"] for translation in translations]
 
     def evaluate(
-        self, sources: Sequence[str], references: Sequence[str], tokenize: str = "13a", **search: Any
+        self,
+        sources: Sequence[str],
+        references: Sequence[str] | Sequence[Sequence[str]],
+        tokenize: str | None = None,
+        **search: Any,
     ) -> dict[str, Any]:
-        """`bleu`, `chrf` and sacreBLEU's `signature`. Takes `translate`'s keywords."""
-        if len(sources) != len(references) or not sources:
-            raise InputError(f"there are {len(sources):,} source lines and {len(references):,} references")
-        bleu = scores.bleu_metric(tokenize)
-        return scores.score(bleu, self.translate(sources, **search), [references])
+        """`bleu`, `chrf` and sacreBLEU's `signature`. Takes `translate`'s keywords.
+
+        `references` is a list of lines, or several such lists. The tokenizer is by default `13a`, or one that suits a
+        script without spaces.
+        """
+        check_lists(sources=sources, references=references)
+        if "nbest" in search:
+            raise InputError("evaluate scores the best translation, so it takes no nbest")
+        lists: Any = [references] if not len(references) or isinstance(references[0], str) else references
+        metric = scores.Metric(len(sources), lists, tokenize, self._loaded.console)
+        return metric.score(self.translate(sources, **search))
 
     def evaluate_text(self, documents: Sequence[str]) -> dict[str, Any]:
-        """`loss`, `perplexity` and `tokens`, over consecutive windows. An end mark separates the documents."""
-        self._require(translator=False)
-        engine, vocabulary = self._engine, self._vocabulary
-        if isinstance(documents, str):
-            documents = [documents]
+        """`loss`, `perplexity` and `tokens`, over consecutive windows. An end token separates the documents."""
+        loaded, vocabulary = self._loaded, self._loaded.vocabulary
+        loaded.require_language_model()
+        documents = [documents] if isinstance(documents, str) else documents
         tokens = [token for ids in vocabulary.encode(documents) for token in (vocabulary.end_id, *ids)]
         if len(tokens) < 2:
             raise InputError("there is no text to evaluate")
-        budget = max(EVALUATION_TOKENS, self._window) * engine.comm.size
-        workload = Workload(engine.model.config, None, budget, self._lengths, engine.kernels, engine.comm.size)
-        micros = choose_micro_batches(engine.comm, workload, engine.layout, self._console)
-        loss, count = engine.mean_loss(windows([vocabulary.start_id, *tokens[1:]], self._window, budget), micros)
-        return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": count}
+        tokens[0] = vocabulary.start_id
+        found = self._loaded.run(TokenScorer(loaded.engines), windows(tokens, loaded.window))
+        loss = -math.fsum(score.logprob for score in found) / (len(tokens) - 1)
+        return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": len(tokens) - 1}
 
     def generate(
         self,
-        prompt: str,
+        prompt: str | Sequence[Prompt],
         max_tokens: int = 100,
         temperature: float = 1.0,
         top_k: int = 0,
         top_p: float = 1.0,
         seed: int = 1,
-    ) -> str:
-        """The prompt with its continuation."""
-        self._require(translator=False)
-        sampler = sampling.Sampler(temperature, top_k, top_p, seed)
-        return sampling.generate(self._engine, self._vocabulary, self._window, prompt, max_tokens, sampler)
+        *,
+        chat: bool = False,
+        stop: str | Sequence[str] = (),
+    ) -> Any:
+        """The prompt with its continuation, which ends before any text in `stop`. A list of prompts gives a list.
+
+        With `chat`, a prompt is a user's message, and the result is the answer alone. So it is for a prompt in the list
+        that is itself a list of messages, each with `role` and `content`.
+        """
+        prompts = [prompt] if isinstance(prompt, str) else prompt
+        if any(isinstance(each, Mapping) for each in prompts):
+            raise InputError("generate takes a list of prompts, so put a conversation's list of messages in a list")
+        sampler = Sampler(temperature, top_k, top_p, seed)
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        generator = self._loaded.generator(GenerationSettings(max_tokens, sampler, chat, stops))
+        texts = [result.echo + result.text for result in self._loaded.run(generator, prompts)]
+        return texts[0] if isinstance(prompt, str) else texts
+
+    def score(self, sources: Sequence[str], targets: Sequence[str], prefix: str = "") -> list[dict[str, Any]]:
+        """For each pair, the target's `logprob` after its source (natural, summed), and its number of `tokens`.
+
+        A translator's end token is scored; a language model's is not.
+        """
+        check_lists(sources=sources, targets=targets)
+        if len(sources) != len(targets):
+            raise InputError(f"there are {len(sources):,} sources and {len(targets):,} targets")
+        pairs = list(zip(sources, targets, strict=True))
+        return [score.as_json() for score in self._loaded.run(self._loaded.scorer(prefix), pairs)]
+
+    def logits(self, text: str, target: str | None = None) -> np.ndarray:
+        """[tokens, vocabulary]: row i predicts what follows token i.
+
+        For a translator, `text` is the source, and the rows are those of the start token and of `target`.
+        """
+        example = self._example(text, target)
+        return introspection.logits(self._engine, example.source, example.inputs)
+
+    def hidden_states(self, text: str, target: str | None = None) -> np.ndarray:
+        """[layers + 1, tokens, width], as in Transformers: the embeddings, then each layer's output, the last normed.
+
+        A translator gives its encoder's for `text`, or with `target` its decoder's.
+        """
+        example = self._example(text, target)
+        stack = "encoder" if self._loaded.translates and target is None else "decoder"
+        return introspection.hidden_states(self._engine, example.source, example.inputs, stack)
+
+    def _example(self, text: str, target: str | None) -> Example:
+        loaded, vocabulary = self._loaded, self._loaded.vocabulary
+        if len(loaded.engines) > 1:
+            raise InputError("an ensemble has no logits or hidden states of its own: load one of its members")
+        if loaded.translates:
+            example = translation_example(vocabulary, text, target or "")
+        elif target is None:
+            example = Example([], encode_context(vocabulary, text), [])
+        else:
+            raise InputError(f"{loaded.name} is a language model, which takes one text and no target")
+        check_positions(loaded.engines, example, "the text")
+        return example
 
     def close(self) -> None:
         """Frees the model's communicators."""
-        self._engine.close()
+        self._loaded.close()
 
 
 def load(
-    model: PathLike,
+    model: PathLike | Sequence[PathLike],
     *,
     average: int | None = None,
+    best: bool = False,
     settings: Mapping[str, Any] | None = None,
     comm: Communicator | None = None,
     **layout: Any,
 ) -> Model:
-    """Opens a run, a checkpoint or a Hugging Face model, with layout flags as keywords (`tp=`, `device=`).
+    """Opens a run, a checkpoint, a Hugging Face model or a PEFT adapter; a list of them is an ensemble.
 
-    `average=N` takes the mean of a run's N newest checkpoints.
+    A run gives its newest checkpoint, with `best` its best one, or with `average=N` the mean of its N newest. Layout
+    flags are keywords (`tp=`, `device=`).
     """
-    return Model(comm or world(), model, as_changes(layout) | dict(settings or {}), average)
+    return Model(open_models(model, average=average, best=best, settings=settings, comm=comm, **layout))

@@ -6,13 +6,14 @@ Commands import what they need inside `run`, so that `--help` answers at once an
 import argparse
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from mpitrain import __version__
 from mpitrain.errors import InputError, MpitrainError
-from mpitrain.stopping.signals import hold_signals
+from mpitrain.stopping.signals import WARNINGS, hold_signals
 
 COMMANDS = {
     "demo": "train a small translator on made-up sentences",
@@ -20,9 +21,11 @@ COMMANDS = {
     "train": "train a model, or resume a run",
     "translate": "translate lines of text",
     "generate": "continue a prompt with a language model",
+    "score": "give the log-probability of each target after its source",
     "evaluate": "score a model: BLEU and chrF, or perplexity",
     "inspect": "describe a corpus, a run or a checkpoint",
     "export": "write a folder that Hugging Face Transformers loads",
+    "status": "show what each run is doing",
     "report": "write an HTML page about one run or several",
     "plan": "find the fastest layout that fits",
     "submit": "run a command as a Slurm job",
@@ -60,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         hold_signals()  # for the process's whole life: a second signal must not spoil its exit status
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
+        if argv is None and hasattr(args, "stop_before"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)  # One that comes while the model loads has to wait.
         for file in getattr(args, "extension", None) or ():
             importlib.import_module("mpitrain.extend").load(file)
         args.run(args)
@@ -67,6 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except MpitrainError as error:
+        from mpitrain.console import printable
         from mpitrain.ending import end_job
 
-        end_job(f"mpitrain: {error}", error.status)
+        end_job(printable(f"mpitrain: {error}"), error.status)

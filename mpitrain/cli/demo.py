@@ -47,10 +47,11 @@ def run(args: argparse.Namespace) -> None:
     from mpitrain import api
     from mpitrain.comm import world
     from mpitrain.console import Console
-    from mpitrain.decode import scores
+    from mpitrain.decode.scores import Metric
 
     comm, folder = world(), args.out
-    Console(comm.rank == 0).say("This corpus is synthetic: English and German sentences from a small grammar.")
+    console = Console(comm.rank == 0)
+    console.say("This corpus is synthetic: English and German sentences from a small grammar.")
     sources, references = zip(*comm.on_root(lambda: write_sentences(folder)), strict=True)
     corpus = api.prepare(
         folder / "synthetic.h5",
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
         vocab_type="bpe",
     )
     translations = api.load(api.train(data=corpus, out=folder / "run", settings=SETTINGS)).translate(sources)
-    result = scores.score(scores.bleu_metric(), translations, references)
+    result = Metric(len(sources), [references], None, console).score(translations)
     if comm.rank == 0:
         for source, translation in zip(sources[:5], translations, strict=False):
             print(f"  {source}\n→ {translation}")

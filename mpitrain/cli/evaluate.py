@@ -1,47 +1,124 @@
-import argparse
-import json
+from __future__ import annotations
 
-from mpitrain.cli import options
+import argparse
+import contextlib
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mpitrain.cli import decoding, options
 from mpitrain.errors import InputError
+
+if TYPE_CHECKING:
+    from mpitrain.api.loading import LoadedModels
+
+TRANSLATION_ONLY = ("output", "against", "tokenize", "sampling_seed", *set(decoding.SEARCH) - {"length_penalty"})
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
-    parser.add_argument("--source", metavar="FILE", help="sentences to translate")
-    parser.add_argument("--reference", metavar="FILE", help="their right translations")
-    parser.add_argument("--text", metavar="FILE", help="text for a language model's perplexity")
-    parser.add_argument("--tokenize", default="13a", metavar="NAME", help="sacreBLEU's tokeniser (default 13a)")
+    decoding.add_models(parser)
+    decoding.add_file(parser, "--source", "sentences to translate")
+    parser.add_argument(
+        "--reference", action="append", metavar="FILE", help="their right translations; may be repeated"
+    )
+    decoding.add_file(parser, "--text", "text for a language model's perplexity")
+    decoding.add_columns(parser, "SOURCE,REFERENCE")
+    decoding.add_file(parser, "--output", "also write the translations here")
+    parser.add_argument(
+        "--against", action=options.Once, metavar="MODEL_OR_FILE", help="give the p-value against this other system"
+    )
+    parser.add_argument(
+        "--tokenize", metavar="NAME", help="sacreBLEU's tokenizer (default: 13a, or to suit the script)"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    options.add_average(parser)
-    options.add_search(parser)
+    decoding.add_search(parser)
     options.add_layout(parser)
 
 
-def read_pairs(source: str, reference: str) -> tuple[list[str], list[str]]:
-    from mpitrain.data.readers import read_lines
+def what_was_scored(loaded: LoadedModels) -> dict[str, Any]:
+    return {"model": loaded.description, "step": loaded.steps[0] if len(loaded.steps) == 1 else loaded.steps}
 
-    sources, references = read_lines(source, side="source"), read_lines(reference, side="target")
-    if len(sources) != len(references):
-        raise InputError(f"{source} has {len(sources):,} lines, but {reference} has {len(references):,}")
-    return sources, references
+
+def evaluate_text(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    from mpitrain.api.inference import Model
+    from mpitrain.comm import world
+    from mpitrain.console import Console
+    from mpitrain.data.formats import read_documents
+
+    console = Console(world().rank == 0)
+    if ignored := sorted(name for name in TRANSLATION_ONLY if getattr(args, name) not in (None, "")):
+        console.say(f"A perplexity involves no translation, so these have no effect: {', '.join(ignored)}.")
+    documents = world().on_root(lambda: list(read_documents(args.text, args.columns, console.say)))
+    loaded = decoding.load(args, [args.text])
+    result = Model(loaded).evaluate_text(documents) | what_was_scored(loaded) | {"window": loaded.window}
+    return result, "loss {loss:.4f}, perplexity {perplexity:.2f} over {tokens:,} tokens".format(**result)
+
+
+def baseline(args: argparse.Namespace, sources: list[str]) -> tuple[list[str], str]:
+    """The other system's translations, and what it is. A run gives its checkpoint in the same way as MODEL."""
+    from mpitrain.api.inference import Model
+    from mpitrain.api.loading import LoadedModels
+    from mpitrain.comm import world
+    from mpitrain.console import Console
+    from mpitrain.data.formats import read_lines
+
+    comm, path = world(), Path(args.against)
+    if comm.on_root(lambda: path.exists() and not path.is_dir() and path.suffix != ".h5"):
+        lines = comm.on_root(lambda: list(read_lines(args.against, side="target", say=Console(True).say)))
+        if len(lines) != len(sources):
+            raise InputError(f"{args.source} has {len(sources):,} lines, but {args.against} has {len(lines):,}")
+        return lines, args.against
+    is_run = comm.on_root((path / "checkpoints").is_dir)
+    average, best = (args.average, args.best) if is_run else (None, False)
+    loaded = LoadedModels(comm, [args.against], options.changes(args), average, best)
+    with contextlib.closing(loaded):
+        return Model(loaded).translate(sources, **decoding.search_keywords(args)), loaded.description
+
+
+def evaluate_translations(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    from mpitrain.api.inference import Model
+    from mpitrain.api.outputs import open_output
+    from mpitrain.comm import world
+    from mpitrain.console import Console
+    from mpitrain.data.formats import read_aligned
+    from mpitrain.decode.scores import Metric
+    from mpitrain.decode.search import search_for
+
+    comm, console = world(), Console(world().rank == 0)
+    search = search_for(**decoding.search_keywords(args))
+    rows = comm.on_root(lambda: list(read_aligned(args.source, args.reference, args.columns, console.say)))
+    sources = [source for source, _ in rows]
+    references = list(zip(*(lines for _, lines in rows), strict=True))
+    metric = Metric(len(sources), references, args.tokenize, console)
+    loaded = decoding.load(args, [args.source, *args.reference, *filter(None, [args.against])])
+    against = baseline(args, sources) if args.against else None
+    translations = Model(loaded).translate(sources, **decoding.search_keywords(args))
+
+    def write() -> None:
+        with open_output(args.output) as output:
+            output("".join(line + "\n" for line in translations))
+
+    if args.output:
+        comm.on_root(write)
+    result = comm.on_root(lambda: metric.score(translations)) | what_was_scored(loaded)
+    result |= {"sentences": len(sources), "references": args.reference, "search": dataclasses.asdict(search)}
+    console.say(f"Scored {len(sources):,} sentence(s) against {len(references)} reference(s) each, with {search}.")
+    summary = "BLEU {bleu:.2f}, chrF {chrf:.2f} ({signature})"
+    if against:
+        result |= comm.on_root(lambda: metric.compare(translations, against[0])) | {"against": against[1]}
+        summary += (
+            "\nagainst {against}: BLEU {against_bleu:.2f} (p = {p_value:.4f}), "
+            "chrF {against_chrf:.2f} (p = {chrf_p_value:.4f}), by paired bootstrap"
+        )
+    return result, summary.format(**result)
 
 
 def run(args: argparse.Namespace) -> None:
     if not bool(args.source) == bool(args.reference) != bool(args.text):
         raise InputError("give --source and --reference for a translator, or --text for a language model")
-    from mpitrain import api
     from mpitrain.comm import world
-    from mpitrain.data.readers import read_documents
 
-    comm = world()
-    if args.text:
-        documents = comm.on_root(lambda: list(read_documents(args.text)))
-        result = api.load(args.model, average=args.average, settings=options.changes(args)).evaluate_text(documents)
-        summary = "loss {loss:.4f}, perplexity {perplexity:.2f} over {tokens:,} tokens"
-    else:
-        sources, references = comm.on_root(lambda: read_pairs(args.source, args.reference))
-        model = api.load(args.model, average=args.average, settings=options.changes(args))
-        result = model.evaluate(sources, references, args.tokenize, **options.search(args))
-        summary = "BLEU {bleu:.2f}, chrF {chrf:.2f} ({signature})"
-    if comm.rank == 0:
-        print(json.dumps(result) if args.json else summary.format(**result))
+    result, summary = evaluate_text(args) if args.text else evaluate_translations(args)
+    if world().rank == 0:
+        print(json.dumps(result) if args.json else summary)

@@ -1,24 +1,68 @@
-import argparse
+from __future__ import annotations
 
-from mpitrain.cli import options
+import argparse
+from typing import TYPE_CHECKING
+
+from mpitrain.cli import decoding, options
+from mpitrain.errors import InputError
+
+if TYPE_CHECKING:
+    from mpitrain.decode.generator import Generation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
-    parser.add_argument("--prompt", required=True, metavar="TEXT", help="printed with its continuation")
+    decoding.add_models(parser)
+    prompts = parser.add_mutually_exclusive_group(required=True)
+    prompts.add_argument("--prompt", metavar="TEXT", help="printed with its continuation")
+    decoding.add_file(prompts, "--input", "a prompt a line, or JSON Lines with `prompt` or `messages`")
+    decoding.add_columns(parser, "PROMPT")
+    decoding.add_output(parser)
+    parser.add_argument("--chat", action="store_true", help="a prompt is a user's message; print the answer alone")
+    parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end before this; may be repeated")
+    parser.add_argument("--json", action="store_true", help="a line of JSON for each prompt, with `text` and `finish`")
     parser.add_argument("--max-tokens", type=int, default=100, metavar="N", help="new tokens (default 100)")
-    parser.add_argument("--temperature", type=float, default=1.0, metavar="X", help="0 is greedy (default 1)")
-    parser.add_argument("--top-k", type=int, default=0, metavar="N", help="draw from the N likeliest tokens")
-    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest that sum to P")
-    parser.add_argument("--seed", dest="draws", type=int, default=1, metavar="N", help="one seed gives one text")
+    decoding.add_sampling(parser)
     options.add_layout(parser)
 
 
-def run(args: argparse.Namespace) -> None:
-    from mpitrain import api
-    from mpitrain.comm import world
+def as_text(number: int, result: Generation) -> str:
+    return result.echo + result.text + "\n"
 
-    model = api.load(args.model, settings=options.changes(args))
-    text = model.generate(args.prompt, args.max_tokens, args.temperature, args.top_k, args.top_p, args.draws)
-    if world().rank == 0:
-        print(text)
+
+def as_one_line(number: int, result: Generation) -> str:
+    """Line n of the output stays the result for prompt n."""
+    return (result.echo + result.text).translate({ord("\\"): r"\\", ord("\n"): r"\n", ord("\r"): r"\r"}) + "\n"
+
+
+def as_json(number: int, result: Generation) -> str:
+    return decoding.json_line({"text": result.text, "finish": result.finish})
+
+
+def run(args: argparse.Namespace) -> None:
+    from mpitrain.api.streaming import Job, Stream
+    from mpitrain.data.formats import read_prompts
+    from mpitrain.decode.generator import GenerationSettings
+    from mpitrain.decode.sampling import sampler_for
+
+    if args.columns and args.input is None:
+        raise InputError("--columns names a column of --input, and --prompt has none")
+    sampler = sampler_for(args.temperature, args.top_k, args.top_p, args.sampling_seed)
+    settings = GenerationSettings(args.max_tokens, sampler, args.chat, tuple(args.stop))
+    inputs = [] if args.input is None else [args.input]
+    loaded = decoding.load(args, inputs)
+    render = as_json if args.json else as_one_line if inputs else as_text
+    if render is as_one_line:
+        loaded.console.say(
+            r"Each result is one line, with line breaks as \n and backslashes as \\; --json has the text."
+        )
+    job = Job(
+        task=loaded.generator(settings),
+        inputs=inputs,
+        read=lambda say: read_prompts(args.input, args.columns, say) if inputs else iter([args.prompt]),
+        output=args.output or "-",
+        render=render,
+        settings=(settings, render.__name__),
+        time_limit=args.stop_before,
+        began=args.began,
+    )
+    Stream(loaded, job).run()

@@ -1,44 +1,57 @@
-import argparse
-import os
-import sys
-from pathlib import Path
+from __future__ import annotations
 
-from mpitrain.cli import options
-from mpitrain.errors import InputError
+import argparse
+from typing import TYPE_CHECKING
+
+from mpitrain.cli import decoding, options
+
+if TYPE_CHECKING:
+    from mpitrain.decode.translator import Translation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
-    parser.add_argument("--input", default="-", metavar="FILE", help="a sentence a line (default: standard input)")
-    parser.add_argument("--output", default="-", metavar="FILE", help="default: standard output")
-    options.add_average(parser)
-    options.add_search(parser)
+    decoding.add_models(parser)
+    decoding.add_file(parser, "--input", "a sentence a line, or a table (default: standard input)")
+    decoding.add_columns(parser, "SOURCE")
+    decoding.add_output(parser)
+    parser.add_argument("--nbest", type=int, metavar="N", help="N lines of `number ||| text ||| logprob ||| score`")
+    parser.add_argument("--json", action="store_true", help="a line of JSON for each input, with its hypotheses")
+    decoding.add_search(parser)
     options.add_layout(parser)
 
 
-def check_output(output: Path, source: Path) -> None:
-    """Before the work, so that none is lost."""
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise InputError(f"cannot write {output}: it is a folder, or its folder is missing or read-only")
-    if output.is_file() and source.is_file() and output.samefile(source):
-        raise InputError(f"--output would overwrite the input, {source}")
+def as_text(number: int, translation: Translation) -> str:
+    return translation.text + "\n"
+
+
+def as_json(number: int, translation: Translation) -> str:
+    return decoding.json_line(translation.as_json())
+
+
+def as_nbest_list(number: int, translation: Translation) -> str:
+    """The format of Moses, which rerankers read. It numbers lines from 0."""
+    return "".join(
+        f"{number} ||| {each.text} ||| {each.logprob:.6f} ||| {each.score:.6f}\n" for each in translation.hypotheses
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain import api
-    from mpitrain.comm import world
-    from mpitrain.data.readers import read_lines
-    from mpitrain.system.files import write_whole
+    from mpitrain.api.streaming import Job, Stream
+    from mpitrain.data.formats import read_lines
+    from mpitrain.decode.search import search_for
 
-    comm = world()
-    if args.output != "-":
-        comm.on_root(lambda: check_output(Path(args.output), Path(args.input)))
-    model = api.load(args.model, average=args.average, settings=options.changes(args))
-    if args.input == "-" and comm.rank == 0:
-        print("Reading standard input to its end; --input names a file instead.", file=sys.stderr, flush=True)
-    lines = comm.on_root(lambda: read_lines(args.input, side="source"))
-    text = "".join(line + "\n" for line in model.translate(lines, **options.search(args))).encode()
-    if args.output != "-":
-        comm.on_root(lambda: write_whole(args.output, text))
-    elif comm.rank == 0:
-        sys.stdout.buffer.write(text)
+    search = search_for(nbest=args.nbest, **decoding.search_keywords(args))
+    source = args.input or "-"
+    loaded = decoding.load(args, [source])
+    render = as_json if args.json else as_nbest_list if args.nbest else as_text
+    job = Job(
+        task=loaded.translator(search),
+        inputs=[source],
+        read=lambda say: read_lines(source, side="source", columns=args.columns, say=say),
+        output=args.output or "-",
+        render=render,
+        settings=(search, render.__name__),
+        time_limit=args.stop_before,
+        began=args.began,
+    )
+    Stream(loaded, job).run()

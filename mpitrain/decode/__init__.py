@@ -1,1 +1,1 @@
-"""Makes text with a trained model: beam search, sampling and scores."""
+"""Inference with a trained model: beam search, sampling, scoring and BLEU, in any layout."""

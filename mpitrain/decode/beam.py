@@ -2,74 +2,102 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.decode.decoder import Decoder
+from mpitrain.decode.decoder import Candidates
+from mpitrain.decode.ensemble import AnyDecoder
+from mpitrain.decode.sequences import Tokens
+
+
+def length_penalty(length: Any, exponent: float) -> Any:
+    """A hypothesis scores its log-probability over this (Wu et al. 2016). The end token counts in the length."""
+    return ((5 + length) / 6) ** exponent
+
+
+class Hypothesis(NamedTuple):
+    tokens: list[int]
+    """Without the forced ones and the end token."""
+    logprob: float
+    score: float
+    cut: bool
+    """Whether it reached its length limit before an end token."""
 
 
 @dataclass(frozen=True)
-class Search:
+class BeamSearch:
     beam: int
+    nbest: int
     length_penalty: float
-    start_id: int
+    forced_ids: Sequence[int]
+    """What every hypothesis starts with: the start token and any target prefix. They are not scored."""
     end_id: int
     banned_ids: np.ndarray
     blank_ids: np.ndarray
-    """Tokens that print nothing but white space, the end mark among them."""
+    """Tokens that print nothing but white space, the end token among them."""
 
-    def penalty(self, length: Any) -> Any:
-        """A finished hypothesis scores its log-probability over this. The end mark counts in the length."""
-        return ((5 + length) / 6) ** self.length_penalty
-
-    def candidates(self, decoder: Decoder, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each hypothesis's next tokens, with -inf for forbidden ones. One of its first two must print."""
-        length = tokens.shape[1]
-        spare = len(self.banned_ids) + (len(self.blank_ids) if length <= 2 else 0)
-        values, ids = decoder.best(tokens[:, -1:], self.beam + spare)
-        forbidden = np.isin(ids, self.banned_ids)
-        if length == 1:
-            forbidden |= ids == self.end_id
-        elif length == 2:
-            forbidden |= np.isin(ids, self.blank_ids) & np.isin(tokens[:, 1:], self.blank_ids)
-        return np.where(forbidden, -np.inf, values), ids
-
-    def run(self, decoder: Decoder, sources: Sequence[Sequence[int]], limits: np.ndarray) -> list[list[int]]:
-        """The best hypothesis for each source, of at most its limit of tokens; one that reaches it is cut off."""
+    def run(self, decoder: AnyDecoder, sources: Tokens, limits: np.ndarray) -> list[list[Hypothesis]]:
+        """Each source's `nbest` hypotheses, best first, with at most its limit of tokens."""
         decoder.begin(sources)
-        results: list[list[int]] = [[] for _ in sources]
-        best = np.full(len(sources), -np.inf)
-        tokens, scores = np.full((len(sources), 1), self.start_id), np.zeros(len(sources))
+        results: list[list[Hypothesis]] = [[] for _ in sources]
+        to_beat = np.full(len(sources), -np.inf)
+        sentences = np.arange(len(sources))  # [open hypotheses], like the next three
+        logprobs = np.zeros(len(sources))
+        tokens = np.empty((len(sources), 0), int)
+        unread = np.tile(self.forced_ids, (len(sources), 1))
         while decoder.anyone(len(tokens) > 0):
-            length, owners = tokens.shape[1], decoder.owners
-            values, ids = self.candidates(decoder, tokens)
-            totals = scores[:, None] + values
-            parents, columns = self.fittest(owners, totals)
-            owners, scores = owners[parents], totals[parents, columns]
-            tokens = np.hstack([tokens[parents], ids[parents, columns, None]])
+            candidates = self.candidates(decoder, unread, tokens)
+            totals = logprobs[:, None] + candidates.logprobs
+            parents, columns = self.fittest(sentences, totals)
+            sentences = sentences[parents]
+            logprobs = totals[parents, columns]
+            tokens = np.hstack([tokens[parents], candidates.ids[parents, columns, None]])
 
+            length = tokens.shape[1]
             ended = tokens[:, -1] == self.end_id
-            finished = ended | (length >= limits[owners])
-            for row in np.flatnonzero(finished):
-                if (score := scores[row] / self.penalty(length)) > best[owners[row]]:
-                    best[owners[row]], results[owners[row]] = (
-                        score,
-                        tokens[row, 1 : length + 1 - ended[row]].tolist(),
-                    )
-            # A log-probability only falls, so a hypothesis can at best keep its own under the kindest penalty.
-            hope = scores / np.maximum(self.penalty(limits[owners]), self.penalty(length + 1))
-            alive = ~finished & (hope > best[owners])
-            tokens, scores = tokens[alive], scores[alive]
+            finished = ended | (length >= limits[sentences])
+            scores = logprobs / length_penalty(length, self.length_penalty)
+            for row in np.flatnonzero(finished & (scores > to_beat[sentences])):
+                body = tokens[row, :-1] if ended[row] else tokens[row]
+                found = results[sentences[row]]
+                hypothesis = Hypothesis(body.tolist(), float(logprobs[row]), float(scores[row]), cut=not ended[row])
+                bisect.insort(found, hypothesis, key=lambda each: -each.score)
+                del found[self.nbest :]
+                if len(found) == self.nbest:
+                    to_beat[sentences[row]] = found[-1].score
+
+            alive = ~finished & (self.best_possible(logprobs, length, limits[sentences]) > to_beat[sentences])
+            sentences, logprobs, tokens = sentences[alive], logprobs[alive], tokens[alive]
+            unread = tokens[:, -1:]
             decoder.select(parents[alive])
         return results
 
-    def fittest(self, owners: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def candidates(self, decoder: AnyDecoder, unread: np.ndarray, tokens: np.ndarray) -> Candidates:
+        """Each hypothesis's next tokens, with -inf for forbidden ones. One of its first two must print."""
+        length = tokens.shape[1]
+        spare = len(self.banned_ids) + (len(self.blank_ids) if length < 2 else 0)
+        logprobs, ids = decoder.best(unread, self.beam + spare)
+        forbidden = np.isin(ids, self.banned_ids)
+        if length == 0:
+            forbidden |= ids == self.end_id
+        elif length == 1:
+            forbidden |= np.isin(ids, self.blank_ids) & np.isin(tokens, self.blank_ids)
+        forbidden |= np.cumsum(~forbidden, axis=1) > self.beam  # The spare ones would only lengthen the sort.
+        return Candidates(np.where(forbidden, -np.inf, logprobs), ids)
+
+    def fittest(self, sentences: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The row and column of each sentence's `beam` best candidates, sentence by sentence."""
         rows, columns = np.nonzero(totals > -np.inf)
-        order = np.lexsort((-totals[rows, columns], owners[rows]))
-        sentences = owners[rows[order]]
-        order = order[np.arange(len(order)) - np.searchsorted(sentences, sentences) < self.beam]
+        order = np.lexsort((-totals[rows, columns], sentences[rows]))
+        ordered = sentences[rows[order]]
+        order = order[np.arange(len(order)) - np.searchsorted(ordered, ordered) < self.beam]
         return rows[order], columns[order]
+
+    def best_possible(self, logprobs: np.ndarray, length: int, limits: np.ndarray) -> np.ndarray:
+        """A log-probability only falls, so an open hypothesis can at best keep its own under the kindest penalty."""
+        longest, shortest = length_penalty(limits, self.length_penalty), length_penalty(length + 1, self.length_penalty)
+        return logprobs / np.maximum(longest, shortest)

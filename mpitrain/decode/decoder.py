@@ -1,155 +1,161 @@
-"""Extends sequences a token at a time, through the same units and executor as training, in any layout."""
+"""Extends sequences through the same units and executor as training, and so in any layout."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from mpitrain.batch import offsets_of, ranges
-from mpitrain.kernels import Array, Segments
+from mpitrain.decode.kv_cache import KeyValueCache
+from mpitrain.decode.sequences import OpenSequences, Tokens, packed
+from mpitrain.kernels import Array
 from mpitrain.kernels.arena import Arena
-from mpitrain.model import PackedBatch, Sequences, Unit, Workspace
+from mpitrain.model import Activations, Unit, Workspace, extensions
 from mpitrain.model.embedding import first_token
 from mpitrain.model.sublayer import Sublayer
-from mpitrain.parallel.collator import segments
 from mpitrain.parallel.engine import Engine
-from mpitrain.parallel.hooks import MeshHooks
+
+Summarize = Callable[[Workspace, Array, slice, int], tuple[np.ndarray, ...]]
+"""From a block of logits, its rows and its first token to host arrays [rows, any]."""
 
 
-class Cache(MeshHooks):
-    """Appends each unit's new keys and values to its earlier ones, which never move: beams point at them.
+class Candidates(NamedTuple):
+    """Both are [sequences, count], with the likeliest first."""
 
-    After the first step the memory has no rows, so cross-attention projects nothing and sees what it cached.
-    """
+    logprobs: np.ndarray
+    ids: np.ndarray
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine.mesh.tensor, engine.mesh.context)
-        self.kernels = engine.kernels
-        self.buffers: dict[str, Array] = {}
-        self.filled: dict[str, int] = {}
 
-    def all_gather_keys_values(self, unit: str, keys_values: Array, side: Sequences, arena: Arena) -> Array:
-        if unit.startswith("encoder"):
-            return keys_values
-        start, (added, width) = self.filled.get(unit, 0), keys_values.shape
-        stop = self.filled[unit] = start + added
-        old = self.buffers.get(unit)
-        if old is None or stop > len(old):
-            rows = stop * 2 if start else stop
-            self.buffers[unit] = self.kernels.empty(rows * width, self.kernels.dtype).reshape(rows, width)
-            if start and old is not None:
-                self.kernels.copy(self.buffers[unit][:start], old[:start])
-        self.kernels.copy(self.buffers[unit][start:stop], keys_values)
-        return self.buffers[unit][:stop]
+class LabelScores(NamedTuple):
+    """Both are [labels]."""
+
+    logprobs: np.ndarray
+    greedy: np.ndarray
+    """Whether the label was the likeliest token."""
 
 
 def after_first_step(unit: Unit) -> bool:
     return not (unit.stack == "encoder" and isinstance(unit, Sublayer))
 
 
-def table(*columns: Any) -> np.ndarray:
-    return np.stack(np.broadcast_arrays(*columns), axis=1)
+def log_sum_exp(x: np.ndarray) -> np.ndarray:
+    """[rows, columns] to [rows, 1]."""
+    peak = x.max(axis=1, keepdims=True)
+    return peak + np.log(np.exp(x - peak).sum(axis=1, keepdims=True))
+
+
+def statistics(work: Workspace, logits: Array, labels: Array | None, first: int) -> tuple[np.ndarray, ...]:
+    """Each row's log-sum-exp, maximum and label's logit within a block of logits, each as [rows, 1]."""
+    stats = work.scratch.take(len(logits), 4, dtype=work.kernels.sum_dtype)
+    work.kernels.logit_statistics(stats, logits, labels, first)
+    peak, spread, _, chosen = np.hsplit(work.kernels.download(stats).astype(np.float64), 4)
+    return peak + np.log(spread), peak, chosen
 
 
 class Decoder:
-    """Holds one batch of sequences at a time. They all have the same length, and a row each."""
+    """Holds one batch of sequences at a time. Every method that takes tokens appends them to the sequences."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.executor, self.cache = engine, engine.executor, Cache(engine)
+    sequences: OpenSequences
+
+    def __init__(self, engine: Engine, observe: Callable[[Unit, Activations], None] | None = None) -> None:
+        extensions.check_decoding(engine.model.config)
+        self.engine, self.observe = engine, observe
+        self.cache = KeyValueCache(engine)
         self.inputs = Arena(engine.kernels)
 
     def anyone(self, wants_more: bool) -> bool:
         """Under ZeRO-3 every step gathers weights from all replicas, so all go on while any has work."""
         if self.engine.buffers.zero < 3:
             return wants_more
-        return any(self.engine.mesh.data.gather_objects(wants_more))
+        wanted = np.array([wants_more], np.int32)
+        self.engine.mesh.data.all_reduce(wanted, "max")
+        return bool(wanted[0])
 
-    def begin(self, sources: Sequence[Sequence[int]]) -> None:
-        """One sequence for each source; a language model's are empty."""
-        self.cache.filled.clear()
-        self.source_lengths = np.array([len(source) for source in sources], int)
-        self.source_starts = offsets_of(self.source_lengths)[:-1]
-        self.unread: np.ndarray | None = np.array([token for source in sources for token in source], int)
-        self.owners = np.arange(len(sources))
-        self.history = np.empty((len(sources), 0), np.int32)
-        """The cache row of each position of each sequence."""
-        self.cached = 0
+    def begin(self, sources: Tokens) -> None:
+        self.cache.clear()
+        self.sequences = OpenSequences(sources)
 
     def select(self, parents: np.ndarray) -> None:
-        """Goes on with these sequences, each any number of times; those of one source stay together."""
-        self.owners, self.history = self.owners[parents], self.history[parents]
+        self.sequences.select(parents)
 
-    def best(self, tokens: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Reads tokens [sequences, n]; returns the likeliest next ones' log-probabilities and ids, best first."""
+    def best(self, tokens: Tokens, count: int) -> Candidates:
+        """The likeliest next tokens. Only these leave the device."""
         kernels = self.engine.kernels
 
-        def summarise(work: Workspace, logits: Array, first: int) -> tuple[np.ndarray, ...]:
-            shape = len(logits), min(count, logits.shape[1])
-            stats = work.scratch.take(len(logits), 4, dtype=kernels.sum_dtype)
-            values, ids = (
-                work.scratch.take(*shape, dtype=kernels.sum_dtype),
-                work.scratch.take(*shape, dtype=np.int32),
-            )
-            kernels.logit_statistics(stats, logits, None, first)
+        def summarize(work: Workspace, logits: Array, rows: slice, first: int) -> tuple[np.ndarray, ...]:
+            kept = min(count, logits.shape[1])
+            values = work.scratch.take(len(logits), kept, dtype=kernels.sum_dtype)
+            ids = work.scratch.take(len(logits), kept, dtype=np.int32)
+            lse, _, _ = statistics(work, logits, None, first)
             kernels.top(values, ids, logits)
-            stats = kernels.download(stats).astype(np.float64)
-            lse = stats[:, :1] + np.log(stats[:, 1:2])
             return lse, kernels.download(values).astype(np.float64), kernels.download(ids) + first
 
-        if not (joined := self._step(tokens, summarise)):
-            return np.empty((0, count)), np.empty((0, count), int)
+        if not (joined := self._step(tokens, 1, summarize)):
+            return Candidates(np.empty((0, count)), np.empty((0, count), int))
         lse, values, ids = joined
+        values -= log_sum_exp(lse)
+        if lse.shape[1] == 1:  # One part of the vocabulary is in order already.
+            return Candidates(values, ids)
         order = np.argsort(-values, axis=1, kind="stable")[:, :count]
-        values -= np.logaddexp.reduce(lse, axis=1, keepdims=True)
-        return np.take_along_axis(values, order, 1), np.take_along_axis(ids, order, 1)
+        return Candidates(np.take_along_axis(values, order, 1), np.take_along_axis(ids, order, 1))
 
-    def logits(self, tokens: np.ndarray) -> np.ndarray:
-        """Reads tokens [sequences, n]; returns the logits of every next token."""
-        download = self.engine.kernels.download
-        return self._step(tokens, lambda work, logits, first: (download(logits).astype(np.float64),))[0]
+    def logits(self, tokens: Tokens, last: int = 1) -> np.ndarray:
+        """[sequences x last, vocabulary]: after each of the `last` tokens of each sequence."""
 
-    def _step(self, tokens: np.ndarray, summarise: Callable[..., tuple[np.ndarray, ...]]) -> list[np.ndarray]:
-        """Joins what `summarise` makes of each chunk of logits: rows downwards, vocabulary parts sideways."""
-        mesh, head, first_step = self.engine.mesh, self.engine.model.head, self.unread is not None
-        work = self.executor.workspace(self._rows(tokens), self.cache)
-        activations = self.executor.infer(work, (lambda unit: True) if first_step else after_first_step)
-        joined: list[np.ndarray] = []
-        if self.executor.has_head:
-            hidden = work.keep.take(len(tokens), activations.hidden.shape[1])
-            work.kernels.copy(hidden, activations.hidden[tokens.shape[1] - 1 :: tokens.shape[1]])
-            buffer, parts = head.buffer(work, len(hidden)), []
-            for index, tile in enumerate(head.tiles):
-                chunks = head.chunks(work, hidden, index, buffer)
-                summaries = [summarise(work, chunk.logits, first_token(tile)) for chunk in chunks]
-                parts.append([np.vstack(arrays) for arrays in zip(*summaries, strict=True)])
-            parts = [part for theirs in mesh.tensor.gather_objects(parts) for part in theirs]
-            joined = [np.hstack(arrays) for arrays in zip(*parts, strict=True)]
-        self.executor.release(work)
-        return mesh.pipeline.broadcast_object(joined, root=mesh.pipeline.size - 1)
+        def summarize(work: Workspace, logits: Array, rows: slice, first: int) -> tuple[np.ndarray, ...]:
+            return (work.kernels.download(logits).astype(np.float64),)
 
-    def _rows(self, tokens: np.ndarray) -> PackedBatch:
-        arena, (count, added) = self.inputs, tokens.shape
-        arena.clear()
+        joined = self._step(tokens, last, summarize)
+        return joined[0] if joined else np.empty((0, self.engine.model.config.vocab_size))
 
-        def side(tokens: np.ndarray, own: Segments) -> Sequences:
-            return Sequences(arena.put(tokens), own.positions, own, slice(0, len(tokens)))
+    def logprobs(self, tokens: Tokens) -> np.ndarray:
+        """[sequences, vocabulary]: of the next token."""
+        logits = self.logits(tokens)
+        return logits - log_sum_exp(logits)
 
-        unread = np.empty(0, int) if self.unread is None else self.unread
-        starts, lengths = (x[: 0 if self.unread is None else None] for x in (self.source_starts, self.source_lengths))
-        encoder = side(
-            unread,
-            segments(arena, table(starts, lengths, starts, lengths), ranges(0 * starts, lengths), None),
-        )
+    def score(self, tokens: Tokens, labels: Tokens) -> LabelScores:
+        """A sequence's n labels are what follows each of its last n tokens."""
+        flat, counts = packed(labels)
 
-        self.history = np.hstack([self.history, self.cached + np.arange(tokens.size).reshape(count, added)])
-        self.unread, self.cached = None, self.cached + tokens.size
-        length, sequences = self.history.shape[1], np.arange(count)
-        positions = np.tile(np.arange(length - added, length), count)
-        own = table(sequences * added, added, sequences * length, length)
-        decoder = side(tokens.ravel(), segments(arena, own, positions, self.history.ravel()))
+        def summarize(work: Workspace, logits: Array, rows: slice, first: int) -> tuple[np.ndarray, ...]:
+            return statistics(work, logits, work.scratch.put(flat[rows]), first)
 
-        owners, firsts, beams = np.unique(self.owners, return_index=True, return_counts=True)
-        cross = table(firsts * added, beams * added, self.source_starts[owners], self.source_lengths[owners])
-        return PackedBatch(encoder, decoder, segments(arena, cross, np.zeros_like(positions), None))
+        if not (joined := self._step(tokens, counts, summarize)):
+            return LabelScores(np.empty(0), np.empty(0, bool))
+        lse, peaks, chosen = joined
+        logit = chosen.sum(axis=1)  # The parts of the vocabulary that lack the label give 0.
+        return LabelScores(logit - log_sum_exp(lse)[:, 0], logit >= peaks.max(axis=1))
+
+    def _step(self, tokens: Tokens, last: int | np.ndarray, summarize: Summarize) -> list[np.ndarray]:
+        """Joins the summaries of the logits after each sequence's `last` tokens: rows down, vocabulary parts across."""
+        executor, pipeline = self.engine.executor, self.engine.mesh.pipeline
+        flat, counts = packed(tokens)
+        wanted = after_first_step if self.sequences.encoded else lambda unit: True
+        self.inputs.clear()
+        work = executor.workspace(self.sequences.extend(flat, counts, self.inputs), self.cache)
+        hidden = executor.infer(work, wanted, self.observe).hidden
+        joined = []
+        if executor.has_head:
+            last = np.broadcast_to(last, counts.shape)
+            if (last != counts).any():
+                rows = work.keep.put(ranges(offsets_of(counts)[1:] - last, last))
+                chosen = work.keep.zeros(len(rows), hidden.shape[1])
+                work.kernels.embed(chosen, hidden, rows, 0, 1.0)
+                hidden = chosen
+            joined = self._summarize_logits(work, hidden, summarize)
+        executor.release(work)
+        return pipeline.broadcast_object(joined, root=pipeline.size - 1) if pipeline.size > 1 else joined
+
+    def _summarize_logits(self, work: Workspace, hidden: Array, summarize: Summarize) -> list[np.ndarray]:
+        head, tensor = self.engine.model.head, self.engine.mesh.tensor
+        buffer = head.buffer(work, len(hidden))
+        parts = []
+        for index, tile in enumerate(head.tiles):
+            chunks = head.chunks(work, hidden, index, buffer)
+            summaries = [summarize(work, chunk.logits, chunk.rows, first_token(tile)) for chunk in chunks]
+            parts.append([np.vstack(arrays) for arrays in zip(*summaries, strict=True)])
+        if tensor.size > 1:
+            parts = [part for theirs in tensor.gather_objects(parts) for part in theirs]
+        return [np.hstack(arrays) for arrays in zip(*parts, strict=True)]

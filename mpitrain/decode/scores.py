@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from mpitrain.console import Console
 from mpitrain.errors import InputError
 
 TOKENIZERS = ("13a", "none", "intl", "char", "zh", "ja-mecab", "ko-mecab")
@@ -56,26 +57,41 @@ def doubts(tokenize: str, references: Sequence[str]) -> list[str]:
     return found
 
 
-def score(bleu: Any, translations: Sequence[str], references: References) -> dict[str, Any]:
-    from sacrebleu.metrics import CHRF
+class Metric:
+    """Made before translating, so that a fault in the references or the tokenizer costs no work."""
 
-    return {
-        "bleu": bleu.corpus_score(translations, references).score,
-        "chrf": CHRF().corpus_score(translations, references).score,
-        "signature": str(bleu.get_signature()),
-    }
+    def __init__(self, sources: int, references: References, tokenize: str | None, console: Console) -> None:
+        for lines in references or [[]]:
+            if len(lines) != sources or not sources:
+                raise InputError(f"there are {sources:,} source lines and {len(lines):,} references")
+        self.references = references
+        self.bleu = bleu_metric(tokenize or tokenizer_for(references[0]))
+        if self.bleu.tokenizer_signature != "13a" and not tokenize:
+            console.say(f"The references have no spaces between words, so BLEU uses {self.bleu.tokenizer_signature}.")
+        for doubt in doubts(tokenize or self.bleu.tokenizer_signature, references[0]):
+            console.say(doubt)
 
+    def score(self, translations: Sequence[str]) -> dict[str, Any]:
+        from sacrebleu.metrics import CHRF
 
-def compare(bleu: Any, translations: Sequence[str], baseline: Sequence[str], references: References) -> dict[str, Any]:
-    """The baseline's scores, and the p-values of the differences by paired bootstrap resampling (Koehn 2004)."""
-    from sacrebleu.metrics import CHRF
-    from sacrebleu.significance import PairedTest
+        return {
+            "bleu": self.bleu.corpus_score(translations, self.references).score,
+            "chrf": CHRF().corpus_score(translations, self.references).score,
+            "signature": str(self.bleu.get_signature()),
+        }
 
-    systems = [("baseline", baseline), ("system", translations)]
-    test = PairedTest(systems, {"BLEU": bleu, "CHRF": CHRF()}, references, test_type="bs")
-    results: Any = test()[1]
-    comparison: dict[str, Any] = {}
-    for key, name in (("bleu", "BLEU"), ("chrf", "chrF2")):
-        theirs, ours = results[name]
-        comparison |= {f"against_{key}": theirs.score, f"{key}_p_value": ours.p_value}
-    return comparison
+    def compare(self, translations: Sequence[str], baseline: Sequence[str]) -> dict[str, Any]:
+        """The baseline's scores, and the p-values of the differences by paired bootstrap resampling (Koehn 2004)."""
+        from sacrebleu.metrics import CHRF
+        from sacrebleu.significance import PairedTest
+
+        systems = [("baseline", baseline), ("system", translations)]
+        test = PairedTest(systems, {"BLEU": self.bleu, "CHRF": CHRF()}, self.references, test_type="bs")
+        results: Any = test()[1]
+        bleu, chrf = results["BLEU"], results["chrF2"]
+        return {
+            "against_bleu": bleu[0].score,
+            "against_chrf": chrf[0].score,
+            "p_value": bleu[1].p_value,
+            "chrf_p_value": chrf[1].p_value,
+        }

@@ -1,101 +1,194 @@
-"""Translates lines of text, spread over the ranks and returned in order."""
+"""Translates lines of text, by beam search or by sampling."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpitrain.console import Console
+from mpitrain.data.losses import kinds_of_loss
 from mpitrain.data.vocabulary import Vocabulary
-from mpitrain.decode.beam import Search
-from mpitrain.decode.decoder import Decoder
+from mpitrain.decode import limits
+from mpitrain.decode.beam import BeamSearch, Hypothesis, length_penalty
+from mpitrain.decode.ensemble import AnyDecoder, decoder_for, vocab_size_of
+from mpitrain.decode.replicas import Pause, batches, run_everywhere
+from mpitrain.decode.sampling import Sample, Sampler, draw
+from mpitrain.decode.search import Search
+from mpitrain.decode.text import decoder_input
 from mpitrain.errors import InputError
 from mpitrain.parallel.engine import Engine
 
-BEAM, LENGTH_PENALTY = 4, 0.6
-BATCHES_APART = 8
-"""Replicas meet this often, so that a long input does not end in a wait that the watchdog takes for a hang."""
 HOST_ROWS, DEVICE_ROWS = 8192, 131072
 """Source tokens times the beam in one batch, which is about how many rows its cache grows to."""
 HOST_CACHE_VALUES = 1 << 25
 """Small models take more rows, up to this cache, since their steps are so short that Python's share shows."""
 
 
-def unwanted_ids(vocabulary: Vocabulary, vocab_size: int) -> np.ndarray:
-    """An embedding may have more rows than the vocabulary has tokens."""
-    return np.array([*vocabulary.banned_ids, *range(vocabulary.size, vocab_size)], int)
+class Candidate(NamedTuple):
+    text: str
+    logprob: float
+    score: float
 
 
-def batches(order: np.ndarray, lengths: np.ndarray, budget: int) -> Iterator[np.ndarray]:
-    while len(order):
-        count = max(1, int(np.searchsorted(np.cumsum(lengths[order[:budget]]), budget, "right")))
-        yield order[:count]
-        order = order[count:]
+class Translation(NamedTuple):
+    hypotheses: list[Candidate]
+    """Best first."""
+    remarks: list[str]
+
+    @property
+    def text(self) -> str:
+        return self.hypotheses[0].text
+
+    def as_json(self) -> dict[str, Any]:
+        return {"hypotheses": [each._asdict() for each in self.hypotheses]}
 
 
-def batch_tokens(engine: Engine, beam: int) -> int:
-    """Of the sources. The encoder's memory grows with them whatever the beam, so they have a limit of their own."""
-    if engine.kernels.on_device:
-        return DEVICE_ROWS // beam
-    config = engine.model.config
-    rows = HOST_CACHE_VALUES // (2 * config.decoder_layers * config.key_heads * config.head_size)
-    return min(HOST_ROWS, max(HOST_ROWS, rows) // beam)
+class Part(NamedTuple):
+    """A line, or as much of it as the model's context holds."""
+
+    line: int
+    """Its index among this replica's."""
+    source: list[int]
+    limit: int
+    """Of the translation's tokens."""
+
+
+@cache
+def blank_ids(vocabulary: Vocabulary) -> np.ndarray:
+    printed = vocabulary.decode([token] for token in range(vocabulary.size))
+    return np.union1d([token for token, text in enumerate(printed) if not text.strip()], [vocabulary.end_id])
 
 
 class Translator:
-    def __init__(self, engine: Engine, vocabulary: Vocabulary, console: Console) -> None:
-        self.engine, self.vocabulary, self.console = engine, vocabulary, console
-        self.banned = unwanted_ids(vocabulary, engine.model.config.vocab_size)
-        printed = vocabulary.decode([token] for token in range(vocabulary.size))
-        self.blank = np.union1d([token for token, text in enumerate(printed) if not text.strip()], [vocabulary.end_id])
+    """With several engines, an ensemble."""
 
-    def translate(
-        self, lines: Sequence[str], beam: int = BEAM, length_penalty: float = LENGTH_PENALTY, prefix: str = ""
-    ) -> list[str]:
-        """Collective: every rank gives the same lines, and gets all translations. A blank line stays blank."""
-        if beam < 1 or not math.isfinite(length_penalty):
-            raise InputError(f"the beam must be 1 or more and the length penalty finite, not {beam}, {length_penalty}")
-        vocabulary, config = self.vocabulary, self.engine.model.config
-        room = max(config.context - 1, 1)
-        numbers = [number for number, line in enumerate(lines) if line.strip()]
-        owners, sources = [], []
-        for number, ids in zip(numbers, vocabulary.encode([prefix + lines[n] for n in numbers]), strict=True):
-            if len(ids) > room:
-                self.console.say(f"Line {number + 1} has {len(ids):,} tokens; it is translated in parts of {room:,}.")
-            for start in range(0, len(ids), room):
-                owners.append(number)
-                sources.append([*ids[start : start + room], vocabulary.end_id])
-        search = Search(beam, length_penalty, vocabulary.start_id, vocabulary.end_id, self.banned, self.blank)
-        parts: list[list[str]] = [[] for _ in lines]
-        for number, text in zip(owners, vocabulary.decode(self._search(search, sources)), strict=True):
-            parts[number] += text.splitlines()  # a byte token may spell a line end
-        return [" ".join(texts).strip() for texts in parts]
+    title = "translating"
+    block = 1024
 
-    def _search(self, search: Search, sources: list[list[int]]) -> list[list[int]]:
-        engine, replicas, decoder = self.engine, self.engine.mesh.data, Decoder(self.engine)
-        lengths = np.array([len(source) for source in sources], int)
-        limits = 2 * lengths + 16
-        if engine.model.config.positions == "learned":
-            limits = limits.clip(max=engine.model.config.context)
-        mine = np.argsort(-lengths, kind="stable")[replicas.rank :: replicas.size]
-        todo = list(batches(mine, lengths, max(1, batch_tokens(engine, search.beam))))
-        todo += [mine[:0]] * (max(replicas.gather_objects(len(todo))) - len(todo))
-        found: dict[int, list[int]] = {}
-        with self.console.progress("translating", len(sources)) as advance:
-            for done, batch in enumerate(todo, 1):
-                results = search.run(decoder, [sources[index] for index in batch], limits[batch])
-                if done % BATCHES_APART == 0:
-                    replicas.barrier()
-                found |= dict(zip(batch.tolist(), results, strict=True))
-                advance(min(len(found) * replicas.size, len(sources)))
-        found = {index: result for theirs in replicas.gather_objects(found) for index, result in theirs.items()}
-        return [found[index] for index in range(len(sources))]
+    def __init__(self, engines: Sequence[Engine], vocabulary: Vocabulary, search: Search) -> None:
+        self.engines, self.engine = engines, engines[0]
+        self.vocabulary, self.search = vocabulary, search
+        configs = [engine.model.config for engine in engines]
+        self.vocab_size = vocab_size_of(engines)
+        self.banned_ids = limits.unwanted_ids(vocabulary, self.vocab_size)
+        self.target_prefix = vocabulary.encode_targets([search.target_prefix])[0]
+        self.forced_ids = decoder_input(vocabulary, self.target_prefix)
+        self.context = min(config.context for config in configs)
+        learned = [config.context for config in configs if config.positions == "learned"]
+        self.longest_output = min(learned, default=limits.MOST_TOKENS) - len(self.forced_ids) + 1
+        self.prefix_tokens = len(vocabulary.encode([search.prefix.rstrip()])[0])
+        self.room = max(self.context - len(vocabulary.framed_source([])), 1) - self.prefix_tokens
+        """For a part's own tokens."""
+        if self.room < 1 or self.longest_output < 1:
+            raise InputError(f"the prefix leaves no room in the model's context of {self.context:,} tokens")
+
+    def size(self, line: str) -> int:
+        return len(line)
+
+    def work(self, numbers: Sequence[int], lines: Sequence[str], pause: Pause) -> list[Translation]:
+        """A blank line stays blank."""
+        with self.engine.comm.together():
+            parts = self.parts_of(lines)
+        decoder = decoder_for(self.engines)
+        found: dict[int, list[Hypothesis]] = {}
+        budget = self.batch_tokens()
+        for batch in batches(self.engine, [self.cost(part, budget) for part in parts], budget, pause):
+            some = [parts[index] for index in batch]
+            if self.search.sampler:
+                results = self.sample(decoder, some, numbers, self.search.sampler)
+            else:
+                results = self.beam_search(decoder, some)
+            found |= zip(batch, results, strict=True)
+        by_line: list[list[list[Hypothesis]]] = [[] for _ in lines]
+        for index, part in enumerate(parts):
+            by_line[part.line].append(found[index])
+        lost = kinds_of_loss(self.vocabulary, lines)
+        return [self.joined(hypotheses, remarks) for hypotheses, remarks in zip(by_line, lost, strict=True)]
+
+    def parts_of(self, lines: Sequence[str]) -> list[Part]:
+        vocabulary, skipped = self.vocabulary, self.prefix_tokens
+        indices = [index for index, line in enumerate(lines) if line.strip()]
+        encoded = vocabulary.encode([self.search.prefix + lines[index] for index in indices])
+        parts = []
+        for index, ids in zip(indices, encoded, strict=True):
+            for start in range(skipped, len(ids), self.room):
+                source = vocabulary.framed_source(ids[:skipped] + ids[start : start + self.room])
+                limit = self.search.max_tokens or 2 * len(source) + 16
+                parts.append(Part(index, source, min(limit, self.longest_output)))
+        return parts
+
+    @property
+    def width(self) -> int:
+        """Sequences for each source."""
+        return self.search.nbest if self.search.sampler else self.search.beam
+
+    def batch_tokens(self) -> int:
+        """Of the sources. The encoder's memory grows with them whatever the beam, so they have a limit of their own."""
+        if self.engine.kernels.on_device:
+            return DEVICE_ROWS // self.width
+        rows = max(HOST_ROWS, limits.cache_rows(self.engine, HOST_CACHE_VALUES))
+        return min(HOST_ROWS, rows // self.width)
+
+    def cost(self, part: Part, budget: int) -> int:
+        """Its tokens, or more where whole distributions come to the host and so limit a batch's sequences."""
+        if self.search.sampler is None and len(self.engines) == 1:
+            return len(part.source)
+        return max(len(part.source), budget * self.width * self.vocab_size // limits.MOST_LOGPROBS)
+
+    def beam_search(self, decoder: AnyDecoder, parts: Sequence[Part]) -> list[list[Hypothesis]]:
+        search = BeamSearch(
+            beam=self.search.beam,
+            nbest=self.search.nbest,
+            length_penalty=self.search.length_penalty,
+            forced_ids=self.forced_ids,
+            end_id=self.vocabulary.end_id,
+            banned_ids=self.banned_ids,
+            blank_ids=blank_ids(self.vocabulary),
+        )
+        return search.run(decoder, [part.source for part in parts], np.array([part.limit for part in parts], int))
+
+    def sample(
+        self, decoder: AnyDecoder, parts: Sequence[Part], numbers: Sequence[int], sampler: Sampler
+    ) -> list[list[Hypothesis]]:
+        def hypothesis(sample: Sample) -> Hypothesis:
+            ended = sample.finish == "end"
+            length = len(sample.tokens) + 1 if ended else len(sample.tokens)
+            score = sample.logprob / length_penalty(length, self.search.length_penalty)
+            return Hypothesis(sample.tokens, sample.logprob, score, cut=not ended)
+
+        end_ids = [self.vocabulary.end_id]
+        by_part = [
+            [
+                Sample(part.source, self.forced_ids, sampler.key(numbers[part.line], number), part.limit, end_ids)
+                for number in range(self.search.nbest)
+            ]
+            for part in parts
+        ]
+        samples = [sample for some in by_part for sample in some]
+        draw(decoder, samples, sampler, self.banned_ids)
+        return [sorted(map(hypothesis, some), key=lambda each: -each.score) for some in by_part]
+
+    def joined(self, parts: Sequence[Sequence[Hypothesis]], remarks: list[str]) -> Translation:
+        """A line's n-th hypothesis joins the n-th of each of its parts."""
+        candidates = []
+        for hypotheses in zip(*parts, strict=False):
+            texts = self.vocabulary.decode([*self.target_prefix, *each.tokens] for each in hypotheses)
+            text = " ".join(line for text in texts for line in text.splitlines())  # A byte token may spell a line end.
+            logprob = sum(each.logprob for each in hypotheses)
+            candidates.append(Candidate(text.strip(), logprob, sum(each.score for each in hypotheses)))
+        if len(parts) > 1:
+            remarks.append(f"exceeded the model's context of {self.context:,} tokens, and were translated in parts")
+        if any(hypotheses[0].cut for hypotheses in parts if hypotheses):
+            remarks.append("had their translation cut at its length limit; --max-tokens sets that limit")
+        return Translation(candidates or [Candidate("", 0.0, 0.0)], remarks)
 
 
 def translate_lines(
-    engine: Engine, vocabulary: Vocabulary, lines: Sequence[str], beam: int, console: Console
+    engine: Engine, vocabulary: Vocabulary, lines: Sequence[str], beam: int, console: Console, target_prefix: str = ""
 ) -> list[str]:
-    """Collective. For validation, which has the trainer's engine."""
-    return Translator(engine, vocabulary, console).translate(lines, beam)
+    """Collective. For validation, where cut translations are usual at first, and not worth a remark."""
+    translator = Translator([engine], vocabulary, Search(beam, target_prefix=target_prefix))
+    return [translation.text for translation in run_everywhere(translator, lines, console)]

@@ -42,10 +42,12 @@ def test_translate_keeps_the_order_on_any_ranks(launch, run, tmp_path):
 
 def test_evaluate_and_inspect_print_json(launch, run, corpora):
     files = "--source", corpora.pairs.with_name("valid.en"), "--reference", corpora.pairs.with_name("valid.de")
-    assert json.loads(launch.mpitrain(2, "evaluate", run, *files, "--json").stdout).keys() == {
+    assert json.loads(launch.mpitrain(2, "evaluate", run, *files, "--json").stdout).keys() >= {
         "bleu",
         "chrf",
         "signature",
+        "step",
+        "sentences",
     }
     facts = json.loads(launch.mpitrain(0, "inspect", run, "--json").stdout)
     assert (facts["format"], facts["step"], facts["parameters"]) == (1, 3, len(tiny.tensors(run)))

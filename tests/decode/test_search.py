@@ -1,70 +1,37 @@
+"""Beam search and sampling, on toys whose every sequence can be listed."""
+
+import collections
 import itertools
-import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.special import log_softmax
 
-import mpitrain
-from mpitrain.batch import Batch, offsets_of
-from mpitrain.data.synthetic import generate
-from mpitrain.decode.beam import Search
-from mpitrain.decode.decoder import Decoder
-from mpitrain.decode.sampling import Sampler
-from mpitrain.errors import InputError
-from tests import tiny
-
-START, END, BLANK, VOCAB = 0, 1, 2, 5
+from mpitrain.decode.beam import BeamSearch, length_penalty
+from mpitrain.decode.sampling import Sample, Sampler, draw
+from tests.decode.toy import BLANK, END, START, VOCAB, Toy, decoder_of, log_probability
 
 
-class Toy:
-    """A decoder whose next-token distribution is a seeded function of the source and the prefix."""
-
-    def __init__(self, seed):
-        self.seed = seed
-
-    def distribution(self, source, prefix):
-        return log_softmax(2 * np.random.default_rng([self.seed, source, len(prefix), *prefix]).normal(size=VOCAB))
-
-    def anyone(self, wants_more):
-        return wants_more
-
-    def begin(self, sources):
-        self.owners, self.prefixes = np.arange(len(sources)), [() for _ in sources]
-
-    def select(self, parents):
-        self.owners, self.prefixes = self.owners[parents], [self.prefixes[parent] for parent in parents]
-
-    def best(self, tokens, count):
-        self.prefixes = [(*prefix, *new) for prefix, new in zip(self.prefixes, tokens.tolist(), strict=True)]
-        values = np.array([self.distribution(*each) for each in zip(self.owners, self.prefixes, strict=True)])
-        ids = np.argsort(-values, axis=1)[:, :count]
-        return np.take_along_axis(values, ids, 1), ids
-
-    def log_probability(self, source, tokens):
-        return sum(self.distribution(source, (START, *tokens[:at]))[token] for at, token in enumerate(tokens))
+def search(beam, penalty, nbest=1):
+    return BeamSearch(beam, nbest, penalty, [START], END, np.array([START]), np.array([START, END, BLANK]))
 
 
-def search(beam, penalty):
-    return Search(beam, penalty, START, END, np.array([START]), np.array([START, END, BLANK]))
-
-
-@given(st.integers(0, 1000), st.sampled_from([-0.5, 0.0, 0.6, 2.0]))
-def test_a_wide_beam_equals_exhaustive_search(seed, penalty):
-    toy, wide, limits = Toy(seed), search(200, penalty), np.array([4, 3])
-    for source, found in enumerate(wide.run(toy, [[], []], limits)):
+@settings(max_examples=20)
+@given(st.integers(0, 1000), st.sampled_from([-0.5, 0.0, 0.6, 2.0]), st.sampled_from([1, 5]), st.sampled_from([1, 2]))
+def test_a_wide_beam_equals_exhaustive_search(seed, penalty, nbest, members):
+    toys, limits = [Toy(seed + member) for member in range(members)], np.array([4, 3])
+    for source, found in enumerate(search(200, penalty, nbest).run(decoder_of(toys), [[0], [1]], limits)):
         limit = limits[source]
         bodies = [body for n in range(limit + 1) for body in itertools.product(range(BLANK, VOCAB), repeat=n)]
-        scores = {
-            body: toy.log_probability(source, whole := (*body, END)[:limit]) / wide.penalty(len(whole))
-            for body in bodies
-            if set(body[:2]) - {BLANK}
-        }
-        assert tuple(found) == max(scores, key=scores.get)
+        wholes = {body: (*body, END)[:limit] for body in bodies if set(body[:2]) - {BLANK}}
+        logprobs = {body: log_probability(toys, source, whole) for body, whole in wholes.items()}
+        scores = {body: logprobs[body] / length_penalty(len(whole), penalty) for body, whole in wholes.items()}
+        best = sorted(scores, key=scores.get, reverse=True)[:nbest]
+        assert [tuple(each.tokens) for each in found] == best
+        assert [each.logprob for each in found] == pytest.approx([logprobs[body] for body in best])
+        assert [each.score for each in found] == pytest.approx([scores[body] for body in best])
+        assert [each.cut for each in found] == [len(body) == limit for body in best]
 
 
 @given(st.integers(0, 1000))
@@ -74,53 +41,15 @@ def test_a_beam_of_one_is_greedy(seed):
         values = toy.distribution(0, (START, *tokens))
         values[[START, *([END] if not tokens else [END, BLANK] if tokens == [BLANK] else [])]] = -np.inf
         tokens.append(values.argmax())
-    assert search(1, 0.6).run(toy, [[]], np.array([8])) == [[token for token in tokens if token != END]]
+    [[found]] = search(1, 0.6).run(toy, [[0]], np.array([8]))
+    assert found.tokens == [token for token in tokens if token != END]
 
 
-@pytest.fixture(scope="module")
-def model(solo, corpora, tmp_path_factory):
-    run = tiny.train(solo, corpora, tmp_path_factory.mktemp("run"), layout={"precision": "float32"}, steps=60)
-    return mpitrain.load(run, comm=solo, precision="float64")
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_cached_equals_uncached(solo, corpora, tmp_path, family):
-    engine = mpitrain.load(tiny.train(solo, corpora, tmp_path, family), comm=solo, precision="float64")._engine
-    source, target = np.array([5, 9, 3] if engine.model.config.encoder_layers else [], int), np.arange(4, 20)
-    example = Batch(source, offsets_of([len(source)]), target[:-1], target[1:], offsets_of([len(target) - 1]))
-    decoder = Decoder(engine)
-    decoder.begin([source])
-    cached = [log_softmax(decoder.logits(np.array([[token]]))[0])[token + 1] for token in target[:-1]]
-    assert -np.mean(cached) == pytest.approx(engine.mean_loss([example], 1)[0], rel=1e-12)
-    decoder.begin([source])
-    assert log_softmax(decoder.logits(target[None, :-1])[0])[target[-1]] == pytest.approx(cached[-1], rel=1e-12)
-
-
-def test_a_translation_depends_on_neither_batch_nor_order(model):
-    lines = [english for english, _ in generate(4, seed=9)]
-    together = model.translate(lines)
-    assert together == [model.translate([line])[0] for line in lines] == model.translate(lines[::-1])[::-1]
-
-
-def test_lines_in_equal_lines_out(model):
-    lines = ["", "The dog.", " \t", "\N{SNOWMAN}", "cat " * 70]  # the last is longer than the model's context
-    assert [bool(line) for line in model.translate(lines, beam=1)] == [False, True, False, True, True]
-    assert model.translate([]) == []
-
-
-def test_scores_equal_the_sacrebleu_command(model, tmp_path):
-    sources, references = zip(*generate(6, seed=3), strict=True)
-    hypotheses, reference = tiny.write_pairs(tmp_path, "test", zip(model.translate(sources), references, strict=True))
-    command = [sys.executable, "-m", "sacrebleu", reference, "-i", hypotheses, "-m", "bleu", "chrf", "-w", "6"]
-    bleu, chrf = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=100).stdout)
-    expected = {"bleu": bleu["score"], "chrf": chrf["score"], "signature": bleu["signature"]}
-    assert model.evaluate(sources, references) == pytest.approx(expected, abs=1e-6)
-    assert chrf["score"] > 0
-
-
-def test_the_wrong_kind_of_model_is_refused(model):
-    with pytest.raises(InputError, match="is a translator"):
-        model.generate("The")
+@given(st.integers(0, 1000))
+def test_asking_for_a_list_keeps_the_best(seed):
+    [[alone]], [listed] = (search(3, 0.6, nbest).run(Toy(seed), [[0]], np.array([8])) for nbest in (1, 3))
+    assert len(listed) == 3
+    assert listed[0] == alone
 
 
 @pytest.mark.parametrize(
@@ -133,6 +62,32 @@ def test_the_wrong_kind_of_model_is_refused(model):
         ({"top_p": 0.85}, np.array([0.15, 0.5, 0, 0.3]) / 0.95),
     ],
 )
-def test_sampling_follows_the_distribution(options, expected):
-    draws = [Sampler(**options).choose(np.log([0.15, 0.5, 0.05, 0.3]), draw) for draw in range(3000)]
+def test_a_draw_follows_the_distribution(options, expected):
+    sampler = Sampler(**options)
+    draws = [sampler.choose(np.log([0.15, 0.5, 0.05, 0.3]), sampler.key(0), number) for number in range(3000)]
     np.testing.assert_allclose(np.bincount(draws, minlength=4) / 3000, expected, atol=0.025)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [245, 30, 318, 75, 305, 21, 132, 415, 219, 219]),
+        ({"top_k": 20, "seed": 7}, [491, 313, 339, 131, 75, 371, 11, 11, 36, 313]),
+        ({"top_p": 0.9, "temperature": 1.5}, [327, 424, 440, 371, 490, 317, 440, 324, 401, 401]),
+    ],
+)
+def test_a_lone_prompt_keeps_its_released_draws(options, expected):
+    sampler, logits = Sampler(**options), 3 * np.sin(np.arange(500.0) ** 2)
+    assert [sampler.choose(logits, sampler.key(0), number) for number in range(10)] == expected
+
+
+@pytest.mark.parametrize("members", [1, 2])
+def test_samples_of_many_lines_follow_the_model(members):
+    toys, sampler, count = [Toy(3 + member) for member in range(members)], Sampler(), 2000
+    samples = [Sample([0], [START], sampler.key(line), limit=2, end_ids=[END]) for line in range(count)]
+    draw(decoder_of(toys), samples, sampler, banned_ids=np.empty(0, int))
+    seen = collections.Counter((*sample.tokens, END)[:2] for sample in samples)
+    for tokens in [(END,), *itertools.product(set(range(VOCAB)) - {END}, range(VOCAB))]:
+        expected = count * np.exp(log_probability(toys, 0, tokens))
+        assert abs(seen[tokens] - expected) < 4 * np.sqrt(expected) + 1
+    assert samples[0].logprob == pytest.approx(log_probability(toys, 0, (*samples[0].tokens, END)[:2]))

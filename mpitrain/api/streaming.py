@@ -1,0 +1,179 @@
+"""Runs a task over files of any length: in flat memory, in order, and on from where an earlier start stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mpitrain import __version__
+from mpitrain.api.loading import LoadedModels
+from mpitrain.api.outputs import Blocks, open_output
+from mpitrain.console import Advance
+from mpitrain.decode.remarks import Tally
+from mpitrain.decode.replicas import RootDealer, Task
+from mpitrain.errors import InputError, StoppedEarly
+from mpitrain.stopping.monitor import Stop, StopMonitor
+from mpitrain.stopping.signals import catching_signals
+from mpitrain.system.files import is_stream
+
+DEVICE_BLOCKS = 16
+"""A GPU takes this many of a CPU's blocks at a time."""
+BLOCK_CHARACTERS = 1 << 22
+"""For each replica, which bounds a block of long lines."""
+
+
+def is_file(name: str) -> bool:
+    return name != "-" and not is_stream(name)
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Task
+    inputs: Sequence[str]
+    read: Callable[[Callable[[str], None]], Iterator[Any]]
+    """Given where to say what it took, the items of the inputs."""
+    output: str
+    render: Callable[[int, Any], str]
+    """From an item's number and result to its output."""
+    settings: Any
+    """All else that the output depends on."""
+    time_limit: str
+    began: float
+    """By `time.monotonic`: the time limit covers loading the model too."""
+
+
+class Stream:
+    """Rank 0 reads and writes. The others take part in each block, and know only how many lines are done."""
+
+    def __init__(self, loaded: LoadedModels, job: Job) -> None:
+        self.loaded, self.job = loaded, job
+        self.comm, self.console = loaded.comm, loaded.console
+        self.dealer = RootDealer(job.task)
+        self.between_files = False
+        """If not, there is a pipe or a terminal, for which rank 0 may wait without limit."""
+        self.done = 0
+        self.tally = Tally()
+        self.items: Iterator[Any] = iter(())
+        self.block: list[Any] = []
+
+    def run(self) -> None:
+        job = self.job
+        rereadable = self.comm.on_root(lambda: all(map(is_file, job.inputs)))
+        total, digest = self.comm.on_root(self.survey, bounded=True) if rereadable else (0, "")
+        self.items = job.read((lambda text: None) if rereadable else self.console.say)
+        self.between_files = rereadable and self.comm.on_root(lambda: is_file(job.output))
+        if self.between_files:
+            self.run_in_blocks(total, digest)
+        elif job.time_limit:
+            raise InputError("--time-limit needs files for input and output, since nothing else can be continued")
+        else:
+            self.run_directly(total)
+        self.tally.say(self.console)
+
+    def survey(self) -> tuple[int, str]:
+        """The input's length and digest. Reading it all also shows a fault in it before any work."""
+        digest = hashlib.sha256()
+        total = 0
+        for item in self.job.read(self.console.say):
+            digest.update(json.dumps(item).encode())
+            total += 1
+        return total, digest.hexdigest()
+
+    def run_directly(self, total: int) -> None:
+        with contextlib.ExitStack() as stack:
+            with self.comm.together():
+                write = stack.enter_context(open_output(self.job.output)) if self.comm.rank == 0 else len
+
+            def keep(first: int, text: str) -> None:
+                try:
+                    write(text)
+                except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+                    self.items = iter(())
+
+            self.work(total, keep, self.comm.barrier)
+            with self.comm.together():
+                stack.close()
+
+    def run_in_blocks(self, total: int, input_digest: str) -> None:
+        precision = self.job.task.engine.kernels.dtype.name
+        identity = repr((__version__, input_digest, self.loaded.digests(), precision, self.job.settings))
+        blocks = Blocks(self.job.output, hashlib.sha256(identity.encode()).hexdigest())
+        began = self.done = self.comm.on_root(lambda: self.resume(blocks, total), bounded=True)
+        with contextlib.ExitStack() as stack:
+            signals = stack.enter_context(catching_signals())
+            signals.began = self.job.began
+            monitor = stack.enter_context(StopMonitor(self.comm, signals, time_limit=self.job.time_limit))
+            try:
+                self.work(
+                    total,
+                    keep=lambda first, text: blocks.add(first, text, self.tally),
+                    check=lambda: monitor.check(self.done, "line"),
+                )
+            except Stop:
+                if self.done > began:
+                    monitor.ask_for_requeue()
+                raise StoppedEarly(
+                    f"stopped by {monitor.reason} after line {self.done:,} of {total:,}. "
+                    f"Run the same command to continue {self.job.output}."
+                ) from None
+            self.comm.on_root(lambda: self.publish(blocks, total), bounded=True)
+
+    def resume(self, blocks: Blocks, total: int) -> int:
+        for _, tally in blocks.read():
+            self.tally = tally
+        if self.tally.lines:
+            self.console.say(f"Continuing after line {self.tally.lines:,} of {total:,}.")
+            self.items = itertools.islice(self.items, self.tally.lines, None)
+        elif blocks.others():
+            self.console.say(f"The unfinished {self.job.output} has another input, model or settings; starting anew.")
+        return self.tally.lines
+
+    def publish(self, blocks: Blocks, total: int) -> None:
+        with open_output(self.job.output) as write:
+            written = 0
+            for text, tally in blocks.read():
+                write(text)
+                written = tally.lines
+            if written != total:
+                raise InputError(
+                    f"the input had {total:,} lines, but {written:,} were done: it or {blocks.folder} changed"
+                )
+        blocks.discard()
+
+    def work(self, total: int, keep: Callable[[int, str], None], check: Callable[[], object]) -> None:
+        """`keep` takes a block's first number and its output, on rank 0. All ranks call `check` between batches."""
+        with self.console.progress(self.job.task.title, total, self.done) as advance:
+            while count := self.comm.on_root(self.read_block, self.between_files):
+                self.work_on_block(count, keep, check, advance if total else lambda done: None)
+
+    def read_block(self) -> int:
+        task, engine = self.job.task, self.job.task.engine
+        blocks = engine.mesh.data.size * (DEVICE_BLOCKS if engine.kernels.on_device else 1)
+        room = blocks * BLOCK_CHARACTERS
+        self.block = []
+        for item in itertools.islice(self.items, blocks * task.block):
+            self.block.append(item)
+            room -= task.size(item)
+            if room <= 0:
+                break
+        return len(self.block)
+
+    def work_on_block(
+        self, count: int, keep: Callable[[int, str], None], check: Callable[[], object], advance: Advance
+    ) -> None:
+        def pause(share: float) -> None:
+            advance(self.done + int(share * count))
+            check()
+
+        def record() -> None:
+            self.tally.add(results)
+            keep(self.done, "".join(itertools.starmap(self.job.render, enumerate(results, self.done))))
+
+        results = self.dealer.run(self.done, self.block, pause)
+        self.comm.on_root(record, self.between_files)
+        self.done += count

@@ -1,0 +1,81 @@
+"""Keeps track of the sequences that a decoder extends, and describes each step to the model as a packed batch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from mpitrain.batch import offsets_of, ranges
+from mpitrain.kernels.arena import Arena
+from mpitrain.model import PackedBatch, Sequences
+from mpitrain.parallel.collator import segments
+
+Tokens = Sequence[Sequence[int]] | np.ndarray
+"""Some tokens for each sequence: lists of any lengths, or an array [sequences, tokens]."""
+GAP = -1
+
+
+def packed(tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
+    """All tokens end to end, and how many each sequence has."""
+    if isinstance(tokens, np.ndarray):
+        return tokens.ravel(), np.full(len(tokens), tokens.shape[1])
+    return np.fromiter(itertools.chain.from_iterable(tokens), int), np.fromiter(map(len, tokens), int)
+
+
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    return offsets_of(lengths)[:-1]
+
+
+class OpenSequences:
+    """At first there is one for each source. A language model's sources are empty."""
+
+    def __init__(self, sources: Tokens) -> None:
+        self.source_tokens, self.source_lengths = packed(sources)
+        self.source_starts = starts_of(self.source_lengths)
+        self.encoded = False
+        """Whether the encoder has read the sources."""
+        self.source_of = np.arange(len(sources))
+        """[sequences]"""
+        self.lengths = np.zeros(len(sources), int)
+        """[sequences]"""
+        self.cache_rows = np.empty((len(sources), 0), np.int32)
+        """[sequences, columns]: where the cache has each token, in order, with a `GAP` where others had more."""
+        self.cached = 0
+
+    def select(self, parents: np.ndarray) -> None:
+        """Goes on with these sequences, each any number of times; those of one source must stay together."""
+        self.source_of = self.source_of[parents]
+        self.lengths = self.lengths[parents]
+        self.cache_rows = self.cache_rows[parents]
+
+    def extend(self, tokens: np.ndarray, counts: np.ndarray, arena: Arena) -> PackedBatch:
+        """Appends `counts` of the packed `tokens` to each sequence, and returns the batch that computes them."""
+        encoder = self._encoder_input(arena)
+        starts = starts_of(counts)
+        columns = np.arange(counts.max(initial=0))
+        new_rows = np.where(columns < counts[:, None], self.cached + starts[:, None] + columns, GAP)
+        self.cache_rows = np.hstack([self.cache_rows, new_rows], dtype=np.int32)
+        self.cached += len(tokens)
+        positions = ranges(self.lengths, counts)
+        self.lengths = self.lengths + counts
+
+        own = np.stack([starts, counts, starts_of(self.lengths), self.lengths], axis=1)
+        self_attention = segments(arena, own, positions, self.cache_rows[self.cache_rows != GAP])
+        decoder = Sequences(arena.put(tokens), self_attention.positions, self_attention, slice(0, len(tokens)))
+
+        # All beams of a source form one segment, so its keys are read once.
+        sources, first_beams = np.unique(self.source_of, return_index=True)
+        queries = np.diff(starts[first_beams], append=len(tokens))
+        cross = np.stack([starts[first_beams], queries, self.source_starts[sources], self.source_lengths[sources]], 1)
+        return PackedBatch(encoder, decoder, segments(arena, cross, np.zeros_like(positions), None))
+
+    def _encoder_input(self, arena: Arena) -> Sequences:
+        """The sources in the first step, and no rows after it."""
+        unread = slice(0 if self.encoded else None)
+        self.encoded = True
+        tokens, starts, lengths = self.source_tokens[unread], self.source_starts[unread], self.source_lengths[unread]
+        table = np.stack([starts, lengths, starts, lengths], axis=1)
+        attention = segments(arena, table, ranges(np.zeros_like(starts), lengths), None)
+        return Sequences(arena.put(tokens), attention.positions, attention, slice(0, len(tokens)))
