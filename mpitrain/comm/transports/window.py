@@ -21,7 +21,7 @@ NOTE_BYTES = 384
 
 def _slot_bytes(ranks: int) -> int:
     """Small enough to stay in cache, and large enough to hold a worthwhile block for each rank."""
-    return min(max(512 << 10, ranks * (64 << 10)), 2 << 20)
+    return min(max(1 << 20, ranks * (64 << 10)), 2 << 20)
 
 
 def open_window(handle: Any, neighbours: list[int], local_rank: int) -> SharedWindow | None:
