@@ -1,10 +1,11 @@
-"""Two hosts on one machine: network namespaces with host names of their own, joined by one link. Needs root.
+"""Hosts on one machine: network namespaces with host names of their own, each linked to one switch. Needs root.
 
-with two_hosts(rate="1gbit") as hosts:
-    hosts.python(2, "script.py")
+with several_hosts(4, rate="1gbit") as hosts:
+    hosts.python(8, "script.py")
 """
 
 import contextlib
+import json
 import os
 import secrets
 import shutil
@@ -16,7 +17,6 @@ from pathlib import Path
 
 from tests.launch import ENVIRONMENT, MPIEXEC
 
-ADDRESSES = ("10.0.0.1", "10.0.0.2")  # inside the namespaces only, which have no route to anywhere else
 # Stands in for ssh. Each namespace is named after its host.
 AGENT = """#!/bin/sh
 host=$1; shift
@@ -37,22 +37,32 @@ def _run(*command):
 
 @dataclass(frozen=True)
 class Hosts:
-    names: tuple[str, str]
+    names: tuple[str, ...]
     agent: Path
 
+    @property
+    def addresses(self):
+        return [f"10.0.0.{number}" for number in range(1, len(self.names) + 1)]
+
     def limit(self, rate):
-        """Limits each direction of the link to a rate such as "500mbit". None lifts the limit."""
+        """Limits what each host sends to a rate such as "500mbit". None lifts the limit."""
         shaping = ["tbf", "rate", rate, "burst", "256kb", "latency", "50ms"] if rate else ["pfifo_fast"]
         for name in self.names:
             _run("tc", "-n", name, "qdisc", "replace", "dev", "link0", "root", *shaping)
 
-    def mpiexec(self, ranks, pin=True):
-        """Open MPI's launcher, up to the program. The first host gets the first half of the ranks.
+    def sent_bytes(self):
+        """For each host, by its interface's own counter."""
+        commands = [["ip", "-n", name, "-json", "-stats", "link", "show", "link0"] for name in self.names]
+        return [json.loads(subprocess.check_output(command))[0]["stats64"]["tx"]["bytes"] for command in commands]
 
-        Both hosts would bind ranks to the same first cores; `pin` gives each rank a core in turn instead.
+    def mpiexec(self, ranks, pin=True):
+        """Open MPI's launcher, up to the program. Hosts get equal blocks of ranks, in order.
+
+        All hosts would bind ranks to the same first cores; `pin` gives each rank a core in turn instead.
         """
-        first, second = self.names
-        slots = [f"{first}:{ranks - ranks // 2}"] + [f"{second}:{ranks // 2}"] * (ranks > 1)
+        first = self.names[0]
+        each, extra = divmod(ranks, len(self.names))
+        slots = [f"{name}:{each + (index < extra)}" for index, name in enumerate(self.names[:ranks])]
         cores = " ".join(map(str, sorted(os.sched_getaffinity(0))))
         pinning = f'cores=({cores}); exec taskset -c ${{cores[OMPI_COMM_WORLD_RANK % ${{#cores[@]}}]}} "$@"'
         return [
@@ -69,7 +79,7 @@ class Hosts:
                 first,
             ),
             *(MPIEXEC, "-n", str(ranks), "--host", ",".join(slots), "--bind-to", "none"),
-            *("--mca", "plm_rsh_agent", str(self.agent)),
+            *("--mca", "plm_rsh_agent", str(self.agent), "--mca", "plm_rsh_no_tree_spawn", "1"),
             *(("bash", "-c", pinning, "pin") if pin else ()),
         ]
 
@@ -95,22 +105,30 @@ class Hosts:
 
 
 @contextlib.contextmanager
-def two_hosts(rate=None):
+def several_hosts(count, rate=None):
+    """No namespace has a route to anywhere else."""
     token = secrets.token_hex(3)
-    names = (f"host-a-{token}", f"host-b-{token}")
+    names = tuple(f"host-{chr(ord('a') + index)}-{token}" for index in range(count))
+    switch = f"switch-{token}"
     with contextlib.ExitStack() as stack:
         agent = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "agent"
         agent.write_text(AGENT)
         agent.chmod(0o755)
-        for name in names:
+        for name in (switch, *names):
             _run("ip", "netns", "add", name)
             stack.callback(_run, "ip", "netns", "delete", name)
-        _run("ip", "-n", names[0], "link", "add", "link0", "type", "veth", "peer", "link0", "netns", names[1])
-        for name, address in zip(names, ADDRESSES, strict=True):
+        _run("ip", "-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
+        hosts = Hosts(names, agent)
+        for number, (name, address) in enumerate(zip(names, hosts.addresses, strict=True)):
+            _run("ip", "-n", name, "link", "add", "link0", "type", "veth", "peer", f"port{number}", "netns", switch)
+            _run("ip", "-n", switch, "link", "set", f"port{number}", "master", "bridge0", "up")
             _run("ip", "-n", name, "address", "add", f"{address}/24", "dev", "link0")
             for device in ("lo", "link0"):
                 _run("ip", "-n", name, "link", "set", device, "up")
-        hosts = Hosts(names, agent)
         if rate:
             hosts.limit(rate)
         yield hosts
+
+
+def two_hosts(rate=None):
+    return several_hosts(2, rate)

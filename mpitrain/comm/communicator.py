@@ -39,6 +39,8 @@ class Communicator:
         self.node_count = group.topology.node_count
         self.ranks_per_node = int(group.topology.node_sizes.max())
         """Of the fullest node."""
+        self.shares_memory = group.window is not None
+        """Whether the ranks of each node pass data through shared memory."""
         self._messages: Counter[tuple[bool, int]] = Counter()
 
     @property

@@ -14,7 +14,6 @@ from mpitrain import __version__
 from mpitrain.comm import launcher, loading, mpi
 from mpitrain.comm.errors import CommError
 from mpitrain.comm.group import Group, Registry
-from mpitrain.comm.loading import library
 from mpitrain.comm.progress import ProgressEngine
 from mpitrain.comm.selection import Traffic
 from mpitrain.comm.supervision import limits
@@ -90,7 +89,7 @@ class Runtime:
         self.exits = Exits(everyone.Dup(), self.world.name(everyone.rank), self.watchdog, self.stop)
 
     def check(self) -> None:
-        if problem := launcher.mismatch(library(), self.world.size) or self._problem:
+        if problem := launcher.mismatch(loading.library(), self.world.size) or self._problem:
             raise CommError(problem)
         limits.check_environment()
 
@@ -142,7 +141,7 @@ def start() -> Runtime:
     # MPI deletes this attribute first thing when it is finalized, also if the program does that itself.
     mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: runtime.stop()), True)
     if runtime.world.rank == 0 and runtime.world.size > 1 and allocation.job() and loading.is_from_a_wheel():
-        say(f"mpitrain: this job runs on {library()} from a wheel; {loading.WHEEL_FIX}")
+        say(f"mpitrain: this job runs on {loading.library()} from a wheel; {loading.WHEEL_FIX}")
     return runtime
 
 

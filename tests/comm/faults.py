@@ -1,5 +1,7 @@
 """Jobs that go wrong: `python -m tests.comm.faults NAME`. Rank 1 is the culprit."""
 
+import atexit
+import contextlib
 import ctypes
 import os
 import signal
@@ -8,7 +10,7 @@ import time
 
 import numpy as np
 
-from mpitrain.comm import runtime, world
+from mpitrain.comm import CommError, loading, runtime, world
 from mpitrain.comm.launcher import launch
 from mpitrain.ending import end_job
 
@@ -24,6 +26,10 @@ def one_rank_does(fault, others=lambda comm: time.sleep(100), timeout=100):
 
 def reduce_gradients(comm):
     comm.all_reduce(np.ones(5, np.float32))
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def stuck_in_a_loader():
@@ -55,7 +61,71 @@ def hang():
 
 
 def frozen():
-    one_rank_does(lambda: os.kill(os.getpid(), signal.SIGSTOP), reduce_gradients, timeout=1)
+    one_rank_does(freeze, reduce_gradients, timeout=1)
+
+
+def frozen_inside_busy():
+    def work():
+        with world().busy("a user's work"):
+            freeze()
+
+    one_rank_does(work, reduce_gradients, timeout=1)
+
+
+def frozen_starting_mpi():
+    os.environ["MPITRAIN_TIMEOUT"] = "1"
+    if RANK == 1:
+        loading.initialize = freeze
+    world()
+
+
+def frozen_before_exit():
+    one_rank_does(freeze, lambda _: None, timeout=1)
+
+
+def frozen_ending_mpi():
+    if RANK == 1:
+        atexit.register(freeze)  # This runs after the communicator's own handler.
+    world(timeout=1)
+
+
+def never_starts_mpi():
+    os.environ["MPITRAIN_SLOW_TIMEOUT"] = "2"
+    stuck_in_a_loader() if RANK == 1 else world()
+
+
+def bounded_work(work, others):
+    os.environ["MPITRAIN_SLOW_TIMEOUT"] = "2"
+
+    def save(_=None):
+        with world().busy("saving", bounded=True):
+            work()
+
+    one_rank_does(save, others or save, timeout=1)
+
+
+def bounded_work_stuck_on_all():
+    bounded_work(stuck_in_a_loader, others=None)
+
+
+def bounded_work_holds_the_gil():
+    bounded_work(lambda: ctypes.PyDLL(None).sleep(100), reduce_gradients)
+
+
+def abort_past_idle_ranks():
+    """Not a fault. On 8 ranks, rank 7 hears of rank 0's abort only through two ranks that make no call."""
+    comm = world()
+    group = comm.split(0)
+    comm.barrier()
+    began = time.monotonic()
+    if comm.rank == 0:
+        group.abort("enough")
+    if comm.rank < 7:
+        time.sleep(4)
+        return
+    with contextlib.suppress(CommError):
+        group.barrier()
+    assert time.monotonic() - began < 3.5
 
 
 def polled_for_ever():
@@ -96,7 +166,8 @@ def other_version():
 
 
 def busy_then_fine():
-    """Not a fault. Work that holds the GIL for longer than the time-out, and an exit that was caught."""
+    """Not a fault. Work that holds the GIL for longer than both time-outs, and an exit that was caught."""
+    os.environ["MPITRAIN_SLOW_TIMEOUT"] = "2.5"
     comm = world(timeout=1)
     if comm.rank == 1:
         with comm.busy("training the vocabulary"):

@@ -1,5 +1,6 @@
-"""The contract suite on other numbers of ranks, on MPICH and across hosts; and faults that need a setting."""
+"""The contract suite on more ranks, on other MPI libraries and across hosts; and faults that need a setting."""
 
+import functools
 import json
 import os
 import shutil
@@ -32,7 +33,7 @@ extern "C" unsigned ucp_worker_progress(void *worker) {
 def mpich(launch, tmp_path):
     """Runs Python under Debian's MPICH, whose library mpi4py knows by another name."""
     if not shutil.which("mpiexec.mpich"):
-        pytest.skip("MPICH is not installed (Debian: apt install mpich)")
+        pytest.skip("oracle: MPICH is not installed (Debian: apt install mpich)")
     library = next(Path("/usr/lib").glob("*/libmpich.so.12"))
     (tmp_path / "libmpi.so.12").symlink_to(library)
     paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
@@ -42,13 +43,32 @@ def mpich(launch, tmp_path):
         compiler = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", environment["LD_PRELOAD"]]
         subprocess.run(compiler, input=YIELD_WHEN_IDLE, text=True, check=True)
 
-    def run(ranks, *arguments, launcher="mpiexec.mpich", status=0):
-        command = ["timeout", "-k", "5", "280", launcher, "-n", ranks, sys.executable, *arguments]
-        job = subprocess.run(list(map(str, command)), env=environment, input="", capture_output=True, text=True)
-        assert job.returncode == status, job.stdout + job.stderr
-        return job
+    return functools.partial(run_under, environment=environment, launcher="mpiexec.mpich")
 
-    return run
+
+@pytest.fixture
+def intel_mpi(launch):
+    """Runs Python under Intel MPI, from `pip install --prefix FOLDER impi-rt`."""
+    if not (folder := os.environ.get("MPITRAIN_INTEL_MPI")):
+        pytest.skip("oracle: set MPITRAIN_INTEL_MPI to the folder of the impi-rt wheel")
+    environment = ENVIRONMENT | {
+        "PATH": f"{folder}/bin:{os.environ['PATH']}",
+        "MPI4PY_LIBMPI": f"{folder}/lib/libmpi.so.12",
+        "LD_LIBRARY_PATH": f"{folder}/lib",
+        "I_MPI_ROOT": folder,
+        "FI_PROVIDER_PATH": f"{folder}/lib/libfabric",
+        "FI_PROVIDER": "tcp",
+        "I_MPI_THREAD_YIELD": "2",
+        "I_MPI_SPIN_COUNT": "1",
+    }
+    return functools.partial(run_under, environment=environment, launcher=f"{folder}/bin/mpiexec")
+
+
+def run_under(ranks, *arguments, environment, launcher, status=0):
+    command = ["timeout", "-k", "5", "280", launcher, "-n", ranks, sys.executable, *arguments]
+    job = subprocess.run(list(map(str, command)), env=environment, input="", capture_output=True, text=True)
+    assert job.returncode == status, job.stdout + job.stderr
+    return job
 
 
 @pytest.fixture
@@ -69,6 +89,13 @@ def test_contract_on_more_ranks(launch, ranks):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 7])
 def test_contract_on_mpich(mpich, ranks):
     assert "passed" in mpich(ranks, *SUITE).stdout
+
+
+@pytest.mark.slow
+def test_contract_and_a_hang_on_intel_mpi(intel_mpi):
+    assert "passed" in intel_mpi(3, *SUITE).stdout
+    assert "for rank 1 on" in intel_mpi(2, "-m", "tests.comm.faults", "hang", status=1).stderr
+    assert json.loads(intel_mpi(2, "-m", "mpitrain", "doctor", "--json").stdout)["library"].startswith("Intel MPI")
 
 
 @pytest.mark.slow
@@ -125,6 +152,8 @@ def test_doctor_measures_a_slow_link(hosts):
     findings = json.loads(hosts.mpitrain(2, "doctor", "--json").stdout)
     assert [rank["host"] for rank in findings["ranks"]] == list(hosts.names)
     assert findings["links"][0]["bytes_per_second"] < 110e6
+    assert findings["links"][0]["interfaces"] == ["link0"]
+    assert findings["folder"]["write_error"] is None
     assert any("MB/s flow between hosts" in problem["problem"] for problem in findings["problems"])
 
 
@@ -153,3 +182,24 @@ for run in (1 << 20, 256):
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
     assert job.stdout.count(f"cannot write {tmp_path / 'file'}") == 4, job.stdout + job.stderr
+
+
+@pytest.mark.cluster
+def test_ranks_with_a_dev_shm_each_train_as_one_process_does(launch, corpora, tmp_path):
+    if reason := namespaces.missing():
+        pytest.skip(reason)
+    own_folder = 'mount -t tmpfs tmpfs /dev/shm && exec "$0" "$@"'
+    container = f"import os, sys; os.execvp('unshare', ['unshare', '-m', 'sh', '-c', {own_folder!r}, *sys.argv[1:]])"
+
+    def losses(name, ranks, *before):
+        options = ["--preset", "tiny", "--steps", 3, "--batch-tokens", 200, "--precision", "float64"]
+        train = ["-m", "mpitrain", "train", "--data", corpora.pairs, "--out", tmp_path / name, *options]
+        # Open MPI's own shared memory must lie elsewhere for such a job to start.
+        env = {f"OMPI_MCA_btl_{kind}_backing_directory": str(tmp_path) for kind in ("vader", "sm")}
+        launch.python(ranks, *before, *train, "--set", "train.log_every=1", env=env)
+        records = map(json.loads, (tmp_path / name / "metrics.jsonl").read_text().splitlines())
+        return [record["loss"] for record in records if "loss" in record]
+
+    alone = losses("alone", 0)
+    assert len(alone) == 3
+    assert losses("apart", 2, "-c", container, sys.executable) == pytest.approx(alone, rel=1e-9)

@@ -31,6 +31,7 @@ def run_fault(launch, name, ranks=2, **options):
     return job
 
 
+STOPPED = r"rank 1 on \S+ \(process \d+\) has been stopped for 1 s while "
 WAITED = r"rank 0 on \S+ has waited \d+ s in "
 REDUCTION = r"all_reduce \(sum\) of 5 float32 \(collective 2\) for rank 1 on \S+\.\n"
 
@@ -47,6 +48,13 @@ REDUCTION = r"all_reduce \(sum\) of 5 float32 \(collective 2\) for rank 1 on \S+
             1,
             WAITED + REDUCTION + r"rank 1 on \S+ is not communicating:\n(  .*\n)*.*stuck_in_a_loader",
         ),
+        ("frozen_inside_busy", 2, 137, STOPPED + "busy with a user's work"),
+        pytest.param("frozen_starting_mpi", 2, 137, STOPPED + "starting MPI", marks=slow),
+        pytest.param("frozen_ending_mpi", 2, 137, STOPPED + "ending MPI", marks=slow),
+        pytest.param("frozen_before_exit", 2, 137, STOPPED.removesuffix(" while "), marks=slow),
+        pytest.param("never_starts_mpi", 2, 137, r"rank 0 on \S+ has spent 2 s starting MPI", marks=slow),
+        pytest.param("bounded_work_stuck_on_all", 2, 1, r"busy with saving for \d+ s(.*\n)*.*stuck_in_a", marks=slow),
+        pytest.param("bounded_work_holds_the_gil", 2, 1, r"rank 1 on \S+ has been busy with saving", marks=slow),
         ("error_on_all", 2, 75, "stopped"),
         ("error_before_mpi", 2, 2, "bad option"),
         pytest.param("error_on_some", 3, 2, "bad input", marks=slow),
@@ -74,6 +82,11 @@ def test_no_false_alarm(launch, name):
     # Open MPI 5 complains of some machines' network interfaces.
     said = [line for line in job.stderr.splitlines() if not re.search("btl_tcp_proc|reachable pairing|^$", line)]
     assert (job.returncode, said) == (0, [])
+
+
+@slow
+def test_an_abort_is_passed_on_by_ranks_that_make_no_call(launch):
+    assert run_fault(launch, "abort_past_idle_ranks", ranks=8).returncode == 0
 
 
 def test_neither_importing_nor_ending_alone_starts_mpi(launch):

@@ -1,9 +1,16 @@
 """Collective writes."""
 
+import errno
+import fcntl
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from mpitrain.comm import files
 from mpitrain.errors import MpitrainError
+from tests.comm.nodes import on_pretend_nodes
 
 
 @pytest.mark.parametrize(
@@ -40,3 +47,52 @@ def test_bad_runs_on_one_rank_fail_on_all(comm, common_path, offsets, lengths):
         comm.open_file(common_path / "file") as file,
     ):
         file.write_all(*runs)
+
+
+def test_on_nfs_no_page_is_written_without_its_lock(comm, common_path, monkeypatch):
+    nodes = on_pretend_nodes(comm, 1)
+    if nodes.size == 1:
+        pytest.skip("needs two ranks")
+    path = common_path / "file"
+    held = []
+    writes = []
+    lockf, pwrite = fcntl.lockf, os.pwrite
+
+    def watched_lock(descriptor, kind, length, start):
+        lockf(descriptor, kind, length, start)
+        held[:] = [range(start, start + length)] if kind == fcntl.LOCK_EX else []
+
+    def watched_write(descriptor, data, offset):
+        writes.append(offset // 4096 * 4096 in held[0] and (offset + len(data) - 1) | 4095 in held[0])
+        return pwrite(descriptor, data[:20_000], offset)
+
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(files, "file_system", lambda _: "nfs4")
+    monkeypatch.setattr(fcntl, "lockf", watched_lock)
+    monkeypatch.setattr(os, "pwrite", watched_write)
+    nodes.on_root(path.touch)
+    runs = (np.arange(3) * nodes.size + nodes.rank) * 30_001, np.full(3, 30_001), np.full(90_003, nodes.rank, np.uint8)
+    with nodes.open_file(path) as file:
+        file.write_all(*runs)
+        file.sync()
+        monkeypatch.setattr(fcntl, "lockf", refuse)
+        with pytest.raises(MpitrainError, match="on NFS only with locks"):
+            file.write_all(*runs)
+    assert writes == [True] * 6
+    assert path.read_bytes() == np.repeat(np.tile(np.arange(nodes.size, dtype=np.uint8), 3), 30_001).tobytes()
+
+
+def test_the_kind_of_a_file_system():
+    assert files.file_system(Path("/proc/self")) == "proc"
+    assert files.file_system(Path("/no/such")) == ""
+
+
+def test_a_long_path_works_and_nothing_appears_beside_the_file(comm, common_path):
+    path = common_path / ("a" * 200) / ("b" * 250) / ("c" * 250)
+    comm.on_root(lambda: path.parent.mkdir(parents=True) or path.touch())
+    with comm.open_file(path) as file:
+        file.write_all(np.array([comm.rank]), np.array([1]), np.array([7], np.uint8))
+        assert list(path.parent.iterdir()) == [path]
+    assert path.read_bytes() == b"\7" * comm.size

@@ -1,5 +1,8 @@
 """Splitting, shared memory, and shared decisions."""
 
+import operator
+import re
+import threading
 import time
 from pathlib import Path
 
@@ -9,6 +12,8 @@ import pytest
 from mpitrain.comm import CommError, world
 from mpitrain.comm.transports import mapping
 from mpitrain.errors import InputError, MpitrainError
+from tests.comm.nodes import on_pretend_nodes
+from tests.launch import ROOT
 
 
 def mapped_regions():
@@ -125,3 +130,65 @@ second = comm.split(0)  # takes the pair's place in MPI's table, on two ranks on
 print("ending")
 """
     assert launch.python(3, "-c", script, timeout=20).stdout.count("ending") == 3
+
+
+def test_the_example_in_the_manual(comm):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/communicator.md").read_text(), re.DOTALL)[1]
+    names = {}
+    exec(example, names)
+    assert (names["gradient"] == (comm.size - 1) / 2).all()
+    assert (names["incoming"] == (comm.rank - 1) % comm.size).all()
+
+
+def test_objects_are_combined_in_rank_order_gathered_and_scattered(each):
+    each._group.piece_limit = 7
+    assert each.all_reduce_object([each.rank], operator.add) == list(range(each.size))
+    texts = each.gather_to_root("é" * each.rank)
+    assert texts == (None if each.rank else ["é" * rank for rank in range(each.size)])
+    assert each.scatter_from_root(texts) == "é" * each.rank
+    with pytest.raises(CommError, match="scatter_from_root of"):
+        each.scatter_from_root([None] * (each.size + 1))
+
+
+def test_pretend_nodes_have_names_and_communicators_of_their_own(comm):
+    pairs = on_pretend_nodes(comm, 2)
+    assert pairs.hosts[comm.rank] == f"{comm.hosts[comm.rank]}/{comm.local_rank // 2}"
+    assert (pairs.node_count, pairs.ranks_per_node) == (len(set(pairs.hosts)), min(comm.ranks_per_node, 2))
+    neighbours = [rank for rank, host in enumerate(pairs.hosts) if host == pairs.hosts[comm.rank]]
+    assert pairs.split_by_node().gather_objects(comm.rank) == neighbours
+
+
+def test_a_background_thread_and_the_main_one_do_not_hold_each_other_up(comm, common_path):
+    background = comm.for_background()
+    path = common_path / "file"
+    main_is_done = threading.Event()
+
+    def save():
+        background.on_root(lambda: main_is_done.wait(60) and path.touch(), bounded=True)
+        with background.open_file(path) as file:
+            file.write_all(np.array([comm.rank]), np.array([1]), np.array([comm.rank + 1], np.uint8))
+
+    thread = threading.Thread(target=save)
+    thread.start()
+    for step in range(40):
+        x = np.ones(50_000)
+        comm.all_reduce(x)
+        assert (x == comm.size).all()
+        if step == 20:
+            main_is_done.set()
+    thread.join()
+    assert path.read_bytes() == bytes(range(1, comm.size + 1))
+
+
+def test_ranks_with_separate_shared_memory_folders_get_right_sums(comm, monkeypatch, tmp_path):
+    before = mapped_regions()
+    monkeypatch.setattr(mapping, "SHARED_FOLDER", str(tmp_path))
+    apart = comm.split(0)
+    assert not apart.shares_memory
+    for group in (comm, apart):
+        x = group.allocate(100_000, np.float32)
+        x += comm.rank
+        group.all_reduce(x)
+        assert (x == sum(range(comm.size))).all()
+    assert mapped_regions() == before
+    assert not list(tmp_path.iterdir())

@@ -11,7 +11,7 @@ import signal
 import sys
 
 TICK_SECONDS = 0.25
-REPORT_SECONDS = 8.0
+REPORT_SECONDS = 6.0
 """For the watchdog's report, which says more, but does not come while a rank is busy, starts or exits."""
 
 
