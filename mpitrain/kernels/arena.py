@@ -16,6 +16,8 @@ class Arena:
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
         self.block = kernels.empty(0, np.uint8)
+        self.capacity = 0
+        """The block's size, once it is needed."""
         self.used = 0
         self.generation = object()
 
@@ -28,8 +30,10 @@ class Arena:
         """Uninitialised memory, valid until `clear`; the type of activations unless `dtype` is given."""
         dtype = self.kernels.dtype if dtype is None else np.dtype(dtype)
         size = math.prod(shape) * dtype.itemsize
+        if len(self.block) < self.capacity:
+            self.block = self.kernels.empty(self.capacity, np.uint8)
         start, self.used = self.used, self.used + size + -size % ALIGNMENT
-        if self.used > len(self.block):  # borrowed this once: `clear` makes the block large enough
+        if self.used > self.capacity:  # It is borrowed this once: `clear` makes the block large enough.
             return self.kernels.empty(math.prod(shape), dtype).reshape(shape)
         return self.block[start : start + size].view(dtype).reshape(shape)
 
@@ -44,10 +48,11 @@ class Arena:
         return out
 
     def clear(self) -> None:
-        if self.used > len(self.block):
-            # The old block goes first, with the graphs that refer to it, so that the two never add up.
+        if self.used > self.capacity:
+            # The new block waits for the next `take`. By then graphs and callers have let go of the old one, and
+            # the two never add up.
             self.kernels.drop_graphs()
-            del self.block
-            self.block = self.kernels.empty(int(self.used * HEADROOM), np.uint8)
+            self.block = self.kernels.empty(0, np.uint8)
+            self.capacity = int(self.used * HEADROOM)
             self.generation = object()
         self.used = 0

@@ -10,7 +10,7 @@ import numpy as np
 
 from mpitrain.batch import Batch
 from mpitrain.comm import Communicator
-from mpitrain.kernels import Array, Kernels, Segments
+from mpitrain.kernels import Array, Kernels
 from mpitrain.model import Workspace
 
 T = TypeVar("T")
@@ -28,6 +28,8 @@ class LeastShape(NamedTuple):
     source_rows: int = 0
     target_rows: int = 0
     segments: int = 0
+    longest: int = 0
+    """A bound on a sequence's length. A generous one costs only a longer table of positions."""
 
 
 def least_shape(sample: Sequence[Batch]) -> LeastShape:
@@ -38,17 +40,17 @@ def least_shape(sample: Sequence[Batch]) -> LeastShape:
         median, one_deviation_up = np.quantile(counts, [0.5, 0.84])
         return int(median + min(DEVIATIONS * (one_deviation_up - median), most_filler * median))
 
+    all_offsets = [offsets for batch in sample for offsets in (batch.source_offsets, batch.target_offsets)]
     return LeastShape(
         source_rows=usual_most([len(batch.source) for batch in sample], MOST_FILLER),
         target_rows=usual_most([len(batch.inputs) for batch in sample], MOST_FILLER),
         segments=usual_most([len(batch) for batch in sample], most_filler=1) + FILLER_SEGMENTS,
+        longest=4 * max(int(np.diff(offsets).max(initial=0)) for offsets in all_offsets),
     )
 
 
 def fingerprint(packed: Any) -> Hashable:
     """Every shape and number of a packed batch, which is all that the kernels' launches can depend on."""
-    if isinstance(packed, Segments):
-        return len(packed.table), len(packed.positions), fingerprint(packed.key_rows), packed.most_queries > 1
     if dataclasses.is_dataclass(packed):
         return tuple(map(fingerprint, vars(packed).values()))
     if isinstance(packed, slice):

@@ -90,7 +90,7 @@ def test_work_runs_once_is_captured_once_and_is_then_replayed(idle):
     x, seen = idle.empty(8, np.float32), []
     for _ in range(4):
         idle.replay("key", lambda: idle.copy(x, None))
-        seen.append((idle.device.launches, idle.device.captures))
+        seen.append((idle.device.counts.launches, idle.device.counts.captures))
     assert seen == [(1, 0), (1, 1), (1, 1), (1, 1)]
 
 
@@ -106,16 +106,16 @@ def test_a_first_run_leaves_no_array_behind_and_a_growing_arena_frees_its_old_bl
 
     assert step(1000)() is None, "it was lent while the arena was too small"
     block, _, replayed = (step(1000) for _ in range(3))
-    assert block() is replayed() is not None and idle.device.captures == 1
+    assert block() is replayed() is not None and idle.device.counts.captures == 1
     step(2000)
-    assert block() is None
+    assert block() is None and idle.device.live_bytes == 0
 
 
 def test_a_call_between_graphs_runs_in_its_place_at_every_replay(idle):
     x, calls = idle.empty(8, np.float32), []
 
     def note():
-        calls.append(idle.device.graph_launches)
+        calls.append(idle.device.counts.graph_launches)
 
     def work():
         idle.between_graphs(note)
@@ -135,7 +135,7 @@ def test_the_least_recently_used_captures_are_dropped(idle, monkeypatch):
         for each in key, key, "frequent":
             idle.replay(each, lambda: idle.copy(x, None))
     assert list(idle.launch.graphs.by_key) == [47, 48, 49, "frequent"]
-    assert idle.device.captures == 51
+    assert idle.device.counts.captures == 51
 
 
 def test_what_a_graph_cannot_repeat_is_refused(idle):

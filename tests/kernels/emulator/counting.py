@@ -2,12 +2,22 @@
 
 import mmap
 import weakref
+from dataclasses import dataclass
 
 import numpy as np
 
 from mpitrain.kernels.cuda.device import Device
 
 MAP_NORESERVE = 0x4000
+
+
+@dataclass
+class Counts:
+    launches: int = 0
+    """Kernels and matmuls outside graphs."""
+    graph_launches: int = 0
+    captures: int = 0
+    waits: int = 0
 
 
 class CountingDevice(Device):
@@ -17,9 +27,7 @@ class CountingDevice(Device):
     shared_bytes = 227 << 10
 
     def __init__(self):
-        self.launches = 0
-        """Kernels and matmuls outside graphs."""
-        self.captures = self.graph_launches = self.waits = 0
+        self.counts = Counts()
         self.live_bytes = self.peak_bytes = 0
         self.capturing = False
 
@@ -45,14 +53,14 @@ class CountingDevice(Device):
         return [np.ones(x.shape, x.dtype) for x in arrays]
 
     def synchronize(self):
-        self.waits += 1
+        self.counts.waits += 1
 
     def compile(self, source):
         return lambda name: self.launch
 
     def launch(self, *arguments):
         if not self.capturing:
-            self.launches += 1
+            self.counts.launches += 1
 
     def gemm(self, *arguments):
         self.launch()
@@ -63,8 +71,8 @@ class CountingDevice(Device):
 
     def end_capture(self):
         self.capturing = False
-        self.captures += 1
+        self.counts.captures += 1
         return self.launch_graph
 
     def launch_graph(self):
-        self.graph_launches += 1
+        self.counts.graph_launches += 1
