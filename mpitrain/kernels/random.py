@@ -7,7 +7,6 @@ a column then costs two 32-bit multiplications, which vectorise well.
 import numpy as np
 
 from mpitrain.system.hashing import splitmix64
-from mpitrain.system.hashing import stable_hash as stable_hash
 
 POSITION_BITS = 20
 """An attention weight's column is (global head << POSITION_BITS) + key position."""
