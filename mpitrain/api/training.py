@@ -25,6 +25,7 @@ def train(
     data: PathLike | Sequence[PathLike] | None = None,
     preset: str | None = None,
     init: PathLike | None = None,
+    lora: int | None = None,
     steps: int | None = None,
     epochs: float | None = None,
     batch_tokens: int | None = None,

@@ -11,6 +11,7 @@ TRAINING = {
     "data": "data.corpora",
     "preset": "train.preset",
     "init": "train.init",
+    "lora": "train.lora_rank",
     "steps": "train.steps",
     "epochs": "train.epochs",
     "batch_tokens": "train.batch_tokens",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,5 +40,5 @@ class Progress:
     device: str = ""
     precision: str = ""
     """These two are what the last start computed with."""
-    base: dict[str, Any] | None = None
+    base: Mapping[str, Any] | None = None
     """The model that holds the frozen weights, which a checkpoint leaves out."""

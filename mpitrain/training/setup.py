@@ -14,6 +14,7 @@ from mpitrain.console import Console
 from mpitrain.cost.limits import node_bytes
 from mpitrain.data.batches import Batches
 from mpitrain.data.corpus import Corpus
+from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from mpitrain.parallel.engine import typical_lengths
 from mpitrain.parallel.loading import Reader
@@ -21,8 +22,9 @@ from mpitrain.parallel.partition import Lengths
 from mpitrain.storage import wait_until_visible
 from mpitrain.training import resuming
 from mpitrain.training.epochs import steps_until
+from mpitrain.weights import tuning
 from mpitrain.weights.checkpoint import GROUPS, Checkpoint
-from mpitrain.weights.opening import open_model
+from mpitrain.weights.opening import BaseRecord, open_model
 from mpitrain.weights.saved import SavedModel
 
 FINE_TUNING = {"train.lr": 1e-4, "train.warmup": 100, "train.steps": 2000, "train.batch_tokens": 4096}
@@ -30,7 +32,6 @@ FIXED = (
     "model.",
     "data.window",
     "train.seed",
-    "train.init",
     "train.optimizer",
     "train.freeze",
     "train.lora_rank",
@@ -49,6 +50,19 @@ class Setup:
     corpora: list[Corpus]
     readers: list[Reader]
     """For the starting weights; on resuming, for the optimizer's state too."""
+    origin: SavedModel | None = None
+    """The model of --init, or the checkpoint that the run resumes from."""
+    base: BaseRecord | None = None
+    """Where the frozen weights are, if checkpoints leave them out."""
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """For checkpoints. The origin's may know more, such as its stop tokens, unless a corpus has added to it."""
+        own = largest_vocabulary(self.corpora)
+        if self.origin is None:
+            return own
+        theirs = self.origin.vocabulary
+        return own if own.size > theirs.size or (own.size == theirs.size and own.extras) else theirs
 
     def with_changes(self, changes: Changes) -> Setup:
         return dataclasses.replace(self, config=changed(self.config, changes))
@@ -82,6 +96,11 @@ class Setup:
         return typical_lengths(self.batches().sample(self.config.train.batch_tokens))
 
 
+def largest_vocabulary(corpora: Sequence[Corpus]) -> Vocabulary:
+    """`prepare --symbols` may have appended tokens to some."""
+    return max((corpus.vocabulary for corpus in corpora), key=lambda vocabulary: vocabulary.size)
+
+
 def preset_config(name: str, corpus: Corpus) -> Config:
     is_translation = corpus.kind == "pairs"
     name = name or ("tiny" if is_translation else "gpt2")
@@ -106,14 +125,20 @@ def fixed_changes(old: Config, new: Config, fixed: tuple[str, ...]) -> str:
 
 
 def new_config(changes: Changes, corpus: Corpus, origin: SavedModel | None) -> Config:
+    """`corpus` is the one with the largest vocabulary."""
     base = preset_config(changes.get("train.preset", ""), corpus)
     if origin is None:
         return fitted(changed(base, changes), corpus)
-    if not corpus.vocabulary.fits(origin.vocabulary):
+    if not origin.vocabulary.fits(corpus.vocabulary):
         raise InputError(f"{corpus.path} has another vocabulary than the model; prepare it with --vocab MODEL")
-    base = changed(dataclasses.replace(base, model=origin.model), FINE_TUNING)
+    grown = {"model.vocab_size": max(origin.model.vocab_size, corpus.vocabulary.size)}
+    inherited = tuning.inherited_settings(origin, changes)
+    base = changed(dataclasses.replace(base, model=origin.model), FINE_TUNING | grown | inherited)
     config = fitted(changed(base, changes), corpus)
-    if refused := fixed_changes(base, config, ("model.",)):
+    allowed: dict[str, object] = {"model.family": config.model.family}
+    if config.model.sublayers[: len(base.model.sublayers)] == base.model.sublayers:  # Sublayers may be added.
+        allowed["model.sublayers"] = config.model.sublayers
+    if refused := fixed_changes(changed(base, allowed), config, ("model.",)):
         raise InputError(f"a model from --init keeps its shape, but this changes {refused}")
     return config
 
@@ -129,7 +154,9 @@ def resumed_config(changes: Changes, corpora: list[Corpus], checkpoint: Checkpoi
     if preset != old.train.preset:
         base = dataclasses.replace(old, model=preset_config(preset, corpora[0]).model)
     config = fitted(changed(base, changes), corpora[0])
-    if refused := fixed_changes(old, config, FIXED):
+    # Where frozen weights come from another model, --init says where that has moved to.
+    fixed = FIXED if checkpoint.progress.get("base") else (*FIXED, "train.init")
+    if refused := fixed_changes(old, config, fixed):
         raise InputError(f"a resumed run cannot change {refused}. {START_ANEW}")
     return config
 
@@ -138,10 +165,12 @@ def check_fit(config: Config, corpora: list[Corpus]) -> None:
     model, train = config.model, config.train
     first = corpora[0]
     if (first.kind == "pairs") != model.is_encoder_decoder:
-        needs = "a corpus of pairs" if model.is_encoder_decoder else "a corpus of text (prepare --text)"
-        raise InputError(f"a model with {model.encoder_layers} encoder layers needs {needs}; {first.path} is not one")
-    if model.vocab_size < first.vocabulary.size:
-        raise InputError(f"model.vocab_size is {model.vocab_size}, but the vocabulary has {first.vocabulary.size}")
+        needs = "a corpus of pairs" if model.is_encoder_decoder else "text or conversations (prepare --text, --chat)"
+        raise InputError(
+            f"a model with {model.encoder_layers} encoder layers needs {needs}; {first.path} holds {first.kind}"
+        )
+    if model.vocab_size < (size := largest_vocabulary(corpora).size):
+        raise InputError(f"model.vocab_size is {model.vocab_size}, but the vocabulary has {size}")
     longest = max(config.data.window, *(corpus.longest for corpus in corpora))
     if model.positions == "learned" and longest > model.context:
         raise InputError(f"examples have up to {longest} tokens, but model.context is {model.context}")
@@ -201,14 +230,19 @@ def settle(comm: Communicator, changes: Changes, checkpoint: Checkpoint | None, 
     if not changes.get("data.corpora"):
         raise InputError("name the corpus with --data; `mpitrain prepare` makes one")
     corpora = open_corpora(comm, changes["data.corpora"])
-    readers: list[Reader]
+    origin: SavedModel | None = checkpoint
     if checkpoint:
         config = resumed_config(changes, corpora, checkpoint)
-        readers = [partial(checkpoint.read, group=group) for group in GROUPS]
     else:
         origin = open_model(comm, changes["train.init"], console) if changes.get("train.init") else None
-        config = new_config(changes, corpora[0], origin)
-        readers = [origin.read if origin else lambda parameter, box: parameter.initial(config.train.seed, box)]
+        config = new_config(changes, max(corpora, key=lambda corpus: corpus.vocabulary.size), origin)
     check_agreement(comm, to_changes(config))
     check_fit(config, corpora)
-    return with_steps_of_epochs(comm, Setup(config, corpora, readers), checkpoint)
+    readers: list[Reader]
+    if checkpoint:
+        read_weights, base = tuning.resumed_weights(comm, checkpoint, config, console)
+        readers = [read_weights, *(partial(checkpoint.read, group=group) for group in GROUPS[1:])]
+    else:
+        read_weights, base = tuning.starting_weights(comm, config, origin, console)
+        readers = [read_weights]
+    return with_steps_of_epochs(comm, Setup(config, corpora, readers, origin, base), checkpoint)

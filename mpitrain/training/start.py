@@ -50,13 +50,16 @@ def settle_start(comm: Communicator, out: Path, changes: Changes, console: Conso
         corpora=[corpus.digest for corpus in setup.corpora],
         position=setup.batches().first,
         validated=-1 if setup.config.train.init else 0,
+        base=setup.base,
     )
     return Start(folder, setup, progress)
 
 
 def resumed_start(folder: RunFolder, setup: Setup, checkpoint: Checkpoint) -> Start:
     progress = Progress(**checkpoint.progress)
-    start = Start(folder, setup, progress, earlier=checkpoint.config, is_saved=True)
+    # A base that has moved is recorded at once, so that the checkpoint opens without being told again.
+    start = Start(folder, setup, progress, earlier=checkpoint.config, is_saved=progress.base == setup.base)
+    progress.base = setup.base
     for key, phrase in differences(checkpoint.config, setup.config).items():
         if not key.startswith(("layout.", *ONE_START)):
             folder.console.say(f"From step {progress.step + 1}, changing {phrase}.")

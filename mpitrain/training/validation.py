@@ -67,7 +67,7 @@ class Validator:
         self.engine = engine
         self.config = setup.config
         self.console = console
-        self.vocabulary = setup.corpora[0].vocabulary
+        self.vocabulary = setup.vocabulary
         train = setup.config.train
         self.corpora = setup.validated_corpora() if train.eval_every else {}
         self.bleu_sets: dict[str, BleuSet] = {}

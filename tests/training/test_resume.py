@@ -1,3 +1,4 @@
+import re
 import shutil
 import tomllib
 
@@ -126,3 +127,22 @@ def test_a_corpus_that_is_gone_is_asked_for(solo, corpora, tmp_path):
     copy.unlink()
     with pytest.raises(InputError, match=r"copy\.h5 is neither where it was nor beside the run; name it with --data"):
         mpitrain.train(comm=solo, out=tmp_path / "run", steps=2)
+
+
+def test_lora_resumes_bit_for_bit_from_a_base_that_has_moved(solo, corpora, tmp_path, capsys):
+    base = tiny.train(solo, corpora, tmp_path / "base", "llama", steps=1)
+
+    def tune(name, steps, init):
+        options = {"lora": 2, "lr": 0.01, "warmup": 1, "batch_tokens": 64, "eval_every": 0}
+        options["settings"] = {"train.decay": "constant"}
+        return mpitrain.train(comm=solo, data=corpora.text, out=tmp_path / name, init=init, steps=steps, **options)
+
+    whole = tune("whole", 4, base)
+    tune("parts", 2, base)
+    assert re.search(r"parameters, of which [\d,]+ train", capsys.readouterr().err)
+    parts = tune("parts", 4, base.rename(tmp_path / "moved"))
+    np.testing.assert_array_equal(tiny.tensors(parts, ""), tiny.tensors(whole, ""))
+    assert all(".lora_" in name for name in open_checkpoint(parts).file.datasets if name.startswith("weights"))
+    assert "moved" in open_checkpoint(parts).progress["base"]["source"]
+    with pytest.raises(InputError, match=r"cannot change train\.lora_rank from 2 to 4"):
+        mpitrain.train(comm=solo, out=parts, steps=5, lora=4)
