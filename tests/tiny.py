@@ -39,6 +39,30 @@ FAMILIES = {
         "tied_embeddings": False,
     },
 }
+BART = {"encoder_layers": 1, "decoder_layers": 1, "positions": "learned", "activation": "gelu", "embedding_norm": True}
+LLAMA = FAMILIES["llama"]
+RELATIVES = {
+    "llama3": LLAMA | {"rotary_scaling": "llama3", "rotary_factor": 8.0, "rotary_original_context": 1024},
+    "qwen2": LLAMA | {"biased_projections": ["query", "key", "value"], "tied_embeddings": True},
+    "qwen3": LLAMA | {"qk_norm": True},
+    "mistral": LLAMA | {"sliding_window": 5},
+    "gemma3": LLAMA
+    | {
+        "qk_norm": True,
+        "norm_place": "sandwich",
+        "activation": "gelu_tanh",
+        "sliding_window": 5,
+        "full_attention_layers": [1],
+        "sliding_rotary_base": 100.0,
+        "attention_scale_width": 6.0,
+        "tied_embeddings": True,
+    },
+    "bart": BART | {"norm_place": "post", "head_bias": True, "scale_embeddings": False},
+    "mbart": BART | {"head_bias": True},
+    "nllb": {"encoder_layers": 1, "decoder_layers": 1, "sinusoids": "fairseq"},
+    "mt5": FAMILIES["t5"] | {"encoder_layers": 1, "tied_embeddings": False, "scale_logits": False},
+}
+"""Families that differ from one of the above by a few settings. Not every test runs through these."""
 TRAINING = {
     "steps": 3,
     "batch_tokens": 100,
@@ -56,9 +80,9 @@ TRAINING = {
 
 
 def settings(family="translator", **train):
-    """Every kind of dropout is on, and clipping is active."""
-    changes = {f"model.{key}": value for key, value in (SHAPE | FAMILIES[family]).items()}
-    changes |= {f"train.{key}": value for key, value in (TRAINING | train).items()}
+    """Every kind of dropout is on, and clipping is active. A key without a section is one of `[train]`."""
+    changes = {f"model.{key}": value for key, value in (SHAPE | (FAMILIES | RELATIVES)[family]).items()}
+    changes |= {key if "." in key else f"train.{key}": value for key, value in (TRAINING | train).items()}
     return changes | ({} if changes["model.encoder_layers"] else {"data.window": 17})
 
 
@@ -95,12 +119,14 @@ class Corpora:
         self.pairs, self.text = prepare_pairs(solo, folder), prepare_text(solo, folder)
 
     def of(self, family):
-        return self.pairs if FAMILIES[family]["encoder_layers"] else self.text
+        return self.pairs if (FAMILIES | RELATIVES)[family]["encoder_layers"] else self.text
 
 
-def train(comm, corpora, out, family="translator", layout=None, **changes):
+def train(comm, corpora, out, family="translator", layout=None, data=None, **changes):
     layout = {f"layout.{key}": value for key, value in ({"precision": "float64"} | (layout or {})).items()}
-    return mpitrain.train(comm=comm, data=corpora.of(family), out=out, settings=settings(family, **changes) | layout)
+    return mpitrain.train(
+        comm=comm, data=data or corpora.of(family), out=out, settings=settings(family, **changes) | layout
+    )
 
 
 def records(run, having="loss"):

@@ -10,14 +10,29 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mpitrain.batch import Batch, micro_batch_edges, offsets_of, ranges
+from mpitrain.batch import Batch, micro_batch_edges
 from mpitrain.comm import Communicator
+from mpitrain.config import Config
 from mpitrain.data.corpus import Corpus
+from mpitrain.data.loader import (
+    CORPUS,
+    SIZES,
+    SOURCE_ROWS,
+    TARGET_ROWS,
+    TRAINED,
+    SubwordDropout,
+    Text,
+    interleaved,
+    isolated,
+    text_batch,
+    whole_examples,
+)
 from mpitrain.data.shuffle import shuffled
 from mpitrain.errors import InputError
 from mpitrain.system.hashing import GOLDEN, stable_keys
@@ -25,86 +40,6 @@ from mpitrain.system.hashing import GOLDEN, stable_keys
 Position = list[list[int]]
 """The epoch and the cursor within it, for each corpus."""
 SAMPLE_TOKENS = 1 << 16
-
-# A row of spans describes an example without its tokens. These are its columns.
-SOURCE_ROWS, TARGET_ROWS, TRAINED, START, CORPUS = range(5)
-SIZES = slice(SOURCE_ROWS, TRAINED + 1)
-
-
-def _spans(starts: np.ndarray, source_rows: np.ndarray | int, target_rows: np.ndarray | int) -> np.ndarray:
-    spans = np.zeros((len(starts), CORPUS + 1), np.int64)
-    spans[:, SOURCE_ROWS] = source_rows
-    spans[:, TARGET_ROWS] = target_rows
-    spans[:, TRAINED] = target_rows
-    spans[:, START] = starts
-    return spans
-
-
-class _Pairs:
-    def __init__(self, corpus: Corpus, split: str) -> None:
-        self.file = corpus.file
-        self.split = split
-        self.start_id = corpus.vocabulary.start_id
-        self.count = corpus.count(split)
-        self.typical = corpus.file.attributes["target_tokens"][split] / max(self.count, 1)
-
-    def spans(self, indices: np.ndarray, shift: int = 0) -> np.ndarray:
-        offsets = self.file.gather(f"{self.split}/offsets", 2 * indices, np.full(len(indices), 3))
-        source_starts, target_starts, ends = offsets.reshape(-1, 3).T
-        return _spans(source_starts, source_rows=target_starts - source_starts, target_rows=ends - target_starts)
-
-    def examples(self, spans: np.ndarray) -> Batch:
-        lengths = spans[:, [SOURCE_ROWS, TARGET_ROWS]]
-        tokens = self.file.gather(f"{self.split}/tokens", spans[:, START], lengths.sum(axis=1)).astype(np.int32)
-        in_source = np.repeat(np.arange(lengths.size) % 2 == 0, lengths.ravel())
-        labels = tokens[~in_source]
-        offsets = offsets_of(spans[:, TARGET_ROWS])
-        inputs = np.roll(labels, 1)
-        inputs[offsets[:-1]] = self.start_id
-        return Batch(tokens[in_source], offsets_of(spans[:, SOURCE_ROWS]), inputs, labels, offsets)
-
-
-class _Text:
-    """The text is a ring, so that every sequence is whole and an end token comes before the first document."""
-
-    def __init__(self, corpus: Corpus, context: int) -> None:
-        self.file = corpus.file
-        self.tokens = corpus.token_count("train")
-        self.typical = min(context, self.tokens)
-        self.count = -(-self.tokens // self.typical)
-
-    def spans(self, indices: np.ndarray, shift: int) -> np.ndarray:
-        starts = (indices * self.typical + shift % self.typical) % self.tokens
-        return _spans(starts, source_rows=0, target_rows=self.typical)
-
-    def examples(self, spans: np.ndarray) -> Batch:
-        starts = np.stack([spans[:, START], np.zeros(len(spans), np.int64)], axis=1)
-        before_end = np.minimum(self.typical + 1, self.tokens - spans[:, START])
-        lengths = np.stack([before_end, self.typical + 1 - before_end], axis=1)
-        rows = self.file.gather("train/tokens", starts[lengths > 0], lengths[lengths > 0])
-        rows = rows.reshape(len(spans), self.typical + 1)
-        return _text(rows[:, :-1].ravel(), rows[:, 1:].ravel(), self.typical)
-
-
-def _text(inputs: np.ndarray, labels: np.ndarray, context: int) -> Batch:
-    offsets = np.append(np.arange(0, len(labels), context), len(labels))
-    nothing = np.empty(0, np.int32)
-    return Batch(nothing, np.zeros_like(offsets), inputs.astype(np.int32), labels.astype(np.int32), offsets)
-
-
-def _interleaved(parts: Sequence[Batch], order: np.ndarray) -> Batch:
-    """The examples of all parts, joined and then taken in this order."""
-    source_lengths = np.concatenate([np.diff(part.source_offsets) for part in parts])
-    target_lengths = np.concatenate([np.diff(part.target_offsets) for part in parts])
-    source_rows = ranges(offsets_of(source_lengths)[order], source_lengths[order])
-    target_rows = ranges(offsets_of(target_lengths)[order], target_lengths[order])
-    return Batch(
-        source=np.concatenate([part.source for part in parts])[source_rows],
-        source_offsets=offsets_of(source_lengths[order]),
-        inputs=np.concatenate([part.inputs for part in parts])[target_rows],
-        labels=np.concatenate([part.labels for part in parts])[target_rows],
-        target_offsets=offsets_of(target_lengths[order]),
-    )
 
 
 def _running(first: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -134,22 +69,35 @@ class BatchShard(NamedTuple):
 class Batches:
     """Each corpus supplies a share of the examples in proportion to its weight, and has its own epochs."""
 
-    def __init__(self, corpora: Sequence[Corpus], weights: Sequence[float], seed: int, context: int) -> None:
+    def __init__(
+        self,
+        corpora: Sequence[Corpus],
+        weights: Sequence[float],
+        seed: int,
+        context: int,
+        isolate_documents: bool = False,
+        subwords: SubwordDropout | None = None,
+    ) -> None:
         if len(weights) != len(corpora) or not all(0 < weight < math.inf for weight in weights):
             raise InputError(f"give one positive weight for each of {len(corpora)} corpora, not {list(weights)}")
         first = corpora[0]
         for other in corpora[1:]:
             if other.kind != first.kind:
                 raise InputError(f"cannot mix {first.path} ({first.kind}) with {other.path} ({other.kind})")
-            if other.vocabulary.digest != first.vocabulary.digest:
+            if other.vocabulary.size != first.vocabulary.size or not other.vocabulary.fits(first.vocabulary):
                 raise InputError(
                     f"{first.path} and {other.path} have different vocabularies: "
                     f"prepare the second with --vocab {first.path}"
                 )
+        if subwords and first.kind == "chat":
+            raise InputError(f"data.subword_dropout needs pairs or text, and {first.path} holds conversations")
         self.seed = seed
+        self.subwords = subwords
+        self.end_id = first.vocabulary.end_id
+        self.isolates = isolate_documents and first.kind == "text"  # other examples are never joined
         self.shares = np.array(weights, float) / sum(weights)
         self.sources = [
-            _Pairs(corpus, "train") if corpus.kind == "pairs" else _Text(corpus, context) for corpus in corpora
+            Text(corpus, context) if corpus.kind == "text" else whole_examples(corpus, "train") for corpus in corpora
         ]
         self.typical = float(self.shares @ [source.typical for source in self.sources])
         """The tokens that carry loss in an average example."""
@@ -170,8 +118,14 @@ class Batches:
         return shard.micro_batches[0], shard.position
 
     def sample(self, token_budget: int) -> Batch:
-        """The first batch, or enough of it to tell what examples are like."""
-        return self.take(self.first, min(token_budget, SAMPLE_TOKENS))[0]
+        """The first batch as it is stored, or enough of it to tell what examples are like."""
+        index = _BatchIndex(self, self.first, min(token_budget, SAMPLE_TOKENS), replicas=None)
+        return self._read(index.own_examples(micro_batches=1).spans)
+
+    def rows(self, token_budget: int) -> int:
+        """About how many rows the decoder computes for this many tokens that carry loss."""
+        batch, _ = self.take(self.first, min(token_budget, SAMPLE_TOKENS))
+        return token_budget * len(batch.labels) // self.sample(token_budget).tokens
 
     def advance(self, position: Position, token_budget: int, replicas: Communicator | None = None) -> Position:
         """The position after a batch, for which no token is read."""
@@ -182,21 +136,29 @@ class Batches:
     ) -> BatchShard:
         """Collective over `replicas`. This one's part of the batch that `take` gives."""
         index = _BatchIndex(self, position, token_budget, replicas)
-        spans, before, edges = index.own_examples(micro_batches)
+        spans, first_example, before, edges = index.own_examples(micro_batches)
+        own = self._read(spans)
+        sizes = index.sizes
+        if self.subwords:
+            own = self.subwords.resampled(own, first_example)
+            own_sizes = np.array([len(own.source), len(own.labels), own.tokens])
+            running = _running(np.zeros_like(own_sizes), _all_gather(replicas, own_sizes))
+            before = running[index.replica]
+            sizes = running[-1]
         own = dataclasses.replace(
-            self._read(spans),
-            first_source_index=int(before[SOURCE_ROWS]),
-            first_target_index=int(before[TARGET_ROWS]),
+            own, first_source_index=int(before[SOURCE_ROWS]), first_target_index=int(before[TARGET_ROWS])
         )
         parts = [own.cut(start, stop) for start, stop in itertools.pairwise(edges)]
-        return BatchShard(parts, int(index.sizes[TRAINED]), index.next_position)
+        if self.isolates:
+            parts = [isolated(part, self.end_id) for part in parts]
+        return BatchShard(parts, int(sizes[TRAINED]), index.next_position)
 
     def _read(self, spans: np.ndarray) -> Batch:
         if len(self.sources) == 1:
             return self.sources[0].examples(spans)
         corpora = spans[:, CORPUS]
         parts = [source.examples(spans[corpora == number]) for number, source in enumerate(self.sources)]
-        return _interleaved(parts, np.argsort(np.argsort(corpora, kind="stable")))
+        return interleaved(parts, np.argsort(np.argsort(corpora, kind="stable")))
 
     def corpora_of(self, first: int, count: int) -> np.ndarray:
         """The corpus that supplies each of these examples of the run."""
@@ -220,6 +182,16 @@ class Batches:
                 done += len(places)
         spans[:, CORPUS] = corpora
         return spans
+
+
+class _OwnExamples(NamedTuple):
+    spans: np.ndarray
+    first_example: int
+    """The number of the first, counted from the start of the run."""
+    sizes_before: np.ndarray
+    """The batch's source rows, target rows and trained tokens before the first."""
+    edges: np.ndarray
+    """Where each micro-batch starts among them, and where the last one ends."""
 
 
 class _BatchIndex:
@@ -254,8 +226,7 @@ class _BatchIndex:
             list(divmod(done, source.count)) for done, source in zip(drawn.tolist(), batches.sources, strict=True)
         ]
 
-    def own_examples(self, micro_batches: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """This replica's spans, the batch's sizes before them, and the edges of its micro-batches among them."""
+    def own_examples(self, micro_batches: int) -> _OwnExamples:
         total_rows = int(self.sizes[SOURCE_ROWS] + self.sizes[TARGET_ROWS])
         rows_before = self.sizes_before[: self.last + 1, SOURCE_ROWS] + self.sizes_before[: self.last + 1, TARGET_ROWS]
         first = int(np.searchsorted(rows_before, total_rows * self.replica / self.replica_count, side="right")) - 1
@@ -264,7 +235,12 @@ class _BatchIndex:
         sizes = _running(self.sizes_before[first], spans[:, SIZES])
         rows = sizes[:, SOURCE_ROWS] + sizes[:, TARGET_ROWS]
         edges = micro_batch_edges(rows, total_rows, self.replica, self.replica_count, micro_batches)
-        return spans[edges[0] : edges[-1]], sizes[edges[0]], edges - edges[0]
+        return _OwnExamples(
+            spans=spans[edges[0] : edges[-1]],
+            first_example=int(self.drawn_before[first].sum() + edges[0]),
+            sizes_before=sizes[edges[0]],
+            edges=edges - edges[0],
+        )
 
     def _add_blocks(self, examples: int) -> None:
         """Deals the next examples out as one block for each replica."""
@@ -286,20 +262,34 @@ class _BatchIndex:
         return self.known[block]
 
 
-def validation(corpus: Corpus, context: int, token_budget: int) -> Iterator[Batch]:
+def training_batches(corpora: Sequence[Corpus], config: Config) -> Batches:
+    """The batches that a run's settings ask for."""
+    data = config.data
+    sizes = [corpus.token_count("train") if corpus.kind == "text" else corpus.count("train") for corpus in corpora]
+    weights = [weight ** (1 / data.temperature) for weight in data.weights or sizes]
+    subwords = None
+    if data.subword_dropout:
+        longest = config.model.context if config.model.positions == "learned" else sys.maxsize
+        subwords = SubwordDropout(corpora[0].vocabulary, data.subword_dropout, config.train.seed, longest)
+    return Batches(corpora, weights, config.train.seed, data.window, data.isolate_documents, subwords)
+
+
+def validation(corpus: Corpus, context: int, token_budget: int, isolate_documents: bool = False) -> Iterator[Batch]:
     """Predicts each validation token once, in order."""
     if corpus.kind == "text":
-        step, before = max(1, token_budget // context) * context, np.array([corpus.vocabulary.start_id])
+        step = max(1, token_budget // context) * context
+        before = np.array([corpus.vocabulary.start_id])
         for start in range(0, corpus.token_count("valid"), step):
             tokens = corpus.file.read("valid/tokens", np.s_[start : start + step,])
-            yield from windows(np.concatenate([before, tokens]), context, token_budget)
+            for batch in windows(np.concatenate([before, tokens]), context, token_budget):
+                yield isolated(batch, corpus.vocabulary.end_id) if isolate_documents else batch
             before = tokens[-1:]
         return
-    pairs = _Pairs(corpus, "valid")
-    spans = pairs.spans(np.arange(pairs.count))
+    source = whole_examples(corpus, "valid")
+    spans = source.spans(np.arange(source.count))
     while len(spans):
         count = max(1, int(np.searchsorted(np.cumsum(spans[:token_budget, TRAINED]), token_budget, side="right")))
-        yield pairs.examples(spans[:count])
+        yield source.examples(spans[:count])
         spans = spans[count:]
 
 
@@ -308,4 +298,4 @@ def windows(tokens: Sequence[int] | np.ndarray, context: int, token_budget: int)
     tokens, step = np.asarray(tokens), max(1, token_budget // context) * context
     for start in range(0, len(tokens) - 1, step):
         stretch = tokens[start : start + step + 1]
-        yield _text(stretch[:-1], stretch[1:], context)
+        yield text_batch(stretch[:-1], stretch[1:], context)

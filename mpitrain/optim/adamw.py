@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
 
 from mpitrain.config import TrainConfig
-from mpitrain.kernels import Adam
-from mpitrain.optim import optimizer
+from mpitrain.kernels import Adam, AdamRange
+from mpitrain.model import Parameter
 from mpitrain.optim.groups import group_ranges
+from mpitrain.optim.optimizer import Optimizer
 from mpitrain.parallel.engine import Engine
 
 
-class AdamW(optimizer.Optimizer):
+class AdamW(Optimizer):
     def __init__(self, engine: Engine, config: TrainConfig) -> None:
         super().__init__(engine, config)
-        self.ranges = [(shard, group) for shard in self.shards for group in group_ranges(shard)]
+        self.groups = [(shard, group) for shard in self.shards for group in group_ranges(shard, config, self.takes)]
+        self.resident_ranges = None if self.state.offloaded else tuple(self._ranges())
 
-    def step(self, lr: float, number: int, gradient_scale: float) -> None:
+    def takes(self, parameter: Parameter) -> bool:
+        """Whether AdamW updates this parameter."""
+        return True
+
+    def update(self, lr: float, number: int, gradient_scale: float) -> None:
         adam = Adam(
             lr=lr,
             beta1=self.config.beta1,
@@ -26,37 +32,23 @@ class AdamW(optimizer.Optimizer):
             step=number,
             gradient_scale=gradient_scale,
         )
-        with self.engine.timeline.span("update"):
-            self._update(adam)
+        if self.resident_ranges is not None:  # a device then needs one launch
+            self.kernels.adamw_ranges(self.resident_ranges, adam)
+            return
+        for each in self._ranges():
+            self.kernels.adamw_ranges((each,), adam)
 
-    def _update(self, adam: Adam) -> None:
-        for shard, group in self.ranges:
-            for span, state in self.states(shard, group.span, write=True, most=self.state.most):
+    def _ranges(self) -> Iterator[AdamRange]:
+        """Where the state is offloaded, a range is written back when the next one is asked for."""
+        for shard, group in self.groups:
+            for span, state in self.states(shard, group.span, write=True):
                 local = shard.local(span)
-                rounded = shard.weights[local] if self.mixed else None
-                decay_from = min(max(group.decay_from - span.start, 0), len(state.master))
-                self.kernels.adamw(
-                    state.master,
-                    rounded,
-                    state.first_moment,
-                    state.second_moment,
-                    shard.gradient[local],
-                    adam,
-                    decay_from,
+                yield AdamRange(
+                    master=state.master,
+                    rounded=shard.weights[local] if self.mixed else None,
+                    first_moment=state.first_moment,
+                    second_moment=state.second_moment,
+                    gradient=shard.gradient[local],
+                    decay_from=min(max(group.decay_from - span.start, 0), len(state.master)),
+                    lr_scale=group.lr_scale,
                 )
-
-
-class Optimizer(AdamW):
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine, TrainConfig())
-
-    def squared_norm(self) -> Any:
-        total = self.engine.squared_norm
-        self.kernels.copy(total, None)
-        for shard in self.shards:
-            self.kernels.sum_squares(total, shard.gradient[shard.local(shard.unique)])
-        return float(self.kernels.download(total)[0])
-
-    def update(self, adam: Adam) -> None:
-        self._update(adam)
-        self.engine.all_gather_weights()

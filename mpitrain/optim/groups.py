@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from mpitrain.config import TrainConfig
+from mpitrain.errors import InputError
 from mpitrain.model import Parameter
 from mpitrain.parallel.flat_buffers import BucketShard
 
@@ -13,8 +16,13 @@ class GroupRange(NamedTuple):
     """A range of a bucket that one kernel call can update."""
 
     span: slice
+    lr_scale: float
     decay_from: int
     """Where in the bucket weight decay starts; the range's end, if nothing in it decays."""
+
+    @property
+    def decays(self) -> bool:
+        return self.decay_from < self.span.stop
 
 
 def decays(parameter: Parameter) -> bool:
@@ -22,20 +30,30 @@ def decays(parameter: Parameter) -> bool:
     return len(parameter.shape) > 1
 
 
-def group_ranges(shard: BucketShard) -> Iterator[GroupRange]:
-    """Covers the parameters in a shard's owned range, in whatever order its bucket holds them."""
+def lr_scale(config: TrainConfig, parameter: Parameter) -> float:
+    matching = [scale for pattern, scale in dict(config.lr_scale).items() if fnmatchcase(parameter.name, pattern)]
+    return matching[-1] if matching else 1.0
+
+
+def check_patterns(config: TrainConfig, trained: Collection[str]) -> None:
+    for pattern in dict(config.lr_scale):
+        if not any(fnmatchcase(name, pattern) for name in trained):
+            examples = ", ".join(list(trained)[:4])
+            raise InputError(f"train.lr_scale: {pattern!r} matches no parameter that trains, such as {examples}")
+
+
+def group_ranges(shard: BucketShard, config: TrainConfig, wanted: Callable[[Parameter], bool]) -> Iterator[GroupRange]:
+    """Covers the wanted parameters of a shard's owned range with as few ranges as their order allows."""
     current = None
-    for piece in shard.bucket.pieces(shard.owned):
-        start = shard.owned.start + piece.place.start
-        stop = shard.owned.start + piece.place.stop
-        decay_from = start if decays(piece.parameter) else stop
-        if current is not None:
-            decaying = current.decay_from < current.span.stop
-            if decaying and not decays(piece.parameter):
-                yield current
-            else:
-                start = current.span.start
-                decay_from = current.decay_from if decaying else decay_from
-        current = GroupRange(slice(start, stop), decay_from)
-    if current is not None:
+    for parameter, _, place in shard.bucket.pieces(shard.owned):
+        span = slice(shard.owned.start + place.start, shard.owned.start + place.stop)
+        own = GroupRange(span, lr_scale(config, parameter), span.start if decays(parameter) else span.stop)
+        if current and wanted(parameter) and own.lr_scale == current.lr_scale and (own.decays or not current.decays):
+            decay_from = current.decay_from if current.decays else own.decay_from
+            current = GroupRange(slice(current.span.start, span.stop), own.lr_scale, decay_from)
+            continue
+        if current:
+            yield current
+        current = own if wanted(parameter) else None
+    if current:
         yield current

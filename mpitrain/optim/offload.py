@@ -18,6 +18,8 @@ from mpitrain.parallel.loading import PIECE
 class Resident:
     """`arrays` arrays of `length` zeros, opened a piece at a time."""
 
+    offloaded = False
+
     def __init__(self, kernels: Kernels, arrays: int, length: int) -> None:
         self.most = max(length, 1)
         """The longest piece."""
@@ -35,6 +37,8 @@ class Resident:
 
 class OnHost(Resident):
     """Pieces pass through a small buffer on the device, where the same kernel updates them."""
+
+    offloaded = True
 
     def __init__(self, kernels: Kernels, arrays: int, length: int) -> None:
         super().__init__(kernels, arrays, min(length, PIECE))

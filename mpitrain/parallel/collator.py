@@ -14,8 +14,10 @@ from mpitrain.kernels.arena import Arena
 from mpitrain.model import PackedBatch, Sequences
 from mpitrain.model.parameters import Shard, cut
 from mpitrain.parallel.context_parallel import ContextSplit, split_sequences
+from mpitrain.parallel.cuda_graphs import LeastShape
 
 T = TypeVar("T")
+NO_FILLER = LeastShape()
 
 
 class HostArena(Arena):
@@ -43,16 +45,18 @@ def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def segments(arena: Arena, table: np.ndarray, positions: np.ndarray, key_rows: np.ndarray | None) -> Segments:
+def segments(
+    arena: Arena, table: np.ndarray, positions: np.ndarray, key_rows: np.ndarray | None, least: LeastShape = NO_FILLER
+) -> Segments:
     """Bounds and, on a device, the table's length are rounded up, which leaves few shapes to record as graphs."""
     _, most_queries, _, most_keys = table.max(axis=0, initial=0).tolist()
     if arena.kernels.on_device:
-        table = np.pad(table, ((0, power_of_two(len(table)) - len(table)), (0, 0)))
+        table = np.pad(table, ((0, power_of_two(max(len(table), least.segments)) - len(table)), (0, 0)))
     return Segments(
         table=arena.put(table),
         positions=arena.put(positions),
-        most_queries=power_of_two(most_queries),
-        most_keys=power_of_two(most_keys),
+        most_queries=power_of_two(max(most_queries, least.longest)),
+        most_keys=power_of_two(max(most_keys, least.longest)),
         key_rows=None if key_rows is None else arena.put(key_rows),
     )
 
@@ -69,11 +73,12 @@ class Collator:
     context: Shard
     sequence: Shard
     """The tensor group under sequence parallelism; else a group of one."""
+    least: LeastShape = NO_FILLER
 
     def collate(self, batch: Batch) -> PackedBatch:
         kernels = self.arena.kernels
-        source = split_sequences(batch.source_offsets, self.context, kernels)
-        target = split_sequences(batch.target_offsets, self.context, kernels)
+        source = split_sequences(batch.source_offsets, self.context, kernels, self.least.source_rows)
+        target = split_sequences(batch.target_offsets, self.context, kernels, self.least.target_rows)
         return PackedBatch(
             encoder=self._sequences(batch.source, source, batch.first_source_index),
             decoder=self._sequences(batch.inputs, target, batch.first_target_index),
@@ -81,9 +86,6 @@ class Collator:
             labels=self.arena.put(target.own(batch.labels, filler=NO_LABEL)),
             losses=self.arena.take(len(target.positions), 2, dtype=kernels.sum_dtype),
         )
-
-    def pack(self, batch: Batch, start: int, stop: int) -> PackedBatch:
-        return self.collate(batch.cut(start, stop))
 
     def _sequences(self, tokens: np.ndarray, split: ContextSplit, first_index: int) -> Sequences:
         parts = self.sequence.parts
@@ -104,4 +106,4 @@ class Collator:
         idle_queries = filler_runs(len(queries.own_rows), len(queries.positions), most_queries)
         idle_keys = filler_runs(keys.offsets[-1], sum(keys.capacities), most_keys)
         table = np.vstack([table, np.pad(idle_queries, ((0, 0), (0, 2))), np.pad(idle_keys, ((0, 0), (2, 0)))])
-        return segments(self.arena, table, queries.positions, keys.key_rows)
+        return segments(self.arena, table, queries.positions, keys.key_rows, self.least)

@@ -7,12 +7,11 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from mpitrain.batch import offsets_of, ranges
-from mpitrain.comm import Communicator
 from mpitrain.kernels import Float, Kernels
 from mpitrain.kernels.arena import Arena
 from mpitrain.model import Hooks, Sequences
 from mpitrain.model.parameters import Shard
-from mpitrain.parallel.rows import all_gather_rows, reduce_scatter_rows
+from mpitrain.parallel.rows import Group, all_gather_rows, reduce_scatter_rows
 
 
 class ContextSplit(NamedTuple):
@@ -35,7 +34,7 @@ class ContextSplit(NamedTuple):
         return np.concatenate([values[self.own_rows], padding])
 
 
-def split_sequences(offsets: np.ndarray, context: Shard, kernels: Kernels) -> ContextSplit:
+def split_sequences(offsets: np.ndarray, context: Shard, kernels: Kernels, least_rows: int = 0) -> ContextSplit:
     """Of 2 n chunks of a sequence, rank i takes the i-th from each end, so that causal attention costs all alike."""
     rank, ranks = context
     lengths = np.diff(offsets)
@@ -43,7 +42,7 @@ def split_sequences(offsets: np.ndarray, context: Shard, kernels: Kernels) -> Co
     chunk = positions * 2 * ranks // np.repeat(lengths, lengths)
     owner = np.minimum(chunk, 2 * ranks - 1 - chunk)
     counts = np.bincount(owner, minlength=ranks)
-    capacities = [kernels.capacity(int(count)) for count in counts]
+    capacities = [kernels.capacity(max(int(count), least_rows // ranks)) for count in counts]
     key_rows = None
     if ranks > 1:
         starts = offsets_of(capacities)[:-1]
@@ -56,7 +55,7 @@ def split_sequences(offsets: np.ndarray, context: Shard, kernels: Kernels) -> Co
 
 
 class ContextParallelHooks(Hooks):
-    context: Communicator
+    context: Group
 
     def all_gather_keys_values(
         self, unit: str, keys_values: Annotated[Float, "rows/cp 2*keys/tp"], sequences: Sequences, arena: Arena

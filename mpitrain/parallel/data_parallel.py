@@ -20,23 +20,11 @@ from mpitrain.comm import Communicator, Pending
 from mpitrain.config import Layout
 from mpitrain.kernels import Accum, Array, Float, Kernels
 from mpitrain.model import Bucket, Unit
-from mpitrain.model.parameters import ALIGNMENT, Views, cut, round_up
-from mpitrain.parallel.flat_buffers import BucketShard, FlatBuffer, fuse, holders
+from mpitrain.model.parameters import ALIGNMENT, Views, cut
+from mpitrain.parallel.flat_buffers import BucketShard, FlatBuffer, clipped, fuse, holders
 from mpitrain.parallel.mesh import Mesh
 from mpitrain.parallel.tensor_parallel import ReplicatedGradients
 from mpitrain.parallel.zero import BufferPool, GatheredWeights, ScatteredGradients, allocate
-
-__all__ = ["ParameterBuffers", "holders", "padded_size"]
-
-
-def padded_size(bucket: Bucket, shards: int) -> int:
-    return round_up(bucket.size, ALIGNMENT * shards)
-
-
-def clipped(span: slice, start: int, stop: int) -> slice:
-    """The part of a range that lies between two bounds."""
-    first = min(max(span.start, start), stop)
-    return slice(first, max(min(span.stop, stop), first))
 
 
 class ParameterBuffers:
@@ -74,7 +62,6 @@ class ParameterBuffers:
 
         self.shards = [shard for flat in self.flats for shard in self._bucket_shards(flat)]
         self.trained_shards = [shard for shard in self.shards if shard.gradient is not None]
-        self.slots = {shard.bucket: shard for shard in self.shards}
         self.replicated = ReplicatedGradients(self.trained_shards, mesh.tensor, kernels, layout.sequence_parallel)
         self.scattering: list[tuple[FlatBuffer, Pending | None]] = []
         self.reducing: list[Pending] = []
@@ -148,6 +135,12 @@ class ParameterBuffers:
         flat = self.flat_of[bucket]
         with pool.lend(flat, shards[flat]) as whole:
             yield bucket.views(whole[flat.offsets[bucket] :])
+
+    def addresses(self, unit: Unit) -> tuple[int, ...]:
+        """Where ZeRO has put a unit's own weights and gradients this time. A CUDA graph holds on to addresses."""
+        flats = [self.flat_of[bucket] for bucket in unit.own_buckets]
+        buffers = (pool.unsharded.get(flat) for pool in (self.gathered, self.scattered) for flat in flats)
+        return tuple(0 if buffer is None else self.kernels.address(buffer.whole) for buffer in buffers)
 
     def walk(
         self, units: Sequence[Unit], weights: bool, gradients: bool, completed: Collection[FlatBuffer] = ()

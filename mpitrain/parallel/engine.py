@@ -20,11 +20,9 @@ from mpitrain.parallel.collator import Collator, HostArena
 from mpitrain.parallel.data_parallel import ParameterBuffers
 from mpitrain.parallel.executor import Executor
 from mpitrain.parallel.flat_buffers import BucketShard
-from mpitrain.parallel.loading import PIECE, Reader, read_owned
+from mpitrain.parallel.loading import Reader, read_owned
 from mpitrain.parallel.mesh import Mesh, check_layout
 from mpitrain.parallel.partition import Lengths, partition
-
-__all__ = ["PIECE", "Engine", "Reader", "StepBatch", "typical_lengths"]
 
 
 class StepBatch(NamedTuple):
@@ -49,7 +47,7 @@ class Engine:
         layout: Layout,
         kernels: Kernels,
         lengths: Lengths,
-        training: TrainConfig | bool | None,
+        training: TrainConfig | None,
     ) -> None:
         """Collective. Without `training` there are no gradients."""
         check_layout(config, layout, comm.size)
@@ -57,11 +55,9 @@ class Engine:
         self.layout = layout
         self.kernels = kernels
         self.mesh = mesh = Mesh(comm, layout)
-        self.model = Transformer(
-            config, mesh.tensor.rank, layout.tp, layout.tiles, None if isinstance(training, bool) else training
-        )
+        self.model = Transformer(config, mesh.tensor.rank, layout.tp, layout.tiles, training)
         chunks = partition(self.model, layout, lengths)
-        self.buffers = ParameterBuffers(chunks, mesh, kernels, layout, training=bool(training))
+        self.buffers = ParameterBuffers(chunks, mesh, kernels, layout, training=training is not None)
         self.executor = Executor(self.model, chunks, mesh, self.buffers, kernels, layout)
         self.timeline = self.executor.timeline
         self.collator = Collator(
@@ -70,13 +66,6 @@ class Engine:
             sequence=Shard(mesh.tensor.rank, layout.tp) if layout.sequence_parallel else Shard(),
         )
         self.squared_norm = kernels.empty(1, np.float64)
-        self.executor.run = self._run
-        self.executor.pack = lambda *_: None
-
-    def _run(self, batch: Batch, micros: int, training: StepContext, meanwhile: Any = None) -> np.ndarray:
-        self.forward_backward(self.pack(batch, micros), training)
-        self.finish_gradient_sync()
-        return self.executor.summed_losses()
 
     def close(self) -> None:
         self.mesh.free()
@@ -112,8 +101,10 @@ class Engine:
         """The loss, summed over the batch's tokens, and the norm. Every rank gets the same, and so decides alike."""
         with self.timeline.span("gradient norm"):
             self.kernels.replay((self, "gradient norm"), self._sum_squares)
-            smoothed_loss, _ = self.executor.summed_losses()
-            sums = np.array([smoothed_loss, self.kernels.download(self.squared_norm)[0]])
+            # The one place in a step where the host waits for the device.
+            losses, squared_norm = self.kernels.download_all(self.executor.losses, self.squared_norm)
+            smoothed_loss, _ = losses.sum(axis=0, dtype=np.float64)
+            sums = np.array([smoothed_loss, squared_norm[0]])
             self.comm.all_reduce(sums)
         return float(sums[0]), math.sqrt(sums[1])
 

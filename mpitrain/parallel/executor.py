@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from mpitrain.model.positions import PositionTables
 from mpitrain.model.workspace import StepContext
 from mpitrain.parallel import passes
 from mpitrain.parallel.collator import uploaded
-from mpitrain.parallel.cuda_graphs import fingerprint, replay_pass
+from mpitrain.parallel.cuda_graphs import BetweenGraphs, fingerprint, replay_pass
 from mpitrain.parallel.data_parallel import ParameterBuffers
 from mpitrain.parallel.flat_buffers import FlatBuffer
 from mpitrain.parallel.hooks import MeshHooks
@@ -27,6 +27,7 @@ from mpitrain.parallel.pipeline_parallel import PipelineChannel
 from mpitrain.parallel.schedules import Action, actions_of, last_kind
 from mpitrain.parallel.timeline import Timeline
 
+T = TypeVar("T")
 Observer = Callable[[Unit, Activations], None]
 
 
@@ -37,6 +38,11 @@ class MicroBatchState:
     work: Workspace
     saved: dict[Unit, Any] = field(default_factory=dict)
     deferred: dict[Unit, list[Callable[[], None]]] = field(default_factory=dict)
+
+    @cached_property
+    def shape(self) -> Hashable:
+        """Micro-batches of one shape share their CUDA graphs."""
+        return fingerprint(self.work.batch)
 
 
 class Executor:
@@ -55,7 +61,7 @@ class Executor:
         self.buffers = buffers
         self.kernels = kernels
         self.layout = layout
-        self.hooks = MeshHooks(mesh.tensor, mesh.context)
+        self.hooks = MeshHooks(BetweenGraphs(mesh.tensor, kernels), BetweenGraphs(mesh.context, kernels))
         self.tables = PositionTables(model.config, kernels)
         self.channel = PipelineChannel(mesh.pipeline, kernels, model.config.width)
         self.timeline = Timeline(kernels.synchronize, self._waits)
@@ -68,9 +74,6 @@ class Executor:
         self.losses: Accum = None
         """[rows, 2]: the smoothed and the plain loss of each row of the last batch that this rank counts."""
         self.losses_filled = 0
-        # A recording cannot hold communication, and these layouts have none inside a unit.
-        silent = layout.tp == layout.cp == 1 and buffers.zero < 2 and self.last_kind == "backward"
-        self.replays = kernels.on_device and silent
 
     def forward_backward(self, micro_batches: Sequence[PackedBatch], training: StepContext) -> None:
         """Leaves the losses and the gradients, whose sync it has started."""
@@ -170,11 +173,11 @@ class Executor:
                 yield unit
             self.scratch.clear()
 
-    def _call(self, one_pass: Callable[..., Any], unit: Unit, work: Workspace, *arguments: Any) -> Any:
-        call = partial(one_pass, unit, work, *arguments, self.layout.recompute)
-        if not (self.replays and unit.replayable):
-            return call()
-        return replay_pass((one_pass, unit, fingerprint(work.batch)), work, call)
+    def _pass(self, kind: str, unit: Unit, state: MicroBatchState, one_pass: Callable[[], T]) -> T:
+        """A device replays the pass as CUDA graphs. Not so where the unit itself has ZeRO unshard a shared table."""
+        if not (self.kernels.on_device and unit.replayable) or (unit.shared and self.buffers.zero >= 2):
+            return one_pass()
+        return replay_pass((kind, unit, state.shape, self.buffers.addresses(unit)), state.work, one_pass)
 
     def _receive_activations(self, action: Action, work: Workspace) -> Activations:
         if action.chunk == 0:
@@ -188,7 +191,8 @@ class Executor:
     def _forward(self, action: Action, state: MicroBatchState) -> None:
         activations = self._receive_activations(action, state.work)
         for unit in self._timed(self.buffers.walk(self.chunks[action.chunk], weights=True, gradients=False)):
-            activations, state.saved[unit] = self._call(passes.forward, unit, state.work, activations)
+            forward = partial(passes.forward, unit, state.work, activations, self.layout.recompute)
+            activations, state.saved[unit] = self._pass("forward", unit, state, forward)
         self._send_activations(action, activations)
 
     def _forward_only(
@@ -220,20 +224,25 @@ class Executor:
             gradient = self.channel.receive(action, chunk + 1, self.chunks[chunk + 1][0], work.batch, work.keep)
         walk = self.buffers.walk(self.chunks[chunk][::-1], weights=True, gradients=True, completed=completed)
         for unit in self._timed(walk):
-            if self.last_kind == "weights":
-                work.deferred = state.deferred[unit] = []
-            gradient = self._call(passes.backward, unit, work, gradient, state.saved[unit])
+            work.deferred = [] if self.last_kind == "weights" else None
+            backward = partial(self._unit_backward, unit, work, gradient, state.saved[unit])
+            gradient, deferred = self._pass("backward", unit, state, backward)
+            if deferred is not None:
+                state.deferred[unit] = deferred
         if chunk > 0:
             self.channel.send(action._replace(chunk=chunk - 1), gradient, chunk - 1)
 
+    def _unit_backward(
+        self, unit: Unit, work: Workspace, gradient: Activations, saved: Any
+    ) -> tuple[Activations, list[Callable[[], None]] | None]:
+        """What it defers is part of its result, which a replayed graph gives again."""
+        return passes.backward(unit, work, gradient, saved, self.layout.recompute), work.deferred
+
     def _weight_gradients(self, state: MicroBatchState, completed: Collection[FlatBuffer]) -> None:
         for unit in self.buffers.walk(list(state.deferred), weights=False, gradients=True, completed=completed):
-            for accumulate in state.deferred[unit]:
-                accumulate()
+            self._pass("weights", unit, state, partial(passes.weight_gradients, state.deferred[unit]))
+            self.scratch.clear()
 
     def _waits(self) -> tuple[float, float]:
         others = [group for group in (self.mesh.world, *self.mesh.groups) if group is not self.mesh.pipeline]
         return sum(group.waited_seconds for group in others), self.mesh.pipeline.waited_seconds
-
-    run: Any = None
-    pack: Any = None

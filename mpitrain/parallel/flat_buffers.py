@@ -59,6 +59,12 @@ class BucketShard:
         return slice(span.start - self.owned.start, span.stop - self.owned.start)
 
 
+def clipped(span: slice, start: int, stop: int) -> slice:
+    """The part of a range that lies between two bounds."""
+    first = min(max(span.start, start), stop)
+    return slice(first, max(min(span.stop, stop), first))
+
+
 def holders(chunks: Sequence[Sequence[Unit]], stages: int) -> dict[Bucket, frozenset[int]]:
     """The stages that hold each bucket."""
     found: dict[Bucket, frozenset[int]] = {}

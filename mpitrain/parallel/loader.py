@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
+
+from mpitrain.batch import Batch
 from mpitrain.data.batches import Batches, Position
+from mpitrain.parallel.cuda_graphs import SAMPLED_MICRO_BATCHES, least_shape
 from mpitrain.parallel.engine import Engine, StepBatch
 
 
@@ -18,6 +22,9 @@ class DataLoader:
         self.batch_tokens = batch_tokens
         self.micro_batches = micro_batches
         self.prefetched: StepBatch | None = None
+        self.collator = engine.collator
+        if engine.kernels.on_device:
+            self.collator = dataclasses.replace(engine.collator, least=least_shape(self._first_micro_batches()))
 
     def __iter__(self) -> DataLoader:
         return self
@@ -32,9 +39,18 @@ class DataLoader:
         """Reads and packs the next batch now: call it while gradients travel, or a device still computes."""
         self.prefetched = self.prefetched or self._read()
 
+    def _first_micro_batches(self) -> list[Batch]:
+        sample: list[Batch] = []
+        position = self.batches.first
+        while len(sample) < SAMPLED_MICRO_BATCHES:
+            shard = self.batches.take_shard(position, self.batch_tokens, self.micro_batches, self.engine.mesh.loaders)
+            sample += shard.micro_batches
+            position = shard.position
+        return sample
+
     def _read(self) -> StepBatch:
         engine = self.engine
         with engine.timeline.span("data"):
             shard = self.batches.take_shard(self.position, self.batch_tokens, self.micro_batches, engine.mesh.loaders)
-            packed = [engine.collator.collate(part) for part in shard.micro_batches]
+            packed = [self.collator.collate(part) for part in shard.micro_batches]
         return StepBatch(packed, shard.tokens, shard.position)

@@ -77,23 +77,18 @@ class Mesh:
         self.replicas = world.size // (layout.pp * layout.cp * layout.tp)
         # A launcher may deal ranks round the hosts; the grid takes them host by host.
         by_host = np.argsort(np.unique(world.hosts, return_inverse=True)[1], kind="stable")
-        index = int(np.flatnonzero(by_host == world.rank)[0])
+        self.index = int(np.flatnonzero(by_host == world.rank)[0])
         shape = (layout.pp, self.replicas, layout.cp, layout.tp)
-        stage, self.replica, context, tensor = map(int, np.unravel_index(index, shape))
+        stage, self.replica, context, tensor = map(int, np.unravel_index(self.index, shape))
         self.groups: list[Communicator] = []
 
-        def sharing(*coordinates: int) -> Communicator:
-            """The group of the ranks that have these coordinates in common."""
-            self.groups.append(world.split(coordinates, index))
-            return self.groups[-1]
-
-        alone = sharing(index)
-        self.pipeline = sharing(self.replica, context, tensor)
-        self.context = sharing(stage, self.replica, tensor) if layout.cp > 1 else alone
-        self.tensor = sharing(stage, self.replica, context) if layout.tp > 1 else alone
-        self.loaders = sharing(stage, context, tensor) if self.replicas > 1 else alone
+        alone = self.sharing(self.index)
+        self.pipeline = self.sharing(self.replica, context, tensor)
+        self.context = self.sharing(stage, self.replica, tensor) if layout.cp > 1 else alone
+        self.tensor = self.sharing(stage, self.replica, context) if layout.tp > 1 else alone
+        self.loaders = self.sharing(stage, context, tensor) if self.replicas > 1 else alone
         """One rank of each replica. They agree on the next batch here, so that it need not queue behind gradients."""
-        self.data = sharing(stage, tensor)
+        self.data = self.sharing(stage, tensor)
         """The dp x cp ranks with the same weights, and different rows."""
         shards = zero_shards(layout, self.data.size)
         self.shard_group = alone if shards == 1 else self.data
@@ -101,8 +96,13 @@ class Mesh:
         self.replicate_group = self.data if shards == 1 else alone
         """The ranks in `data` that hold the same shard."""
         if 1 < shards < self.data.size:
-            self.shard_group = sharing(stage, tensor, self.data.rank // shards)
-            self.replicate_group = sharing(stage, tensor, self.data.rank % shards)
+            self.shard_group = self.sharing(stage, tensor, self.data.rank // shards)
+            self.replicate_group = self.sharing(stage, tensor, self.data.rank % shards)
+
+    def sharing(self, *coordinates: int, order: int | None = None) -> Communicator:
+        """Collective. The group of the ranks that give the same coordinates, by default in the grid's order."""
+        self.groups.append(self.world.split(coordinates, self.index if order is None else order))
+        return self.groups[-1]
 
     def stages(self, members: frozenset[int]) -> Communicator | None:
         """A group of some stages of this pipeline. All stages must call it."""

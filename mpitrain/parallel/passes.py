@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mpitrain.kernels import Array
@@ -29,3 +30,9 @@ def backward(unit: Unit, work: Workspace, gradient: Activations, saved: Any, rec
     if recompute and unit.saves:
         _, saved = unit.forward(dataclasses.replace(work, keep=work.operands), saved)
     return unit.backward(work, gradient, saved)
+
+
+def weight_gradients(deferred: Iterable[Callable[[], None]]) -> None:
+    """What a backward pass has left for a zero-bubble schedule to run later."""
+    for accumulate in deferred:
+        accumulate()

@@ -7,10 +7,13 @@ from typing import Annotated
 from mpitrain.comm import Communicator
 from mpitrain.kernels import Float
 from mpitrain.kernels.arena import Arena
+from mpitrain.parallel.cuda_graphs import BetweenGraphs
+
+Group = Communicator | BetweenGraphs
 
 
 def all_gather_rows(
-    group: Communicator, x: Annotated[Float, "rows/ranks width"], rows: tuple[int, ...], arena: Arena
+    group: Group, x: Annotated[Float, "rows/ranks width"], rows: tuple[int, ...], arena: Arena
 ) -> Annotated[Float, "rows width"]:
     width = x.shape[1]
     first = sum(rows[: group.rank])
@@ -22,7 +25,7 @@ def all_gather_rows(
 
 
 def reduce_scatter_rows(
-    group: Communicator, x: Annotated[Float, "rows width"], rows: tuple[int, ...], arena: Arena
+    group: Group, x: Annotated[Float, "rows width"], rows: tuple[int, ...], arena: Arena
 ) -> Annotated[Float, "rows/ranks width"]:
     width = x.shape[1]
     own = arena.take(rows[group.rank], width)

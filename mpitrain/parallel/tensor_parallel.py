@@ -8,19 +8,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated
 
 from mpitrain.comm import Communicator
 from mpitrain.kernels import Accum, Array, Float, Kernels
 from mpitrain.kernels.arena import Arena
 from mpitrain.model import Hooks, Parameter, Sequences
-from mpitrain.parallel.context_parallel import ContextParallelHooks
 from mpitrain.parallel.flat_buffers import BucketShard
-from mpitrain.parallel.rows import all_gather_rows, reduce_scatter_rows
+from mpitrain.parallel.rows import Group, all_gather_rows, reduce_scatter_rows
 
 
 class TensorParallelHooks(Hooks):
-    tensor: Communicator
+    tensor: Group
 
     def copy_to_tensor_parallel_region(
         self, x: Annotated[Float, "own_rows width"], sequences: Sequences, arena: Arena
@@ -82,8 +81,3 @@ class ReplicatedGradients:
         self.tensor.all_reduce(self.joined)
         for part, (gradient, _) in zip(self.parts, self.gradients, strict=True):
             self.kernels.copy(gradient, part)
-
-
-class MeshHooks(TensorParallelHooks, ContextParallelHooks):
-    def __init__(self, tensor: Any, context: Any) -> None:
-        self.tensor, self.context = tensor, context

@@ -1,6 +1,7 @@
-"""The layout never changes the result. One process is the oracle; `make test` runs this on 8 ranks."""
+"""The layout never changes the result. One process is the oracle; `make test` runs this on 8 ranks.
 
-import contextlib
+With MPITRAIN_PRETEND_NODE_SIZE=2 in the environment, every layout runs across pretend nodes.
+"""
 
 import numpy as np
 import pytest
@@ -8,6 +9,10 @@ import pytest
 import mpitrain
 from mpitrain.data.corpus import Corpus
 from tests import tiny
+from tests.comm.nodes import on_pretend_nodes
+from tests.data.files import write
+from tests.launch import ROOT
+from tests.parallel.steps import first_ranks
 
 SP = {"sequence_parallel": True}
 INTERLEAVED, ZERO_BUBBLE = {"schedule": "interleaved"}, {"schedule": "zero-bubble"}
@@ -43,6 +48,18 @@ TABLE = [
     ("llama", 6, {"pp": 3, **INTERLEAVED, "zero": 2, "micro_batches": 2}),
     ("llama", 8, {"tp": 2, "cp": 2, "zero": 3, "tiles": 2, "offload": "disk"}),
 ]
+HYBRID = {"zero_group": 2}
+NEWER = [  # on pretend nodes of 2 ranks
+    ("llama3", 8, {"tp": 2, "pp": 2, "zero": 3, "micro_batches": 2}, {"lora_rank": 2, "lora_dropout": 0.1}),
+    ("qwen2", 4, {"zero": 2, **HYBRID, "micro_batches": 2}, {"corpus": "chat", "batch_tokens": 20}),
+    ("qwen3", 8, {"tp": 2, "pp": 2, "zero": 1}, {"optimizer": "muon", "lr_scale": {"*norm*": 2}}),
+    ("mistral", 6, {"cp": 3, "zero": 3, **HYBRID}, {"corpus": "documents", "data.isolate_documents": True}),
+    ("gemma3", 4, {"tp": 2, "cp": 2, **SP, "recompute": True}, {"decay": "wsd", "warmup": 0, "cooldown": 0.7}),
+    ("bart", 4, {"pp": 2, **ZERO_BUBBLE, "zero": 2, "micro_batches": 2}, {"freeze": ["encoder.*"]}),
+    ("mbart", 6, {"zero": 1, "zero_group": 3}, {"data.subword_dropout": 0.2}),
+    ("nllb", 3, {"micro_batches": 2}, {"corpus": "two", "data.temperature": 3}),
+    ("mt5", 8, {"pp": 2, "zero": 3, **HYBRID, "tiles": 2, "micro_batches": 2}, {}),
+]
 VALIDATED = {"eval_every": 3, "eval_sentences": 2}
 
 
@@ -51,18 +68,6 @@ def named(cases):
         pytest.param(*case, id="-".join([case[0], str(case[1]), *(f"{k}={v}" for k, v in case[2].items())]))
         for case in cases
     ]
-
-
-@contextlib.contextmanager
-def first_ranks(comm, count):
-    """Yields a communicator of that many ranks, or None on the others."""
-    if comm.size < count:
-        pytest.skip(f"needs {count} ranks")
-    group = comm.split(0 if comm.rank < count else None)
-    yield group
-    if group is not None:
-        group.free()
-    comm.barrier()
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +108,31 @@ def test_layout_matches_one_process(comm, shared, oracle, common_path, family, r
             tiny.train(group, shared, common_path, family, layout, **VALIDATED)
     if comm.rank == 0:
         assert_same(common_path, oracle(family))
+
+
+def other_corpora(solo, shared, folder, kind):
+    if kind == "chat":
+        return ROOT / "tests/formats/corpus-v2.h5"
+    if kind == "two":
+        return [shared.pairs, tiny.prepare_pairs(solo, folder, 9, vocab=shared.pairs)]
+    if kind == "documents":
+        paths = [write(folder / f"{number}.txt", "The cat sat."[number:]) for number in range(8)]
+        return mpitrain.prepare(folder / "text.h5", comm=solo, text=paths, valid_text=paths, vocab_type="char")
+    return None
+
+
+@pytest.mark.parametrize(("family", "ranks", "layout", "settings"), named(NEWER))
+def test_layout_across_nodes_matches_one_process(comm, solo, shared, common_path, family, ranks, layout, settings):
+    settings = settings | VALIDATED
+    kind = settings.pop("corpus", None)
+    data = comm.on_root(lambda: other_corpora(solo, shared, common_path, kind))
+    with first_ranks(comm, ranks) as group:
+        if group:
+            nodes = on_pretend_nodes(group, 2)
+            tiny.train(nodes, shared, common_path / "run", family, layout, data, **settings)
+            nodes.free()
+    if comm.rank == 0:
+        assert_same(common_path / "run", tiny.train(solo, shared, common_path / "one", family, data=data, **settings))
 
 
 @pytest.mark.parametrize(("family", "ranks", "layout"), named(TABLE[index] for index in (1, 18, 20, 22, 25, 29)))

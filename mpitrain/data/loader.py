@@ -1,0 +1,165 @@
+"""Reads chosen examples of a corpus as a batch: first their spans, which need no token, then their tokens."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from mpitrain.batch import Batch, offsets_of, ranges
+from mpitrain.data.corpus import Corpus
+from mpitrain.data.subwords import SubwordSampler
+from mpitrain.data.vocabulary import Vocabulary
+from mpitrain.kernels import NO_LABEL
+from mpitrain.system.hashing import splitmix64, stable_hash
+
+# A row of spans describes an example without its tokens. These are its columns.
+SOURCE_ROWS, TARGET_ROWS, TRAINED, START, CORPUS = range(5)
+SIZES = slice(SOURCE_ROWS, TRAINED + 1)
+
+
+def _spans(starts: np.ndarray, source_rows: np.ndarray | int, target_rows: np.ndarray | int) -> np.ndarray:
+    spans = np.zeros((len(starts), CORPUS + 1), np.int64)
+    spans[:, SOURCE_ROWS] = source_rows
+    spans[:, TARGET_ROWS] = target_rows
+    spans[:, TRAINED] = target_rows
+    spans[:, START] = starts
+    return spans
+
+
+def _shifted(labels: np.ndarray, offsets: np.ndarray, first: np.ndarray | int) -> np.ndarray:
+    """What the decoder reads: in each sequence `first`, and then the labels but the last."""
+    inputs = np.roll(labels, 1)
+    inputs[offsets[:-1]] = first
+    return inputs
+
+
+class Pairs:
+    def __init__(self, corpus: Corpus, split: str) -> None:
+        self.file = corpus.file
+        self.split = split
+        self.start_id = corpus.vocabulary.start_id
+        self.count = corpus.count(split)
+        self.typical = corpus.file.attributes["target_tokens"][split] / max(self.count, 1)
+
+    def spans(self, indices: np.ndarray, shift: int = 0) -> np.ndarray:
+        offsets = self.file.gather(f"{self.split}/offsets", 2 * indices, np.full(len(indices), 3))
+        source_starts, target_starts, ends = offsets.reshape(-1, 3).T
+        return _spans(source_starts, source_rows=target_starts - source_starts, target_rows=ends - target_starts)
+
+    def examples(self, spans: np.ndarray) -> Batch:
+        lengths = spans[:, [SOURCE_ROWS, TARGET_ROWS]]
+        tokens = self.file.gather(f"{self.split}/tokens", spans[:, START], lengths.sum(axis=1)).astype(np.int32)
+        in_source = np.repeat(np.arange(lengths.size) % 2 == 0, lengths.ravel())
+        labels = tokens[~in_source]
+        offsets = offsets_of(spans[:, TARGET_ROWS])
+        inputs = _shifted(labels, offsets, self.start_id)
+        return Batch(tokens[in_source], offsets_of(spans[:, SOURCE_ROWS]), inputs, labels, offsets)
+
+
+class Text:
+    """The text is a ring, so that every sequence is whole and an end token comes before the first document."""
+
+    def __init__(self, corpus: Corpus, context: int) -> None:
+        self.file = corpus.file
+        self.tokens = corpus.token_count("train")
+        self.typical = min(context, self.tokens)
+        self.count = -(-self.tokens // self.typical)
+
+    def spans(self, indices: np.ndarray, shift: int) -> np.ndarray:
+        starts = (indices * self.typical + shift % self.typical) % self.tokens
+        return _spans(starts, source_rows=0, target_rows=self.typical)
+
+    def examples(self, spans: np.ndarray) -> Batch:
+        starts = np.stack([spans[:, START], np.zeros(len(spans), np.int64)], axis=1)
+        before_end = np.minimum(self.typical + 1, self.tokens - spans[:, START])
+        lengths = np.stack([before_end, self.typical + 1 - before_end], axis=1)
+        rows = self.file.gather("train/tokens", starts[lengths > 0], lengths[lengths > 0])
+        rows = rows.reshape(len(spans), self.typical + 1)
+        return text_batch(rows[:, :-1].ravel(), rows[:, 1:].ravel(), self.typical)
+
+
+class Conversations:
+    """A conversation is one example, and only the tokens that the corpus marks as trained carry loss."""
+
+    def __init__(self, corpus: Corpus, split: str) -> None:
+        self.file = corpus.file
+        self.split = split
+        self.count = corpus.count(split)
+        self.typical = corpus.file.attributes["target_tokens"][split] / max(self.count, 1)
+
+    def spans(self, indices: np.ndarray, shift: int = 0) -> np.ndarray:
+        twos = np.full(len(indices), 2)
+        starts, ends = self.file.gather(f"{self.split}/offsets", indices, twos).reshape(-1, 2).T
+        before, after = self.file.gather(f"{self.split}/trained_offsets", indices, twos).reshape(-1, 2).T
+        spans = _spans(starts, source_rows=0, target_rows=ends - starts - 1)
+        spans[:, TRAINED] = after - before
+        return spans
+
+    def examples(self, spans: np.ndarray) -> Batch:
+        rows = spans[:, TARGET_ROWS]
+        tokens = self.file.gather(f"{self.split}/tokens", spans[:, START], rows + 1).astype(np.int32)
+        trained = self.file.gather(f"{self.split}/trained", spans[:, START] + 1, rows)
+        reading = ranges(offsets_of(rows + 1)[:-1], rows)
+        labels = tokens[reading + 1]
+        labels[trained == 0] = NO_LABEL
+        return _decoder_only(tokens[reading], labels, offsets_of(rows))
+
+
+def whole_examples(corpus: Corpus, split: str) -> Pairs | Conversations:
+    return Pairs(corpus, split) if corpus.kind == "pairs" else Conversations(corpus, split)
+
+
+def _decoder_only(inputs: np.ndarray, labels: np.ndarray, offsets: np.ndarray) -> Batch:
+    nothing = np.empty(0, np.int32)
+    return Batch(nothing, np.zeros_like(offsets), inputs.astype(np.int32), labels.astype(np.int32), offsets)
+
+
+def isolated(batch: Batch, end_id: int) -> Batch:
+    """Makes a sequence of each document's part of a sequence. A document reads the end token before it first."""
+    offsets = np.union1d(batch.target_offsets, np.flatnonzero(batch.inputs == end_id))
+    return dataclasses.replace(batch, source_offsets=np.zeros_like(offsets), target_offsets=offsets)
+
+
+def text_batch(inputs: np.ndarray, labels: np.ndarray, context: int) -> Batch:
+    return _decoder_only(inputs, labels, np.append(np.arange(0, len(labels), context), len(labels)))
+
+
+def interleaved(parts: Sequence[Batch], order: np.ndarray) -> Batch:
+    """The examples of all parts, joined and then taken in this order."""
+    source_lengths = np.concatenate([np.diff(part.source_offsets) for part in parts])
+    target_lengths = np.concatenate([np.diff(part.target_offsets) for part in parts])
+    source_rows = ranges(offsets_of(source_lengths)[order], source_lengths[order])
+    target_rows = ranges(offsets_of(target_lengths)[order], target_lengths[order])
+    return Batch(
+        source=np.concatenate([part.source for part in parts])[source_rows],
+        source_offsets=offsets_of(source_lengths[order]),
+        inputs=np.concatenate([part.inputs for part in parts])[target_rows],
+        labels=np.concatenate([part.labels for part in parts])[target_rows],
+        target_offsets=offsets_of(target_lengths[order]),
+    )
+
+
+class SubwordDropout:
+    """Splits a batch's tokens at random. What becomes of an example depends on the seed and its number in the run."""
+
+    def __init__(self, vocabulary: Vocabulary, rate: float, seed: int, longest: int) -> None:
+        self.sampler = SubwordSampler(vocabulary, rate)
+        self.start_id = vocabulary.start_id
+        self.key = stable_hash(seed, "subwords")
+        self.longest = longest
+
+    def resampled(self, batch: Batch, first_example: int) -> Batch:
+        numbers = first_example + np.arange(len(batch))
+        source_seeds = splitmix64(self.key, 2 * numbers)
+        target_seeds = splitmix64(self.key, 2 * numbers + 1)
+        if len(batch.source):
+            source, source_offsets = self.sampler.sample(batch.source, batch.source_offsets, source_seeds, self.longest)
+            labels, offsets = self.sampler.sample(batch.labels, batch.target_offsets, target_seeds, self.longest)
+            return Batch(source, source_offsets, _shifted(labels, offsets, self.start_id), labels, offsets)
+        # A sequence of running text keeps its length, and so loses its end.
+        offsets = batch.target_offsets
+        labels, longer = self.sampler.sample(batch.labels, offsets, target_seeds, longest=np.iinfo(np.int64).max)
+        labels = labels[ranges(longer[:-1], np.diff(offsets))]
+        return _decoder_only(_shifted(labels, offsets, batch.inputs[offsets[:-1]]), labels, offsets)
