@@ -1,93 +1,121 @@
-"""Saving `base` with its optimiser state, against a plain write and sync of as many bytes by one process.
+"""How long a save holds training up: in the background, as a plain save, and in another version of mpitrain.
 
-[mpiexec -n N] python benchmarks/checkpoint.py [--folder DIR] [--zero N] [--tp N]
+    python benchmarks/checkpoint.py [--ranks N] [--preset base] [--folder DIR] [--against SOURCE_TREE]
+
+The pause is the time between the step before a save and the step after it. The loss also counts what the steps
+beside the writing are slowed by: it is the time from one save to the next, less as many undisturbed steps. The first
+save of a start is left out, since it is also read back. A plain write and sync of as many bytes is timed too.
 """
 
 import argparse
+import json
 import os
-import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
-import numpy as np
-
-import mpitrain
-from mpitrain.comm import Communicator, world
-from mpitrain.console import Console
-from mpitrain.data.synthetic import generate
-from mpitrain.optim.adamw import Optimizer
-from mpitrain.parallel.devices import choose_kernels
-from mpitrain.parallel.engine import Engine
-from mpitrain.storage import scratch_folder
-from mpitrain.system.files import write_whole
-from mpitrain.training.run_folder import RunFolder
-from mpitrain.training.saving import Saver
-from mpitrain.training.setup import settle
-from mpitrain.training.step import Progress
-from mpitrain.weights.checkpoint import path_of
+ROOT = Path(__file__).resolve().parent.parent
 
 
-def base_saver(comm: Communicator, folder: Path, layout: dict[str, int]) -> Saver:
-    """The trainer's own, on random weights and moments."""
-    text = "".join(f"{source}\t{target}\n" for source, target in generate(500, seed=1))
-    comm.on_root(lambda: write_whole(folder / "pairs.tsv", text.encode()))
-    corpus, console = mpitrain.prepare(folder / "corpus.h5", pairs=folder / "pairs.tsv"), Console(comm.rank == 0)
-    changes = {"data.corpora": corpus, "train.preset": "base", "model.vocab_size": 32_000} | layout
-    setup = settle(comm, changes, None, console)
-    config, chance = setup.config, np.random.default_rng(1)
-    engine = Engine(
-        comm, config.model, config.layout, choose_kernels(comm, config.layout, console), setup.lengths(), True
-    )
-    optimizer = Optimizer(engine)
-    optimizer.load([lambda _, box: chance.random([axis.stop - axis.start for axis in box], np.float32)] * 3)
-    return Saver(optimizer, setup, RunFolder(comm, folder, console), Progress([], None), resumed=False)
+def train_and_time(corpus: str, out: str, settings: str) -> None:
+    """On each rank. It uses only what every version has."""
+    import mpitrain
+    from mpitrain.comm import world
+    from mpitrain.training.step import Stepper
+
+    spans, step = [], Stepper.step
+
+    def timed_step(self, progress):
+        began = time.perf_counter()
+        metrics = step(self, progress)
+        spans.append((began, time.perf_counter()))
+        return metrics
+
+    Stepper.step = timed_step
+    mpitrain.train(data=corpus, out=out, settings=json.loads(settings))
+    if world().rank == 0:
+        print(json.dumps(spans))
 
 
-def write_plainly(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
+def prepare(folder: Path) -> Path:
+    pairs = "".join(f"the word {index} here\tdas Wort {index} hier\n" for index in range(2000))
+    (folder / "pairs.tsv").write_text(pairs)
+    command = ["prepare", "--out", folder / "corpus.h5", "--pairs", folder / "pairs.tsv", "--vocab-size", 300]
+    subprocess.run([sys.executable, "-m", "mpitrain", *map(str, command)], check=True, capture_output=True, cwd=ROOT)
+    return folder / "corpus.h5"
+
+
+def measure(args: argparse.Namespace, corpus: Path, tree: Path, changes: dict) -> tuple[list[float], list[float], int]:
+    """Each save's pause and loss, and the size of a checkpoint."""
+    every = args.save_every
+    settings = {
+        "train.preset": args.preset,
+        "model.vocab_size": args.vocabulary,
+        "train.batch_tokens": args.batch_tokens,
+        "train.steps": every * (args.saves + 2) + 1,
+        "train.save_every": every,
+        "train.eval_every": 0,
+        "train.keep": 1,
+        "layout.zero": args.zero,
+    }
+    with tempfile.TemporaryDirectory(dir=args.folder) as out:
+        launcher = ["mpiexec", "-n", str(args.ranks)] if args.ranks > 1 else []
+        command = [*launcher, sys.executable, __file__, "--rank", str(corpus), out, json.dumps(settings | changes)]
+        done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tree)}, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr)
+        size = max(path.stat().st_size for path in Path(out).glob("checkpoints/*.h5"))
+    starts, ends = zip(*json.loads(done.stdout.splitlines()[-1]), strict=True)
+    undisturbed = median(ends[step] - ends[step - 1] for step in range(2, every))
+    saves = range(2 * every, every * (args.saves + 2), every)
+    pauses = [starts[step] - ends[step - 1] for step in saves]
+    losses = [ends[step + every - 1] - ends[step - 1] - every * undisturbed for step in saves]
+    return pauses, losses, size
+
+
+def plain_write_seconds(folder: Path, size: int) -> float:
+    data = os.urandom(1 << 20) * (size >> 20)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        began = time.perf_counter()
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
+        return time.perf_counter() - began
 
 
-def timed(comm: Communicator, write: Callable[[], None], path: Path) -> float:
-    def clear() -> None:
-        path.unlink(missing_ok=True)
-        os.sync()
-
-    comm.on_root(clear)
-    began = time.perf_counter()
-    write()
-    return time.perf_counter() - began
+def spread(values: list[float]) -> str:
+    return f"{median(values):.3f} s ({min(values):.3f} to {max(values):.3f})"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()), help="on the disk to measure")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--against", type=Path, help="the source tree of another version")
+    parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--zero", type=int, default=0)
-    parser.add_argument("--tp", type=int, default=1)
-    args, comm = parser.parse_args(), world()
-    with scratch_folder(comm, args.folder / "benchmark") as folder:
-        saver = base_saver(comm, folder, {"layout.zero": args.zero, "layout.tp": args.tp})
-        saved, plain = path_of(folder, 0), folder / "plain"
-        saver.save()
-        size = comm.on_root(lambda: saved.stat().st_size)
-        data = np.random.default_rng(2).bytes(size) if comm.rank == 0 else b""
-        writers = {saved: saver.save, plain: lambda: comm.on_root(lambda: write_plainly(plain, data))}
-        rounds = []
-        for _ in range(args.repeats):
-            rounds.append([timed(comm, write, path) for path, write in writers.items()])
-            Console(comm.rank == 0).say("checkpoint {:.2f} s, plain {:.2f} s".format(*rounds[-1]))
-    if comm.rank == 0:
-        ours, theirs = zip(*rounds, strict=True)
-        print(f"{size / 1e6:,.0f} MB on {comm.size} rank(s), medians of {args.repeats} alternating runs")
-        for name, seconds in ("checkpoint", ours), ("plain write and sync", theirs):
-            print(f"{name}: {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
-        print(f"ratio: {statistics.median(ours) / statistics.median(theirs):.2f}")
+    parser.add_argument("--preset", default="base")
+    parser.add_argument("--vocabulary", type=int, default=32_000)
+    parser.add_argument("--batch-tokens", type=int, default=64)
+    parser.add_argument("--save-every", type=int, default=8, help="enough steps for a save to end")
+    parser.add_argument("--saves", type=int, default=3)
+    args = parser.parse_args()
+    variants = {"background": (ROOT, {}), "plain": (ROOT, {"layout.async_save": False})}
+    if args.against:
+        variants[str(args.against)] = args.against, {}
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        corpus = prepare(Path(folder))
+        for name, (tree, changes) in variants.items():
+            pauses, losses, size = measure(args, corpus, tree, changes)
+            print(f"{name}: pause {spread(pauses)}, loss {spread(losses)}", flush=True)
+    plain = [plain_write_seconds(args.folder, size) for _ in range(3)]
+    print(f"writing and syncing {size / 1e6:,.0f} MB from one process: {spread(plain)}")
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["--rank"]:
+        train_and_time(*sys.argv[2:])
+    else:
+        main()

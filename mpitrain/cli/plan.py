@@ -2,28 +2,28 @@ import argparse
 import json
 
 from mpitrain.cli import options
-from mpitrain.config import flags
+from mpitrain.config.layout import MOST_RANKS
 
-JOB_FLAGS = ("data", "preset", "init", "steps", "batch_tokens", "dropout")
-
-
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
-    return int(text)
+RUN_FLAGS = ("data", "preset", "init", "steps", "epochs", "batch_tokens", "lora", "dropout")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", nargs="?", metavar="RECIPE.toml", help="settings, as for train")
-    options.add_flags(parser, {flag: flags.TRAINING[flag] for flag in JOB_FLAGS})
+    options.add_flags(parser, RUN_FLAGS)
+    count = options.bounded(1, MOST_RANKS)
     parser.add_argument("--nodes", type=count, metavar="N", help="by default, those that plan was started on")
     parser.add_argument("--ranks-per-node", type=count, metavar="N", help="likewise")
     parser.add_argument("--memory", metavar="SIZE", help="the most for each rank, such as 16G; by default what it has")
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
-        "--cluster", metavar="FILE", help="a calibration or description, or h100 or epyc; starts no MPI"
+        "--cluster",
+        action=options.Once,
+        metavar="FILE",
+        help="a calibration or description, or a100, h100 or epyc (128 cores)",
     )
-    source.add_argument("--save-calibration", metavar="FILE", help="keep what was measured, for --cluster")
+    source.add_argument(
+        "--save-calibration", action=options.Once, metavar="FILE", help="keep what was measured, for --cluster"
+    )
     parser.add_argument("--json", action="store_true", help="for programs")
     options.add_layout(parser)
     parser.epilog = "A layout flag fixes that choice; the others are searched."

@@ -104,6 +104,10 @@ class TracingKernels:
     """Notes each call in `trace`. Of the real `kernels` it takes only types and sizes."""
 
     empty = staticmethod(meta_array)
+    # A fused kernel is priced as the plain ones that it stands for.
+    adamw_ranges = Kernels.adamw_ranges
+    cross_entropy = Kernels.cross_entropy
+    bias_activate_backward = Kernels.bias_activate_backward
 
     def __init__(self, kernels: Kernels) -> None:
         self.dtype = kernels.dtype

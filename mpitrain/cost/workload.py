@@ -47,9 +47,11 @@ class Workload:
     """Only their types and sizes count; none is called."""
     ranks: int = 1
     ranks_per_node: int = 1
+    loss_share: float = 1.0
+    """Of the target tokens, those that carry loss. Only they count towards `batch_tokens`; a chat's prompts do not."""
 
     def __post_init__(self) -> None:
-        self.examples = max(1, int(self.batch_tokens / self.lengths.target + 1e-6))
+        self.examples = max(1, int(self.batch_tokens / self.loss_share / self.lengths.target + 1e-6))
         self.weight_size = self.kernels.dtype.itemsize
         self.sum_size = self.kernels.sum_dtype.itemsize
         """The bytes of a gradient, a master weight or a moment."""
@@ -160,7 +162,7 @@ class Workload:
         return [of_kinds[index] for index in self.kinds(layout)[1]]
 
     def model_flops_per_token(self) -> float:
-        """For MFU, as in the PaLM paper: what training needs for a target token, with nothing computed twice.
+        """For MFU, as in the PaLM paper: what training needs for a token with loss, with nothing computed twice.
 
         Attention counts only the pairs that its mask lets through.
         """
@@ -170,4 +172,4 @@ class Workload:
             for call in trace.forward.calls + trace.backward.calls:
                 # One of the five matmuls in attention's backward pass repeats the forward scores.
                 flops += call.flops * 4 / 5 if call.kernel == "attend_backward" else call.flops
-        return flops / (examples * self.lengths.target)
+        return flops / (examples * self.lengths.target * self.loss_share)

@@ -24,7 +24,7 @@ from mpitrain.weights.checkpoint import saved_steps
 
 Plan = dict[str, Any]
 """What a start records of its choice: the `layout`, and the `conditions` under which it was made."""
-SIZES = ("model.", "train.batch_tokens", "train.freeze", "train.lora_rank", "train.lora_targets")
+SIZES = ("model.", "train.batch_tokens", "train.optimizer", "train.freeze", "train.lora_rank", "train.lora_targets")
 """The settings that a plan depends on."""
 
 
@@ -99,7 +99,3 @@ def plan_layout(
         expected = f"{best.time.seconds:.3g} s a step, {readable(best.memory.resident)} a rank"
         console.say(f"The planner chose {shlex.join(flags_of(layout))}, and expects {expected}.")
     return layout, {"layout": dataclasses.asdict(layout), "conditions": conditions}
-
-
-def choose_layout(comm: Communicator, setup: Setup, console: Console, changes: Changes, run: Path) -> Config:
-    return dataclasses.replace(setup.config, layout=plan_layout(comm, setup, console, changes, run)[0])

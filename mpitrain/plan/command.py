@@ -1,15 +1,15 @@
-"""`mpitrain plan`: settles the job and the cluster from whatever is at hand."""
+"""`mpitrain plan`: settles the run and the cluster from whatever is at hand."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mpitrain.comm import Communicator, launcher, world
-from mpitrain.config import PRESETS, Changes, Layout, changed, checked, read_recipe
+from mpitrain.config import PRESETS, Changes, Config, Layout, changed
+from mpitrain.config.layout import MOST_RANKS
+from mpitrain.config.recipes import over_recipe
 from mpitrain.console import Console
 from mpitrain.cost.cluster import Cluster, parse_size
 from mpitrain.data.corpus import Corpus
@@ -22,10 +22,12 @@ from mpitrain.plan.cluster_files import read_cluster, to_toml
 from mpitrain.plan.planner import Scenario, best_layouts, given_in, usable_memory
 from mpitrain.plan.summary import as_record
 from mpitrain.system.files import write_whole
-from mpitrain.training.setup import Setup, check_fit, new_config, settle
+from mpitrain.training.setup import FINE_TUNING, Setup, check_fit, fitted, new_config, with_steps_of_epochs
+from mpitrain.weights.huggingface.folder import is_adapter
+from mpitrain.weights.opening import is_ours, open_model, open_shape
+from mpitrain.weights.tuning import inherited_settings
 
 SENTENCE_TOKENS = 32
-MOST_RANKS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -38,30 +40,58 @@ class Request:
     save_calibration: str | None = None
 
 
-def described_scenario(changes: Changes) -> Scenario:
-    """With no corpus: the settings must say what it would."""
-    if not changes.get("model.vocab_size") or changes.get("train.init"):
-        raise InputError("name the corpus with --data, or describe the model with --set model.vocab_size=N")
+def fine_tuning_config(changes: Changes, corpora: list[Corpus], comm: Communicator, console: Console) -> Config:
+    """Of a Hugging Face model, only config.json is needed."""
+    if changes.get("train.preset"):
+        raise InputError("give a preset or a model to start from (--init), not both")
+    name = changes["train.init"]
+    defaults: dict[str, Any] = dict(FINE_TUNING)
+    if comm.on_root(lambda: is_ours(name) or is_adapter(Path(name)), bounded=True):  # Its adapters may go on training.
+        origin = open_model(comm, name, console)
+        model = origin.model
+        defaults |= inherited_settings(origin, changes)
+    else:
+        model = open_shape(comm, name, console)
+    defaults["model.vocab_size"] = max([model.vocab_size, *(corpus.vocabulary.size for corpus in corpora)])
+    preset = PRESETS["tiny" if model.is_encoder_decoder else "gpt2"]
+    return changed(replace(preset, model=model), defaults | dict(changes))
+
+
+def described_config(changes: Changes) -> Config:
+    """With no corpus and no model, the settings must say what they would."""
+    if not changes.get("model.vocab_size"):
+        raise InputError(
+            "name the corpus with --data or a model with --init, or describe the model with --set model.vocab_size=N"
+        )
     name = changes.get("train.preset") or ("gpt2" if changes.get("model.encoder_layers") == 0 else "tiny")
     if name not in PRESETS:
         raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
-    config = changed(PRESETS[name], changes)
-    window = config.data.window or min(config.model.context, config.train.batch_tokens)
-    lengths = Lengths(SENTENCE_TOKENS, SENTENCE_TOKENS) if config.model.is_encoder_decoder else Lengths(0, window)
-    return Scenario(config, lengths, given_in(changes))
+    return changed(PRESETS[name], changes)
+
+
+def assumed_lengths(config: Config) -> Lengths:
+    if config.model.is_encoder_decoder:
+        return Lengths(SENTENCE_TOKENS, SENTENCE_TOKENS)
+    return Lengths(0, config.data.window or min(config.model.context, config.train.batch_tokens))
 
 
 def scenario_of(changes: Changes, comm: Communicator | None, console: Console) -> Scenario:
-    """As `train` would settle it, but without reading the whole corpus to check it."""
-    if not (paths := changes.get("data.corpora")):
-        return described_scenario(changes)
-    if changes.get("train.init"):  # opening a model takes MPI
-        return Scenario.of(settle(comm or world(), changes, None, console), changes)
-    with comm.together() if comm else contextlib.nullcontext():
-        corpora = [Corpus(path) for path in paths]
-        config = new_config(changes, corpora[0], None)
-        check_fit(config, corpora)
-        return Scenario.of(Setup(config, corpora, []), changes)
+    """As `train` would settle it, but without reading all of the corpus or any weights."""
+    paths = changes.get("data.corpora", ())
+    corpora = [Corpus(path, comm) for path in paths]
+    if changes.get("train.init"):
+        config = fine_tuning_config(changes, corpora, comm or world(), console)
+    elif corpora:
+        config = new_config(changes, max(corpora, key=lambda corpus: corpus.vocabulary.size), None)
+    else:
+        config = described_config(changes)
+    if not corpora:
+        if config.train.epochs:
+            raise InputError("--epochs needs the corpus: name it with --data, or give --steps")
+        return Scenario(config, assumed_lengths(config), given_in(changes))
+    config = fitted(config, corpora[0])
+    check_fit(config, corpora)
+    return Scenario.of(with_steps_of_epochs(comm, Setup(config, corpora, [])), changes)
 
 
 def measured_here(comm: Communicator, scenario: Scenario, request: Request, console: Console) -> Cluster:
@@ -69,11 +99,11 @@ def measured_here(comm: Communicator, scenario: Scenario, request: Request, cons
     layout, started = scenario.config.layout, comm.ranks_per_node
     wanted = request.ranks_per_node or started
     threads = layout.threads or max(default_threads(comm) * started // wanted, 1)
-    kernels = choose_kernels(comm, dataclasses.replace(layout, threads=threads), console)
+    kernels = choose_kernels(comm, replace(layout, threads=threads), console)
     console.say("Measuring the ranks.")
     cluster = calibrate(comm, scenario.workload(kernels), layout, scenario.read_batch)
-    rank = dataclasses.replace(cluster.rank, memory=cluster.resized(1, wanted).rank.memory)
-    return dataclasses.replace(cluster, ranks_per_node=wanted, rank=rank)
+    rank = replace(cluster.rank, memory=cluster.resized(1, wanted).rank.memory)
+    return replace(cluster, ranks_per_node=wanted, rank=rank)
 
 
 def check_hardware(layout: Layout, cluster: Cluster) -> None:
@@ -110,7 +140,7 @@ def plan(request: Request, changes: Changes) -> dict[str, Any] | None:
     """Collective under a launcher, and then only rank 0 gets the result."""
     comm = None if request.cluster and launcher.launch().size == 1 else world()
     console = Console(comm is None or comm.rank == 0)
-    changes = checked({**(read_recipe(request.recipe) if request.recipe else {}), **changes})
+    changes = over_recipe(request.recipe, changes)
     asked_limit = None if request.memory is None else parse_size(request.memory)
     scenario = scenario_of(changes, comm, console)
     known = read_cluster(request.cluster) if request.cluster else measured_here(world(), scenario, request, console)

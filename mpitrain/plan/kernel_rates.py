@@ -32,7 +32,7 @@ Sample = tuple[KernelCall, float]
 RUN_SECONDS = 1.0
 """The most that one micro-batch should take."""
 REPEATS = 3
-UNTIMED = ("empty", "capacity", "download", "synchronize", "drop_graphs")
+UNTIMED = ("empty", "capacity", "address", "download", "download_all", "synchronize", "between_graphs", "drop_graphs")
 HOST_PARAMETERS, DEVICE_PARAMETERS = 24 << 20, 512 << 20
 BYTES_A_PARAMETER = 64
 """Four times its state, which leaves space for activations."""
@@ -40,6 +40,11 @@ BYTES_A_PARAMETER = 64
 
 class TimedKernels:
     """Kernels whose calls are timed. The Python that leads up to a call counts as part of it."""
+
+    # A fused kernel is priced as the plain ones that it stands for.
+    adamw_ranges = Kernels.adamw_ranges
+    cross_entropy = Kernels.cross_entropy
+    bias_activate_backward = Kernels.bias_activate_backward
 
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels

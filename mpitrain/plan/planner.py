@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 
 from mpitrain.batch import Batch
 from mpitrain.config import Changes, Config, Layout, TrainConfig
@@ -17,6 +18,7 @@ from mpitrain.cost.peak_memory import memory_of, readable, snapshot_bytes
 from mpitrain.cost.workload import Workload
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels
+from mpitrain.parallel.engine import typical_lengths
 from mpitrain.parallel.mesh import check_layout, obstacle
 from mpitrain.parallel.partition import Lengths
 from mpitrain.plan.search import Candidate, Search
@@ -37,15 +39,18 @@ class Scenario:
     """The layout's settings that the user has fixed."""
     read_batch: Callable[[], Batch] | None = None
     """Reads a sample of a step's batch, if there is a corpus."""
+    loss_share: float = 1.0
 
     @staticmethod
     def of(setup: Setup, changes: Changes) -> Scenario:
-        batches, tokens = setup.batches(), setup.config.train.batch_tokens
-        return Scenario(setup.config, setup.lengths(), given_in(changes), lambda: batches.sample(tokens))
+        read_batch = partial(setup.batches().sample, setup.config.train.batch_tokens)
+        sample = read_batch()
+        loss_share = max(sample.tokens, 1) / len(sample.labels)
+        return Scenario(setup.config, typical_lengths(sample), given_in(changes), read_batch, loss_share)
 
     def workload(self, kernels: Kernels, ranks: int = 1, ranks_per_node: int = 1) -> Workload:
         model, train = self.config.model, self.config.train
-        return Workload(model, train, train.batch_tokens, self.lengths, kernels, ranks, ranks_per_node)
+        return Workload(model, train, train.batch_tokens, self.lengths, kernels, ranks, ranks_per_node, self.loss_share)
 
     def search(self, cluster: Cluster, limit: int) -> Search:
         workload = self.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)

@@ -25,7 +25,7 @@ def as_record(
     train = scenario.config.train
     workload = scenario.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)
     model = workload.model(Layout())
-    step_flops = workload.model_flops_per_token() * workload.examples * workload.lengths.target
+    step_flops = workload.model_flops_per_token() * workload.examples * workload.lengths.target * workload.loss_share
 
     def of_candidate(candidate: Candidate) -> Record:
         layout, time, memory = candidate

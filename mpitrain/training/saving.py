@@ -15,9 +15,9 @@ from mpitrain.comm import Communicator
 from mpitrain.optim import Optimizer
 from mpitrain.storage import Piece
 from mpitrain.training.background import BackgroundThread, Snapshot
+from mpitrain.training.progress import NotFiniteError, Progress
 from mpitrain.training.run_folder import RunFolder
 from mpitrain.training.setup import Setup
-from mpitrain.training.step import NotFiniteError, Progress
 from mpitrain.weights import checkpoint
 from mpitrain.weights.checkpoint import path_of, saved_steps
 
@@ -39,10 +39,16 @@ def finite(pieces: Iterable[Piece], step: int) -> Iterator[Piece]:
 class Saver:
     """`save`, `prune`, `poll` and `wait` are collective."""
 
-    def __init__(self, optimizer: Optimizer, setup: Setup, folder: RunFolder, progress: Progress, resumed: bool):
-        self.optimizer, self.engine, self.folder, self.progress = optimizer, optimizer.engine, folder, progress
-        self.comm, self.config, self.corpora = self.engine.comm, setup.config, setup.corpora
-        self.saved = self.mark() if resumed else None
+    def __init__(self, optimizer: Optimizer, setup: Setup, folder: RunFolder, progress: Progress, is_saved: bool):
+        self.optimizer = optimizer
+        self.engine = optimizer.engine
+        self.comm = self.engine.comm
+        self.config = setup.config
+        self.corpora = setup.corpora
+        self.vocabulary = setup.vocabulary
+        self.folder = folder
+        self.progress = progress
+        self.saved = self.mark() if is_saved else None
         self.size = (
             len(checkpoint.GROUPS) * self.engine.model.trained_parameter_count * self.engine.kernels.sum_dtype.itemsize
         )
@@ -50,6 +56,7 @@ class Saver:
         """How long the slowest save has taken, from its start to its name; 0 before the first has ended."""
         self._snapshot = Snapshot()
         self._thread: BackgroundThread | None = None
+        self._has_begun_a_save = False
         self._verified = False
         self._published: list[Path] = []
 
@@ -69,7 +76,6 @@ class Saver:
             for corpus in self.corpora:
                 corpus.file.check_unchanged()
         self._agree()
-        self.folder.sync()
         pieces: Iterable[Piece] = self.optimizer.checkpoint_pieces()
         write = partial(self._write, progress=dataclasses.asdict(self.progress), began=began)
         if background and self.engine.layout.async_save and self.size >= SMALL_BYTES:
@@ -80,16 +86,18 @@ class Saver:
         else:
             write(self.comm, pieces=pieces)
         self.saved = self.mark()
+        self._has_begun_a_save = True
 
     def _write(self, comm: Communicator, pieces: Iterable[Piece], progress: dict[str, Any], began: float) -> None:
         """A start's first checkpoint is read back: older ones are pruned only on a file system that has kept one."""
         path = path_of(self.folder.path, progress["step"])
+        comm.on_root(self.folder.flush_log, bounded=True)  # The metrics must never lag behind a checkpoint.
         checkpoint.save(
             comm,
             path,
             config=self.config,
             progress=progress,
-            vocabulary=self.corpora[0].vocabulary,
+            vocabulary=self.vocabulary,
             dtype=self.engine.kernels.sum_dtype,
             pieces=finite(pieces, progress["step"]),
             verify=not self._verified,
@@ -100,6 +108,8 @@ class Saver:
 
     def prune(self) -> None:
         """Removes all but the newest and the best. Behind a save that is under way, it waits for that to succeed."""
+        if not self._has_begun_a_save:
+            return
         best = self.progress.best["step"] if self.progress.best else None
         run, keep = self.folder.path, self.config.train.keep
 

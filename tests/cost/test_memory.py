@@ -52,7 +52,7 @@ def allocated(engine, train):
         "weights": buffers.all_weights.nbytes,
         "gradients": buffers.all_gradients.nbytes,
         "optimizer": sum(array.nbytes for array in make_optimizer(engine, train).state.arrays),
-        "activations": sum(len(arena.block) for arena in arenas) / HEADROOM,
+        "activations": sum(arena.capacity for arena in arenas) / HEADROOM,
         "pools": sum(buffer.nbytes for buffer in (*buffers.gathered.spare, *buffers.scattered.spare)),
     }
 

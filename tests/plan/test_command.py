@@ -8,14 +8,17 @@ import pytest
 
 from mpitrain.cli import parse
 from mpitrain.comm import launcher
-from mpitrain.config import PRESETS, read_recipe
+from mpitrain.config import PRESETS, Config, read_recipe
 from mpitrain.cost.cluster import parse_size
 from mpitrain.cost.tracing import KernelCall
 from mpitrain.errors import InputError
 from mpitrain.model import Transformer
+from mpitrain.parallel.partition import Lengths
 from mpitrain.plan import automatic, kernel_rates
 from mpitrain.plan.cluster_files import BUILT_IN, read_cluster, to_toml
 from mpitrain.plan.command import Request, plan
+from mpitrain.plan.planner import Scenario
+from mpitrain.weights.checkpoint import path_of
 from tests import tiny
 
 CALIBRATION = Path(__file__).parent.parent / "formats" / "cluster-v1.toml"
@@ -74,10 +77,10 @@ def test_a_bad_description_names_its_fault(tmp_path, old, new, message):
     ("words", "message"),
     [
         (["--cluster", "h200", *DESCRIBED], "clusters are .*epyc, h100"),
-        (["--cluster", "epyc"], "name the corpus with --data, or describe"),
+        (["--cluster", "epyc"], "name the corpus with --data or a model with --init, or describe"),
         (["--cluster", "epyc", *DESCRIBED, "--memory", "much"], "'much' is not a size"),
-        (["--cluster", "epyc", *DESCRIBED, "--nodes", "0"], "1 or more"),
-        (["--cluster", "epyc", *DESCRIBED, "--nodes", "99999999"], "more than"),
+        (["--cluster", "epyc", *DESCRIBED, "--nodes", "0"], "from 1 to"),
+        (["--cluster", "epyc", *DESCRIBED, "--nodes", "999999"], "more than"),
         (["--cluster", "epyc", *DESCRIBED, "--device", "cuda"], "rates are for --device cpu"),
         (["--cluster", "epyc", *DESCRIBED, "--ranks-per-node", "2", "--memory", "1M"], r"would fit with \d+ MiB"),
     ],
@@ -100,6 +103,21 @@ def test_the_table_says_what_is_simulated_and_assumed(command):
     assert all(word in text for word in ("MFU", "node-hours", "days", "1.  ~")) and "--micro-batches" in text
     assert "~" not in command("--cluster", CALIBRATION, *DESCRIBED, "--set", "model.encoder_layers=0")
     assert "between nodes is assumed" in command("--cluster", CALIBRATION, "--nodes", 2, *DESCRIBED)
+
+
+def test_a_fine_tuning_is_planned_from_config_json_alone(solo, corpora, tmp_path, monkeypatch):
+    monkeypatch.setattr(launcher, "launch", lambda: launcher.Launch("no launcher", 0, 1))
+    monkeypatch.setattr("mpitrain.plan.command.world", lambda: solo)
+    shape = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    shape |= {"num_attention_heads": 4, "max_position_embeddings": 256, "tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **shape}))
+    request, init = Request(cluster="epyc", ranks_per_node=1), {"train.init": str(tmp_path)}
+    whole, lora = plan(request, init), plan(request, init | {"train.lora_rank": 2, "data.corpora": corpora.text})
+    assert (
+        whole["parameters"] == whole["trained_parameters"] == 1000 * 64 + 2 * (4 * 64**2 + 3 * 64 * 128 + 2 * 64) + 64
+    )
+    assert lora["trained_parameters"] == 2 * 2 * (4 * (64 + 64) + 3 * (64 + 128))
+    assert lora["layouts"][0]["bytes"]["optimiser"] == 8 * lora["trained_parameters"]
 
 
 def test_planning_from_a_file_starts_no_mpi(launch, corpora):
@@ -159,3 +177,31 @@ def test_an_automatic_layout_trains_alike_and_is_kept_on_resuming(comm, solo, co
         np.testing.assert_allclose(
             tiny.curve(run), tiny.curve(tiny.train(solo, shared, common_path / "plain")), rtol=1e-4
         )
+
+
+def test_the_choice_of_a_released_run_is_kept(tmp_path):
+    start = json.loads((CALIBRATION.parent / "starts-v1.jsonl").read_text())
+    start["layout"] |= {"auto": True, "recompute": True}
+    (tmp_path / "starts.jsonl").write_text(json.dumps(start))
+    (tmp_path / "config.toml").write_text("[model]\nwidth = 64\n")
+    path_of(tmp_path, 1).parent.mkdir()
+    path_of(tmp_path, 1).touch()
+    config = tiny.changed(Config(), {"model.width": 64})
+
+    def kept(ranks):
+        conditions = automatic.conditions_of(config, ranks, 1, "CPU, float32, 2 threads")
+        return automatic.earlier_choice(tmp_path, Scenario(config, Lengths(1, 1), ()), conditions)
+
+    assert kept(1).recompute and kept(2) is None
+
+
+def test_a_layout_that_needs_a_lost_node_is_chosen_anew(solo, corpora, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(automatic, "calibrate", lambda *_: read_cluster(CALIBRATION).resized(1, 1))
+    with pytest.raises(InputError, match="does not divide"):
+        tiny.train(solo, corpora, tmp_path / "run", layout={"tp": 2})
+    monkeypatch.setenv("MPITRAIN_LOST_NODES", "node2")
+    shrunk = tiny.train(solo, corpora, tmp_path / "run", layout={"tp": 2})
+    assert "Without node2" in capsys.readouterr().err
+    fitting = tiny.train(solo, corpora, tmp_path / "fitting")
+    assert "planner" not in capsys.readouterr().err
+    np.testing.assert_allclose(tiny.curve(shrunk), tiny.curve(fitting), rtol=1e-9)

@@ -1,6 +1,5 @@
 """Which checkpoints are kept, and what happens when one is damaged or cannot be written."""
 
-import dataclasses
 import errno
 import json
 import os
@@ -11,9 +10,11 @@ import pytest
 
 import mpitrain
 from mpitrain.errors import InputError, MpitrainError
-from mpitrain.optim.adamw import Optimizer
-from mpitrain.training.run_folder import RunFolder, read_records
-from mpitrain.training.step import NotFiniteError, Stepper
+from mpitrain.optim.adamw import AdamW
+from mpitrain.training.progress import NotFiniteError
+from mpitrain.training.records import read_records
+from mpitrain.training.run_folder import RunFolder
+from mpitrain.training.step import Stepper
 from mpitrain.training.validation import Validator
 from mpitrain.weights.checkpoint import open_checkpoint, path_of, saved_steps
 from tests import tiny
@@ -147,16 +148,16 @@ def test_each_start_is_recorded(comm, corpora, common_path, monkeypatch):
     assert (start["step"], start["ranks"], start["job"], start["layout"]["tp"]) == (0, comm.size, "41", 1)
     assert set(start["hosts"]) == set(comm.hosts) and datetime.fromisoformat(start["time"]).tzinfo
     assert start["versions"]["mpitrain"] == mpitrain.__version__ and "MPI" in start["versions"]["mpi"]
-    assert start.keys() >= read_records(ROOT / "tests/formats/starts-v1.jsonl")[0].keys()
+    assert start.keys() >= next(read_records(ROOT / "tests/formats/starts-v1.jsonl")).keys()
 
 
 def test_a_full_disk_under_the_metrics_reaches_all_ranks(comm, corpora, common_path, monkeypatch):
     log = RunFolder.log
 
     def fill_at_step_3(self, record):
-        if self.lines and record["step"] == 3:
+        if self._log and record["step"] == 3:
             with open("/dev/full", "w") as full:
-                os.dup2(full.fileno(), self.lines.fileno())
+                os.dup2(full.fileno(), self._log._file.fileno())
         log(self, record)
 
     monkeypatch.setattr(RunFolder, "log", fill_at_step_3)
@@ -167,12 +168,12 @@ def test_a_full_disk_under_the_metrics_reaches_all_ranks(comm, corpora, common_p
 
 @pytest.mark.parametrize(("poisoned", "good"), [(4, 2), (5, 4)], ids=["at a save", "between saves"])
 def test_weights_that_are_not_finite_are_never_saved(comm, corpora, common_path, monkeypatch, poisoned, good):
-    update = Optimizer.update
+    step = AdamW.step
 
-    def poison(self, adam):
-        update(self, dataclasses.replace(adam, lr=np.nan) if adam.step == poisoned else adam)
+    def poison(self, lr, number, gradient_scale):
+        step(self, np.nan if number == poisoned else lr, number, gradient_scale)
 
-    monkeypatch.setattr(Optimizer, "update", poison)
+    monkeypatch.setattr(AdamW, "step", poison)
     with pytest.raises(NotFiniteError, match=f"last good checkpoint is .*step-0000000{good}.h5.*lower --lr"):
         runs.train(comm, corpora, common_path, steps=9, save_every=2, keep=1)
     comm.barrier()  # rank 0 removes the draft

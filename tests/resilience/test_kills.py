@@ -10,7 +10,7 @@ import pytest
 
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.system.processes import is_alive
-from mpitrain.training.run_folder import read_records
+from mpitrain.training.records import read_records
 from mpitrain.weights.checkpoint import Checkpoint, path_of, saved_steps
 from tests.resilience import runs
 
@@ -91,7 +91,7 @@ def test_a_disk_that_fills_at_any_moment(solo, corpora, tmp_path, disk):
         with pytest.raises(MpitrainError, match=f"cannot write {run}.*(No space left|full)"):
             runs.train(solo, corpora, run, **changes)
         assert saved_steps(run)[: len(saved)] == saved
-        assert len(read_records(run / "metrics.jsonl")) >= max(saved, default=0)
+        assert len(list(read_records(run / "metrics.jsonl"))) >= max(saved, default=0)
     remount("size=4m")
     assert runs.outcome(runs.train(solo, corpora, run, **changes)) == runs.outcome(alone)
 

@@ -13,7 +13,7 @@ import pytest
 
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError
-from mpitrain.slurm import allocation
+from mpitrain.slurm import queries
 from mpitrain.training import loop, run_lock
 from mpitrain.training.run_lock import RunLock
 from mpitrain.training.step import Stepper
@@ -53,7 +53,7 @@ def test_a_second_job_is_refused_but_may_train_in_a_copy(solo, corpora, tmp_path
             runs.train(solo, corpora, run, steps=2)
         assert runs.contents(run) | {held.path: None} == before | {held.path: None}
         copy = runs.train(solo, corpora, shutil.copytree(run, tmp_path / "copy"), steps=2)
-    assert sorted(os.listdir(copy)) == ["checkpoints", "config.toml", "metrics.jsonl", "starts.jsonl"]
+    assert sorted(os.listdir(copy)) == ["checkpoints", "config.toml", "end.json", "metrics.jsonl", "starts.jsonl"]
 
 
 def test_of_many_that_come_at_once_exactly_one_wins(tmp_path, monkeypatch):
@@ -110,7 +110,7 @@ def test_a_dead_owner_is_not_waited_for(tmp_path, capsys, fate):
 def test_slurm_vouches_for_a_death_on_another_node(tmp_path, monkeypatch, capsys, job, restarts, state, at_once):
     for name, value in {"JOB_ID": "5", "RESTART_COUNT": "1", "CLUSTER_NAME": "c"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
-    monkeypatch.setattr(allocation, "ask", lambda job, field: state)
+    monkeypatch.setattr(queries, "ask", lambda job, field: state)
     leave_claim(tmp_path, kernel="another", job=job, restarts=restarts)
     with holding(tmp_path):
         assert ("waiting" not in capsys.readouterr().err) == at_once

@@ -1,3 +1,0 @@
-from mpitrain.training.run_lock import RunLock
-
-__all__ = ["RunLock"]

@@ -1,0 +1,43 @@
+"""The planner's counts of messages and bytes, against the communicator's own in a steady step of training."""
+
+import pytest
+
+import mpitrain
+from mpitrain.comm import runtime
+from mpitrain.config import Config, changed, read_recipe
+from mpitrain.cost.traffic import step_traffic
+from mpitrain.cost.workload import Workload
+from mpitrain.kernels import host_kernels
+from mpitrain.parallel.partition import Lengths
+from tests import tiny
+from tests.comm.nodes import on_pretend_nodes
+
+
+class Counting:
+    def __init__(self):
+        self.totals = []
+
+    def on_step(self, run, metrics):
+        self.totals.append(runtime.traffic())
+
+
+@pytest.mark.parametrize(
+    ("ranks_per_node", "layout"),
+    [(2, {}), (1, {"zero": 3, "micro_batches": 2}), (2, {"zero": 2, "zero_group": 2}), (1, {"tp": 2, "pp": 2})],
+    ids=str,
+)
+def test_a_step_sends_what_the_plan_says(comm, corpora, common_path, ranks_per_node, layout):
+    if comm.size != 4:
+        pytest.skip("needs four ranks")
+    nodes, counting = on_pretend_nodes(comm, ranks_per_node), Counting()
+    settings = tiny.settings("gpt2", steps=4, batch_tokens=8 * 17) | {"layout.precision": "float64"}
+    settings |= {f"layout.{name}": value for name, value in layout.items()}
+    data = comm.broadcast_object(corpora.text)
+    mpitrain.train(comm=nodes, data=data, out=common_path, settings=settings, callbacks=[counting])
+    nodes.free()
+    steps = comm.gather_objects(counting.totals[2] - counting.totals[1])
+    config = changed(Config(), read_recipe(common_path / "config.toml"))
+    workload = Workload(config.model, config.train, 8 * 17, Lengths(0, 17), host_kernels("float64"), 4, ranks_per_node)
+    planned = step_traffic(workload, config.layout, oversubscribed=comm._group.engine.crowded)
+    assert planned.messages == pytest.approx(max(step.messages for step in steps), rel=0.1)
+    assert planned.bytes == pytest.approx(max(step.bytes for step in steps), rel=0.1)
