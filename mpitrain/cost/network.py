@@ -41,6 +41,8 @@ class Topology:
             "replicate": self._spread(workload.data_ranks(layout) // shards, stride=layout.tp * shards),
             "loaders": self._spread(workload.replicas(layout), stride=layout.tp * layout.cp),
             "tie": self._spread(min(layout.pp, 2), stride=self.stage_ranks * max(layout.pp - 1, 1)),
+            "copy": self._spread(layout.tp * shards, stride=1),
+            "stage": self._spread(self.stage_ranks, stride=1),
             "world": self._spread(workload.ranks, stride=1),
         }
 

@@ -6,6 +6,7 @@ import itertools
 from typing import NamedTuple
 
 from mpitrain.config import Layout
+from mpitrain.cost import muon
 from mpitrain.cost.workload import Stage, Workload, seen_by_units
 from mpitrain.cost.zero_trace import pool_bytes
 from mpitrain.kernels.arena import HEADROOM
@@ -147,7 +148,7 @@ def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
     return Memory(
         weights=weights,
         gradients=gradients,
-        optimizer=(min(owned, PIECE) if offloads else owned) * state_size,
+        optimizer=(min(owned, PIECE) if offloads else owned) * state_size + muon.working_bytes(workload, stage),
         activations=0,
         buffers=pools,
         runtime=DEVICE_RUNTIME if on_device else HOST_RUNTIME + writing,

@@ -10,6 +10,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from mpitrain.config import Layout
+from mpitrain.cost import muon
 from mpitrain.cost.cluster import Cluster
 from mpitrain.cost.dry_run import PASSES, UnitTrace
 from mpitrain.cost.network import CommTime, Network, Topology
@@ -212,6 +213,7 @@ class StepTimeModel:
         seconds = self._kernel_seconds("adamw", owned * touched, max(calls, owned // PIECE))
         seconds += self._kernel_seconds("sum_squares", whole / workload.data_ranks(layout) * workload.sum_size, calls)
         seconds += self._kernel_seconds("copy", (owned if workload.zero(layout) >= 2 else whole) * workload.sum_size)
+        seconds += sum(map(self.cluster.seconds, muon.kernel_calls(workload, layout, stage)))
         moved_gb = 2 * owned * (3 if is_mixed else 2) * workload.sum_size * self.cluster.ranks_per_node / 1e9
         if layout.offload != "none" and workload.kernels.on_device and offload.host_gb_per_s:
             seconds += moved_gb / offload.host_gb_per_s

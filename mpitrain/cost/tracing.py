@@ -13,8 +13,9 @@ from mpitrain.kernels import Array, Attention, Kernels, Segments
 from mpitrain.model import Bucket
 from mpitrain.model.parameters import Views
 
-Axis = Literal["tensor", "context", "shard", "replicate", "loaders", "tie", "world"]
-"""A group of the mesh. ZeRO shards over `shard`, and the ranks with the same shard make up `replicate`."""
+Axis = Literal["tensor", "context", "shard", "replicate", "loaders", "tie", "copy", "stage", "world"]
+"""A group of the mesh. ZeRO shards over `shard`, and the ranks with the same shard make up `replicate`. The ranks of
+a `copy` together hold their stage's weights once."""
 Part = Literal["weights", "gradients"]
 MATMULS_OF_ATTENTION = {"attend": 2, "attend_backward": 5}
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from mpitrain.comm import selection
 from mpitrain.config import Layout
+from mpitrain.cost import muon
 from mpitrain.cost.dry_run import PASSES
 from mpitrain.cost.network import Topology
 from mpitrain.cost.tracing import Collective
@@ -54,7 +55,7 @@ def after_the_passes(workload: Workload, layout: Layout, stage: Stage) -> list[C
             collectives.append(Collective("tie", "all_reduce", flat.size // flat.shards * workload.sum_size))
         if workload.zero(layout) in (1, 2):
             collectives.append(Collective("shard", "all_gather", flat.size * workload.weight_size, blocking=False))
-    return collectives
+    return collectives + muon.collectives(workload, layout, stage)
 
 
 def _stage_traffic(workload: Workload, layout: Layout, topology: Topology, number: int) -> StepTraffic:

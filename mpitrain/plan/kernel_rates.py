@@ -153,9 +153,11 @@ class TimedTraining:
 
 
 def measured(alone: Communicator, workload: Workload, config: ModelConfig, tokens: int) -> list[Sample]:
-    """All weights train here, since a pattern of frozen names may match none of this model's few layers."""
+    """With plain AdamW on all weights: a pattern of names may match none of this model's few layers."""
     timed: Any = TimedKernels(workload.kernels)
-    train = dataclasses.replace(workload.train or TrainConfig(), freeze=(), lora_rank=0)
+    train = dataclasses.replace(
+        workload.train or TrainConfig(), freeze=(), lr_scale=TrainConfig().lr_scale, lora_rank=0, optimizer="adamw"
+    )
     with contextlib.closing(Engine(alone, config, Layout(), timed, workload.lengths, train)) as engine:
         return list(TimedTraining(engine, timed, train).samples(tokens, workload.lengths))
 

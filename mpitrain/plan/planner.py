@@ -18,7 +18,6 @@ from mpitrain.cost.peak_memory import memory_of, readable, snapshot_bytes
 from mpitrain.cost.workload import Workload
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels
-from mpitrain.parallel.engine import typical_lengths
 from mpitrain.parallel.mesh import check_layout, obstacle
 from mpitrain.parallel.partition import Lengths
 from mpitrain.plan.search import Candidate, Search
@@ -43,10 +42,14 @@ class Scenario:
 
     @staticmethod
     def of(setup: Setup, changes: Changes) -> Scenario:
-        read_batch = partial(setup.batches().sample, setup.config.train.batch_tokens)
-        sample = read_batch()
-        loss_share = max(sample.tokens, 1) / len(sample.labels)
-        return Scenario(setup.config, typical_lengths(sample), given_in(changes), read_batch, loss_share)
+        batches, tokens = setup.batches(), setup.config.train.batch_tokens
+        return Scenario(
+            config=setup.config,
+            lengths=setup.lengths(),
+            given=given_in(changes),
+            read_batch=partial(batches.sample, tokens),
+            loss_share=tokens / batches.rows(tokens),
+        )
 
     def workload(self, kernels: Kernels, ranks: int = 1, ranks_per_node: int = 1) -> Workload:
         model, train = self.config.model, self.config.train

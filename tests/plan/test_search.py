@@ -57,6 +57,15 @@ def test_mfu_counts_what_the_model_needs_and_lora_needs_no_weight_gradients():
     )
 
 
+def test_muons_iterations_are_shared_out_over_the_ranks():
+    pure = replace(CORE, memory_gb_per_s=1e9, call_microseconds=0)
+    adamw = scenario(window=512)
+    muon = replace(adamw, config=changed(adamw.config, {"train.optimizer": "muon"}))
+    flops = 3 * 5 * (4 * 6 * 256**3 + 2 * (4 * 1024 * 256**2 + 2 * 256**3))
+    for ranks in 1, 2:
+        assert timing(muon, cluster(1, ranks, rank=pure)).update == pytest.approx(flops / ranks / 1e11, rel=1e-4)
+
+
 def test_the_bubble_is_that_of_the_schedule():
     even, ideal = scenario("base", 8192, window=64, vocab=8, layers=8), cluster(1, 4, inside_node=FREE)
     bubbles = {}

@@ -1,0 +1,50 @@
+"""What Muon adds to a step: each whole matrix goes to one owner, which orthogonalizes it and sends it back."""
+
+from __future__ import annotations
+
+import math
+
+from mpitrain.config import Layout
+from mpitrain.cost.tracing import Collective, KernelCall
+from mpitrain.cost.workload import Stage, Workload
+from mpitrain.optim.muon import NEWTON_SCHULZ_STEPS
+
+WORKING_COPIES = 5
+"""Of the largest matrix, at one time."""
+
+
+def _matrices(workload: Workload, stage: Stage) -> list[tuple[int, ...]]:
+    """Their logical shapes, dearest first; none under another optimizer."""
+    if not workload.train or workload.train.optimizer != "muon":
+        return []
+    buckets = (bucket for flat in stage.trained for bucket in flat.offsets)
+    shapes = (parameter.shape for bucket in buckets for parameter in bucket.parameters if parameter.is_projection)
+    return sorted(shapes, key=lambda shape: math.prod(shape) * min(shape), reverse=True)
+
+
+def kernel_calls(workload: Workload, layout: Layout, stage: Stage) -> list[KernelCall]:
+    """Of the stage's first rank, which owns the dearest matrix of each round. Every rank clears and cuts each one."""
+    matrices = _matrices(workload, stage)
+    calls = [KernelCall("copy", 0, 3 * math.prod(shape) * workload.sum_size) for shape in matrices]
+    for shape in matrices[:: workload.ranks // layout.pp]:
+        size, side = math.prod(shape), min(shape)
+        with_the_matrix = KernelCall("matmul", 2.0 * size * side, (2 * size + side**2) * workload.weight_size)
+        gram_squared = KernelCall("matmul", 2.0 * side**3, 3 * side**2 * workload.weight_size)
+        scaling = KernelCall("copy", 0, 4 * (size + side**2) * workload.weight_size)
+        calls += NEWTON_SCHULZ_STEPS * [with_the_matrix, gram_squared, with_the_matrix, scaling]
+    return calls
+
+
+def collectives(workload: Workload, layout: Layout, stage: Stage) -> list[Collective]:
+    """The reduce to an owner, in the owner's copy of the model, is priced as a reduce-scatter."""
+    found = []
+    for index, shape in enumerate(_matrices(workload, stage)):
+        nbytes = math.prod(shape) * workload.sum_size
+        if index % (workload.ranks // layout.pp) < layout.tp * workload.shards(layout):
+            found.append(Collective("copy", "reduce_scatter", nbytes))
+        found.append(Collective("stage", "broadcast", nbytes))
+    return found
+
+
+def working_bytes(workload: Workload, stage: Stage) -> int:
+    return WORKING_COPIES * workload.sum_size * max(map(math.prod, _matrices(workload, stage)), default=0)
