@@ -68,22 +68,6 @@ def add_average(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--average", type=int, metavar="N", help="use the mean of a run's N newest checkpoints")
 
 
-def add_search(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--beam", type=int, default=4, metavar="N", help="1 is greedy (default 4)")
-    parser.add_argument(
-        "--length-penalty",
-        type=float,
-        default=0.6,
-        metavar="X",
-        help="scores are divided by ((5 + length) / 6)^X",
-    )
-    parser.add_argument("--prefix", default="", metavar="TEXT", help="put before each line, such as T5's task")
-
-
-def search(args: argparse.Namespace) -> dict[str, Any]:
-    return {"beam": args.beam, "length_penalty": args.length_penalty, "prefix": args.prefix}
-
-
 def changes(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that the flags and `--set` give."""
     result = flags.as_changes({flag: getattr(args, flag, None) for flag in flags.KEYS})

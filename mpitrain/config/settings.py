@@ -43,7 +43,7 @@ class TrainConfig:
     epochs: Annotated[float, between(0, 1_000_000)] = 0.0
     """Above 0, passes over the data, which then decide the number of steps."""
     batch_tokens: Annotated[int, between(1, MOST_BATCH_TOKENS)] = 4096
-    """Real target tokens in one step, over all ranks."""
+    """Real target tokens in one step, over all ranks. Of conversations, only those that carry loss count."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """Muon updates the layers' matrices, and leaves embeddings, the head and vectors to AdamW."""
     lr: Amount = 0.003

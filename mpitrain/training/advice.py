@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from mpitrain.config import TrainConfig
+from mpitrain.data.corpus import Corpus
 from mpitrain.optim.lr_schedules import learning_rate
 from mpitrain.training.setup import Setup
 from mpitrain.training.start import Start
@@ -16,12 +17,16 @@ SHORT_RUN = 100
 """In a longer one, a wasted step is not worth a warning."""
 
 
+def size_of(corpus: Corpus) -> int:
+    """In proportion to its examples, since a text is cut into examples of one length."""
+    return corpus.token_count("train") if corpus.kind == "text" else corpus.count("train")
+
+
 def corpus_shares(setup: Setup) -> Iterator[str]:
     if len(setup.corpora) == 1:
         return
-    weights, sizes = setup.weights(), setup.sizes()
-    for corpus, weight, size in zip(setup.corpora, weights, sizes, strict=True):
-        share = weight / sum(weights)
+    sizes = [size_of(corpus) for corpus in setup.corpora]
+    for corpus, share, size in zip(setup.corpora, setup.batches().shares, sizes, strict=True):
         unit = {"pairs": "pairs", "text": "tokens", "chat": "conversations"}[corpus.kind]
         passes = share * sum(sizes) / size
         yield f"{corpus.path}: {size:,} {unit}, {share:.1%} of the examples taken, {passes:.3g} pass(es) an epoch."
@@ -64,6 +69,8 @@ def schedule_warnings(train: TrainConfig) -> Iterator[str]:
             f"{learning_rate(train, train.steps):.3g}, {train.steps / train.warmup:.1%} of the {train.lr:g} "
             "that was asked for. Lower --warmup."
         )
+    if train.cooldown != TrainConfig.cooldown and train.decay != "wsd":
+        yield f"train.cooldown ({train.cooldown:g}) does nothing under train.decay = {train.decay}; it is for wsd."
     if train.final_lr and train.decay in ("inverse-sqrt", "constant"):
         yield (
             f"train.final_lr ({train.final_lr:g}) does nothing under train.decay = {train.decay}: "
@@ -91,7 +98,7 @@ def batch_warnings(setup: Setup) -> Iterator[str]:
     data, train = setup.config.data, setup.config.train
     first = setup.corpora[0]
     if first.kind == "text":
-        window = min(data.window, max(setup.sizes()))
+        window = min(data.window, max(map(size_of, setup.corpora)))
         real = max(train.batch_tokens // window, 1) * window
         if not math.isclose(real, train.batch_tokens, rel_tol=NOTICEABLE):
             yield (
@@ -100,6 +107,8 @@ def batch_warnings(setup: Setup) -> Iterator[str]:
             )
     elif data.window:
         yield f"data.window ({data.window:,}) does nothing: only a corpus of text is cut into sequences."
+    if data.isolate_documents and first.kind != "text":
+        yield "data.isolate_documents does nothing: only a corpus of text has several documents in one sequence."
     if len(setup.corpora) == 1:
         tokens = first.token_count("train") if first.kind == "text" else first.file.attributes["target_tokens"]["train"]
         if tokens < (1 - NOTICEABLE) * train.batch_tokens:
@@ -130,9 +139,10 @@ def warnings(start: Start) -> Iterator[str]:
     yield from validation_warnings(start.setup)
 
 
-def uneven_shares(setup: Setup, tokens_an_example: float, replicas: int) -> str | None:
+def uneven_shares(setup: Setup, replicas: int) -> str | None:
     """Says why, if a step has so few examples that some data-parallel replicas have far less to do than others."""
     config = setup.config
+    tokens_an_example = setup.batches().typical
     examples = max(int(config.train.batch_tokens / tokens_an_example + 1e-6), 1)
     most = math.ceil(examples / replicas)
     if examples % replicas == 0 or most > 6:  # One example more than 6 is within what a profile calls slow.

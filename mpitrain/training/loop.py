@@ -45,7 +45,7 @@ class Trainer:
         self.validator = Validator(engine, start.setup, self.console)
         self.validator.announce()
         self.throughput = Throughput(workload, config.train.peak_teraflops, self.console)
-        uneven = advice.uneven_shares(start.setup, workload.lengths.target, engine.mesh.replicas)
+        uneven = advice.uneven_shares(start.setup, engine.mesh.replicas)
         if uneven:
             self.console.warn(uneven)
 
@@ -208,7 +208,7 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
     workload = Workload(
         config=config.model,
         train=config.train,
-        batch_tokens=config.train.batch_tokens,
+        batch_tokens=start.setup.batches().rows(config.train.batch_tokens),
         lengths=lengths,
         kernels=kernels,
         ranks=comm.size,

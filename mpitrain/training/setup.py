@@ -12,7 +12,7 @@ from mpitrain.comm import Communicator
 from mpitrain.config import PRESETS, Changes, Config, Layout, changed, checked, differences, to_changes
 from mpitrain.console import Console
 from mpitrain.cost.limits import node_bytes
-from mpitrain.data.batches import Batches
+from mpitrain.data.batches import Batches, training_batches
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
@@ -81,16 +81,8 @@ class Setup:
     def validated_corpora(self) -> dict[str, Corpus]:
         return {name: corpus for name, corpus in self.named_corpora().items() if corpus.count("valid")}
 
-    def sizes(self) -> list[int]:
-        """Of the corpora, in proportion to their examples. A text is cut into examples of one length."""
-        return [each.token_count("train") if each.kind == "text" else each.count("train") for each in self.corpora]
-
-    def weights(self) -> Sequence[float]:
-        data = self.config.data
-        return [weight ** (1 / data.temperature) for weight in data.weights or self.sizes()]
-
     def batches(self) -> Batches:
-        return Batches(self.corpora, self.weights(), self.config.train.seed, self.config.data.window)
+        return training_batches(self.corpora, self.config)
 
     def lengths(self) -> Lengths:
         return typical_lengths(self.batches().sample(self.config.train.batch_tokens))

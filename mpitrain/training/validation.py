@@ -48,6 +48,8 @@ class BleuSet:
         self.references = {number: references[number] for number in self.sources}
         self.tokenizer = tokenizer or tokenizer_for(self.references.values())
         self.metric = bleu_metric(self.tokenizer)
+        self.target_prefix = corpus.file.attributes["options"].get("target_prefix") or ""
+        """It starts each target that the model learnt, but no reference."""
         self.mean_length = corpus.token_count("valid") / 2 / self.total
 
     def bleu(self, translations: dict[int, str], numbers: list[int]) -> float:
@@ -96,12 +98,20 @@ class Validator:
         sources = list(sentences.sources.values())
         translations: list[str] = []
         for start in checking(range(0, len(sources), size), check):
-            part = sources[start : start + size]
-            translations += translate_lines(self.engine, self.vocabulary, part, train.eval_beam, self.console)
+            texts = translate_lines(
+                engine=self.engine,
+                vocabulary=self.vocabulary,
+                lines=sources[start : start + size],
+                beam=train.eval_beam,
+                console=self.console,
+                target_prefix=sentences.target_prefix,
+            )
+            translations += [text.removeprefix(sentences.target_prefix.strip()).strip() for text in texts]
         return dict(zip(sentences.sources, translations, strict=True))
 
     def loss(self, corpus: Corpus, check: Check) -> float:
-        batches = validation(corpus, self.config.data.window, self.config.train.batch_tokens)
+        data = self.config.data
+        batches = validation(corpus, data.window, self.config.train.batch_tokens, data.isolate_documents)
         loss, _ = self.engine.mean_loss(checking(batches, check), self.config.layout.micro_batches)
         return loss
 

@@ -19,11 +19,11 @@ from tests.training import runs
 CHINESE = [(f"sentence {n}", f"这是我们的第{n}个句子") for n in range(8)]
 
 
-def prepare(solo, folder, name, vocab, train, valid=()):
+def prepare(solo, folder, name, vocab, train, valid=(), **options):
     files = dict(zip(("source", "target"), tiny.write_pairs(folder, name, train), strict=True))
     if valid:
         files["valid_source"], files["valid_target"] = tiny.write_pairs(folder, f"{name}-valid", valid)
-    return mpitrain.prepare(folder / f"{name}.h5", comm=solo, vocab=vocab, **files)
+    return mpitrain.prepare(folder / f"{name}.h5", comm=solo, vocab=vocab, **files, **options)
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +39,7 @@ def test_each_corpus_is_validated_on_an_even_sample(solo, corpora, others, tmp_p
     sources, references = Corpus(corpora.pairs).valid_texts()
     answers = dict(zip(sources, references, strict=True)) | {sources[1]: "nothing like it"}
     answers |= {source: target[:-1] for source, target in CHINESE}
-    monkeypatch.setattr(
-        validation, "translate_lines", lambda engine, vocabulary, lines, *_: [answers[line] for line in lines]
-    )
+    monkeypatch.setattr(validation, "translate_lines", lambda lines, **_: [answers[line] for line in lines])
     data = [corpora.pairs, others.chinese]
     runs.train(solo, data, tmp_path, steps=1, eval_every=1, eval_sentences=2, best_by="mean_bleu")
     (record,) = tiny.records(tmp_path, "valid")
@@ -60,6 +58,19 @@ def test_each_corpus_is_validated_on_an_even_sample(solo, corpora, others, tmp_p
     said = capsys.readouterr().err
     assert "chinese: an even sample of 2 of 8 sentences, beam 1, tokenizer zh" in said
     assert "chosen by mean_bleu, over pairs, chinese" in said
+
+
+def test_a_target_prefix_is_forced_and_not_scored(solo, corpora, tmp_path, monkeypatch):
+    pairs = generate(20, seed=5)
+    corpus = prepare(solo, tmp_path, "tagged", corpora.pairs, pairs[3:], pairs[:3], target_prefix="de: ")
+
+    def perfect(lines, target_prefix, **_):
+        assert target_prefix == "de: "
+        return [target_prefix + dict(pairs)[line] for line in lines]
+
+    monkeypatch.setattr(validation, "translate_lines", perfect)
+    runs.train(solo, corpus, tmp_path / "run", steps=1, eval_every=1, eval_sentences=3)
+    assert tiny.records(tmp_path / "run", "valid")[0]["valid_bleu"] == pytest.approx(100)
 
 
 def test_a_tokenizer_that_was_asked_for_is_used_or_refused(solo, others, tmp_path, capsys):
