@@ -80,6 +80,8 @@ class TrainConfig:
     """Dropout on attention weights."""
     activation_dropout: Share = 0.0
     """Dropout inside the feed-forward layers."""
+    consistency: Amount = 0.0
+    """R-Drop's alpha: each example passes twice, and the loss gains the two passes' KL divergence; 0 is off."""
     loss_terms: tuple[str, ...] = ()
     """Names of terms from `mpitrain.extend` that are added to each token's training loss."""
     freeze: tuple[str, ...] = ()

@@ -208,11 +208,12 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
     workload = Workload(
         config=config.model,
         train=config.train,
-        batch_tokens=start.setup.batches().rows(config.train.batch_tokens),
+        batch_tokens=config.train.batch_tokens,
         lengths=lengths,
         kernels=kernels,
         ranks=comm.size,
         ranks_per_node=comm.ranks_per_node,
+        loss_share=config.train.batch_tokens / start.setup.batches().rows(config.train.batch_tokens),
     )
     start.setup = start.setup.with_layout(fit_to_memory(comm, workload, config.layout, console))
     config = start.setup.config

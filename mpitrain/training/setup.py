@@ -168,6 +168,9 @@ def check_fit(config: Config, corpora: list[Corpus]) -> None:
         raise InputError(f"examples have up to {longest} tokens, but model.context is {model.context}")
     if train.best_by in ("bleu", "mean_bleu") and not (first.kind == "pairs" and train.eval_sentences):
         raise InputError(f"train.best_by = {train.best_by} needs a corpus of pairs, and train.eval_sentences above 0")
+    dropouts = (train.dropout, train.attention_dropout, train.activation_dropout, train.lora_dropout)
+    if train.consistency and not any(dropouts):
+        raise InputError("train.consistency compares two passes, which are equal without dropout; set --dropout")
     if train.patience and not (train.eval_every and any(corpus.count("valid") for corpus in corpora)):
         raise InputError("train.patience needs a corpus with a validation set, and train.eval_every above 0")
 

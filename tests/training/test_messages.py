@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.launch import ROOT
+from tests.launch import ENVIRONMENT, ROOT
 
 CORPUS = ROOT / "tests/formats/corpus-v1.h5"
 
@@ -20,7 +20,8 @@ CORPUS = ROOT / "tests/formats/corpus-v1.h5"
     ids=["full output", "closed output", "address space"],
 )
 @pytest.mark.slow
-def test_one_message(launch, tmp_path, command, words):
+@pytest.mark.usefixtures("launch")
+def test_one_message(tmp_path, command, words):
     arguments = ["bash", "-c", command, sys.executable, CORPUS, tmp_path]
-    done = subprocess.run(arguments, env=launch.environment(), capture_output=True, text=True, timeout=100)
+    done = subprocess.run(arguments, env=ENVIRONMENT, capture_output=True, text=True, timeout=100)
     assert done.returncode == 1 and words in done.stderr and "Traceback" not in done.stderr, done.stderr
