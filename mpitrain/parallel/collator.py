@@ -80,19 +80,19 @@ class Collator:
         source = split_sequences(batch.source_offsets, self.context, kernels, self.least.source_rows)
         target = split_sequences(batch.target_offsets, self.context, kernels, self.least.target_rows)
         return PackedBatch(
-            encoder=self._sequences(batch.source, source, batch.first_source_index),
-            decoder=self._sequences(batch.inputs, target, batch.first_target_index),
+            encoder=self._sequences(batch.source, source, batch.source_indices()),
+            decoder=self._sequences(batch.inputs, target, batch.target_indices()),
             cross=self._segments(queries=target, keys=source),
             labels=self.arena.put(target.own(batch.labels, filler=NO_LABEL)),
             losses=self.arena.take(len(target.positions), 2, dtype=kernels.sum_dtype),
         )
 
-    def _sequences(self, tokens: np.ndarray, split: ContextSplit, first_index: int) -> Sequences:
+    def _sequences(self, tokens: np.ndarray, split: ContextSplit, token_indices: np.ndarray) -> Sequences:
         parts = self.sequence.parts
         shards = [cut(len(split.positions), part, parts) for part in range(parts)]
         return Sequences(
             tokens=self.arena.put(split.own(tokens)),
-            token_indices=self.arena.put(split.own(first_index + np.arange(len(tokens)))),
+            token_indices=self.arena.put(split.own(token_indices)),
             segments=self._segments(queries=split, keys=split),
             own=shards[self.sequence.part],
             tensor_rows=tuple(shard.stop - shard.start for shard in shards) if parts > 1 else (),

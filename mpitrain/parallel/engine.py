@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ class Engine:
         self.comm = comm
         self.layout = layout
         self.kernels = kernels
+        self.training = training
         self.mesh = mesh = Mesh(comm, layout)
         self.model = Transformer(config, mesh.tensor.rank, layout.tp, layout.tiles, training)
         chunks = partition(self.model, layout, lengths)
@@ -80,11 +82,20 @@ class Engine:
         self.buffers.all_gather_weights(list(flats))
 
     def pack(self, batch: Batch, micro_batches: int) -> StepBatch:
-        """This rank's part of a batch that every rank has whole. In training, `DataLoader` reads only that part."""
+        """This rank's part of a training batch that every rank has whole. A `DataLoader` reads only that part."""
+        parts = self.for_training(self._own_parts(batch, micro_batches))
+        return StepBatch([self.collator.collate(part) for part in parts], batch.tokens)
+
+    def for_training(self, micro_batches: list[Batch]) -> list[Batch]:
+        """R-Drop passes every example twice, in one micro-batch."""
+        if self.training is not None and self.training.consistency:
+            return [part.doubled() for part in micro_batches]
+        return micro_batches
+
+    def _own_parts(self, batch: Batch, micro_batches: int) -> list[Batch]:
         rows = batch.source_offsets + batch.target_offsets
         edges = micro_batch_edges(rows, rows[-1], self.mesh.replica, self.mesh.replicas, micro_batches)
-        parts = (batch.cut(edges[micro], edges[micro + 1]) for micro in range(micro_batches))
-        return StepBatch([self.collator.collate(part) for part in parts], batch.tokens)
+        return [batch.cut(start, stop) for start, stop in itertools.pairwise(edges)]
 
     # A step, in its order. The optimizer's step comes before the last.
 
@@ -125,7 +136,7 @@ class Engine:
         losses = np.zeros(2)
         tokens = 0
         for batch in batches:
-            self.executor.score(self.pack(batch, micro_batches).micro_batches)
+            self.executor.score([self.collator.collate(part) for part in self._own_parts(batch, micro_batches)])
             losses += self.executor.summed_losses()
             tokens += batch.tokens
         self.comm.all_reduce(losses)

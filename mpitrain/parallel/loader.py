@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from mpitrain.batch import Batch
-from mpitrain.data.batches import Batches, Position
+from mpitrain.data.batches import Batches, BatchShard, Position
 from mpitrain.parallel.cuda_graphs import SAMPLED_MICRO_BATCHES, least_shape
 from mpitrain.parallel.engine import Engine, StepBatch
 
@@ -43,14 +43,17 @@ class DataLoader:
         sample: list[Batch] = []
         position = self.batches.first
         while len(sample) < SAMPLED_MICRO_BATCHES:
-            shard = self.batches.take_shard(position, self.batch_tokens, self.micro_batches, self.engine.mesh.loaders)
+            shard = self._take(position)
             sample += shard.micro_batches
             position = shard.position
         return sample
 
+    def _take(self, position: Position) -> BatchShard:
+        shard = self.batches.take_shard(position, self.batch_tokens, self.micro_batches, self.engine.mesh.loaders)
+        return shard._replace(micro_batches=self.engine.for_training(shard.micro_batches))
+
     def _read(self) -> StepBatch:
-        engine = self.engine
-        with engine.timeline.span("data"):
-            shard = self.batches.take_shard(self.position, self.batch_tokens, self.micro_batches, engine.mesh.loaders)
+        with self.engine.timeline.span("data"):
+            shard = self._take(self.position)
             packed = [self.collator.collate(part) for part in shard.micro_batches]
         return StepBatch(packed, shard.tokens, shard.position)

@@ -56,9 +56,9 @@ NEWER = [  # on pretend nodes of 2 ranks
     ("mistral", 6, {"cp": 3, "zero": 3, **HYBRID}, {"corpus": "documents", "data.isolate_documents": True}),
     ("gemma3", 4, {"tp": 2, "cp": 2, **SP, "recompute": True}, {"decay": "wsd", "warmup": 0, "cooldown": 0.7}),
     ("bart", 4, {"pp": 2, **ZERO_BUBBLE, "zero": 2, "micro_batches": 2}, {"freeze": ["encoder.*"]}),
-    ("mbart", 6, {"zero": 1, "zero_group": 3}, {"data.subword_dropout": 0.2}),
+    ("mbart", 6, {"zero": 1, "zero_group": 3, "cp": 2}, {"data.subword_dropout": 0.2, "consistency": 2.0}),
     ("nllb", 3, {"micro_batches": 2}, {"corpus": "two", "data.temperature": 3}),
-    ("mt5", 8, {"pp": 2, "zero": 3, **HYBRID, "tiles": 2, "micro_batches": 2}, {}),
+    ("mt5", 8, {"pp": 2, "zero": 3, **HYBRID, "tiles": 2, "micro_batches": 2}, {"consistency": 1.0}),
 ]
 VALIDATED = {"eval_every": 3, "eval_sentences": 2}
 
