@@ -156,15 +156,16 @@ class Race:
         return passed
 
 
-def attention_times(kernels, lengths, heads):
+def attention_times(kernels, lengths, heads, window):
     make, starts, rows = RandomArrays(kernels), lengths.cumsum() - lengths, int(lengths.sum())
     table = make.put(np.stack([starts, lengths, starts, lengths], axis=1))
-    segments = Segments(table, make.put(np.arange(rows) - starts.repeat(lengths)), *[int(lengths.max())] * 2)
+    positions, longest = np.arange(rows) - starts.repeat(lengths), int(lengths.max())
+    segments = Segments(table, make.put(positions), most_queries=longest, most_keys=longest)
     q, k, v, out, dq, dk, dv, dout = (make.values(rows, 64 * heads) for _ in range(8))
-    inputs = out, make.sums(rows, heads), q, k, v, segments, Attention(64, 0.125, True)
+    inputs = out, make.sums(rows, heads), q, k, v, segments, Attention(64, 0.125, True, window=window)
     forward = seconds_each(kernels, lambda: kernels.attend(*inputs))
     backward = seconds_each(kernels, lambda: kernels.attend_backward(dq, dk, dv, None, dout, *inputs))
-    operations = 2 * 64 * heads * float((lengths**2).sum())
+    operations = 4 * 64 * heads * float(np.minimum(positions + 1, window or rows).sum())
     yield "forward", forward, operations, 4 * q.nbytes
     yield "backward", backward, 2.5 * operations, 8 * q.nbytes
 
@@ -173,8 +174,13 @@ def kernel_speeds():
     kernels = CudaKernels("bfloat16")
     print(f"{kernels.description}: {matmul_rate(kernels) / 1e12:.0f} TFLOP/s in a large matmul")
     sentences = np.random.default_rng(0).gamma(3, 9, 900).astype(int) + 1
-    for name, lengths, heads in ("900 sentences", sentences, 8), ("32 x 1,024", np.full(32, 1024), 12):
-        for direction, seconds, operations, moved in attention_times(kernels, lengths, heads):
+    cases = [
+        ("900 sentences", sentences, 8, 0),
+        ("32 x 1,024", np.full(32, 1024), 12, 0),
+        ("4 x 8,192, window 512", np.full(4, 8192), 12, 512),
+    ]
+    for name, lengths, heads, window in cases:
+        for direction, seconds, operations, moved in attention_times(kernels, lengths, heads, window):
             rates = f"{operations / seconds / 1e12:.0f} TFLOP/s, {moved / seconds / 1e9:.0f} GB/s"
             print(f"causal attention, {name}, {direction}: {seconds * 1e6:.0f} us, {rates}")
 

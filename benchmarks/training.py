@@ -1,8 +1,10 @@
-"""Training on two cores: against PyTorch and the limit that the matrix products set, and by itself.
+"""Training on two cores: against PyTorch and the limit that the matmuls set, and by itself.
 
     python benchmarks/training.py race --data DIR --preset tiny    # against eager and compiled PyTorch DDP
     python benchmarks/training.py scale --data DIR --preset tiny   # two ranks, and two threads, against one
-    python benchmarks/training.py products                         # the product kernel against NumPy's BLAS
+    python benchmarks/training.py matmuls                          # the matmul kernel against NumPy's BLAS
+    python benchmarks/training.py decoding                         # the same for few rows, with weights from memory
+    python benchmarks/training.py window                           # attention in a sliding window, against without
     python benchmarks/training.py start --data DIR                 # seconds to the first step
     python benchmarks/training.py memory --data DIR                # resident memory over 2,000 steps
 
@@ -31,6 +33,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpitrain.config.presets import PRESETS
+from mpitrain.kernels import Attention, Segments
 from mpitrain.kernels.cpu import CpuKernels
 
 MPITRAIN = [sys.executable, "-m", "mpitrain"]
@@ -162,15 +165,16 @@ def scale(args):
         print_ratio(results, name, "one thread")
 
 
-def products(args):
-    """On one core, the three products that each matrix of the preset takes part in."""
+def random_matrix(kernels, rows, columns):
+    out = kernels.empty(rows * columns, np.float32).reshape(rows, columns)
+    np.random.default_rng(0).random(dtype=np.float32, out=out)
+    return out
+
+
+def matmuls(args):
+    """On one core, the three matmuls that each matrix of the preset takes part in."""
     kernels, model, rows = CpuKernels(1), PRESETS[args.preset].model, 1024
-
-    def matrix(*shape):
-        out = kernels.empty(shape[0] * shape[1], np.float32).reshape(shape)
-        out[...] = np.random.default_rng(0).random(shape, np.float32)
-        return out
-
+    matrix = partial(random_matrix, kernels)
     for outputs in model.width, 3 * model.width, model.ffn_width, VOCAB:
         x, weight, y = matrix(rows, model.width), matrix(outputs, model.width), matrix(rows, outputs)
         for name, (a, b) in {"forward": (x, weight.T), "input": (y, weight), "weight": (y.T, x)}.items():
@@ -180,6 +184,43 @@ def products(args):
             rate = 2e-9 * out.size * len(b) / median(ours for ours, _ in pairs)
             ratio = summary(blas / ours for ours, blas in pairs)
             print(f"{model.width} -> {outputs}, {name}: {rate:.0f} GFLOP/s, {ratio} times NumPy")
+
+
+def decoding(args, width=576, outputs=3072, matrices=24):
+    """SmolLM2-135M's widest layer on one core. The matrices together are several times as large as a cache."""
+    kernels = CpuKernels(1)
+    weights = random_matrix(kernels, matrices * outputs, width).reshape(matrices, outputs, width)
+    for rows in 1, 8, 32, 128:
+        x, out = random_matrix(kernels, rows, width), random_matrix(kernels, rows, outputs)
+
+        def ours(x=x, out=out):
+            for weight in weights:
+                kernels.matmul(out, x, weight.T)
+
+        def blas(x=x, out=out):
+            for weight in weights:
+                np.matmul(x, weight.T, out)
+
+        pairs = [(seconds_of(ours), seconds_of(blas)) for _ in range(args.rounds)]
+        rate = 2e-9 * rows * weights.size / median(ours for ours, _ in pairs)
+        print(f"{rows} rows: {rate:.0f} GFLOP/s, {summary(blas / ours for ours, blas in pairs)} times NumPy")
+
+
+def window(args, length=4096, size=512, heads=4):
+    kernels = CpuKernels(1)
+    q, k, v, out, dq, dk, dv, dout = (random_matrix(kernels, length, 64 * heads) for _ in range(8))
+    lse = random_matrix(kernels, length, heads)
+    segments = Segments(np.array([[0, length, 0, length]], np.int32), np.arange(length, dtype=np.int32), length, length)
+
+    def both_passes(window):
+        attention = Attention(64, 0.125, causal=True, window=window)
+        kernels.attend(out, lse, q, k, v, segments, attention)
+        kernels.attend_backward(dq, dk, dv, None, dout, out, lse, q, k, v, segments, attention)
+
+    shares = [seconds_of(partial(both_passes, size)) / seconds_of(partial(both_passes, 0)) for _ in range(args.rounds)]
+    seen = np.arange(1, length + 1)
+    print(f"a window of {size} in {length:,} tokens has {np.minimum(seen, size).sum() / seen.sum():.2f} of the scores,")
+    print(f"and takes {summary(shares)} of the time")
 
 
 def start(args):
@@ -193,7 +234,8 @@ def start(args):
             return time.perf_counter() - began - steps[0]["seconds"]
 
     with tempfile.TemporaryDirectory() as empty:
-        load = [sys.executable, "-c", "from mpitrain.kernels.cpu import CpuKernels; CpuKernels()"]
+        load = [sys.executable, "-c", "from mpitrain.kernels import Attention, Segments
+from mpitrain.kernels.cpu import CpuKernels; CpuKernels()"]
         cold = partial(run, "env", f"XDG_CACHE_HOME={empty}", f"TMPDIR={empty}", *load)
         print(f"compiling the kernels, once: {seconds_of(cold):.1f} s")
     print(f"until the first step begins: {summary(until_first_step() for _ in range(args.rounds))} s")
@@ -214,7 +256,7 @@ def memory(args, steps=2000):
 
 
 def main():
-    tasks = {task.__name__: task for task in (race, scale, products, start, memory)}
+    tasks = {task.__name__: task for task in (race, scale, matmuls, decoding, window, start, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--data", type=Path)
@@ -227,7 +269,7 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         args.work = args.work or Path(temporary)
-        if args.task != "products":
+        if args.task not in ("matmuls", "decoding", "window"):
             if args.data is None:
                 parser.error(f"{args.task} needs --data")
             args.work.mkdir(parents=True, exist_ok=True)

@@ -73,6 +73,7 @@ def parts(work: Path, device: str) -> list[Part]:
         Part("kernels-cpu", [pytest(contract, "-k", "cpu and not threads")], proof=TESTS_RAN),
         tests("kernel-edges", "tests/kernels/test_cuda_kernels.py", needs_card=True),
         tests("reference", training, "-k", "reference"),
+        tests("features", training, "-k", "feature"),
         tests("resume", training, "-k", "resume or checkpoint"),
         tests("two-ranks-staged", training, "-k", "two_ranks and staged"),
         tests("two-ranks-direct", training, "-k", "two_ranks and (direct or nccl)", needs_card=True),

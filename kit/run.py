@@ -115,7 +115,7 @@ class Runner:
             self.failed.append(part.name)
         with self.writing, zipfile.ZipFile(self.archive, "a", zipfile.ZIP_DEFLATED) as archive:
             archive.write(log, log.name)
-        shown = text.strip().splitlines()[-(5 if fault or part.timed else 1) :]
+        shown = text.strip().splitlines()[-(7 if fault or part.timed else 1) :]
         heading = f"{part.name:18}{fault or 'passed':12}{time.monotonic() - began:4.0f} s"
         self.say("\n    ".join([heading, *(line[:200] for line in shown)]))
 

@@ -7,7 +7,7 @@ import mpitrain
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels.cuda import CudaKernels, sources
 from tests.kernels.emulator import Fault, emulated_kernels
-from tests.kernels.emulator.runs import SMALL, curve, write_pairs
+from tests.kernels.emulator.runs import FEATURES, SMALL, curve, write_pairs
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +61,7 @@ def train(corpus, solo, tmp_path):
         ("float32", {}, 1e-4),
         ("bfloat16", T5 | {"train.attention_dropout": 0.1, "train.activation_dropout": 0.1}, 3e-2),
         ("float16", ROTARY, 1e-2),
+        *(pytest.param("bfloat16", changes, 3e-2, id=name) for name, changes in FEATURES.items()),
     ],
 )
 def test_emulated_training_follows_the_reference(train, monkeypatch, precision, changes, tolerance):

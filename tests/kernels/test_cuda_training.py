@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from mpitrain.kernels.cuda import gpu_count
-from tests.kernels.emulator.runs import SMALL, curve, write_pairs
+from tests.kernels.emulator.runs import FEATURES, SMALL, curve, write_pairs
 
 pytestmark = pytest.mark.gpu
 
@@ -52,6 +52,15 @@ def test_the_gpu_follows_the_reference(train, precision):
     reference, _ = train("reference", device="cpu", precision="float64")
     run, _ = train(precision, precision=precision)
     np.testing.assert_allclose(curve(run), curve(reference), rtol=TOLERANCE[precision])
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_feature_gives_float64s_curve(train, feature):
+    flags = " ".join(f"--set={key}={value}" for key, value in FEATURES[feature].items())
+    precision = "bfloat16" if DEVICE == "cuda" else "float32"
+    expected, _ = train(f"{feature}-float64", flags, device="cpu", precision="float64")
+    run, _ = train(feature, flags, precision=precision)
+    np.testing.assert_allclose(curve(run), curve(expected), rtol=TOLERANCE[precision])
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -6,6 +6,14 @@ import numpy as np
 
 SMALL = {"model.encoder_layers": 1, "model.decoder_layers": 1, "model.width": 64, "model.heads": 2}
 SMALL |= {"model.ffn_width": 64, "train.warmup": 2, "train.eval_every": 0}
+WINDOWS = {"model.positions": "rotary", "model.norm": "rms", "model.gated": True, "model.activation": "gelu_tanh"}
+WINDOWS |= {"model.kv_heads": 1, "model.qk_norm": True, "model.norm_place": "sandwich", "model.sliding_window": 5}
+FEATURES = {
+    "windows": WINDOWS,
+    "lora": {"train.lora_rank": 8, "train.lora_dropout": 0.1},
+    "muon": {"train.optimizer": "muon"},
+}
+"""Settings that call kernels, or give them shapes and types, which the presets do not."""
 
 
 def write_pairs(folder, count):
