@@ -102,8 +102,8 @@ def pytorch(args, script, *flags):
     return Result(result["tokens_per_second"], result["peak_rss_mib"])
 
 
-def operations_a_token(preset):
-    """In the weights' products, forward and backward, with one source token for each target token."""
+def flops_per_token(preset):
+    """In the weights' matmuls, forward and backward, with one source token for each target token."""
     model = PRESETS[preset].model
     square, feed = model.width**2, 2 * model.width * model.ffn_width
     layers = model.encoder_layers * (4 * square + feed) + model.decoder_layers * (8 * square + feed)
@@ -116,15 +116,15 @@ def seconds_of(work):
     return time.perf_counter() - began
 
 
-def product_limit(args, size=2048):
-    """The speed if a step were only its products, at the rate of large ones on both cores at once."""
+def matmul_limit(args, size=2048):
+    """The speed if a step were only its matmuls, at the rate of large ones on both cores at once."""
 
     def rate(_):
         a, b, out = np.random.default_rng(0).random((3, size, size), np.float32)
         return 2 * size**3 / median(seconds_of(partial(np.matmul, a, b, out)) for _ in range(7))
 
     with ThreadPoolExecutor() as pool:
-        return Result(sum(pool.map(rate, range(2))) / operations_a_token(args.preset))
+        return Result(sum(pool.map(rate, range(2))) / flops_per_token(args.preset))
 
 
 def take_turns(contenders, rounds):
@@ -150,9 +150,9 @@ def race(args):
     for script in args.peer or [OWN_PEER]:
         for mode in args.modes:
             peers[f"{script.stem}, {mode}"] = partial(pytorch, args, script, *["--compile"] * (mode != "eager"))
-    ours = {"product limit": partial(product_limit, args), "mpitrain": partial(mpitrain, args, 2)}
+    ours = {"matmul limit": partial(matmul_limit, args), "mpitrain": partial(mpitrain, args, 2)}
     results = take_turns(ours | peers, args.rounds)
-    for rival in ["product limit", *peers]:
+    for rival in ["matmul limit", *peers]:
         print_ratio(results, "mpitrain", rival)
     if len(peers) > 1:
         print_ratio(results, "mpitrain", *peers)

@@ -1,4 +1,4 @@
-"""cuBLASLt through ctypes. CuPy does not bind it, and its own products cannot be recorded in a graph."""
+"""cuBLASLt through ctypes. CuPy does not bind it, and its own matmuls cannot be captured in a graph."""
 
 from __future__ import annotations
 
