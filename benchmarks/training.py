@@ -234,8 +234,7 @@ def start(args):
             return time.perf_counter() - began - steps[0]["seconds"]
 
     with tempfile.TemporaryDirectory() as empty:
-        load = [sys.executable, "-c", "from mpitrain.kernels import Attention, Segments
-from mpitrain.kernels.cpu import CpuKernels; CpuKernels()"]
+        load = [sys.executable, "-c", "from mpitrain.kernels.cpu import CpuKernels; CpuKernels()"]
         cold = partial(run, "env", f"XDG_CACHE_HOME={empty}", f"TMPDIR={empty}", *load)
         print(f"compiling the kernels, once: {seconds_of(cold):.1f} s")
     print(f"until the first step begins: {summary(until_first_step() for _ in range(args.rounds))} s")
