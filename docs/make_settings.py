@@ -25,8 +25,8 @@ steps = 20000
 norm_place = "post"
 ```
 
-On resuming, what is not given again stays as it was, except `[layout]`, `time_limit` and `profile`. A changed
-`[model]`, corpus, `window`, `seed` or `init` is refused. Any other change applies from the next step, and is logged.
+A value outside its range is refused at once, with status 2. [Training](usage.md#start-and-resume) says what a resumed
+run keeps, and what it may change.
 
 ## Presets
 
