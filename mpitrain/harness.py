@@ -86,7 +86,7 @@ class HarnessModel(TemplateLM):
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
         by_request = []
         for request in requests:
-            tokens = self.vocabulary.encode([request.args[0]])[0]
+            tokens = self.tok_encode(request.args[0])  # With any start token, as the harness's own models have it.
             windows = utils.get_rolling_token_windows(tokens, self.prefix_token_id, self.loaded.window, context_len=1)
             by_request.append([Example([], inputs, labels) for inputs, labels in windows])
         scores = iter(self.loaded.run(TokenScorer(self.loaded.engines), list(itertools.chain(*by_request))))

@@ -35,8 +35,9 @@ def check_output(output: str, inputs: Iterable[str]) -> None:
 
 
 def write_standard_output(text: str) -> None:
-    sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()
+    """Past Python's buffer, which would try what failed again at exit."""
+    with open(sys.stdout.fileno(), "wb", closefd=False) as output:
+        output.write(text.encode())
 
 
 @contextlib.contextmanager

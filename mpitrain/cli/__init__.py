@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from mpitrain import __version__
-from mpitrain.errors import InputError, MpitrainError
+from mpitrain.cli.failures import reporting_failures
+from mpitrain.errors import InputError
 from mpitrain.stopping.signals import WARNINGS, hold_signals
 
 COMMANDS = {
@@ -61,18 +62,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if argv is None and sys.argv[1:2] == ["train"]:
         hold_signals()  # for the process's whole life: a second signal must not spoil its exit status
-    try:
+    with reporting_failures():
         args = parse(sys.argv[1:] if argv is None else argv)
         if argv is None and hasattr(args, "stop_before"):
             signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)  # One that comes while the model loads has to wait.
         for file in getattr(args, "extension", None) or ():
             importlib.import_module("mpitrain.extend").load(file)
         args.run(args)
-        sys.stdout.flush()
-    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except MpitrainError as error:
-        from mpitrain.console import printable
-        from mpitrain.ending import end_job
-
-        end_job(printable(f"mpitrain: {error}"), error.status)

@@ -66,4 +66,5 @@ def test_results_equal_one_process(comm, results_in, layout):
     if comm.size % 4:
         pytest.skip("needs 4 ranks")
     results, expected = results_in
-    assert results(comm, **layout) == pytest.approx(expected, rel=1e-9, abs=1e-12)
+    for found, wanted in zip(results(comm, **layout), expected, strict=True):
+        assert found == (wanted if isinstance(wanted, str) else pytest.approx(wanted, rel=1e-9, abs=1e-12))
