@@ -2,8 +2,8 @@
 
     python benchmarks/generation.py --data FOLDER
 
-Both run in this process, in alternating rounds, with the same threads. Transformers gets all prompts as one batch, padded
-on the left. The time covers text in to text out, and not loading.
+Both run in this process, in alternating rounds, with the same threads. Transformers gets all prompts as one batch,
+padded on the left. The time covers text in to text out, and not loading.
 """
 
 import argparse

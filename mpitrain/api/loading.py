@@ -75,6 +75,8 @@ class LoadedModels:
     def translator(self, search: Search) -> Translator:
         if not self.translates:
             raise InputError(f"{self.name} is a language model: use generate, or evaluate --text")
+        if self.vocabulary.language_ids and not search.target_prefix:
+            self.console.warn("this model has many languages, and picks any unless --target-prefix gives one's code")
         return Translator(self.engines, self.vocabulary, search)
 
     def generator(self, settings: GenerationSettings) -> Generator:

@@ -26,7 +26,7 @@ def write_sentences(folder: Path) -> list[tuple[str, str]]:
     """Returns the test pairs. No pair occurs twice, so training never sees them."""
     from mpitrain.data.synthetic import generate
     from mpitrain.errors import InputError
-    from mpitrain.storage import write_whole
+    from mpitrain.system.files import write_whole
 
     pairs = generate(sum(SPLITS.values()), seed=1)
     folder.mkdir(parents=True, exist_ok=True)

@@ -60,7 +60,6 @@ class Decoder:
     sequences: OpenSequences
 
     def __init__(self, engine: Engine, observe: Callable[[Unit, Activations], None] | None = None) -> None:
-        extensions.check_decoding(engine.model.config)
         self.engine, self.observe = engine, observe
         self.cache = KeyValueCache(engine)
         self.inputs = Arena(engine.kernels)
@@ -132,6 +131,8 @@ class Decoder:
         """Joins the summaries of the logits after each sequence's `last` tokens: rows down, vocabulary parts across."""
         executor, pipeline = self.engine.executor, self.engine.mesh.pipeline
         flat, counts = packed(tokens)
+        if self.sequences.encoded:
+            extensions.check_decoding(self.engine.model.config)
         wanted = after_first_step if self.sequences.encoded else lambda unit: True
         self.inputs.clear()
         work = executor.workspace(self.sequences.extend(flat, counts, self.inputs), self.cache)

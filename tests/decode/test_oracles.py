@@ -118,4 +118,4 @@ def test_the_harness_gets_what_its_own_model_gives(solo, llama):
         for our_result, their_result in zip(
             getattr(ours, kind)(instances), getattr(theirs, kind)(instances), strict=True
         ):
-            assert our_result == pytest.approx(their_result, rel=1e-4)
+            assert our_result == (their_result if kind == "generate_until" else pytest.approx(their_result, rel=1e-4))
