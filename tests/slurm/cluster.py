@@ -184,14 +184,17 @@ class Cluster:
         path = Path(re.search(r"StdOut=(.*)", self.run("scontrol", "show", "job", job).stdout)[1])
         return path.read_text(errors="replace") if path.exists() else ""
 
-    def finish(self, job, state="COMPLETED"):
-        """Waits for the job's end, sparing it the pause that follows a requeue."""
+    def hasten(self, job):
+        """Spares the job the pause that follows a requeue, and returns what Slurm says of it."""
+        facts = self.show(job)
+        if facts["JobState"] == "PENDING" and facts["Reason"] == "BeginTime":
+            time.sleep(2)  # Nodes refuse a job whose earlier start ended within the same second.
+            self.run("scontrol", "update", f"JobId={job}", "StartTime=now", status=None)
+        return facts
 
+    def finish(self, job, state="COMPLETED"):
         def over():
-            facts = self.show(job)
-            if facts["JobState"] == "PENDING" and facts["Reason"] == "BeginTime":
-                time.sleep(2)  # nodes refuse a job whose earlier start ended within the same second
-                self.run("scontrol", "update", f"JobId={job}", "StartTime=now", status=None)
+            facts = self.hasten(job)
             return facts["JobState"] in OVER and facts
 
         facts = wait_for(over, seconds=240, pause=0.3, explain=lambda: self.log(job))

@@ -15,6 +15,7 @@ import pytest
 
 import mpitrain
 from mpitrain.cli.demo import write_sentences
+from mpitrain.data.synthetic import generate
 from mpitrain.training import run_lock
 from mpitrain.weights.checkpoint import saved_steps
 from tests import tiny
@@ -58,13 +59,18 @@ def freeze(slurm, job, run, step=1):
     return process
 
 
+def warn(slurm, job, folder, number):
+    """Signals the script, which notes that in a file."""
+    slurm.run("scancel", f"--signal={number.name}", "--batch", job)
+    runs.wait_for(lambda: any(number.name in note.read_text() for note in folder.glob(".mpitrain-*.warnings")))
+
+
 def send(slurm, job, run, number, *options):
-    """What the script gets (`--batch`), it notes in a file."""
     process = freeze(slurm, job, run)
-    slurm.run("scancel", f"--signal={number.name}", *options, job)
     if "--batch" in options:
-        runs.wait_for(lambda: any(number.name in note.read_text() for note in run.parent.glob(".mpitrain-*.warnings")))
+        warn(slurm, job, run.parent, number)
     else:
+        slurm.run("scancel", f"--signal={number.name}", job)
         runs.wait_for(lambda: runs.has_signal(process, "ShdPnd", number), explain=lambda: slurm.log(job))
     os.kill(process, signal.SIGCONT)
 
@@ -159,7 +165,9 @@ def test_a_job_that_loses_a_node_finishes_on_the_other(slurm, solo, corpora, tmp
             os.kill(process, signal.SIGCONT)
         if launcher == "srun":  # It waits for Slurm's word, while mpirun sees the loss itself.
             slurm.give_up("birch")
-        assert slurm.finish(job)["Restarts"] == "0"
+        # The job is COMPLETING until Slurm has given the node up.
+        runs.wait_for(lambda: slurm.show(job)["JobState"] != "RUNNING", pause=0.3, explain=lambda: slurm.log(job))
+    assert slurm.finish(job)["Restarts"] == "0"
     first, second = runs.starts(run)
     assert [(start["job"], start["hosts"]) for start in (first, second)] == [(job, list(NODES)), (job, ["alder"])]
     assert second["step"] >= 4 and "Lost node(s): birch." in slurm.log(job)
@@ -188,6 +196,64 @@ def test_a_fault_that_repeats_at_one_step_ends_the_job(slurm, corpora, tmp_path)
     assert slurm.finish(job, "FAILED")["Restarts"] == "0"
     assert len(runs.starts(tmp_path / "run")) == 2
     assert re.search("died twice after step [23],", slurm.log(job))
+
+
+MEASURED = """
+import resource, sys
+from mpitrain.cli import main
+main()
+print("peak memory:", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024, "MiB")
+"""
+
+
+def test_a_translation_that_is_stopped_and_killed_equals_an_undisturbed_one(slurm, left_alone, tmp_path):
+    """MPITRAIN_LINES=200000 gives the full size, and `pytest -s` shows each rank's peak memory."""
+    count = int(os.environ.get("MPITRAIN_LINES", 14_000))
+    (tmp_path / "in.txt").write_text("".join(f"{source}\n" for source, _ in generate(count, seed=8)))
+    # With --json the output holds log-probabilities, so that no two sentences give the same line.
+    command = "translate", left_alone, "--input=in.txt", "--json", "--beam=2", "--max-tokens=4", "--output"
+    alone = slurm.submit("--nodes=2", "--", sys.executable, "-c", MEASURED, *command, "alone.jsonl", cwd=tmp_path)
+    job = slurm.submit("--nodes=2", "--sbatch=--hold", "--", *command, "disturbed.jsonl", cwd=tmp_path)
+
+    def ranks():
+        commands = {process: Path(f"/proc/{process}/cmdline") for process in slurm.processes()}
+        return [process for process, path in commands.items() if is_rank(path)]
+
+    def is_rank(path):
+        with contextlib.suppress(OSError):
+            return path.read_text().startswith(sys.executable) and "disturbed.jsonl" in path.read_text()
+
+    def line():
+        with contextlib.suppress(OSError, StopIteration, IndexError, ValueError):
+            return int(next(tmp_path.glob(".mpitrain-*.position")).read_text().split()[1])
+        return 0
+
+    slurm.finish(alone)
+    print(slurm.log(alone))
+    slurm.run("scontrol", "release", job)
+    reached = 0
+    for turn in range(4):
+        reached = max(reached + 1, turn * count // 5)
+        runs.wait_for(lambda: slurm.hasten(job) and line() >= reached, explain=lambda: slurm.log(job))  # noqa: B023
+        frozen = ranks()
+        for process in frozen:
+            os.kill(process, signal.SIGSTOP)
+        reached = line()
+        if turn == 2:
+            os.kill(frozen.pop(), signal.SIGKILL)
+        else:
+            warn(slurm, job, tmp_path, signal.SIGUSR1)
+        for process in frozen:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, signal.SIGCONT)
+        runs.wait_for(lambda: len(re.findall("Requeueing|Starting again", slurm.log(job))) > turn)  # noqa: B023
+        reached = max([reached, *(int(n.replace(",", "")) for n in re.findall(r"line ([\d,]+) of", slurm.log(job)))])
+    assert slurm.finish(job)["Restarts"] == "3"
+    print(slurm.log(job))
+    assert slurm.log(job).count("Continuing after line") == 4
+    output = (tmp_path / "disturbed.jsonl").read_bytes()
+    assert output == (tmp_path / "alone.jsonl").read_bytes()
+    assert output.count(b"\n") == count and len(set(output.splitlines())) > count / 2
 
 
 def test_a_sites_variables_neither_break_a_job_nor_beat_its_flags(slurm, corpora, tmp_path):
