@@ -34,18 +34,24 @@ class Curve:
         self.highest = -math.inf
         self._means: list[Point] = []
         self._points_a_mean = 1
-        self._sums = [0.0] * len(Point._fields)
+        self._sums = [0.0, 0.0, 0.0, 0.0]
         self._count = 0
 
-    def add(self, point: Point) -> None:
-        self.lowest = min(self.lowest, point.value)
-        self.highest = max(self.highest, point.value)
-        self._sums = [total + part for total, part in zip(self._sums, point, strict=True)]
+    def add(self, step: float, tokens: float, seconds: float, value: float) -> None:
+        if value < self.lowest:
+            self.lowest = value
+        if value > self.highest:
+            self.highest = value
+        sums = self._sums  # Written out, since this runs for every number in the metrics.
+        sums[0] += step
+        sums[1] += tokens
+        sums[2] += seconds
+        sums[3] += value
         self._count += 1
         if self._count < self._points_a_mean:
             return
         self._means.append(self._open_mean())
-        self._sums = [0.0] * len(Point._fields)
+        self._sums = [0.0, 0.0, 0.0, 0.0]
         self._count = 0
         if len(self._means) == MOST_POINTS:
             pairs = zip(self._means[::2], self._means[1::2], strict=True)
@@ -61,7 +67,7 @@ class Curve:
 
 def is_number(value: object) -> bool:
     """Not one so large that sums of it, or an axis around it, would overflow."""
-    return isinstance(value, int | float) and abs(value) < 1e200
+    return isinstance(value, (int, float)) and abs(value) < 1e200
 
 
 def values_of(record: Record) -> Iterator[tuple[str, Any]]:
@@ -107,7 +113,7 @@ class Run:
             if key not in self.curves and len(self.curves) < MOST_CURVES:
                 self.curves[key] = Curve()
             if key in self.curves:
-                self.curves[key].add(Point(step, tokens, seconds, value))
+                self.curves[key].add(step, tokens, seconds, value)
         if record.get("samples"):
             self.sampled = record
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from mpitrain.slurm import queries
 from mpitrain.slurm.durations import slurm_seconds
@@ -66,12 +68,29 @@ def memory_limits(environment: Mapping[str, str] = os.environ) -> Iterator[int]:
 def step_task() -> tuple[int, int] | None:
     """This process's rank, and the number of ranks, if srun started it."""
     size = os.environ.get("SLURM_STEP_NUM_TASKS", "")
-    if not size.isdecimal():
+    if not size.isdecimal() or _was_typed_in_a_step():
         return None
-    rank = int(os.environ.get("SLURM_PROCID") or 0)
-    # `srun --pty bash` gives its first task the terminal, and a command that is typed there runs alone.
-    is_typed = rank == 0 and "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_TASK_PID") != str(os.getpid())
-    return None if is_typed else (rank, int(size))
+    return int(os.environ.get("SLURM_PROCID") or 0), int(size)
+
+
+def leave_interactive_step() -> None:
+    """Before MPI starts, which would take a command that is typed into `srun --pty bash` for a task of that step."""
+    has_own_launcher = "OMPI_COMM_WORLD_SIZE" in os.environ or "MPI_LOCALNRANKS" in os.environ
+    if _was_typed_in_a_step() and not has_own_launcher:
+        for name in list(os.environ):
+            if re.match("SLURM_STEP|PMIX?_(?!MCA)", name):
+                del os.environ[name]
+
+
+def _was_typed_in_a_step() -> bool:
+    """Whether the task that srun started is a shell with a terminal and no script."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        program, *arguments = Path(f"/proc/{os.environ['SLURM_TASK_PID']}/cmdline").read_bytes().split(b"\0")[:-1]
+    except (KeyError, OSError, ValueError):
+        return False
+    return program.endswith(b"sh") and all(argument.startswith(b"-") for argument in arguments)
 
 
 def srun_plugin(library: str) -> str:

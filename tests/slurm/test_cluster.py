@@ -300,17 +300,12 @@ def test_an_array_gives_a_run_for_each_task_and_status_follows_them(slurm, corpo
     assert "Finished" in (tmp_path / f"mpitrain-{array}_0.log").read_text()
 
 
-def test_a_command_in_an_interactive_shell_of_two_tasks_runs_alone(slurm):
-    code = "from mpitrain.comm import world; print('size', world().size)"
-    shell = [
-        "srun",
-        "--ntasks=2",
-        "--pty",
-        "bash",
-        "-c",
-        f'[ $SLURM_PROCID = 1 ] || {sys.executable} -c "{code}"; exit',
-    ]
-    assert "size 1" in slurm.run(sys.executable, "-c", f"import pty; pty.spawn({shell})").stdout
+@pytest.mark.parametrize("plugin", ["none", "pmix"])
+def test_a_command_in_an_interactive_shell_of_two_tasks_runs_alone(slurm, plugin):
+    typed = f"""{sys.executable} -c 'from mpitrain.comm import world; print("size", world().size)'; exit\n"""
+    shell = ["srun", "--ntasks=2", f"--mpi={plugin}", "--pty", "bash", "--norc"]
+    terminal = f"import pty; keys = iter([{typed.encode()}]); pty.spawn({shell}, stdin_read=lambda _: next(keys, b''))"
+    assert "size 1" in slurm.run(sys.executable, "-c", terminal).stdout
 
 
 def test_a_run_cancelled_on_two_nodes_stays_cancelled_and_finishes_on_one(slurm, corpora, left_alone, tmp_path):

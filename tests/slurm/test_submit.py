@@ -109,16 +109,20 @@ def test_sizes_and_arrays_as_people_type_them():
 
 
 @pytest.mark.parametrize(
-    ("variables", "task"),
+    ("task", "more", "is_rank"),
     [
-        ({"SLURM_PROCID": "1"}, (1, 2)),
-        ({"SLURM_PROCID": "0", "SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(os.getpid())}, (0, 2)),
-        ({"SLURM_PROCID": "0", "SLURM_PTY_PORT": "1", "SLURM_TASK_PID": "1"}, None),
+        (["bash", "--norc"], {}, False),
+        (["bash", "-c", "read; :"], {}, True),
+        (["bash"], {"MPI_LOCALNRANKS": "2"}, True),
     ],
 )
-def test_a_command_typed_in_an_srun_shell_is_no_rank(monkeypatch, variables, task):
-    monkeypatch.setattr(os, "environ", variables | {"SLURM_STEP_NUM_TASKS": "2"})
-    assert allocation.step_task() == task
+def test_a_command_typed_in_an_srun_shell_is_no_rank(monkeypatch, task, more, is_rank):
+    with subprocess.Popen(task, stdin=subprocess.PIPE) as shell:
+        step = {"SLURM_STEP_NUM_TASKS": "2", "PMI_SIZE": "2", "SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(shell.pid)}
+        monkeypatch.setattr(os, "environ", step | more)
+        allocation.leave_interactive_step()
+        assert ("PMI_SIZE" in os.environ) == is_rank
+        assert allocation.step_task() == ((0, 2) if "-c" in task else None)
 
 
 def test_the_log_can_move(submit):
