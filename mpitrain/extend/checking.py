@@ -59,11 +59,11 @@ def check_loss_term(name: str) -> None:
     def values(tokens: slice = slice(None)) -> np.ndarray:
         return np.broadcast_to(term(log_z[tokens].copy(), log_p[tokens].copy())[0], log_z[tokens].shape)
 
-    if not close(values()[:7], values(slice(7))):
-        raise InputError(f"the loss term {name!r} lets a token's value depend on other tokens, and so on the layout")
-    _, dlog_z, dlog_p = term(log_z.copy(), log_p.copy())
     # A term with a small coefficient is held to the same relative bound.
     size = np.abs(values()).mean() or 1.0
+    if not close(values()[:7] / size, values(slice(7)) / size):
+        raise InputError(f"the loss term {name!r} lets a token's value depend on other tokens, and so on the layout")
+    _, dlog_z, dlog_p = term(log_z.copy(), log_p.copy())
     check_gradient(f"dlog_z of the loss term {name!r}", lambda: values().sum() / size, log_z, dlog_z / size)
     check_gradient(f"dlog_p of the loss term {name!r}", lambda: values().sum() / size, log_p, dlog_p / size)
 

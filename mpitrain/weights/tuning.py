@@ -13,7 +13,7 @@ from mpitrain.comm import Communicator
 from mpitrain.config import Changes, Config, to_changes
 from mpitrain.console import Console
 from mpitrain.errors import InputError
-from mpitrain.model import Parameter, Transformer, lora
+from mpitrain.model import Parameter, Transformer, extensions, lora
 from mpitrain.model.parameters import Box
 from mpitrain.model.spec import is_lora_factor
 from mpitrain.weights.checkpoint import Checkpoint
@@ -55,6 +55,8 @@ def check_settings(config: Config, model: Transformer) -> None:
         if not any(lora.matches(target, projection) for projection in projections):
             kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in projections))
             raise InputError(f"train.lora_targets: {target!r} names no projection; this model has {kinds}")
+    if config.model.is_encoder_decoder and train.eval_every and train.eval_sentences:
+        extensions.check_decoding(config.model)  # now, and not at the first validation
     if not model.trained_shapes:
         raise InputError("train.freeze leaves no parameter to train")
 

@@ -31,8 +31,8 @@ VARIANTS = {
 
 
 class PlainStore:
-    def __init__(self, unit, rng):
-        self.values = {bucket: rng.normal(0, 0.4, bucket.size) for bucket in unit.buckets}
+    def __init__(self, unit, rng, like=None):
+        self.values = like.values if like else {bucket: rng.normal(0, 0.4, bucket.size) for bucket in unit.buckets}
         self.sums = {bucket: np.zeros(bucket.size) for bucket in unit.buckets}
 
     def weights(self, bucket):
@@ -72,6 +72,10 @@ def cases():
 
 @pytest.mark.parametrize("unit", list(cases()))
 def test_backward_matches_finite_differences(unit, monkeypatch):
+    assert_gradients(unit, monkeypatch)
+
+
+def assert_gradients(unit, monkeypatch):
     monkeypatch.setattr("mpitrain.model.head.FEWEST_ROWS", 7)
     rng = np.random.default_rng(0)
     work = workspace(unit, rng)
@@ -83,9 +87,9 @@ def test_backward_matches_finite_differences(unit, monkeypatch):
     cotangent = Activations(*(None if part is None else rng.normal(size=part.shape) for part in out))
 
     def objective():
-        out, _ = unit.forward(work, activations)
-        if unit.name == "head":
-            unit.score(work, out.hidden)
+        out, kept = unit.forward(work, activations)
+        if unit.name == "head":  # its backward pass makes the loss
+            unit.backward(dataclasses.replace(work, buffers=PlainStore(unit, rng, work.buffers)), cotangent, kept)
             return work.batch.losses[:, 0].sum()
         return sum(np.vdot(part, weight) for part, weight in zip(out, cotangent, strict=True) if part is not None)
 
