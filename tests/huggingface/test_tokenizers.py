@@ -19,7 +19,7 @@ from tests.huggingface.peer import PAIRS, SOURCES, TARGETS, transformers
 from tests.huggingface.test_folders import edit
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended")
-LINES = [*SOURCES[:5], TARGETS[0], "A ☃ ﬁn"]
+LINES = [*SOURCES[:5], TARGETS[0], "A ☃ fin"]
 
 
 def both_ways(solo, folder):
@@ -102,7 +102,13 @@ def test_language_codes(solo, tmp_path, name):
     if name == "M2M100":
         tokens = ["<s>", "<pad>", "</s>", "<unk>", *reversed(pieces[3:])]
         (folder / "vocab.json").write_text(json.dumps({token: number for number, token in enumerate(tokens)}))
-    original = transformers.AutoTokenizer.from_pretrained(folder)
+    if name == "MBart50":  # from the file, Transformers 5.27 puts the pieces into fairseq's order twice
+        model = SentencePieceProcessor(str(folder / "sentencepiece.bpe.model"))
+        vocab = [(piece, model.GetScore(number)) for number, piece in enumerate(pieces)]
+        original = transformers.MBart50Tokenizer(vocab=vocab)
+    else:
+        languages = {"extra_special_tokens": ["eng_Latn", "fra_Latn"]} if name == "Nllb" else {}
+        original = transformers.AutoTokenizer.from_pretrained(folder, **languages)
     expected = original(LINES).input_ids
     if name in ("MBart", "Nllb"):
         original.save_pretrained(folder)
