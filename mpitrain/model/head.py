@@ -14,10 +14,11 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from mpitrain.kernels import NO_LABEL, Accum, Float
+from mpitrain.model.consistency import Consistency
 from mpitrain.model.embedding import first_token
 from mpitrain.model.loss_terms import LossTerms
 from mpitrain.model.norm import SavedNorm
-from mpitrain.model.parameters import Bucket
+from mpitrain.model.parameters import Bucket, round_up
 from mpitrain.model.spec import ModelSpec
 from mpitrain.model.stack_end import StackEnd
 from mpitrain.model.unit import Activations
@@ -42,25 +43,27 @@ class SavedHead(NamedTuple):
 
 @contextmanager
 def labelled_rows(
-    work: Workspace, hidden: Hidden, dhidden: Hidden = None
+    work: Workspace, hidden: Hidden, dhidden: Hidden = None, paired: bool = False
 ) -> Iterator[tuple[Workspace, Hidden, Hidden]]:
     """Lends its arguments without the rows that carry no loss, such as a chat's prompts, and puts results back.
 
-    A device keeps all rows, since its recorded graphs need shapes that repeat.
+    With `paired`, the batch holds its examples twice, and each token's two rows become neighbours. Otherwise a
+    device keeps all rows, since its recorded graphs need shapes that repeat.
     """
+    kernels = work.kernels
     batch = work.batch
-    if work.kernels.on_device or work.dry_run or NO_LABEL not in batch.labels:
+    if work.dry_run or (not paired and (kernels.on_device or NO_LABEL not in batch.labels)):
         yield work, hidden, dhidden
         return
-    rows = np.flatnonzero(batch.labels != NO_LABEL)
-    losses = work.scratch.take(len(rows), 2, dtype=work.kernels.sum_dtype)
+    chosen = np.flatnonzero(kernels.download(batch.labels) != NO_LABEL)
+    rows = work.scratch.put(chosen.reshape(2, len(chosen) // 2).T.ravel() if paired else chosen)
+    losses = work.scratch.take(len(rows), 2, dtype=kernels.sum_dtype)
     labelled = dataclasses.replace(batch, labels=batch.labels[rows], losses=losses)
-    own_hidden = np.take(hidden, rows, axis=0, out=work.scratch.take(len(rows), hidden.shape[1]), mode="clip")
-    own_dhidden = None if dhidden is None else work.scratch.take(*own_hidden.shape)
-    yield dataclasses.replace(work, batch=labelled), own_hidden, own_dhidden
+    own_dhidden = None if dhidden is None else work.scratch.take(len(rows), hidden.shape[1])
+    yield dataclasses.replace(work, batch=labelled), hidden[rows], own_dhidden
     for whole, part in ((batch.losses, losses), (dhidden, own_dhidden)):
         if whole is not None:
-            whole[...] = 0
+            kernels.copy(whole, None)
             whole[rows] = part
 
 
@@ -71,8 +74,9 @@ class Head(StackEnd):
         self.biases = biases
         self.shared = tiles + biases
         self.widest = tiles[0].parameters[0].largest_size // spec.config.width
-        self.loss_terms = LossTerms(spec.train) if spec.train.loss_terms else None
-        self.replayable = self.loss_terms is None
+        self.loss_terms = LossTerms(spec) if spec.train.loss_terms else None
+        self.alpha = spec.train.consistency
+        self.replayable = not (self.loss_terms or self.alpha)
 
     def scaled(self, work: Workspace, x: Hidden) -> Hidden:
         if not self.config.scale_logits:
@@ -92,7 +96,8 @@ class Head(StackEnd):
         """Memory for one of several near-equal chunks."""
         most_rows = max(FEWEST_ROWS, work.kernels.head_elements // self.widest)
         chunks = max(1, -(-rows // most_rows))
-        return work.scratch.take(max(1, -(-rows // chunks)), self.widest)
+        chunk_rows = max(1, -(-rows // chunks))
+        return work.scratch.take(round_up(chunk_rows, 2) if self.alpha else chunk_rows, self.widest)
 
     def chunks(self, work: Workspace, hidden: Hidden, tile: int, buffer: LogitBuffer) -> Iterator[LogitChunk]:
         """One tile's logits. Every tensor rank cuts the rows at the same places."""
@@ -131,7 +136,7 @@ class Head(StackEnd):
 
     def backward(self, work: Workspace, gradient: Activations, saved: SavedHead) -> Activations:
         dhidden = work.keep.take(*saved.hidden.shape)
-        with labelled_rows(work, saved.hidden, dhidden) as (labelled, hidden, dlabelled):
+        with labelled_rows(work, saved.hidden, dhidden, paired=self.alpha > 0) as (labelled, hidden, dlabelled):
             self.loss_and_gradient(labelled, hidden, dlabelled)
         dx = self.finish_backward(work, self.scaled(work, dhidden), saved.norm)
         if not self.config.is_encoder_decoder:
@@ -142,15 +147,23 @@ class Head(StackEnd):
         """Fills `work.batch.losses` and `dhidden`, and adds to the gradients of the table and the bias."""
         assert work.training is not None
         kernels = work.kernels
+        vocab_size = self.config.vocab_size
         smoothing = work.training.config.label_smoothing
         scale = work.training.loss_scale
         buffer = self.buffer(work, len(hidden))
+        consistency = None
+        if self.alpha:
+            consistency = Consistency(work, self.alpha, vocab_size, buffer)
+            scale = consistency.halved(scale)
+
         # A row's gradient needs its statistics from every tile, so tiles cost a second round of logits.
         tiled = len(self.tiles) > 1
         if tiled:
             lse = self.log_sum_exp(work, hidden, buffer)
+            gap = self.gaps(work, consistency, hidden, lse, buffer) if consistency else None
         else:
-            lse = work.scratch.take(len(hidden), dtype=kernels.sum_dtype)
+            lse, gap = work.scratch.take(2, len(hidden), dtype=kernels.sum_dtype)
+
         for index, tile in enumerate(self.tiles):
             first = first_token(tile)
             with work.gradients(tile) as dtable, work.gradients(*self.biases[index : index + 1]) as dbias:
@@ -160,15 +173,38 @@ class Head(StackEnd):
                         stats = work.scratch.take(1, len(logits), 4, dtype=kernels.sum_dtype)
                         kernels.logit_statistics(stats[0], logits, labels, first)
                         self.cross_entropy(work, stats, lse, rows)
-                    kernels.loss_backward(logits, lse[rows], labels, first, smoothing, self.config.vocab_size, scale)
+                    if consistency:
+                        consistency.compare(logits, lse[rows], labels)
+                    if consistency and not tiled:
+                        consistency.partial_gap(gap[rows])
+                        consistency.all_reduce(gap[rows], gap[None, rows])
+
+                    kernels.loss_backward(logits, lse[rows], labels, first, smoothing, vocab_size, scale)
                     dlogits = logits
                     if self.loss_terms and not work.dry_run:
-                        self.loss_terms.add(work, dlogits, lse, rows, first, self.config.vocab_size, to_loss=index == 0)
+                        self.loss_terms.add(work, dlogits, lse, rows, first, scale, to_loss=index == 0)
+                    if consistency:
+                        consistency.add_gradient(dlogits, gap[rows], scale)
+
                     kernels.matmul(dhidden[rows], dlogits, table, add=index > 0)
                     if dtable:
                         kernels.matmul(dtable["table"], dlogits.T, hidden[rows], add=True)
                     if dbias:
                         kernels.sum_rows(dbias["table"], dlogits)
+        if consistency:
+            consistency.finish_losses(gap)
+
+    def gaps(
+        self, work: Workspace, consistency: Consistency, hidden: Hidden, lse: Accum, buffer: LogitBuffer
+    ) -> Annotated[Accum, "rows"]:
+        """R-Drop's sums over the whole vocabulary, for which tiles cost one more round of logits."""
+        partial_gaps = work.scratch.take(len(self.tiles), len(hidden), dtype=work.kernels.sum_dtype)
+        for index in range(len(self.tiles)):
+            for rows, logits, _ in self.chunks(work, hidden, index, buffer):
+                consistency.compare(logits, lse[rows], work.batch.labels[rows])
+                consistency.partial_gap(partial_gaps[index, rows])
+        consistency.all_reduce(partial_gaps[0], partial_gaps)
+        return partial_gaps[0]
 
     def multiplications(self, source: float, target: float) -> float:
         return target * self.widest * len(self.tiles) * self.config.width

@@ -10,16 +10,16 @@ from typing import Annotated
 
 import numpy as np
 
-from mpitrain.config import TrainConfig
 from mpitrain.kernels import NO_LABEL, Accum, Float
 from mpitrain.model import extensions
+from mpitrain.model.spec import ModelSpec
 from mpitrain.model.workspace import Workspace
 
 
 class LossTerms:
-    def __init__(self, train: TrainConfig) -> None:
-        self.smoothing = train.label_smoothing
-        self.terms = [extensions.LOSS_TERMS.find(name) for name in train.loss_terms]
+    def __init__(self, spec: ModelSpec) -> None:
+        self.vocab_size = spec.config.vocab_size
+        self.terms = [extensions.LOSS_TERMS.find(name) for name in spec.train.loss_terms]
 
     def add(
         self,
@@ -28,11 +28,12 @@ class LossTerms:
         lse: Annotated[Accum, "rows"],
         rows: slice,
         first_token: int,
-        vocab_size: int,
+        loss_scale: Annotated[Accum, "1"],
         to_loss: bool,
     ) -> None:
         """`dlogits` holds the cross-entropy's gradient for these rows, and the vocabulary from `first_token` on."""
         assert work.training is not None
+        smoothing = work.training.config.label_smoothing
         download = work.kernels.download
         labels = download(work.batch.labels[rows])
         losses = download(work.batch.losses[rows]).astype(np.float64)
@@ -52,10 +53,10 @@ class LossTerms:
         def put(values: np.ndarray) -> Accum:
             return work.scratch.put(values, work.kernels.sum_dtype)
 
-        scale = float(download(work.training.loss_scale)[0])
+        scale = float(download(loss_scale)[0])
         dsoftmax = dlog_z - dlog_p
         dlogits *= put(1 + dsoftmax[:, None])
-        dlogits += put(scale * dsoftmax[:, None] * self.smoothing / vocab_size)
-        at_label = scale * (dsoftmax * (1 - self.smoothing) + dlog_p)
+        dlogits += put(scale * dsoftmax[:, None] * smoothing / self.vocab_size)
+        at_label = scale * (dsoftmax * (1 - smoothing) + dlog_p)
         held = np.flatnonzero((first_token <= labels) & (labels < first_token + dlogits.shape[1]))
         dlogits[work.scratch.put(held), work.scratch.put(labels[held] - first_token)] += put(at_label[held])
