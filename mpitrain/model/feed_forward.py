@@ -16,6 +16,7 @@ class FeedForward(TensorParallelSublayer):
         config = spec.config
         outputs = dict.fromkeys(["gate", "up"] if config.gated else ["up"], config.ffn_width)
         up = ColumnParallelLinear(spec, name, stack, config.width, outputs)
+        up.fused_bias_gradient = len(up.matmuls) == 1
         down = RowParallelLinear(spec, name, stack, config.ffn_width, {"down": config.width})
         super().__init__(spec, name, stack, index, up, down)
         self.columns = cut(config.ffn_width, *spec.tensor)
@@ -47,5 +48,12 @@ class FeedForward(TensorParallelSublayer):
         saved: SavedBranch,
     ) -> Annotated[Float, "rows (gate+up)/tp"]:
         dprojected = work.operands.take(*saved.projected.shape) if self.config.gated else dout
-        work.kernels.activate_backward(dprojected, dout, saved.projected, self.config.activation, self.dropout(work))
+        up = self.column_parallel
+        kind = self.config.activation
+        dropout = self.dropout(work)
+        dbias = gradients.get(up.matmuls[0].bias) if up.fused_bias_gradient else None
+        if dbias is None:
+            work.kernels.activate_backward(dprojected, dout, saved.projected, kind, dropout)
+        else:
+            work.kernels.bias_activate_backward(dprojected, dbias, dout, saved.projected, kind, dropout)
         return dprojected

@@ -71,6 +71,7 @@ class Head(StackEnd):
     def __init__(self, spec: ModelSpec, index: int, tiles: tuple[Bucket, ...], biases: tuple[Bucket, ...]) -> None:
         super().__init__(spec, "head", "decoder", index)
         self.tiles = tiles
+        self.tiled = len(tiles) > 1
         self.biases = biases
         self.shared = tiles + biases
         self.widest = tiles[0].parameters[0].largest_size // spec.config.width
@@ -147,64 +148,72 @@ class Head(StackEnd):
         """Fills `work.batch.losses` and `dhidden`, and adds to the gradients of the table and the bias."""
         assert work.training is not None
         kernels = work.kernels
-        vocab_size = self.config.vocab_size
-        smoothing = work.training.config.label_smoothing
-        scale = work.training.loss_scale
         buffer = self.buffer(work, len(hidden))
-        consistency = None
-        if self.alpha:
-            consistency = Consistency(work, self.alpha, vocab_size, buffer)
-            scale = consistency.halved(scale)
-
-        # A row's gradient needs its statistics from every tile, so tiles cost a second round of logits.
-        tiled = len(self.tiles) > 1
-        if tiled:
+        consistency = Consistency(work, self.alpha, self.config.vocab_size, buffer) if self.alpha else None
+        scale = consistency.scale if consistency else work.training.loss_scale
+        if self.tiled:
+            # A row's gradient needs its statistics from every tile, so tiles cost another round of logits.
             lse = self.log_sum_exp(work, hidden, buffer)
-            gap = self.gaps(work, consistency, hidden, lse, buffer) if consistency else None
+            if consistency:
+                self.sum_gaps(work, consistency, hidden, lse, buffer)
         else:
-            lse, gap = work.scratch.take(2, len(hidden), dtype=kernels.sum_dtype)
+            lse = work.scratch.take(len(hidden), dtype=kernels.sum_dtype)
 
         for index, tile in enumerate(self.tiles):
             first = first_token(tile)
             with work.gradients(tile) as dtable, work.gradients(*self.biases[index : index + 1]) as dbias:
                 for rows, logits, table in self.chunks(work, hidden, index, buffer):
-                    labels = work.batch.labels[rows]
-                    if not tiled:
-                        stats = work.scratch.take(1, len(logits), 4, dtype=kernels.sum_dtype)
-                        kernels.logit_statistics(stats[0], logits, labels, first)
-                        self.cross_entropy(work, stats, lse, rows)
-                    if consistency:
-                        consistency.compare(logits, lse[rows], labels)
-                    if consistency and not tiled:
-                        consistency.partial_gap(gap[rows])
-                        consistency.all_reduce(gap[rows], gap[None, rows])
-
-                    kernels.loss_backward(logits, lse[rows], labels, first, smoothing, vocab_size, scale)
+                    self.replace_by_gradient(work, logits, lse, rows, first, scale, consistency)
                     dlogits = logits
                     if self.loss_terms and not work.dry_run:
                         self.loss_terms.add(work, dlogits, lse, rows, first, scale, to_loss=index == 0)
                     if consistency:
-                        consistency.add_gradient(dlogits, gap[rows], scale)
-
+                        consistency.add_gradient(dlogits, rows)
                     kernels.matmul(dhidden[rows], dlogits, table, add=index > 0)
                     if dtable:
                         kernels.matmul(dtable["table"], dlogits.T, hidden[rows], add=True)
                     if dbias:
                         kernels.sum_rows(dbias["table"], dlogits)
         if consistency:
-            consistency.finish_losses(gap)
+            consistency.finish_losses()
 
-    def gaps(
+    def replace_by_gradient(
+        self,
+        work: Workspace,
+        logits: LogitBuffer,
+        lse: Annotated[Accum, "all_rows"],
+        rows: slice,
+        first: int,
+        scale: Annotated[Accum, "1"],
+        consistency: Consistency | None,
+    ) -> None:
+        """Turns a chunk into the cross-entropy's gradient. Without tiles, it also finds these rows' loss and `lse`."""
+        assert work.training is not None
+        kernels = work.kernels
+        smoothing = work.training.config.label_smoothing
+        labels = work.batch.labels[rows]
+        if not self.tiled:
+            stats = work.scratch.take(1, len(logits), 4, dtype=kernels.sum_dtype)
+            if self.tensor.parts == 1 and not consistency:  # nothing comes between the steps, so a GPU fuses them
+                kernels.cross_entropy(work.batch.losses[rows], lse[rows], stats, logits, labels, smoothing, scale)
+                return
+            kernels.logit_statistics(stats[0], logits, labels, first)
+            self.cross_entropy(work, stats, lse, rows)
+        if consistency:
+            consistency.compare(logits, lse, rows)
+            if not self.tiled:
+                consistency.all_reduce(consistency.partial_gap()[None], rows)
+        kernels.loss_backward(logits, lse[rows], labels, first, smoothing, self.config.vocab_size, scale)
+
+    def sum_gaps(
         self, work: Workspace, consistency: Consistency, hidden: Hidden, lse: Accum, buffer: LogitBuffer
-    ) -> Annotated[Accum, "rows"]:
-        """R-Drop's sums over the whole vocabulary, for which tiles cost one more round of logits."""
+    ) -> None:
         partial_gaps = work.scratch.take(len(self.tiles), len(hidden), dtype=work.kernels.sum_dtype)
         for index in range(len(self.tiles)):
             for rows, logits, _ in self.chunks(work, hidden, index, buffer):
-                consistency.compare(logits, lse[rows], work.batch.labels[rows])
-                consistency.partial_gap(partial_gaps[index, rows])
-        consistency.all_reduce(partial_gaps[0], partial_gaps)
-        return partial_gaps[0]
+                consistency.compare(logits, lse, rows)
+                work.kernels.copy(partial_gaps[index, rows], consistency.partial_gap())
+        consistency.all_reduce(partial_gaps, slice(None))
 
     def multiplications(self, source: float, target: float) -> float:
         return target * self.widest * len(self.tiles) * self.config.width

@@ -46,6 +46,8 @@ class Linear:
     """One or more projections of the same input. Their outputs lie side by side."""
 
     row_parallel: bool
+    fused_bias_gradient = False
+    """Whether the kernel that makes `dy` also sums it into the bias's gradient."""
 
     def __init__(self, spec: ModelSpec, owner: str, stack: Stack, inputs: int, outputs: Mapping[str, int]) -> None:
         """`outputs` has each projection's name and width; `stack` is the one whose rows are projected."""
@@ -136,7 +138,7 @@ class Linear:
             for (weight, bias, _), part in zip(self.matmuls, dys, strict=True):
                 if weight in gradients:
                     kernels.matmul(gradients[weight], part.T, x, add=True)
-                if bias in gradients:
+                if bias in gradients and not self.fused_bias_gradient:
                     kernels.sum_rows(gradients[bias], part)
             for adapter, low, dlow, its_x in zip(self.adapters, saved, dlows, dropped, strict=True):
                 adapter.accumulate(work, gradients, dy, low, dlow, its_x)

@@ -32,6 +32,8 @@ class Sublayer(Unit):
     sandwich:   x + dropout(post_norm(branch(norm(x))))
     """
 
+    may_overwrite_dy = True
+
     def __init__(self, spec: ModelSpec, name: str, stack: Stack, index: int, parameters: Iterable[Parameter]) -> None:
         super().__init__(spec, name, stack, index)
         self.norm_first = spec.config.norm_place != "post"
@@ -83,15 +85,20 @@ class Sublayer(Unit):
         with work.weights(*self.own_buckets) as weights, work.gradients(*self.own_buckets) as gradients:
             if not self.norm_first:
                 self.norm.backward(work, weights, gradients, dhidden, saved.norm)
-            dy = work.operands.take(*dhidden.shape)
+            dropout = self.residual_dropout(work)
+            # Without dropout the branch's gradient is the stream's, which lasts until the branch has read it.
+            needs_copy = dropout or self.post_norm or self.may_overwrite_dy or work.deferred is not None
+            dy = work.operands.take(*dhidden.shape) if needs_copy else dhidden
             dbias = gradients.get(RowParallelLinear.BIAS)
             if self.post_norm and saved.post_norm:
-                kernels.residual_backward(dy, None, dhidden, self.residual_dropout(work))
+                kernels.residual_backward(dy, None, dhidden, dropout)
                 self.post_norm.backward(work, weights, gradients, dy, saved.post_norm)
                 if dbias is not None:
                     kernels.sum_rows(dbias, dy)
-            else:
-                kernels.residual_backward(dy, dbias, dhidden, self.residual_dropout(work))
+            elif needs_copy:
+                kernels.residual_backward(dy, dbias, dhidden, dropout)
+            elif dbias is not None:
+                kernels.sum_rows(dbias, dy)
             dx = self.branch_backward(work, weights, gradients, dy, dencoder_output, saved.branch)
             if self.norm_first:
                 self.norm.backward(work, weights, gradients, dx, saved.norm, add_to=dhidden)
@@ -111,6 +118,8 @@ class SavedBranch(NamedTuple):
 
 class TensorParallelSublayer(Sublayer):
     """Its branch is a column-parallel layer, a core that is local to a tensor rank, and a row-parallel layer."""
+
+    may_overwrite_dy = False
 
     def __init__(
         self,

@@ -116,9 +116,10 @@ def test_language_codes(solo, tmp_path, name):
         codes = original.lang_token_to_id if name == "M2M100" else original.lang_code_to_id
         (folder / "special_tokens_map.json").write_text(json.dumps({"additional_special_tokens": list(codes)}))
     original.src_lang = french
-    for vocabulary, tokenizer in both_ways(solo, folder):
-        assert sources(vocabulary, LINES) == tokenizer(LINES).input_ids == expected
+    for vocabulary, _ in both_ways(solo, folder):
+        assert sources(vocabulary, LINES) == expected
         assert sources(vocabulary, [f"{code} {line}" for line in LINES]) == original(LINES).input_ids
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "export")(LINES).input_ids == expected
 
 
 @pytest.mark.parametrize("name", ["marian", "llama"])

@@ -1,5 +1,6 @@
 """LoRA here is PEFT's: the same steps from the same start, and adapters that pass both ways."""
 
+import functools
 import json
 import shutil
 
@@ -14,7 +15,6 @@ from mpitrain.weights.huggingface import export, export_adapter
 from mpitrain.weights.opening import open_model
 from tests import tiny
 from tests.huggingface import peer
-from tests.huggingface.conftest import random_folder  # noqa: F401
 from tests.huggingface.ours import SILENT
 from tests.huggingface.peer import PAIRS, torch
 
@@ -24,9 +24,9 @@ TRAINING = {"batch_tokens": 48, "lr": 0.003, "warmup": 0, "decay": "constant", "
 TRAINING |= {"dropout": 0, "label_smoothing": 0, "eval_every": 0, "beta2": 0.99, "epsilon": 1e-8}
 
 
-@pytest.fixture
-def folder_of(request):
-    return request.getfixturevalue("random_folder")
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    return functools.cache(lambda name: peer.save_random(tmp_path_factory.mktemp(name), name))
 
 
 def their_adapter(base, out, **settings):
@@ -84,7 +84,8 @@ def test_twenty_steps_follow_peft(solo, folder_of, tmp_path, name):
 def test_peft_and_transformers_load_the_exports(solo, folder_of, tmp_path, name, targets):
     base = folder_of(name)
     corpus = corpus_for(solo, base, tmp_path)
-    run = train(solo, corpus, tmp_path / "run", base, steps=3, lr=0.05, lora_rank=2, lora_targets=targets)
+    chosen = {"lora_targets": targets} if targets else {}
+    run = train(solo, corpus, tmp_path / "run", base, steps=3, lr=0.05, lora_rank=2, **chosen)
     tuned = open_model(solo, run, SILENT)
     export_adapter(solo, tuned, tmp_path / "adapter", SILENT)
     export(solo, tuned, tmp_path / "merged", SILENT)
