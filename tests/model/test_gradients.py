@@ -50,8 +50,8 @@ def workspace(unit, rng):
     targets = offsets_of([3, 1, 14])
     source, inputs, labels = (rng.integers(config.vocab_size, size=ends[-1]) for ends in (sources, targets, targets))
     labels[[0, 5, 6]] = NO_LABEL
-    batch, twice = Batch(source, sources, inputs, labels, targets), getattr(unit, "alpha", 0) > 0
-    rows = Collator(Arena(kernels), Shard(), Shard()).collate(batch, twice)
+    batch = Batch(source, sources, inputs, labels, targets)
+    rows = Collator(Arena(kernels), Shard(), Shard()).collate(batch.doubled() if getattr(unit, "alpha", 0) else batch)
     rates = TrainConfig(dropout=0.2, attention_dropout=0.2, activation_dropout=0.2, lora_dropout=0.2)
     training = StepContext(rates, np.array([5], np.uint64), np.ones(1))
     store, tables = PlainStore(unit, rng), PositionTables(config, kernels)
