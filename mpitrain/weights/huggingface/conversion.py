@@ -88,7 +88,8 @@ def from_published_pieces(
         raise InputError("the ids of its tokens have gaps, or are not in the usual order")
     if tokenizer["model"]["type"] == "Unigram":
         scores = dict(vocab)
-        tokenizer["model"] |= {"vocab": [[piece, scores.get(piece, 0.0)] for piece in pieces], "unk_id": ids["<unk>"]}
+        vocab = [[token, scores.get(token, 0.0)] for token in dict.fromkeys([*pieces, *appended])]
+        tokenizer["model"] |= {"vocab": vocab, "unk_id": ids["<unk>"]}
     else:
         known = [pair for pair in tokenizer["model"]["merges"] if {*pair, "".join(pair)} <= ids.keys()]
         tokenizer["model"] |= {"vocab": {piece: ids[piece] for piece in pieces}, "merges": known}
