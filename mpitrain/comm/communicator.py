@@ -182,9 +182,13 @@ class Communicator:
                 return memory[: count * dtype.itemsize].view(dtype)
         return np.zeros(count, dtype)
 
-    def use_device(self) -> str:
-        """Collective. Picks and checks the fastest path for the current GPU; returns a line for the log."""
-        return device_path.choose(self._group)
+    def use_device(self, stream_ordered: bool = False, half_sums: bool = False) -> str:
+        """Collective. Picks and checks the fastest path for the current GPU; returns a line for the log.
+
+        If `stream_ordered`, a collective follows the caller's current stream, and waiting for it holds up that
+        stream instead of the host. `half_sums` lets NCCL add 16-bit floats without widening them.
+        """
+        return device_path.choose(self._group, stream_ordered, half_sums)
 
     def busy(self, what: str, bounded: bool = False) -> AbstractContextManager[None]:
         """Declares long work on this rank: the other ranks' watchdogs wait for it.
@@ -249,13 +253,7 @@ class Communicator:
             self._messages[outgoing, peer] += 1
             key = f"message {self._messages[outgoing, peer]}"
             what = f"{'send' if outgoing else 'receive'} of {describe(x)}"
-        address = group.address(peer, key, space)
-        memory = group.transports.memory_of(x)
-        if outgoing:
-            steps = group.transports.mailbox.post(address, x, memory, group.piece_limit, memory.produced(wait))
-        else:
-            steps = group.transports.mailbox.fetch(address, x, memory, memory.produced(wait))
-        return group.engine.start(Pending(group, steps, what, peer=peer), wait)
+        return (group.post if outgoing else group.fetch)(what, space, key, x, peer, wait)
 
 
 def _check_algorithm(name: str) -> str:

@@ -14,8 +14,9 @@ from mpitrain.comm.progress import Pending, Ready, Steps, interleave
 from mpitrain.comm.selection import CHUNK_BYTES
 from mpitrain.comm.topology import Topology, relays
 from mpitrain.comm.transports import Transports
-from mpitrain.comm.transports.mailbox import Address
-from mpitrain.comm.transports.memory import HostMemory
+from mpitrain.comm.transports.mailbox import Address, End
+from mpitrain.comm.transports.memory import DeviceMemory, HostMemory
+from mpitrain.comm.transports.nccl import Connections
 from mpitrain.comm.transports.regions import NOWHERE
 from mpitrain.comm.transports.window import SharedWindow, open_window
 
@@ -112,7 +113,9 @@ class Group:
         self.waited_seconds = 0.0
         self.failure: str | None = None
         self.freed = False
-        self.nccl: Any = None
+        self.nccl = Connections(self.members[self.rank])
+        self._nccl_ranks: tuple[frozenset[int], ...] = ()
+        self._uses_nccl = False
         self.nothing_to_do = self._last = Pending(self, None)
         self.window: SharedWindow | None = None
         self.inter_node: Group | None = None
@@ -135,11 +138,11 @@ class Group:
         alias = "" if member == rank else f" (world rank {member})"
         return f"rank {rank}{alias} on {self.topology.hosts[rank]}"
 
-    def address(self, rank: int, key: Hashable, space: str) -> Address:
-        return Address(f"{self.context} {space}", self.members[rank], key)
-
     def uses_nccl(self) -> bool:
-        return self.transports.uses_nccl(self.members)
+        if self._nccl_ranks is not self.transports.nccl_ranks:
+            self._nccl_ranks = self.transports.nccl_ranks
+            self._uses_nccl = any(ranks.issuperset(self.members) for ranks in self._nccl_ranks)
+        return self._uses_nccl
 
     def check_usable(self) -> None:
         if self.failure or self.freed:
@@ -159,19 +162,15 @@ class Group:
         self.calls += 1
         transports = self.transports
         call = Collective(self, transports.memory_of(x), algorithm)
-        on_host = call.memory is transports.host
-        on_nccl = not on_host and self.uses_nccl()
-        before = [self._last.finished, call.memory.produced(wait)]
-        if on_nccl:  # NCCL needs one order over all communicators.
-            before.append(transports.last_on_nccl)
         if checked:
             may_spin = not (self.engine.crowded or self.background)  # MPI's blocking calls spin.
             call.blocking = wait and (may_spin or algorithm == "mpi")
-            call.place = transports.regions.place_of(x) if on_host and x is not None else NOWHERE
-        steps = self._collective(call, self.calls, what, work, before, checked)
+        if isinstance(call.memory, DeviceMemory):
+            return self._start_on_device(call, call.memory, what, work, wait, checked)
+        if checked and x is not None:
+            call.place = transports.regions.place_of(x)
+        steps = self._collective(call, self.calls, what, work, [self._last.finished], checked)
         self._last = Pending(self, steps, what, self.calls)
-        if on_nccl:
-            transports.last_on_nccl = self._last.finished
         return self.engine.start(self._last, wait)
 
     def result(self, what: str, work: Callable[[Collective], Steps]) -> Any:
@@ -180,17 +179,59 @@ class Group:
         result, pending.result = pending.result, None
         return result
 
+    def post(self, what: str, space: str, key: Hashable, x: Array, to: int, wait: bool) -> Pending:
+        end = self._end_of_transfer(space, key, x, to, wait)
+        return self.engine.start(
+            Pending(self, self.transports.mailbox.post(end, self.piece_limit), what, peer=to), wait
+        )
+
+    def fetch(self, what: str, space: str, key: Hashable, out: Array, source: int, wait: bool) -> Pending:
+        end = self._end_of_transfer(space, key, out, source, wait)
+        return self.engine.start(Pending(self, self.transports.mailbox.fetch(end), what, peer=source), wait)
+
+    def _end_of_transfer(self, space: str, key: Hashable, x: Array, peer: int, wait: bool) -> End:
+        memory = self.transports.memory_of(x)
+        by_nccl = isinstance(memory, DeviceMemory) and x.size and peer != self.rank and self.uses_nccl()
+        address = Address(f"{self.context} {space}", self.members[peer], key)
+        return End(address, x, memory, memory.mark(wait), self.nccl if by_nccl else None)
+
+    def _start_on_device(
+        self,
+        call: Collective,
+        memory: DeviceMemory,
+        what: str,
+        work: Callable[[Collective], Steps],
+        wait: bool,
+        checked: bool,
+    ) -> Pending:
+        mark = memory.mark(wait)
+
+        def between_streams(call: Collective) -> Steps:
+            yield from memory.follow(mark)
+            yield from work(call)
+            return (yield from memory.finish(what))
+
+        before: list[Ready] = [self._last.finished]
+        if self.uses_nccl():  # NCCL needs one order over all communicators.
+            before.append(self.transports.last_on_nccl)
+        steps = self._collective(call, self.calls, what, between_streams, before, checked)
+        self._last = Pending(self, steps, what, self.calls)
+        self._last.hand_over = memory.hand_over
+        if self.uses_nccl():
+            self.transports.last_on_nccl = self._last.finished
+        return self.engine.start(self._last, wait)
+
     def _collective(
         self,
         call: Collective,
         number: int,
         what: str,
         work: Callable[[Collective], Steps],
-        before: list[Ready | None],
+        before: list[Ready],
         checked: bool,
     ) -> Steps:
         for ready in before:
-            if ready and not ready():
+            if not ready():
                 yield ready
         if checked and self.size > 1 and (summary := (yield from self._agree(call, what))):
             if summary.low != summary.high:
@@ -229,6 +270,7 @@ class Group:
         if self.failure is None:
             self.failure = reason
             self.engine.fail(self, CommError(reason))
+            self.nccl.abort()
             for rank in relays(self.rank, self.size):
                 self.transports.mailbox.tell_abort(self.context, self.members[rank], reason)
 
@@ -242,8 +284,7 @@ class Group:
 
     def release(self) -> None:
         """Collective, and blocking."""
-        if self.nccl:
-            self.nccl.destroy()
+        self.nccl.destroy()
         for handle in self.handles():
             handle.Free()
-        self.window = self.inter_node = self.nccl = None
+        self.window = self.inter_node = None

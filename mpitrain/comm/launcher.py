@@ -17,6 +17,13 @@ VARIABLES = (
     ("Open MPI's mpiexec", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("a PMI launcher (MPICH's mpiexec, or srun --mpi=pmi2)", "PMI_RANK", "PMI_SIZE"),
 )
+LOCAL_RANKS = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
 
 
 def launch() -> Launch:
@@ -26,6 +33,12 @@ def launch() -> Launch:
     if task := allocation.step_task():
         return Launch("srun", *task)
     return Launch("no launcher", 0, 1)
+
+
+def local_rank() -> int | None:
+    """This process's number on its node."""
+    values = (os.environ.get(name, "") for name in LOCAL_RANKS)
+    return next((int(value) for value in values if value.isdecimal()), None)
 
 
 def mismatch(library: str, size: int) -> str | None:

@@ -99,6 +99,8 @@ class Pending:
         self.what, self.number, self.peer = what, number, peer
         self.awaited_since = self.polled_at = -math.inf
         self.thread = 0
+        self.hand_over: Callable[[Any], None] | None = None
+        """Takes the result on the thread that learns that the operation has finished."""
 
     def finished(self) -> bool:
         return self.steps is None
@@ -107,9 +109,10 @@ class Pending:
         """Whether it has finished, without blocking. Raises its error if it has failed."""
         if self.steps is not None:
             self.group.engine.poll(self)
-        if self.error:
-            raise self.error
-        return self.steps is None
+        if self.steps is not None:
+            return False
+        self.wait()
+        return True
 
     def wait(self) -> None:
         """Blocks until it has finished. Raises its error if it has failed."""
@@ -117,6 +120,8 @@ class Pending:
             self.group.engine.wait(self)
         if self.error:
             raise self.error
+        if self.hand_over:
+            self.hand_over(self.result)
 
 
 class ProgressEngine:
@@ -155,6 +160,8 @@ class ProgressEngine:
             self._leave()
         if pending.error:
             raise pending.error
+        if wait and pending.hand_over:
+            pending.hand_over(pending.result)
         return pending
 
     def wait(self, pending: Pending) -> None:

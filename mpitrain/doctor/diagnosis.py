@@ -13,6 +13,7 @@ def diagnose(run_folder: Path) -> Findings:
     """Collective. Rank 0 gets the findings; the others get only problems that are fatal."""
     launched = launcher.launch()
     findings: Findings = {"launcher": launched.name, "launched_ranks": launched.size}
+    gpus.open_before_mpi()
     try:
         comm = world()
     except CommError as error:

@@ -65,7 +65,7 @@ def _gpu_problems(findings: Findings, hosts: list[str]) -> Iterator[Findings]:
         yield problem(f"no GPU for {name_ranks(without, hosts)}", "ask for GPUs by node (`--gpus-per-node`)")
     if findings.get("gpu_shared"):
         yield problem("several ranks share a GPU", "start one rank for each GPU")
-    if "staged" in (path := findings.get("gpu_path", "")) and "through NCCL" not in path:
+    if "staged" in findings.get("gpu_path", ""):
         fix = "give each rank its own GPU and install NCCL (`make install CUDA=13`), or load a CUDA-aware MPI"
         yield problem("all GPU buffers pass through host memory", fix)
 

@@ -45,6 +45,7 @@ def cupy(comm, monkeypatch):
     for name, module in {"cupy": fake, "cupy.cuda": fake.cuda}.items():
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(comm._group.transports, "devices", {})
-    monkeypatch.setattr(comm._group.transports, "nccl_ranks", [])
+    monkeypatch.setattr(comm._group.transports, "nccl_ranks", ())
     monkeypatch.setattr(comm._group.engine, "select_gpu", lambda: None)
-    return fake
+    yield fake
+    comm.barrier()  # The stand-in's sends move only while MPI is called.

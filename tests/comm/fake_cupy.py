@@ -1,18 +1,18 @@
-"""As much of CuPy and NCCL as the transports use, on host memory.
+"""As much of CuPy as the transports use, on host memory.
 
 Streams are lazy: queued work runs only once somebody has waited for it. A missing wait gives wrong results.
 As in CuPy 14, each thread has its own current device and stream, and leaving `with stream` forgets `use`.
 """
 
-import ctypes
 import functools
 import threading
+import time
 from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
 
-from mpitrain.comm import mpi
+from tests.comm.fake_nccl import Nccl
 
 
 class Stream:
@@ -23,6 +23,7 @@ class Stream:
     def __enter__(self):
         self.cupy.local.stack.append(self)
         self.use()
+        return self
 
     def __exit__(self, *_):
         self.cupy.local.stack.pop()
@@ -34,22 +35,43 @@ class Stream:
     def record(self):
         return Event(self)
 
+    def wait_event(self, event):
+        def work():
+            while not event.advance():
+                yield
+
+        self.queue.append(work())
+
+    def later(self, function):
+        def work():
+            yield from ()
+            function()
+
+        self.queue.append(work())
+
     def synchronize(self):
-        with self.cupy.lock, np.errstate(all="ignore"):
-            while self.queue:
-                self.queue.popleft()()
+        event = self.record()
+        while not event.advance():
+            time.sleep(1e-4)
 
 
 class Event:
     def __init__(self, stream):
-        self.stream, self.queries, self.ptr = stream, 0, self
+        self.stream, self.queries, self.ptr, self.happened = stream, 0, self, False
+        stream.later(lambda: setattr(self, "happened", True))
+
+    def advance(self):
+        """Runs the stream up to here, or up to work that has to wait."""
+        queue = self.stream.queue
+        with self.stream.cupy.lock, np.errstate(all="ignore"):
+            while not self.happened and next(queue[0], "done") == "done":
+                queue.popleft()
+        return self.happened
 
     def query(self):
         self.queries += 1
-        if self.queries <= 2:
-            return 600
-        self.stream.synchronize()
-        return self.stream.cupy.fault
+        self.stream.cupy.host_waits += threading.current_thread().name != "mpitrain-watchdog"
+        return self.stream.cupy.fault if self.queries > 2 and self.advance() else 600
 
 
 class Array:
@@ -65,7 +87,7 @@ class Array:
 
     def _later(self, function, *arguments, stream=None):
         plain = [value.memory if isinstance(value, Array) else value for value in arguments]
-        (stream or self.cupy.current_stream()).queue.append(lambda: function(*plain))
+        (stream or self.cupy.current_stream()).later(lambda: function(*plain))
 
     def __array__(self, *_, **__):
         raise TypeError("implicit conversion of a device array")
@@ -111,55 +133,6 @@ class Array:
         self._later(np.copyto, self, source, stream=stream)
 
 
-class Nccl:
-    """Runs each operation as an all-gather of bytes over MPI, when its stream gets there."""
-
-    available = True
-    NCCL_SUM, NCCL_MAX, NCCL_MIN = np.add, np.maximum, np.minimum
-    NCCL_INT8, NCCL_UINT8, NCCL_INT32, NCCL_UINT32 = "i1", "u1", "i4", "u4"
-    NCCL_INT64, NCCL_UINT64, NCCL_FLOAT32, NCCL_FLOAT64 = "i8", "u8", "f4", "f8"
-
-    def __init__(self, cupy):
-        self.cupy, self.launched = cupy, 0
-
-    def get_unique_id(self):
-        return b"name"
-
-    def groupStart(self):
-        pass
-
-    def groupEnd(self):
-        self.launched += 1
-
-    def NcclCommunicator(self, size, name, rank):
-        assert (size, name, rank) == (mpi.COMM_WORLD.size, b"name", mpi.COMM_WORLD.rank)
-        everyone = mpi.COMM_WORLD.Dup()
-
-        def at(pointer, count, dtype):
-            return np.frombuffer((ctypes.c_char * (count * np.dtype(dtype).itemsize)).from_address(pointer), dtype)
-
-        def queue(stream, source, target, count, dtype, result):
-            def run():
-                values = result(np.array(everyone.allgather(at(source, count, dtype).copy())))
-                if values is not None:
-                    at(target, values.size, dtype)[:] = values.reshape(-1)
-
-            self.cupy.streams[stream].queue.append(run)
-
-        return SimpleNamespace(
-            allReduce=lambda a, b, n, dtype, op, stream: queue(stream, a, b, n, dtype, op.reduce),
-            allGather=lambda a, b, n, dtype, stream: queue(stream, a, b, n, dtype, lambda rows: rows),
-            broadcast=lambda a, b, n, dtype, root, stream: queue(stream, a, b, n, dtype, lambda rows: rows[root]),
-            reduce=lambda a, b, n, dtype, op, root, stream: queue(
-                stream, a, b, n, dtype, lambda rows: op.reduce(rows) if rank == root else None
-            ),
-            reduceScatter=lambda a, b, n, dtype, op, stream: queue(
-                stream, a, b, n * size, dtype, lambda rows: op.reduce(rows).reshape(size, n)[rank]
-            ),
-            destroy=everyone.Free,
-        )
-
-
 class Local(threading.local):
     def __init__(self):
         self.stack, self.stream, self.index = [], None, 0
@@ -169,6 +142,8 @@ class FakeCupy:
     def __init__(self, card):
         self.card, self.streams, self.fault = card, [], 0
         self.index, self.selected = 0, set()  # the device of all arrays, and those that have a context
+        self.host_waits = self.device_synchronizations = 0
+        self.pool = deque(maxlen=32)  # CuPy's pool, too, keeps what is dropped while a kernel has its pointer.
         self.local, self.lock = Local(), threading.RLock()
         self.default_stream = Stream(self)
         self.cuda = SimpleNamespace(
@@ -176,7 +151,7 @@ class FakeCupy:
             Stream=functools.partial(Stream, self),
             get_current_stream=self.current_stream,
             alloc_pinned_memory=lambda nbytes: bytearray(b"\x55" * nbytes),
-            nccl=Nccl(self),
+            nccl=Nccl(lambda stream, work: self.streams[stream].queue.append(work)),
             runtime=SimpleNamespace(eventQuery=Event.query, CUDARuntimeError=RuntimeError),
         )
 
@@ -184,7 +159,8 @@ class FakeCupy:
         return self.local.stream or self.default_stream
 
     def empty(self, shape, dtype):
-        return Array(self, np.full(shape, 85, dtype))
+        self.pool.append(memory := np.full(shape, 85, dtype))
+        return Array(self, memory)
 
     def asarray(self, host):
         """Like a kernel's result, it is there only once the current stream has run."""
@@ -210,5 +186,7 @@ class Device:
         self.before.use()
 
     def synchronize(self):
-        for stream in self.cupy.streams:
-            stream.synchronize()
+        self.cupy.device_synchronizations += 1
+        events = [stream.record() for stream in self.cupy.streams]
+        while events := [event for event in events if not event.advance()]:
+            time.sleep(1e-4)

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import itertools
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ import numpy as np
 from mpitrain.comm import CommError, loading, runtime, world
 from mpitrain.comm.launcher import launch
 from mpitrain.ending import end_job
+from tests.comm.fake_cupy import FakeCupy
 
 RANK = launch().rank
 
@@ -110,6 +112,27 @@ def bounded_work_stuck_on_all():
 
 def bounded_work_holds_the_gil():
     bounded_work(lambda: ctypes.PyDLL(None).sleep(100), reduce_gradients)
+
+
+def on_nccl(fault):
+    """The host has left a collective to its GPU, and blocks as it would in a read-back."""
+    comm = world(timeout=1)
+    cupy = sys.modules["cupy"] = FakeCupy(card=f"card {RANK}")
+    sys.modules["cupy.cuda"] = cupy.cuda
+    with comm.busy("starting NCCL"):
+        comm.use_device(stream_ordered=True)
+    if RANK == 1:
+        fault(cupy)
+    comm.all_reduce(cupy.asarray(np.ones(9)))
+    time.sleep(100)
+
+
+def nccl_error():
+    on_nccl(lambda cupy: setattr(cupy.cuda.nccl, "async_error", "the link is down"))
+
+
+def gpu_never_finishes():
+    on_nccl(lambda cupy: cupy.default_stream.queue.append(itertools.repeat(None)))
 
 
 def abort_past_idle_ranks():

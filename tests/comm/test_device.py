@@ -1,25 +1,32 @@
 """The device transports, driven by host arrays that pose as device arrays, and by real ones on a GPU."""
 
+import sys
+import threading
 import time
+from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from mpitrain.comm import CommError, device_path
+from mpitrain.comm import CommError, device_path, gpus, launcher
 from mpitrain.comm.transports import memory
 from tests.comm.cases import CHECKS, Case
 
 LOGGED = {"staged": "staged through pinned", "direct": "straight to CUDA-aware MPI", "nccl": "through NCCL"}
 
 
-@pytest.fixture(params=LOGGED)
+@pytest.fixture(params=[*LOGGED, *(f"{path} ordered" for path in LOGGED)])
 def on_path(request, cupy, several, monkeypatch):
-    monkeypatch.setattr(device_path, "mpi_is_cuda_aware", lambda: request.param == "direct")
-    monkeypatch.setattr(cupy.cuda.nccl, "available", request.param == "nccl")
-    assert LOGGED[request.param] in several.use_device()
+    path, _, ordered = request.param.partition(" ")
+    monkeypatch.setattr(device_path, "mpi_is_cuda_aware", lambda: path != "staged")
+    if path != "direct":
+        monkeypatch.delattr(memory.DeviceMemory, "_pointer")
+    monkeypatch.setattr(cupy.cuda.nccl, "available", path == "nccl")
+    assert LOGGED[path] in several.use_device(stream_ordered=bool(ordered))
     launched = cupy.cuda.nccl.launched
     yield several
-    assert (cupy.cuda.nccl.launched > launched) == (request.param == "nccl")
+    assert (cupy.cuda.nccl.launched > launched) == (path == "nccl")
 
 
 def test_contract(on_path, cupy):
@@ -36,8 +43,10 @@ def test_a_slow_kernel_on_another_stream_is_waited_for(on_path, cupy):
         x = cupy.asarray(np.ones(50_000))
         pending = on_path.all_reduce(x, wait=False)
     pending.wait()
-    with cupy.cuda.Stream():
+    with cupy.cuda.Stream() as stream:
         y = cupy.asarray(np.ones(50_000))
+    if on_path._group.transports.device(0).stream_ordered:  # Then only the current stream is followed.
+        cupy.cuda.get_current_stream().wait_event(stream.record())
     on_path.all_reduce(y)
     assert (x.get() == on_path.size).all() and (y.get() == on_path.size).all()
 
@@ -113,16 +122,106 @@ def test_host_and_device_arrays_disagree_in_a_collective(several, cupy):
         several.all_reduce(cupy.asarray(np.ones(3)) if several.rank else np.ones(3))
 
 
+def test_subgroups_and_transfers_in_any_order(on_path, cupy):
+    half = on_path.split(on_path.rank % 2, key=-on_path.rank)
+    x = cupy.asarray(np.full(50_000, float(on_path.rank)))
+    half.all_reduce(x)
+    assert (x.get() == sum(range(on_path.rank % 2, on_path.size, 2))).all()
+    transfers = [(peer, length) for peer in range(on_path.size) for length in (1, 700, 3000)]
+    outs = {transfer: cupy.asarray(np.zeros(transfer[1])) for transfer in transfers}
+    actions = [(posts, *transfer) for posts in (True, False) for transfer in transfers]
+    pending = []
+    for posts, peer, length in np.random.default_rng(on_path.rank).permutation(actions).tolist():
+        if posts:
+            pending.append(on_path.post(length, cupy.asarray(np.full(length, on_path.rank + 0.5)), to=peer))
+        else:
+            pending.append(on_path.fetch(length, outs[peer, length], source=peer))
+    for each in pending:
+        each.wait()
+    assert all((out.get() == peer + 0.5).all() for (peer, _), out in outs.items())
+
+
+def test_under_nccl_a_host_end_and_a_wrong_size_are_served_by_mpi(several, cupy):
+    assert "NCCL" in several.use_device()
+    to, source = (several.rank + 1) % several.size, (several.rank - 1) % several.size
+    out = np.zeros(3)
+    for pending in [several.post(1, cupy.asarray(np.ones(3)), to), several.fetch(1, out, source)]:
+        pending.wait()
+    assert (out == 1).all()
+    for pending in [several.post(2, cupy.asarray(np.ones(3)), to), several.fetch(2, cupy.asarray(out[1:]), source)]:
+        with pytest.raises(CommError, match="offers 3 float64"):
+            pending.wait()
+
+
+def test_on_nccl_the_host_runs_ahead_and_sums_travel_in_16_bits(several, cupy):
+    several.use_device(stream_ordered=True, half_sums=True)
+    x = cupy.asarray(np.ones(50_000, ml_dtypes.bfloat16))
+    cupy.host_waits = cupy.device_synchronizations = cupy.cuda.nccl.bytes_given = 0
+    several.all_reduce(x)
+    several.all_reduce(x, wait=False).wait()
+    assert (cupy.host_waits, cupy.device_synchronizations, cupy.cuda.nccl.bytes_given) == (0, 0, 2 * x.nbytes)
+    assert (x.get() == several.size**2).all()
+
+
+def test_a_slow_start_of_nccl_holds_up_no_other_communicator(several, comm, cupy, monkeypatch):
+    several.use_device()
+    make, may_start = cupy.cuda.nccl.NcclCommunicator, threading.Event()
+    monkeypatch.setattr(cupy.cuda.nccl, "NcclCommunicator", lambda *given: may_start.wait(60) and make(*given))
+    x = cupy.asarray(np.ones(9))
+    pending = several.all_reduce(x, wait=False)
+    while several._group.nccl.for_collectives is None:
+        comm._group.engine.nudge()
+    comm.barrier()
+    assert not pending.done()
+    may_start.set()
+    pending.wait()
+    assert (x.get() == several.size).all()
+
+
+def test_an_asynchronous_error_of_nccl_is_raised_on_all(several, cupy):
+    several.use_device()
+    several.all_reduce(cupy.asarray(np.ones(9)))
+    cupy.cuda.nccl.async_error = "remote process exited" if several.rank == 0 else None
+    with pytest.raises(CommError, match=r"rank 0 .* NCCL failed: remote process exited"):
+        several.fetch("never", np.ones(1), source=0).wait()
+
+
+def test_a_freed_group_gives_its_nccl_communicators_back(several, comm, cupy):
+    several.use_device()
+    several.all_reduce(cupy.asarray(np.ones(9)))
+    assert cupy.cuda.nccl.live > 0
+    several.free()
+    comm.split(None)
+    assert cupy.cuda.nccl.live == 0
+
+
+@pytest.mark.parametrize("variable", launcher.LOCAL_RANKS)
+def test_the_card_is_opened_by_the_launchers_local_rank_before_mpi(monkeypatch, variable):
+    calls = []
+    runtime = SimpleNamespace(getDeviceCount=lambda: 4, free=lambda _: calls.append("context"))
+    cuda = SimpleNamespace(runtime=runtime, Device=lambda index: SimpleNamespace(use=lambda: calls.append(index)))
+    modules = {"cupy": SimpleNamespace(cuda=cuda)}
+    monkeypatch.setitem(sys.modules, "cupy", modules["cupy"])
+    monkeypatch.setattr(gpus, "sys", SimpleNamespace(modules=modules))
+    monkeypatch.setattr(gpus, "ctypes", SimpleNamespace(CDLL=str))
+    monkeypatch.setattr(launcher, "os", SimpleNamespace(environ={variable: "6", "PMI_SIZE": "8"}))
+    gpus.open_before_mpi()
+    modules["mpi4py.MPI"] = None
+    gpus.open_before_mpi()
+    assert calls == [2, "context"]
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("ordered", [True, False])
 @pytest.mark.parametrize("path", device_path.PATHS)
-def test_contract_on_a_real_gpu(fresh, monkeypatch, path):
+def test_contract_on_a_real_gpu(fresh, monkeypatch, path, ordered):
     import cupy
 
     from mpitrain.placement import choose_gpu
 
     cupy.cuda.Device(choose_gpu(fresh, cupy.cuda.runtime.getDeviceCount())[0]).use()
     monkeypatch.setenv("MPITRAIN_DEVICE_PATH", path)
-    assert "self-check" not in fresh.use_device()
+    assert "self-check" not in fresh.use_device(stream_ordered=ordered)
     for check in CHECKS:
         for seed, length in enumerate([0, 1, 1001, 20_011, 2_000_003]):
             check(Case(fresh, seed, length, cupy.asarray, cupy.asnumpy))

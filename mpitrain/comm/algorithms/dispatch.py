@@ -20,13 +20,13 @@ def all_reduce(call: Collective, x: Array, op: str) -> Steps:
     x = _numeric(x)
     if not x.size:
         return
-    if is_half(x.dtype):
-        call, wide = yield from _widen(call, x)
+    if _needs_widening(call, x, op):
+        call, wide = _widen(call, x)
         yield from all_reduce(call, wide, op)
-        yield from memory.run(copy, x, wide)
+        memory.run(copy, x, wide)
     elif op == "mean":
         yield from all_reduce(call, x, "sum")
-        yield from memory.run(np.divide, x, call.group.size, out=x)
+        memory.run(np.divide, x, call.group.size, out=x)
     elif isinstance(memory, DeviceMemory) and x.nbytes <= selection.SMALL_ON_A_NODE and not call.group.uses_nccl():
         staged = yield from memory.download(x)  # Otherwise every hop would wait for the GPU.
         yield from all_reduce(dataclasses.replace(call, memory=call.group.transports.host), staged, op)
@@ -43,14 +43,14 @@ def reduce_scatter(call: Collective, out: Array, x: Array, edges: Edges, op: str
     x = _numeric(x)
     if not x.size:
         return
-    if is_half(x.dtype):
-        call, wide = yield from _widen(call, x)
+    if _needs_widening(call, x, op):
+        call, wide = _widen(call, x)
         total = share(wide, edges, call.group.rank)
         yield from reduce_scatter(call, total, wide, edges, op)
-        yield from memory.run(copy, out, total)
+        memory.run(copy, out, total)
     elif op == "mean":
         yield from reduce_scatter(call, out, x, edges, "sum")
-        yield from memory.run(np.divide, out, call.group.size, out=out)
+        memory.run(np.divide, out, call.group.size, out=out)
     elif (algorithm := _choose(call, "reduce_scatter", x)) == "two_level":
         yield from two_level.reduce_scatter(call, out, x, edges, op, between=reduce_scatter)
     else:
@@ -60,7 +60,7 @@ def reduce_scatter(call: Collective, out: Array, x: Array, edges: Edges, op: str
 def all_gather(call: Collective, out: Array, x: Array, edges: Edges) -> Steps:
     if not out.size:
         return
-    yield from call.memory.run(copy, share(out, edges, call.group.rank), x)
+    call.memory.run(copy, share(out, edges, call.group.rank), x)
     if (algorithm := _choose(call, "all_gather", out)) == "two_level":
         yield from two_level.all_gather(call, out, edges, between=all_gather)
     else:
@@ -81,9 +81,13 @@ def all_to_all(call: Collective, out: Array, x: Array) -> Steps:
     if not x.size:
         return
     if overlap(out, x):
-        x = yield from call.memory.run(x.copy)
-    by_mpi = call.algorithm in ("auto", "mpi") and not isinstance(call.memory, DeviceMemory)
-    yield from (native if by_mpi and x.nbytes <= call.group.piece_limit else ring).all_to_all(call, out, x)
+        x = call.memory.run(x.copy)
+    if _is_on_nccl(call):
+        yield from nccl.all_to_all(call, out, x)
+    elif isinstance(call.memory, DeviceMemory) or call.algorithm not in ("auto", "mpi"):
+        yield from ring.all_to_all(call, out, x)
+    else:
+        yield from (native if x.nbytes <= call.group.piece_limit else ring).all_to_all(call, out, x)
 
 
 def barrier(call: Collective) -> Steps:
@@ -109,9 +113,22 @@ def _choose(call: Collective, collective: str, x: Array) -> str:
     )
 
 
-def _widen(call: Collective, x: Array) -> Steps:
-    """Gives a float32 copy, and the call that goes with it. The total is then rounded only once."""
-    return dataclasses.replace(call, place=NOWHERE), (yield from call.memory.run(x.astype, np.float32))
+def _is_on_nccl(call: Collective) -> bool:
+    return isinstance(call.memory, DeviceMemory) and call.algorithm == "auto" and call.group.uses_nccl()
+
+
+def _needs_widening(call: Collective, x: Array, op: str) -> bool:
+    """NCCL rounds a 16-bit sum at every hop, which two ranks have only one of."""
+    if not is_half(x.dtype):
+        return False
+    if op == "sum" and isinstance(call.memory, DeviceMemory) and _is_on_nccl(call):
+        return not (call.memory.half_sums or call.group.size == 2)
+    return True
+
+
+def _widen(call: Collective, x: Array) -> tuple[Collective, Array]:
+    """A float32 copy, and the call that goes with it. The total is then rounded only once."""
+    return dataclasses.replace(call, place=NOWHERE), call.memory.run(x.astype, np.float32)
 
 
 def _numeric(x: Array) -> Array:

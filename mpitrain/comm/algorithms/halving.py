@@ -37,7 +37,7 @@ class _Rotated:
             mine = self.shares(0, held - kept)
             incoming = memory.empty(mine.size, mine.dtype)
             yield from self._exchange(self.shares(kept, held), incoming, distance=kept, count=held - kept)
-            yield from memory.run(COMBINE[op], incoming, mine, out=mine)
+            memory.run(COMBINE[op], incoming, mine, out=mine)
 
     def all_gather(self) -> Steps:
         for held, kept in reversed(selection.halvings(self.call.group.size)):
@@ -60,21 +60,21 @@ class _Rotated:
 
 def all_reduce(call: Collective, x: Array, op: str) -> Steps:
     rotated = _Rotated(call, x, even_edges(x.size, call.group.size))
-    yield from call.memory.run(rotated.load)
+    call.memory.run(rotated.load)
     yield from rotated.reduce_scatter(op)
     yield from rotated.all_gather()
-    yield from call.memory.run(rotated.store)
+    call.memory.run(rotated.store)
 
 
 def reduce_scatter(call: Collective, out: Array, x: Array, edges: Edges, op: str) -> Steps:
     rotated = _Rotated(call, x, edges)
-    yield from call.memory.run(rotated.load)
+    call.memory.run(rotated.load)
     yield from rotated.reduce_scatter(op)
-    yield from call.memory.run(copy, out, rotated.shares(0, 1))
+    call.memory.run(copy, out, rotated.shares(0, 1))
 
 
 def all_gather(call: Collective, x: Array, edges: Edges) -> Steps:
     rotated = _Rotated(call, x, edges)
-    yield from call.memory.run(copy, rotated.shares(0, 1), share(x, edges, call.group.rank))
+    call.memory.run(copy, rotated.shares(0, 1), share(x, edges, call.group.rank))
     yield from rotated.all_gather()
-    yield from call.memory.run(rotated.store)
+    call.memory.run(rotated.store)

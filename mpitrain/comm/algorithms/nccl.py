@@ -1,21 +1,17 @@
 """Collectives through NCCL, for device arrays when every rank has a GPU of its own."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 from mpitrain.comm.algorithms import objects
-from mpitrain.comm.buffers import Array, Edges, address, as_bytes, shares, type_name
+from mpitrain.comm.buffers import Array, Edges, address, counts_of, even_edges, share, shares, type_name
 from mpitrain.comm.group import Collective
 from mpitrain.comm.progress import Steps
+from mpitrain.comm.selection import least_bytes
+from mpitrain.comm.transports.memory import DeviceMemory
+from mpitrain.comm.transports.nccl import Connection, library
 
-TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
-
-
-def library() -> Any:
-    from cupy.cuda import nccl
-
-    return nccl
+TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "bfloat16", "float32", "float64")
 
 
 def _codes(x: Array, op: str) -> tuple[int, int]:
@@ -23,32 +19,34 @@ def _codes(x: Array, op: str) -> tuple[int, int]:
 
 
 def _is_even(edges: Edges) -> bool:
-    return len({stop - start for start, stop in itertools.pairwise(edges)}) == 1
+    return len(set(counts_of(edges))) == 1
 
 
-def _launch(call: Collective, issue: Callable[[Any, int], None]) -> Steps:
+def _launch(call: Collective, collective: str, x: Array, issue: Callable[[Any, int], None]) -> Steps:
     """`issue` gets NCCL's communicator and the stream. What it issues is launched as one."""
-    group, nccl = call.group, library()
-    if group.nccl is None:
-        name = yield from objects.broadcast_packed(
-            call, objects.pack(nccl.get_unique_id() if group.rank == 0 else 0), 0
-        )
-        group.nccl = yield from call.memory.run(nccl.NcclCommunicator, group.size, objects.unpack(name), group.rank)
-
-    def grouped() -> None:
-        import cupy
-
+    group = call.group
+    memory = call.memory
+    assert isinstance(memory, DeviceMemory)
+    nccl = library()
+    if group.nccl.for_collectives is None:
+        name = objects.pack(nccl.get_unique_id() if group.rank == 0 else None)
+        name = yield from objects.broadcast_packed(call, name, root=0)
+        group.nccl.for_collectives = Connection(memory, objects.unpack(name), group.size, group.rank)
+        yield group.nccl.for_collectives.is_made
+    group.transports.messages.count(least_bytes(collective, x.nbytes, group.size))
+    with memory.selected():
         nccl.groupStart()
         try:
-            issue(group.nccl, cupy.cuda.get_current_stream().ptr)
+            issue(group.nccl.for_collectives.handle, memory.stream.ptr)
         finally:
             nccl.groupEnd()
 
-    yield from call.memory.run(grouped)
-
 
 def all_reduce(call: Collective, x: Array, op: str) -> Steps:
-    return _launch(call, lambda comm, stream: comm.allReduce(address(x), address(x), x.size, *_codes(x, op), stream))
+    def issue(comm: Any, stream: int) -> None:
+        comm.allReduce(address(x), address(x), x.size, *_codes(x, op), stream)
+
+    return _launch(call, "all_reduce", x, issue)
 
 
 def reduce_scatter(call: Collective, out: Array, x: Array, edges: Edges, op: str) -> Steps:
@@ -56,27 +54,42 @@ def reduce_scatter(call: Collective, out: Array, x: Array, edges: Edges, op: str
         if _is_even(edges):
             comm.reduceScatter(address(x), address(out), out.size, *_codes(x, op), stream)
             return
-        for owner, share in enumerate(shares(x, edges)):
-            if share.size:
-                target = out if owner == call.group.rank else share  # only the owner's is written
-                comm.reduce(address(share), address(target), share.size, *_codes(x, op), owner, stream)
+        for owner, part in enumerate(shares(x, edges)):
+            if part.size:
+                target = out if owner == call.group.rank else part  # Only the owner's is written.
+                comm.reduce(address(part), address(target), part.size, *_codes(x, op), owner, stream)
 
-    return _launch(call, issue)
+    return _launch(call, "reduce_scatter", x, issue)
 
 
 def all_gather(call: Collective, x: Array, edges: Edges) -> Steps:
     def issue(comm: Any, stream: int) -> None:
-        parts, code = [as_bytes(share) for share in shares(x, edges)], library().NCCL_UINT8
+        code = library().NCCL_UINT8
         if _is_even(edges):
-            comm.allGather(address(parts[call.group.rank]), address(x), parts[0].size, code, stream)
+            own = share(x, edges, call.group.rank)
+            comm.allGather(address(own), address(x), own.nbytes, code, stream)
             return
-        for owner, part in enumerate(parts):
+        for owner, part in enumerate(shares(x, edges)):
             if part.size:
-                comm.broadcast(address(part), address(part), part.size, code, owner, stream)
+                comm.broadcast(address(part), address(part), part.nbytes, code, owner, stream)
 
-    return _launch(call, issue)
+    return _launch(call, "all_gather", x, issue)
 
 
 def broadcast(call: Collective, x: Array, root: int) -> Steps:
-    code = library().NCCL_UINT8
-    return _launch(call, lambda comm, stream: comm.broadcast(address(x), address(x), x.nbytes, code, root, stream))
+    def issue(comm: Any, stream: int) -> None:
+        comm.broadcast(address(x), address(x), x.nbytes, library().NCCL_UINT8, root, stream)
+
+    return _launch(call, "broadcast", x, issue)
+
+
+def all_to_all(call: Collective, out: Array, x: Array) -> Steps:
+    edges = even_edges(x.size, call.group.size)
+
+    def issue(comm: Any, stream: int) -> None:
+        code = library().NCCL_UINT8
+        for peer, (outgoing, incoming) in enumerate(zip(shares(x, edges), shares(out, edges), strict=True)):
+            comm.send(address(outgoing), outgoing.nbytes, code, peer, stream)
+            comm.recv(address(incoming), incoming.nbytes, code, peer, stream)
+
+    return _launch(call, "all_to_all", x, issue)

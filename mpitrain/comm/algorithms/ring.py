@@ -34,7 +34,7 @@ class _Ring:
             incoming = memory.empty(mine.size, mine.dtype)
             yield from self._pass_on(total, incoming)
             total = out[self.cut] if hop == size - 1 else incoming
-            yield from memory.run(COMBINE[op], incoming, mine, out=total)
+            memory.run(COMBINE[op], incoming, mine, out=total)
 
     def all_gather(self) -> Steps:
         for hop in range(self.call.group.size - 1):
@@ -85,5 +85,5 @@ def all_to_all(call: Collective, out: Array, x: Array) -> Steps:
         source = (rank - distance) % size
         return call.send_receive(share(x, edges, to), to, share(out, edges, source), source)
 
-    yield from call.memory.run(copy, share(out, edges, rank), share(x, edges, rank))
+    call.memory.run(copy, share(out, edges, rank), share(x, edges, rank))
     yield from interleave(map(swap, range(1, size)), CHUNKS_IN_FLIGHT)

@@ -176,6 +176,7 @@ class Watchdog:
                 engine.nudge()  # An idle rank must still pass on the news of an abort.
             self._serve()
             self._check_own_work()
+            self._check_gpus()
             for pending in self._waits():
                 self._follow_awaited(pending)
                 waited = time.monotonic() - max(pending.awaited_since, self._excused_at, self._woke_at)
@@ -192,6 +193,20 @@ class Watchdog:
                 self._ask_all()  # This keeps the others quiet.
                 if time.monotonic() > self._excused_at and block in self._busy.innermost():
                     abort_job(self._overrun(self._world.rank, block.what, spent, _stack([block.thread])), 1)
+
+    def _check_gpus(self) -> None:
+        """Collectives that were left to a stream have no caller to raise an error in, so theirs end the job."""
+        devices = list(self._world.transports.devices.values())
+        name = self._world.name(self._world.rank)
+        for group in self._world.registry.groups.copy().values() if devices else ():
+            if error := group.nccl.error():
+                if any(device.stream_ordered for device in devices):
+                    abort_job(f"mpitrain: on {name}, {error}", 1)
+                group.abort(error)
+        for queued in filter(None, (device.oldest_unfinished() for device in devices)):
+            waited = time.monotonic() - max(queued.since, self._woke_at)
+            if waited > self.timeout + self._turn:
+                abort_job(f"mpitrain: the GPU of {name} has not finished {queued.what} after {waited:.0f} s", 1)
 
     def _overrun(self, rank: int, what: str, seconds: float, stack: str) -> str:
         return (

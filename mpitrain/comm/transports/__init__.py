@@ -20,7 +20,7 @@ class Transports:
         self.regions = Regions()
         self.host = HostMemory()
         self.devices: dict[int, DeviceMemory] = {}
-        self.nccl_ranks: list[set[int]] = []
+        self.nccl_ranks: tuple[frozenset[int], ...] = ()
         """Sets of world ranks among which NCCL passed its check."""
         self.last_on_nccl: Ready = at_once
 
@@ -32,6 +32,3 @@ class Transports:
             self.devices[index] = DeviceMemory(index)
             self.engine.select_gpu = self.devices[index].select
         return self.devices[index]
-
-    def uses_nccl(self, members: list[int]) -> bool:
-        return any(ranks.issuperset(members) for ranks in self.nccl_ranks)

@@ -2,7 +2,8 @@
 
 A post sends a short offer, and the data right behind it. The fetch that matches the offer answers with what
 it expected, so both ends learn of a mismatch, and then receives. Inside a node MPI lets the receiver copy the
-data by itself, so a fetch does not wait for a poster that is computing.
+data by itself, so a fetch does not wait for a poster that is computing. Between two GPUs that NCCL joins,
+the data waits for the answer, which gives it its turn on their link.
 """
 
 import contextlib
@@ -17,8 +18,9 @@ from mpitrain.comm.buffers import Array, as_bytes, pieces, type_name
 from mpitrain.comm.errors import CommError
 from mpitrain.comm.progress import Ready, Steps, interleave
 from mpitrain.comm.selection import CHUNK_BYTES
-from mpitrain.comm.transports.memory import HostMemory
+from mpitrain.comm.transports.memory import DeviceMemory, HostMemory
 from mpitrain.comm.transports.messages import Messages
+from mpitrain.comm.transports.nccl import Connections
 
 HEADER_BYTES = 4096
 KEY_BYTES = 1024
@@ -32,6 +34,25 @@ class Address(NamedTuple):
     key: Hashable
 
 
+class End(NamedTuple):
+    """One side of a transfer."""
+
+    address: Address
+    array: Array
+    memory: HostMemory
+    mark: Any
+    """Of the caller's work on the array."""
+    nccl: Connections | None
+
+
+class Offer(NamedTuple):
+    contents: str
+    nbytes: int
+    piece_bytes: int
+    first_tag: int
+    by_nccl: bool
+
+
 class Mailbox:
     """One for the process: all communicators share it, under their own contexts."""
 
@@ -43,42 +64,57 @@ class Mailbox:
         self._rank = world.rank
         self._tags = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
         self._tags_used = 0
-        self._offers: dict[Address, tuple] = {}
+        self._offers: dict[Address, Offer] = {}
         self._open: set[tuple[str, Address]] = set()
         self._inbox = bytearray(HEADER_BYTES)
         self._listen()
         messages.engine.on_completion = self._read_header
 
-    def post(self, address: Address, x: Array, memory: HostMemory, limit: int, produced: Ready | None = None) -> Steps:
-        with self._reserved("posted", address):
+    def post(self, end: End, limit: int) -> Steps:
+        peer = end.address.peer
+        with self._reserved("posted", end.address):
             length = min(limit, CHUNK_BYTES)
-            parts = pieces(as_bytes(x), length)
-            first, offered = self._tags_used, _contents(x)
-            self._tags_used += len(parts) + 1
-            self._write(address.peer, (address.context, self._rank, address.key, offered, x.nbytes, length, first))
+            offer = Offer(_contents(end.array), end.array.nbytes, length, self._tags_used, by_nccl=bool(end.nccl))
+            self._tags_used += offer.nbytes // length + 2
+            self._write(peer, (end.address.context, self._rank, end.address.key, *offer))
             answer = bytearray(HEADER_BYTES)
-            answered = self._messages.receive(self._headers, answer, address.peer, self._tag(first))
-            if produced:
-                yield produced
-            yield from self._move(memory.send, self._messages.send, parts, address.peer, first)
+            answered = self._messages.receive(self._headers, answer, peer, self._tag(offer.first_tag))
+            if not offer.by_nccl:
+                yield from self._move(end, end.memory.send, self._messages.send, offer)
             yield answered
-            _compare(address.key, self._rank, offered, address.peer, pickle.loads(answer))
+            wanted, ticket = pickle.loads(answer)
+            _compare(end.address.key, self._rank, offer.contents, peer, wanted)
+            if ticket:
+                assert end.nccl and isinstance(end.memory, DeviceMemory)
+                self._messages.count(offer.nbytes)
+                yield from end.nccl.link_to(peer, end.memory, ticket).move(ticket, end.array, end.mark)
+            elif offer.by_nccl:  # The other end is in host memory.
+                yield from self._move(end, end.memory.send, self._messages.send, offer)
 
-    def fetch(self, address: Address, out: Array, memory: HostMemory, produced: Ready | None = None) -> Steps:
+    def fetch(self, end: End) -> Steps:
+        address = end.address
         with self._reserved("fetched", address):
             if address not in self._offers:
                 yield lambda: address in self._offers
-            offered, nbytes, length, first = self._offers.pop(address)
-            wanted = _contents(out)
-            answered = self._messages.send(self._headers, pickle.dumps(wanted), address.peer, self._tag(first))
-            if wanted != offered:  # the data is on its way, and must go somewhere
-                out, memory = np.empty(nbytes, np.uint8), HostMemory()
-            if produced:
-                yield produced
-            parts = pieces(as_bytes(out), length)
-            yield from self._move(memory.receive, self._messages.receive, parts, address.peer, first)
+            offer = self._offers.pop(address)
+            wanted = _contents(end.array)
+            fits = wanted == offer.contents
+            link = ticket = None
+            if fits and offer.by_nccl and end.nccl:
+                assert isinstance(end.memory, DeviceMemory)
+                link = end.nccl.link_from(address.peer, end.memory)
+                ticket = link.next_ticket()
+            answer = pickle.dumps((wanted, ticket))
+            answered = self._messages.send(self._headers, answer, address.peer, self._tag(offer.first_tag))
+            if link and ticket:
+                yield from link.move(ticket, end.array, end.mark)
+            elif fits:
+                yield from self._move(end, end.memory.receive, self._messages.receive, offer)
+            elif not offer.by_nccl:  # The data is on its way, and must go somewhere.
+                scrap = End(address, np.empty(offer.nbytes, np.uint8), HostMemory(), mark=None, nccl=None)
+                yield from self._move(scrap, scrap.memory.receive, self._messages.receive, offer)
             yield answered
-            _compare(address.key, address.peer, offered, self._rank, wanted)
+            _compare(address.key, address.peer, offer.contents, self._rank, wanted)
 
     def tell_abort(self, context: str, peer: int, reason: str) -> None:
         self._write(peer, (context, reason[: HEADER_BYTES // 8]))
@@ -101,12 +137,14 @@ class Mailbox:
     def _tag(self, number: int) -> int:
         return 1 + number % self._tags
 
-    def _move(self, move: Callable[..., Steps], start: Any, parts: list[Array], peer: int, first: int) -> Steps:
+    def _move(self, end: End, move: Callable[..., Steps], start: Callable[..., Ready], offer: Offer) -> Steps:
         def through(tag: int) -> Callable[[Any], Ready]:
-            return lambda buffer: start(self.data, buffer, peer, tag)
+            return lambda buffer: start(self.data, buffer, end.address.peer, tag)
 
-        jobs = (move(part, through(self._tag(first + index))) for index, part in enumerate(parts))
-        return next(jobs) if len(parts) == 1 else interleave(jobs, PIECES_IN_FLIGHT)
+        yield from end.memory.follow(end.mark)
+        parts = pieces(as_bytes(end.array), offer.piece_bytes)
+        moves = (move(part, through(self._tag(offer.first_tag + index))) for index, part in enumerate(parts))
+        yield from next(moves) if len(parts) == 1 else interleave(moves, PIECES_IN_FLIGHT)
 
     def _write(self, peer: int, contents: tuple) -> None:
         self._messages.send(self._headers, pickle.dumps(contents), peer, HEADER)
@@ -123,7 +161,7 @@ class Mailbox:
         if len(header) == 2:
             self.on_abort(*header)
         else:
-            self._offers[Address(*header[:3])] = header[3:]
+            self._offers[Address(*header[:3])] = Offer(*header[3:])
 
 
 def check_key(key: Hashable) -> None:
