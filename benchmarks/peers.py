@@ -1,4 +1,4 @@
-"""Translates with an exported or published model in other tools, in float32, in batches of similar length."""
+"""Translates with an exported or published model in other tools, by default in float32, in batches of similar length."""
 
 import os
 
@@ -37,12 +37,12 @@ class Transformers:
 
 
 class CTranslate2:
-    def __init__(self, model, threads, batch, folder):
+    def __init__(self, model, threads, batch, folder, compute_type="float32"):
         import ctranslate2
 
         ctranslate2.converters.TransformersConverter(os.fspath(model)).convert(os.fspath(folder), force=True)
         self.tokenizer, self.batch = transformers.AutoTokenizer.from_pretrained(model).backend_tokenizer, batch
-        self.translator = ctranslate2.Translator(os.fspath(folder), compute_type="float32", intra_threads=threads)
+        self.translator = ctranslate2.Translator(os.fspath(folder), compute_type=compute_type, intra_threads=threads)
 
     def translate(self, lines, beam):
         sources = [self.tokenizer.encode(line).tokens for line in lines]

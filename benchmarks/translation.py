@@ -10,6 +10,7 @@ import argparse
 import os
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -41,12 +42,14 @@ def load_tools(comm, args):
     with scratch_folder(comm, Path(args.scratch) / "translation") as scratch:
         model = scratch / "export"
         export(comm, open_model(comm, args.model, console), model, console)
-        converted = CTranslate2(model, args.threads, args.ctranslate2_batch, scratch / f"converted-{comm.rank}")
-        return {
-            "mpitrain": mpitrain.load(model, threads=args.threads, device="cpu").translate,
-            "Transformers": shared_out(comm, Transformers(model, args.threads, args.transformers_batch)),
-            "CTranslate2": shared_out(comm, converted),
+        converted = partial(CTranslate2, model, args.threads, args.ctranslate2_batch, scratch / f"ct2-{comm.rank}")
+        peers = {
+            "Transformers": partial(Transformers, model, args.threads, args.transformers_batch),
+            "CTranslate2": converted,
+            "CTranslate2-int8": partial(converted, compute_type="int8"),
         }
+        ours = mpitrain.load(model, threads=args.threads, device="cpu")
+        return {"mpitrain": ours.translate} | {name: shared_out(comm, peers[name]()) for name in args.peers}
 
 
 def main():
@@ -56,7 +59,8 @@ def main():
     parser.add_argument("--scratch", default=os.environ.get("TMPDIR", "/tmp"))
     parser.add_argument("--beam", type=int, default=4)
     parser.add_argument("--threads", type=int, default=1, help="of each rank, in every tool")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--peers", nargs="+", default=["Transformers", "CTranslate2", "CTranslate2-int8"])
     parser.add_argument("--transformers-batch", type=int, default=64)
     parser.add_argument("--ctranslate2-batch", type=int, default=128)
     args, comm = parser.parse_args(), world()
@@ -76,7 +80,7 @@ def main():
         for name, times in seconds.items():
             ratios = [theirs / ours for theirs, ours in zip(times, seconds["mpitrain"], strict=True)]
             print(
-                f"{name:13}{len(lines) / statistics.median(times):7.0f} lines/s"
+                f"{name:17}{len(lines) / statistics.median(times):7.0f} lines/s"
                 f"  BLEU {corpus_bleu(results[name], [references]).score:.2f}"
                 f"  mpitrain's speed {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
             )

@@ -18,6 +18,8 @@ class KeyValueCache(MeshHooks):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.mesh.tensor, engine.mesh.context)
         self.kernels = engine.kernels
+        # A host's pages cost nothing until they are written, while each move to a larger buffer touches new ones.
+        self.growth = 2 if engine.kernels.on_device else 8
         self.buffers: dict[str, Array] = {}
         self.filled: dict[str, int] = {}
 
@@ -32,7 +34,7 @@ class KeyValueCache(MeshHooks):
         stop = self.filled[unit] = start + added
         old = self.buffers.get(unit)
         if old is None or stop > len(old):
-            rows = stop * 2 if start else stop  # Cross-attention never grows after its first step.
+            rows = stop * self.growth if start else stop  # Cross-attention never grows after its first step.
             self.buffers[unit] = self.kernels.empty(rows * width, self.kernels.dtype).reshape(rows, width)
             if old is not None:
                 self.kernels.copy(self.buffers[unit][:start], old[:start])
