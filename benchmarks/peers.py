@@ -1,4 +1,4 @@
-"""Translates with an exported or published model in other tools, by default in float32, in batches of similar length."""
+"""Translates with an exported or published model in other tools, in batches of similar length."""
 
 import os
 

@@ -11,10 +11,11 @@ a library, `mpitrain.extend` takes your own layers, losses and schedules, and `m
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from mpitrain.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from mpitrain.api import load, prepare, train
 
-__version__ = "0.1.0"
 __all__ = ["load", "prepare", "train"]
 _MODULES = ["comm", "errors", "extend"]
 

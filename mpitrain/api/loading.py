@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mpitrain.api.common import PathLike, advice_on_memory
-from mpitrain.comm import Communicator, world
+from mpitrain.comm import Communicator, gpus, world
 from mpitrain.config import Config, changed
 from mpitrain.config.flags import as_changes
 from mpitrain.console import Console
@@ -109,4 +109,7 @@ def open_models(
 ) -> LoadedModels:
     """From the arguments of `mpitrain.load`."""
     names = [model] if isinstance(model, str | os.PathLike) else model
-    return LoadedModels(comm or world(), names, as_changes(layout) | dict(settings or {}), average, best)
+    changes = as_changes(layout) | dict(settings or {})
+    if changes.get("layout.device") != "cpu":
+        gpus.open_before_mpi()
+    return LoadedModels(comm or world(), names, changes, average, best)

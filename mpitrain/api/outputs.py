@@ -1,4 +1,4 @@
-"""Where a stream's lines of output go. Only rank 0 uses these."""
+"""Where a stream's lines of output go. Rank 0 alone writes."""
 
 from __future__ import annotations
 
@@ -13,13 +13,19 @@ from pathlib import Path
 
 from xopen import xopen
 
+from mpitrain.comm import Communicator
 from mpitrain.decode.remarks import Tally
 from mpitrain.errors import InputError
-from mpitrain.system.files import discard, replacing, write_whole
+from mpitrain.system.files import discard, is_stream, replacing, write_whole
 from mpitrain.system.hashing import stable_hash
 
 COMPRESSIONS = {".gz": "gz", ".bz2": "bz2", ".xz": "xz", ".zst": "zst"}
 Write = Callable[[str], object]
+
+
+def are_files(comm: Communicator, paths: Iterable[str]) -> bool:
+    """Collective. If not, there is a pipe or a terminal, which cannot be read again and may keep rank 0 waiting."""
+    return comm.on_root(lambda: not any(path == "-" or is_stream(path) for path in paths), bounded=True)
 
 
 def check_output(output: str, inputs: Iterable[str]) -> None:

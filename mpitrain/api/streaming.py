@@ -10,25 +10,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mpitrain import __version__
 from mpitrain.api.loading import LoadedModels
-from mpitrain.api.outputs import Blocks, open_output
+from mpitrain.api.outputs import Blocks, are_files, open_output
 from mpitrain.console import Advance
 from mpitrain.decode.remarks import Tally
 from mpitrain.decode.replicas import RootDealer, Task
 from mpitrain.errors import InputError, StoppedEarly
 from mpitrain.stopping.monitor import Stop, StopMonitor
 from mpitrain.stopping.signals import catching_signals
-from mpitrain.system.files import is_stream
+from mpitrain.version import __version__
 
 DEVICE_BLOCKS = 16
 """A GPU takes this many of a CPU's blocks at a time."""
 BLOCK_CHARACTERS = 1 << 22
 """For each replica, which bounds a block of long lines."""
-
-
-def is_file(name: str) -> bool:
-    return name != "-" and not is_stream(name)
 
 
 @dataclass(frozen=True)
@@ -55,7 +50,6 @@ class Stream:
         self.comm, self.console = loaded.comm, loaded.console
         self.dealer = RootDealer(job.task)
         self.between_files = False
-        """If not, there is a pipe or a terminal, for which rank 0 may wait without limit."""
         self.done = 0
         self.tally = Tally()
         self.items: Iterator[Any] = iter(())
@@ -63,10 +57,10 @@ class Stream:
 
     def run(self) -> None:
         job = self.job
-        rereadable = self.comm.on_root(lambda: all(map(is_file, job.inputs)))
+        rereadable = are_files(self.comm, job.inputs)
         total, digest = self.comm.on_root(self.survey, bounded=True) if rereadable else (0, "")
         self.items = job.read((lambda text: None) if rereadable else self.console.say)
-        self.between_files = rereadable and self.comm.on_root(lambda: is_file(job.output))
+        self.between_files = rereadable and are_files(self.comm, [job.output])
         if self.between_files:
             self.run_in_blocks(total, digest)
         elif job.time_limit:

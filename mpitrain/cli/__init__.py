@@ -11,10 +11,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from mpitrain import __version__
 from mpitrain.cli.failures import reporting_failures
 from mpitrain.errors import InputError
 from mpitrain.stopping.signals import WARNINGS, hold_signals
+from mpitrain.version import __version__
 
 COMMANDS = {
     "demo": "train a small translator on made-up sentences",
@@ -66,6 +66,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         args = parse(sys.argv[1:] if argv is None else argv)
         if argv is None and hasattr(args, "stop_before"):
             signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)  # One that comes while the model loads has to wait.
+        if getattr(args, "device", "cpu") != "cpu":
+            importlib.import_module("mpitrain.comm.gpus").open_before_mpi()
         for file in getattr(args, "extension", None) or ():
             importlib.import_module("mpitrain.extend").load(file)
         args.run(args)

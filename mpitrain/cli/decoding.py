@@ -77,7 +77,7 @@ def load(args: argparse.Namespace, inputs: Sequence[str]) -> LoadedModels:
     from mpitrain.api.outputs import check_output
     from mpitrain.comm import world
 
-    world().on_root(lambda: check_output(args.output or "-", inputs))
+    world().on_root(lambda: check_output(args.output or "-", inputs), bounded=True)
     loaded = LoadedModels(world(), args.models, options.changes(args), args.average, args.best)
     loaded.console.say(f"Model: {loaded.description}")
     if "-" in inputs:

@@ -45,14 +45,15 @@ def write_sentences(folder: Path) -> list[tuple[str, str]]:
 
 def run(args: argparse.Namespace) -> None:
     from mpitrain import api
-    from mpitrain.comm import world
+    from mpitrain.comm import gpus, world
     from mpitrain.console import Console
     from mpitrain.decode.scores import Metric
 
+    gpus.open_before_mpi()
     comm, folder = world(), args.out
     console = Console(comm.rank == 0)
     console.say("This corpus is synthetic: English and German sentences from a small grammar.")
-    sources, references = zip(*comm.on_root(lambda: write_sentences(folder)), strict=True)
+    sources, references = zip(*comm.on_root(lambda: write_sentences(folder), bounded=True), strict=True)
     corpus = api.prepare(
         folder / "synthetic.h5",
         source=folder / "synthetic-train.en",

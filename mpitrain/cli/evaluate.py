@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,14 @@ def what_was_scored(loaded: LoadedModels) -> dict[str, Any]:
     return {"model": loaded.description, "step": loaded.steps[0] if len(loaded.steps) == 1 else loaded.steps}
 
 
+def read_whole(records: Iterator[Any], paths: list[str]) -> list[Any]:
+    """Rank 0 reads, and all get the records."""
+    from mpitrain.api.outputs import are_files
+    from mpitrain.comm import world
+
+    return world().on_root(lambda: list(records), bounded=are_files(world(), paths))
+
+
 def evaluate_text(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     from mpitrain.api.inference import Model
     from mpitrain.comm import world
@@ -49,7 +58,7 @@ def evaluate_text(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     console = Console(world().rank == 0)
     if ignored := sorted(name for name in TRANSLATION_ONLY if getattr(args, name) not in (None, "")):
         console.say(f"A perplexity involves no translation, so these have no effect: {', '.join(ignored)}.")
-    documents = world().on_root(lambda: list(read_documents(args.text, args.columns, console.say)))
+    documents = read_whole(read_documents(args.text, args.columns, console.say), [args.text])
     loaded = decoding.load(args, [args.text])
     result = Model(loaded).evaluate_text(documents) | what_was_scored(loaded) | {"window": loaded.window}
     return result, "loss {loss:.4f}, perplexity {perplexity:.2f} over {tokens:,} tokens".format(**result)
@@ -64,12 +73,12 @@ def baseline(args: argparse.Namespace, sources: list[str]) -> tuple[list[str], s
     from mpitrain.data.formats import read_lines
 
     comm, path = world(), Path(args.against)
-    if comm.on_root(lambda: path.exists() and not path.is_dir() and path.suffix != ".h5"):
-        lines = comm.on_root(lambda: list(read_lines(args.against, side="target", say=Console(True).say)))
+    if comm.on_root(lambda: path.exists() and not path.is_dir() and path.suffix != ".h5", bounded=True):
+        lines = read_whole(read_lines(args.against, side="target", say=Console(comm.rank == 0).say), [args.against])
         if len(lines) != len(sources):
             raise InputError(f"{args.source} has {len(sources):,} lines, but {args.against} has {len(lines):,}")
         return lines, args.against
-    is_run = comm.on_root((path / "checkpoints").is_dir)
+    is_run = comm.on_root((path / "checkpoints").is_dir, bounded=True)
     average, best = (args.average, args.best) if is_run else (None, False)
     loaded = LoadedModels(comm, [args.against], options.changes(args), average, best)
     with contextlib.closing(loaded):
@@ -78,7 +87,7 @@ def baseline(args: argparse.Namespace, sources: list[str]) -> tuple[list[str], s
 
 def evaluate_translations(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     from mpitrain.api.inference import Model
-    from mpitrain.api.outputs import open_output
+    from mpitrain.api.outputs import are_files, open_output
     from mpitrain.comm import world
     from mpitrain.console import Console
     from mpitrain.data.formats import read_aligned
@@ -87,11 +96,12 @@ def evaluate_translations(args: argparse.Namespace) -> tuple[dict[str, Any], str
 
     comm, console = world(), Console(world().rank == 0)
     search = search_for(**decoding.search_keywords(args))
-    rows = comm.on_root(lambda: list(read_aligned(args.source, args.reference, args.columns, console.say)))
+    inputs = [args.source, *args.reference]
+    rows = read_whole(read_aligned(args.source, args.reference, args.columns, console.say), inputs)
     sources = [source for source, _ in rows]
     references = list(zip(*(lines for _, lines in rows), strict=True))
     metric = Metric(len(sources), references, args.tokenize, console)
-    loaded = decoding.load(args, [args.source, *args.reference, *filter(None, [args.against])])
+    loaded = decoding.load(args, [*inputs, *filter(None, [args.against])])
     against = baseline(args, sources) if args.against else None
     translations = Model(loaded).translate(sources, **decoding.search_keywords(args))
 
@@ -100,13 +110,13 @@ def evaluate_translations(args: argparse.Namespace) -> tuple[dict[str, Any], str
             output("".join(line + "\n" for line in translations))
 
     if args.output:
-        comm.on_root(write)
-    result = comm.on_root(lambda: metric.score(translations)) | what_was_scored(loaded)
+        comm.on_root(write, bounded=are_files(comm, [args.output]))
+    result = comm.on_root(lambda: metric.score(translations), bounded=True) | what_was_scored(loaded)
     result |= {"sentences": len(sources), "references": args.reference, "search": dataclasses.asdict(search)}
     console.say(f"Scored {len(sources):,} sentence(s) against {len(references)} reference(s) each, with {search}.")
     summary = "BLEU {bleu:.2f}, chrF {chrf:.2f} ({signature})"
     if against:
-        result |= comm.on_root(lambda: metric.compare(translations, against[0])) | {"against": against[1]}
+        result |= comm.on_root(lambda: metric.compare(translations, against[0]), bounded=True) | {"against": against[1]}
         summary += (
             "\nagainst {against}: BLEU {against_bleu:.2f} (p = {p_value:.4f}), "
             "chrF {against_chrf:.2f} (p = {chrf_p_value:.4f}), by paired bootstrap"
