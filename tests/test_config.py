@@ -1,6 +1,9 @@
+import datetime
+
+import numpy as np
 import pytest
 
-from mpitrain.cli import parse
+from mpitrain.cli import options, parse
 from mpitrain.config import PRESETS, Config, Layout, changed, read_recipe, to_toml
 from mpitrain.config.recipes import over_recipe
 from mpitrain.errors import InputError
@@ -45,7 +48,9 @@ def test_a_bad_setting_is_named(key, value, message):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_runs_config_is_a_recipe(tmp_path, encoding):
-    config = changed(PRESETS["gpt2"], {"data.corpora": ['odd "name" \\ ü.h5']})
+    config = changed(
+        PRESETS["gpt2"], {"train.lr_scale": '{"z.*" = 2, "a.*" = 0.5}', "data.corpora": ['odd "name" \\ ü.h5']}
+    )
     (tmp_path / "config.toml").write_text(to_toml(config), encoding, newline="\r\n")
     assert changed(Config(), read_recipe(tmp_path / "config.toml")) == config
 
@@ -68,7 +73,10 @@ def test_a_recipe_that_cannot_be_read_gets_one_message(tmp_path, text, message):
         read_recipe(tmp_path / "recipe.toml")
 
 
-@pytest.mark.parametrize(("text", "seconds"), [("30", 1800), ("1:30", 90), ("2-12", 216_000), ("1:00:00", 3600)])
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("30", 1800), (30, 1800), (datetime.time(1, 30), 5400), ("1:30", 90), ("2-12", 216_000), ("1:00:00", 3600)],
+)
 def test_a_time_limit_is_written_as_for_slurm(text, seconds):
     assert slurm_seconds(changed(Config(), {"train.time_limit": text}).train.time_limit) == seconds
 
@@ -86,6 +94,18 @@ def test_a_repeated_file_is_refused_or_added_and_the_last_number_wins(flag):
     assert (args.data, args.lr) == (["a", "b"], "2")
     with pytest.raises(InputError, match=f"{flag}: it was given twice, as a and b"):
         parse(["train", "--out", "a", "--init", "a", flag, "b"])
+
+
+@pytest.mark.parametrize("first", [["--data", "a"], ["--set", "data.corpora=a"]])
+def test_set_loses_no_file_either(first):
+    with pytest.raises(InputError, match=r"data\.corpora was given twice"):
+        options.changes(parse(["train", "--out", "run", *first, "--set", "data.corpora=b"]))
+    assert options.changes(parse(["train", "--out", "run", "--lr", "1", "--set", "train.lr=2"])) == {"train.lr": "2"}
+
+
+def test_numpys_numbers_are_numbers():
+    train = changed(Config(), {"train.steps": np.int64(3), "train.lr": np.float32(0.5)}).train
+    assert (train.steps, type(train.steps), train.lr, type(train.lr)) == (3, int, 0.5, float)
 
 
 def test_gpt2_has_its_published_size():

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mpitrain.api.common import PathLike, advice_on_memory
-from mpitrain.comm import Communicator, world
+from mpitrain.comm import Communicator, gpus, world
 from mpitrain.config import Changes, TrainConfig, flags
 from mpitrain.config.recipes import over_recipe
 from mpitrain.console import Console
@@ -77,6 +77,8 @@ def train(
     keywords = {name: value for name, value in locals().items() if name in flags.KEYS}
     changes = flags.as_changes(keywords | unknown) | dict(settings or {})
     with catching_signals() as signals:
+        if comm is None and changes.get("layout.device") != "cpu":
+            gpus.open_before_mpi()
         train_with(signals, comm or world(), recipe, Path(out), changes, callbacks)
     return Path(out)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from mpitrain.config import flags
 from mpitrain.config.help import help_of
-from mpitrain.config.recipes import kind_of
+from mpitrain.config.recipes import KINDS, kind_of
 from mpitrain.errors import InputError
 
 MODEL_HELP = "a run folder, a checkpoint, or a Hugging Face folder or model name"
@@ -76,5 +76,11 @@ def changes(args: argparse.Namespace) -> dict[str, Any]:
         if not equals:
             raise InputError(f"--set takes SECTION.KEY=VALUE, not {assignment!r}")
         quoted = len(value) > 1 and value[0] == value[-1] == '"'
-        result[key] = value[1:-1] if quoted else value
+        value = value[1:-1] if quoted else value
+        if (key == "train.init" or KINDS.get(key) == tuple[str, ...]) and result.get(key, value) not in (
+            value,
+            [value],
+        ):
+            raise InputError(f"{key} was given twice, as {result[key]} and {value}; give it once, with all its values")
+        result[key] = value
     return result

@@ -2,7 +2,7 @@
 
 from mpitrain.config.layout import Layout
 from mpitrain.config.model import ModelConfig
-from mpitrain.config.presets import PRESETS
+from mpitrain.config.presets import PRESETS, preset_named
 from mpitrain.config.recipes import Changes, changed, checked, differences, read_recipe, to_changes, to_toml
 from mpitrain.config.settings import Config, DataConfig, TrainConfig
 
@@ -17,6 +17,7 @@ __all__ = [
     "changed",
     "checked",
     "differences",
+    "preset_named",
     "read_recipe",
     "to_changes",
     "to_toml",

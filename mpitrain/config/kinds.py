@@ -4,7 +4,9 @@ A kind is a plain type, a `Literal`, a `tuple[kind, ...]`, a `Mapping[str, kind]
 or one of those `Annotated` with a `Rule`.
 """
 
+import datetime
 import math
+import numbers
 import os
 import re
 import tomllib
@@ -76,7 +78,9 @@ def _plain(kind: type, value: Any) -> Any:
         value = {"true": True, "false": False}.get(value.lower())
     elif isinstance(value, str):
         value = kind(value)
-    elif kind is float and isinstance(value, int | float) and not isinstance(value, bool):
+    elif kind is int and isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        value = int(value)
+    elif kind is float and isinstance(value, numbers.Real) and not isinstance(value, bool):
         try:
             value = float(value)
         except OverflowError:
@@ -89,6 +93,8 @@ def _plain(kind: type, value: Any) -> Any:
 def converted(kind: Any, value: Any) -> Any:
     """Raises ValueError unless `value` is of this kind, or is text that spells one."""
     origin, parts = get_origin(kind), get_args(kind)
+    if kind == Duration and type(value) in (int, datetime.time):  # TOML's own values for 30 and 01:30:00.
+        value = str(value)
     if origin is Annotated:
         value = converted(parts[0], value)
         if not _rule_of(kind).holds(value):

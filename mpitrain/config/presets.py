@@ -3,6 +3,7 @@
 from typing import Any
 
 from mpitrain.config.settings import Config, ModelConfig, TrainConfig
+from mpitrain.errors import InputError
 
 
 def translator(name: str, layers: int, width: int, heads: int, ffn_width: int, **train: Any) -> Config:
@@ -44,3 +45,9 @@ PRESETS = {
         ),
     ),
 }
+
+
+def preset_named(name: str) -> Config:
+    if name not in PRESETS:
+        raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
+    return PRESETS[name]

@@ -197,7 +197,7 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
     config = start.setup.config
     check_best_by(comm, config.train.best_by, callbacks)
     check_layout(config.model, config.layout, comm.size)
-    lengths = start.setup.lengths()
+    lengths, loss_share = comm.on_root(lambda: (start.setup.lengths(), start.setup.loss_share()), bounded=True)
     for fact in advice.facts(start):
         console.say(fact)
     for warning in advice.warnings(start):
@@ -213,7 +213,7 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
         kernels=kernels,
         ranks=comm.size,
         ranks_per_node=comm.ranks_per_node,
-        loss_share=config.train.batch_tokens / start.setup.batches().rows(config.train.batch_tokens),
+        loss_share=loss_share,
     )
     start.setup = start.setup.with_layout(fit_to_memory(comm, workload, config.layout, console))
     config = start.setup.config

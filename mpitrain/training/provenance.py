@@ -10,13 +10,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from mpitrain import __version__
 from mpitrain.comm import Communicator
 from mpitrain.comm.loading import library
 from mpitrain.config import Config
 from mpitrain.slurm import allocation
 from mpitrain.training.records import Record
 from mpitrain.training.resuming import whereabouts
+from mpitrain.version import __version__
 
 VERSION = 1
 PACKAGES = ("numpy", "scipy", "numba", "llvmlite", "mpi4py", "h5py", "sentencepiece", "sacrebleu")

@@ -17,7 +17,7 @@ from mpitrain.errors import InputError, MpitrainError, StoppedEarly
 from mpitrain.storage import scratch_folder, wait_until_visible
 from mpitrain.system.files import discard, replacing, write_whole
 from mpitrain.training.metrics_log import MetricsLog
-from mpitrain.training.progress import Progress
+from mpitrain.training.progress import NotFiniteError, Progress
 from mpitrain.training.provenance import end_record
 from mpitrain.training.records import ENDING, METRICS, STARTS, Record, is_validation, read_records
 from mpitrain.training.run_lock import RunLock
@@ -89,11 +89,14 @@ class RunFolder:
             except StoppedEarly as stop:
                 self.record_end("stopped", progress.step, str(stop))
                 raise
-            except MpitrainError as error:
-                self.record_end("failed", progress.step, str(error))
-                raise
-            except BaseException as error:  # Only this rank may know of it.
-                self._write_end("failed", progress.step, f"{type(error).__name__} on rank {self.comm.rank}: {error}")
+            except BaseException as error:
+                # Rank 0 records what all ranks know. Any other failure may be known on this rank alone.
+                is_common = isinstance(error, NotFiniteError) or hasattr(error, "raised_on")
+                if self.comm.rank == 0 or not is_common:
+                    kind = (
+                        "" if isinstance(error, MpitrainError) else f"{type(error).__name__} on rank {self.comm.rank}: "
+                    )
+                    self._write_end("failed", progress.step, f"{kind}{error}")
                 raise
 
     def _take(self, undo: contextlib.ExitStack) -> None:
@@ -151,12 +154,12 @@ class RunFolder:
         return bool(self._log and self._log.failure)
 
     def flush_log(self) -> None:
-        """May be called from any thread. It does nothing except on rank 0."""
+        """Returns once the metrics are on the disk. Any thread may call it, and it does nothing except on rank 0."""
         if self._log:
             self._log.flush()
 
     def sync(self) -> None:
-        """Collective. Before a checkpoint, so that the metrics never lag behind it."""
+        """Collective. Raises on all ranks if the metrics could not be written."""
         self.comm.on_root(self.flush_log, bounded=True)
 
     def warn_of_room(self, checkpoint_bytes: int, count: int) -> None:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
-from mpitrain import __version__
 from mpitrain.comm import Communicator
-from mpitrain.config import PRESETS, Changes, Config, Layout, changed, checked, differences, to_changes
+from mpitrain.config import Changes, Config, Layout, changed, checked, differences, preset_named, to_changes
 from mpitrain.console import Console
 from mpitrain.cost.limits import node_bytes
 from mpitrain.data.batches import Batches, training_batches
@@ -22,6 +21,7 @@ from mpitrain.parallel.partition import Lengths
 from mpitrain.storage import wait_until_visible
 from mpitrain.training import resuming
 from mpitrain.training.epochs import steps_until
+from mpitrain.version import __version__
 from mpitrain.weights import tuning
 from mpitrain.weights.checkpoint import GROUPS, Checkpoint
 from mpitrain.weights.opening import BaseRecord, open_model
@@ -81,11 +81,21 @@ class Setup:
     def validated_corpora(self) -> dict[str, Corpus]:
         return {name: corpus for name, corpus in self.named_corpora().items() if corpus.count("valid")}
 
-    def batches(self) -> Batches:
+    @cached_property
+    def _batches(self) -> Batches:
         return training_batches(self.corpora, self.config)
 
+    def batches(self) -> Batches:
+        return self._batches
+
     def lengths(self) -> Lengths:
+        """Of a typical example. It reads a sample of the corpora, as does `loss_share`."""
         return typical_lengths(self.batches().sample(self.config.train.batch_tokens))
+
+    def loss_share(self) -> float:
+        """The part of the decoder's rows that carry loss, which in conversations is below 1."""
+        batch_tokens = self.config.train.batch_tokens
+        return batch_tokens / self.batches().rows(batch_tokens)
 
 
 def largest_vocabulary(corpora: Sequence[Corpus]) -> Vocabulary:
@@ -94,14 +104,10 @@ def largest_vocabulary(corpora: Sequence[Corpus]) -> Vocabulary:
 
 
 def preset_config(name: str, corpus: Corpus) -> Config:
-    is_translation = corpus.kind == "pairs"
-    name = name or ("tiny" if is_translation else "gpt2")
-    if name not in PRESETS:
-        raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
-    if is_translation:
-        return PRESETS[name]
+    if corpus.kind == "pairs":
+        return preset_named(name or "tiny")
     # A translator's shape serves as a language model's too.
-    return changed(PRESETS[name], {"model.encoder_layers": 0, "train.label_smoothing": 0})
+    return changed(preset_named(name or "gpt2"), {"model.encoder_layers": 0, "train.label_smoothing": 0})
 
 
 def fitted(config: Config, corpus: Corpus) -> Config:

@@ -12,9 +12,9 @@ from mpitrain.training.records import Record
 
 MEASURE_AFTER_SECONDS = 1.0
 """Of training. A shorter run is not worth the few hundredths of a second that measuring takes."""
-SIZES = (256, 512, 1024, 2048)
+SIZES = (512, 1024, 2048)
 LONG_ENOUGH_SECONDS = 0.002
-REPEATS = 5
+REPEATS = 10
 
 
 def matmul_rate(kernels: Kernels) -> float:

@@ -47,14 +47,15 @@ class BleuSet:
         self.sources = {number: sources[number] for number in self.first + self.even}
         self.references = {number: references[number] for number in self.sources}
         self.tokenizer = tokenizer or tokenizer_for(self.references.values())
-        self.metric = bleu_metric(self.tokenizer)
+        bleu_metric(self.tokenizer)  # One that is missing is refused now, and not at the first validation.
         self.target_prefix = corpus.file.attributes["options"].get("target_prefix") or ""
         """It starts each target that the model learnt, but no reference."""
         self.mean_length = corpus.token_count("valid") / 2 / self.total
 
     def bleu(self, translations: dict[int, str], numbers: list[int]) -> float:
         references = [self.references[number] for number in numbers]
-        return self.metric.corpus_score([translations[number] for number in numbers], [references]).score
+        metric = bleu_metric(self.tokenizer)
+        return metric.corpus_score([translations[number] for number in numbers], [references]).score
 
     def label(self) -> str:
         if len(self.even) == self.total:
@@ -70,14 +71,16 @@ class Validator:
         self.config = setup.config
         self.console = console
         self.vocabulary = setup.vocabulary
-        train = setup.config.train
-        self.corpora = setup.validated_corpora() if train.eval_every else {}
-        self.bleu_sets: dict[str, BleuSet] = {}
-        with engine.comm.together():
-            for name, corpus in self.corpora.items():
-                if corpus.kind == "pairs" and train.eval_sentences:
-                    is_first = not self.bleu_sets
-                    self.bleu_sets[name] = BleuSet(corpus, train.eval_sentences, train.bleu_tokenizer, is_first)
+        self.corpora = setup.validated_corpora() if setup.config.train.eval_every else {}
+        self.bleu_sets = engine.comm.on_root(self.read_bleu_sets, bounded=True)
+
+    def read_bleu_sets(self) -> dict[str, BleuSet]:
+        train = self.config.train
+        return {
+            name: BleuSet(corpus, train.eval_sentences, train.bleu_tokenizer, with_first=index == 0)
+            for index, (name, corpus) in enumerate(self.corpora.items())
+            if corpus.kind == "pairs" and train.eval_sentences
+        }
 
     def announce(self) -> None:
         for name, sentences in self.bleu_sets.items():

@@ -17,6 +17,7 @@ from mpitrain.training.metrics_log import MetricsLog
 from mpitrain.training.progress import Progress
 from mpitrain.training.run_folder import records_until, write_records
 from tests import tiny
+from tests.launch import ROOT
 from tests.training import runs
 
 LINES = st.one_of(
@@ -85,6 +86,7 @@ def test_each_end_is_recorded_and_the_next_start_clears_it(solo, corpora, tmp_pa
     during = []
     runs.train(solo, corpora.pairs, tmp_path, [SimpleNamespace(on_step=lambda run, metrics: during.append(ending()))])
     assert during == [None] * 3 and ending() == ("finished", 3, "")
+    assert records.read_ending(tmp_path).keys() >= json.loads((ROOT / "tests/formats/end-v1.json").read_text()).keys()
 
 
 def test_a_run_folder_whose_name_is_not_utf_8(solo, corpora, tmp_path):
