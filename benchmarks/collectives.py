@@ -1,7 +1,7 @@
 """All-reduce from 1 KiB to 256 MiB, beside mpi4py's Allreduce and PyTorch's Gloo.
 
     mpiexec -n 2 python benchmarks/collectives.py
-    python benchmarks/collectives.py --two-hosts 2     # needs root; hosts are network namespaces
+    python benchmarks/collectives.py --hosts 4 --ranks 8 --rate 1gbit     # needs root; hosts are network namespaces
 
 Contenders take turns. A turn's time is the slowest rank's, and the table has the median turn. "Ours" is the
 default, on an ordinary array and on one from `allocate`; --algorithms adds what the default chooses from.
@@ -17,12 +17,13 @@ from pathlib import Path
 import numpy as np
 
 from mpitrain.comm import world
+from mpitrain.kernels import host_kernels
 
 SIZES = [1 << power for power in range(10, 29, 2)]
 
 
 def start_gloo(comm, interface):
-    """Rank 0 serves the rendezvous, on loopback or on the link between the two hosts."""
+    """Rank 0 serves the rendezvous, on loopback or on the link between the hosts."""
     import torch
     import torch.distributed as distributed
 
@@ -51,8 +52,8 @@ def contenders(comm, args):
         calls["Gloo"] = start_gloo(comm, interface), False
     calls |= {"ours": (ours("auto"), False), "ours, allocated": (ours("auto"), True)}
     if args.algorithms:
-        calls |= {name: (ours(name), False) for name in ("mpi", "ring", "shared")}
-        calls["mpi, wait=False"] = ours("mpi", wait=False), False
+        calls |= {name: (ours(name), False) for name in ("mpi", "ring", "halving", "shared")}
+        calls |= {f"{name}, wait=False": (ours(name, wait=False), False) for name in ("mpi", "auto")}
     return calls
 
 
@@ -67,22 +68,27 @@ def measure(comm, call, x, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--two-hosts", type=int, metavar="RANKS")
+    parser.add_argument("--hosts", type=int, default=0)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rate", help="of each host's link")
+    parser.add_argument("--smallest", type=int, default=1, metavar="KIB")
     parser.add_argument("--largest", type=int, default=256, metavar="MIB")
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--algorithms", action="store_true")
     parser.add_argument("--no-gloo", action="store_true")
     args = parser.parse_args()
-    if args.two_hosts:
+    if args.hosts:
         sys.path.insert(0, str(Path(__file__).parent.parent))
-        from tests.hosts import two_hosts
+        from tests.hosts import several_hosts
 
-        with two_hosts() as hosts:
-            print(hosts.python(args.two_hosts, *sys.argv, "--two-hosts=0", timeout=900).stdout, end="")
+        with several_hosts(args.hosts, args.rate) as hosts:
+            print(hosts.python(args.ranks, *sys.argv, "--hosts=0", timeout=900).stdout, end="")
         return
 
     comm = world()
-    calls, sizes = contenders(comm, args), [size for size in SIZES if size <= args.largest << 20]
+    with comm.busy("compiling kernels"):
+        host_kernels("float32")  # The fused sum is borrowed from them.
+    calls, sizes = contenders(comm, args), [size for size in SIZES if args.smallest << 10 <= size <= args.largest << 20]
     arrays = {False: np.zeros(sizes[-1] // 4, np.float32), True: comm.allocate(sizes[-1] // 4, np.float32)}
     say = print if comm.rank == 0 else lambda *_, **__: None
     say(f"{comm.size} ranks on {len(set(comm.hosts))} host(s); microseconds, and speed relative to mpi4py")

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpitrain import __version__
 from mpitrain.comm import launcher, loading, mpi
 from mpitrain.comm.errors import CommError
 from mpitrain.comm.group import Group, Registry
@@ -25,6 +24,7 @@ from mpitrain.comm.topology import Topology
 from mpitrain.comm.transports import Transports
 from mpitrain.slurm import allocation
 from mpitrain.system.cgroups import allowed_cores
+from mpitrain.version import __version__
 
 NO_CONTACT = (
     "mpitrain: MPI started, but the ranks could not reach each other. On hosts with several network "
@@ -121,7 +121,7 @@ def start() -> Runtime:
     sentinel = _sentinel()
     if launched.size > 1:
         sentinel.start(f"rank {launched.rank} on {socket.gethostname()}")
-    sentinel.tell(time_limits.timeout, "starting MPI, which waits for all ranks", time_limits.slow)
+    sentinel.tell(time_limits.timeout, "starting MPI, which waits for all ranks", time_limits.for_mpi)
     try:
         loading.initialize()
     except CommError:

@@ -8,11 +8,13 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
 from mpitrain.comm import CommError, loading, runtime, world
 from mpitrain.comm.launcher import launch
+from mpitrain.comm.supervision import limits
 from mpitrain.ending import end_job
 from tests.comm.fake_cupy import FakeCupy
 
@@ -32,6 +34,12 @@ def reduce_gradients(comm):
 
 def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def freeze_with_sentinel():
+    for child in Path(f"/proc/self/task/{os.getpid()}/children").read_text().split():
+        os.kill(int(child), signal.SIGKILL)
+    freeze()
 
 
 def stuck_in_a_loader():
@@ -85,6 +93,12 @@ def frozen_before_exit():
     one_rank_does(freeze, lambda _: None, timeout=1)
 
 
+def lost_before_exit():
+    """As when a whole node freezes, sentinel and all."""
+    os.environ["MPITRAIN_SLOW_TIMEOUT"] = "1"
+    one_rank_does(freeze_with_sentinel, lambda _: None, timeout=0.5)
+
+
 def frozen_ending_mpi():
     if RANK == 1:
         atexit.register(freeze)  # This runs after the communicator's own handler.
@@ -93,6 +107,7 @@ def frozen_ending_mpi():
 
 def never_starts_mpi():
     os.environ["MPITRAIN_SLOW_TIMEOUT"] = "2"
+    limits.LEAST_MPI_SECONDS = 0
     stuck_in_a_loader() if RANK == 1 else world()
 
 

@@ -57,6 +57,7 @@ REDUCTION = r"all_reduce \(sum\) of 5 float32 \(collective 2\) for rank 1 on \S+
         pytest.param("bounded_work_holds_the_gil", 2, 1, r"rank 1 on \S+ has been busy with saving", marks=slow),
         pytest.param("nccl_error", 2, 1, r"on rank 1 on \S+, NCCL failed: the link is down", marks=slow),
         pytest.param("gpu_never_finishes", 2, 1, r"GPU of rank 0 on \S+ has not finished all_reduce", marks=slow),
+        pytest.param("lost_before_exit", 2, 1, r"no answer from rank 1 on \S+ for 1 s", marks=slow),
         ("error_on_all", 2, 75, "stopped"),
         ("error_before_mpi", 2, 2, "bad option"),
         pytest.param("error_on_some", 3, 2, "bad input", marks=slow),

@@ -48,11 +48,11 @@ class Exits:
         everyone = self._mpi.Iallreduce(mpi.IN_PLACE, speaker, mpi.MIN)
         if status and not _completes(everyone, grace):
             self._abort(status, message)
-        # A live rank may have work of its own left. One that waits has its watchdog, and a stopped one its sentinel.
         self._watchdog.announce_exit()
-        _completes(everyone, math.inf)
+        _completes(everyone, math.inf)  # A live rank may have work of its own left; the watchdog finds a lost one.
         if speaker[0] == self._mpi.rank:
             say(message)
+        self._watchdog.expect_end()
         self._stop()
 
     def _abort(self, status: int, message: str | None) -> NoReturn:
@@ -103,7 +103,6 @@ class Exits:
             return
         status = self._code % 256 if isinstance(self._code, int) else int(self._code is not None)
         self.leave(status, f"mpitrain: {self._name} exited with status {status}" if status else None)
-        self._watchdog.expect_end()
 
 
 def _completes(request: Any, seconds: float) -> bool:

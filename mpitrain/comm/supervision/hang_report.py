@@ -34,6 +34,14 @@ class Answer(NamedTuple):
     stack: str
 
 
+def latest_work(answers: dict[int, Answer]) -> dict[int, Work]:
+    latest: dict[int, Work] = {}
+    for answer in answers.values():
+        for rank, work in answer.work.items():
+            latest[rank] = max(latest.get(rank, work), work, key=lambda work: work.change)
+    return latest
+
+
 def absent(pending: Pending, calls: dict[int, dict[str, int]]) -> list[int]:
     """The world ranks that are not known to have done their part."""
     group = pending.group

@@ -10,6 +10,7 @@ from mpitrain.comm.errors import CommError
 DEFAULT_TIMEOUT = 600.0
 SLOW_TIMEOUTS = 12
 LEAST_SLOW_SECONDS = 120.0
+LEAST_MPI_SECONDS = 60.0
 TURN_SECONDS = 0.2
 
 
@@ -26,8 +27,13 @@ class Limits:
 
     @property
     def slow(self) -> float:
-        """For bounded work, and for MPI's start and end."""
+        """For bounded work."""
         return self.chosen_slow or max(SLOW_TIMEOUTS * self.timeout, LEAST_SLOW_SECONDS)
+
+    @property
+    def for_mpi(self) -> float:
+        """For MPI's start and end, which wait for the slowest rank."""
+        return max(self.slow, LEAST_MPI_SECONDS)
 
 
 def check_environment() -> None:

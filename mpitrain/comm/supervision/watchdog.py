@@ -19,7 +19,7 @@ from mpitrain.comm.group import Group
 from mpitrain.comm.progress import POLLING_GAP, Pending
 from mpitrain.comm.supervision.aborting import abort_job, say
 from mpitrain.comm.supervision.busy import Block, BusyBlocks
-from mpitrain.comm.supervision.hang_report import Answer, Work, absent, describe_hang
+from mpitrain.comm.supervision.hang_report import Answer, Work, absent, describe_hang, latest_work, name_ranks
 from mpitrain.comm.supervision.limits import Limits, turn_to_speak
 from mpitrain.comm.supervision.sentinel import Sentinel
 from mpitrain.comm.topology import relays
@@ -48,6 +48,9 @@ class Watchdog:
         self._changes = 0
         self._work: dict[int, Work] = {}
         self._exiting = False
+        self._counted_at = math.inf
+        """When this rank began to wait for the others to exit, or last asked who is still there."""
+        self._silent_since: dict[int, float] = {}
         self._followers: list[int] = []
         """Those who want to hear of this rank's exit."""
         self._followed: set[int] = set()
@@ -77,12 +80,13 @@ class Watchdog:
         self._sentinel.tell(self.timeout, "exiting")
         with self._lock:
             self._exiting = True
+            self._counted_at = time.monotonic()
             for rank in self._followers:
                 self._send(rank, "exited", self._world.registry.calls())
 
     def expect_end(self) -> None:
         """All ranks are exiting, and only MPI's own end is left, in which no thread of ours runs."""
-        self._sentinel.tell(self.timeout, "ending MPI", self._limits.slow)
+        self._sentinel.tell(self.timeout, "ending MPI", self._limits.for_mpi)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -177,6 +181,7 @@ class Watchdog:
             self._serve()
             self._check_own_work()
             self._check_gpus()
+            self._check_the_rest_live()
             for pending in self._waits():
                 self._follow_awaited(pending)
                 waited = time.monotonic() - max(pending.awaited_since, self._excused_at, self._woke_at)
@@ -193,6 +198,20 @@ class Watchdog:
                 self._ask_all()  # This keeps the others quiet.
                 if time.monotonic() > self._excused_at and block in self._busy.innermost():
                     abort_job(self._overrun(self._world.rank, block.what, spent, _stack([block.thread])), 1)
+
+    def _check_the_rest_live(self) -> None:
+        """While this rank exits, the others may work on for as long as they like, but not fall silent."""
+        if time.monotonic() - max(self._counted_at, self._excused_at) < self.timeout + self._turn:
+            return
+        self._ask_all()
+        now = self._counted_at = time.monotonic()
+        unlimited = {rank for rank, work in latest_work(self._answers).items() if work.what and work.limit == math.inf}
+        silent = set(range(self._world.size)) - self._answers.keys() - unlimited
+        self._silent_since = {rank: max(self._silent_since.get(rank, now), self._woke_at) for rank in silent}
+        lost = [rank for rank, since in self._silent_since.items() if now - since > self._limits.slow]
+        if lost and not self._stopped.is_set():
+            names = name_ranks(lost, self._world.topology.hosts.tolist())
+            abort_job(f"mpitrain: no answer from {names} for {self._limits.slow:g} s, while other ranks exit", 1)
 
     def _check_gpus(self) -> None:
         """Collectives that were left to a stream have no caller to raise an error in, so theirs end the job."""
@@ -259,11 +278,7 @@ class Watchdog:
     def _excuse(self, pending: Pending) -> bool:
         """The clock stands still while any rank is busy, since the awaited ones may be waiting for it."""
         now = time.monotonic()
-        latest: dict[int, Work] = {}
-        for answer in self._answers.values():
-            for rank, work in answer.work.items():
-                latest[rank] = max(latest.get(rank, work), work, key=lambda work: work.change)
-        for rank, work in latest.items():
+        for rank, work in latest_work(self._answers).items():
             if rank in self._answers and self._answers[rank].waited >= self.timeout / 2:
                 continue  # It waits itself, whatever it has declared.
             age = min(-work.since, now - self._woke_at)
