@@ -1,114 +1,182 @@
 """Corpus preparation against SentencePiece alone, and the time that a batch takes.
 
     python benchmarks/prepare.py generate --data DIR --work DIR   # the inputs, and a vocabulary of 32,000
-    python benchmarks/prepare.py scale --work DIR                 # prepares them on 2 ranks
+    python benchmarks/prepare.py scale --work DIR                 # prepares each form on 2 ranks
+    python benchmarks/prepare.py limits --work DIR                # refuses huge records in 2 GiB of address space
     python benchmarks/prepare.py batches --work DIR
 
-The data folder holds wmt/train.{en,de}.gz and multi30k/train.{en,de}.
+The data folder holds wmt/train.{en,de}.gz and multi30k/train.{en,de}. It needs pyarrow.
 """
 
 import argparse
+import contextlib
 import itertools
+import json
 import random
 import re
+import resource
 import subprocess
 import sys
 import time
 from pathlib import Path
 from statistics import median
 
-import numpy as np
 from sentencepiece import SentencePieceProcessor
+from xopen import xopen
 
 from mpitrain.comm import world
 from mpitrain.data.batches import Batches
 from mpitrain.data.corpus import Corpus, read_vocabulary
+from mpitrain.data.formats import read_lines
 from mpitrain.data.prepare import prepare
-from mpitrain.data.readers import read_lines
 
 LANGUAGES = ("en", "de")
+CORPORA = ("wmt", "multi30k")
+FORMS = ("plain", "parquet", "jsonl.zst")
+SHARDS = 2
 
 
 def mebibytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def timed(function, *arguments):
-    began = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - began
+def inputs(work, pairs, form):
+    if form == "plain":
+        return {"source": work / f"{pairs}.en", "target": work / f"{pairs}.de"}
+    return {"pairs": work / f"{pairs}-*.{form}", "columns": "en,de"}
 
 
 def generate(args):
-    """Repeats the real pairs, each time with one word of another sentence put in at a random place."""
+    """Repeats the real pairs, with a word of another sentence added to each side at each repeat."""
     args.work.mkdir(parents=True, exist_ok=True)
-    for language in LANGUAGES:
-        lines = read_lines(args.data / f"wmt/train.{language}.gz")
-        lines += read_lines(args.data / f"multi30k/train.{language}")
-        sentences, chance = [line.split(" ") for line in lines], random.Random(1)
-        for pairs in args.pairs:
-            with open(args.work / f"{pairs}.{language}", "w", encoding="utf-8") as file:
-                for words in itertools.islice(itertools.cycle(sentences), pairs):
-                    at = chance.randrange(len(words))
-                    file.write(" ".join([*words[:at], chance.choice(chance.choice(sentences)), *words[at:]]) + "\n")
-    print(f"peak memory with vocabulary training: {launch(args.work, max(args.pairs), 'learn')[1]:.0f} MiB")
+    sides = [
+        [line for corpus in CORPORA for line in read_lines(args.data / corpus / f"train.{language}*")]
+        for language in LANGUAGES
+    ]
+    chance = random.Random(1)
+    for pairs in args.pairs:
+        endings = [[" " + line.rpartition(" ")[2] for line in chance.sample(side, 9973)] for side in sides]
+        varied = [
+            map(str.__add__, itertools.cycle(side), itertools.cycle(words))
+            for side, words in zip(sides, endings, strict=True)
+        ]
+        write_forms(args.work, pairs, varied)
+    if not (args.work / "vocabulary.model").exists():
+        _, peak = launch(args.work, min(args.pairs), "plain", "learn")
+        print(f"peak memory with vocabulary training: {peak:.0f} MiB")
 
 
-def launch(work, pairs, task):
+def write_forms(work, pairs, sides):
+    import pyarrow
+    from pyarrow import parquet
+
+    schema = pyarrow.schema([(language, pyarrow.string()) for language in LANGUAGES])
+    quoted = json.JSONEncoder(ensure_ascii=False).encode
+    with contextlib.ExitStack() as stack:
+        plain = [stack.enter_context(xopen(work / f"{pairs}.{language}", "w")) for language in LANGUAGES]
+        for shard in range(SHARDS):
+            columns = [list(itertools.islice(side, pairs // SHARDS)) for side in sides]
+            for file, lines in zip(plain, columns, strict=True):
+                file.writelines(f"{line}\n" for line in lines)
+            parquet.write_table(pyarrow.table(columns, schema=schema), work / f"{pairs}-{shard}.parquet")
+            with xopen(work / f"{pairs}-{shard}.jsonl.zst", "w", threads=0, compresslevel=1) as file:
+                file.writelines(
+                    f'{{"en": {quoted(en)}, "de": {quoted(de)}}}\n' for en, de in zip(*columns, strict=True)
+                )
+
+
+def launch(work, pairs, form, task):
     """Seconds, start-up included, and the largest rank's peak resident memory, which bounds its private part."""
     (work / f"{pairs}.h5").unlink(missing_ok=True)
-    command = [
-        "mpiexec",
-        "-n",
-        "2",
-        sys.executable,
-        __file__,
-        task,
-        "--work",
-        str(work),
-        "--pairs",
-        str(pairs),
-    ]
+    flags = ["--work", str(work), "--pairs", str(pairs), "--forms", form]
     began = time.perf_counter()
-    peak = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    peak = subprocess.run(
+        ["mpiexec", "-n", "2", sys.executable, __file__, task, *flags], check=True, stdout=subprocess.PIPE
+    ).stdout
     return time.perf_counter() - began, float(peak)
 
 
 def rank(args):
-    comm, stem, saved = world(), args.work / str(args.pairs[0]), args.work / "vocabulary.model"
+    comm = world()
+    [pairs], [form] = args.pairs, args.forms
+    saved = args.work / "vocabulary.model"
     vocabulary = {"vocab_size": 32000} if args.task == "learn" else {"vocab": read_vocabulary(saved)}
-    out = prepare(comm, f"{stem}.h5", source=f"{stem}.en", target=f"{stem}.de", **vocabulary)
-    peak = max(comm.gather_objects(mebibytes("VmHWM")))
+    out = prepare(comm, args.work / f"{pairs}.h5", **inputs(args.work, pairs, form), **vocabulary)
+    peak = comm.all_reduce_object(mebibytes("VmHWM"), max)
     if comm.rank == 0:
         saved.write_bytes(Corpus(out).vocabulary.model)
         print(peak)
 
 
 def sentencepiece_alone(work, pairs):
-    """Only the calls that encode are timed: no start-up, reading or writing."""
-    pieces, seconds = SentencePieceProcessor(model_file=str(work / "vocabulary.model")), 0.0
+    """Only the calls that encode are timed, in their quickest form: no start-up, reading or writing."""
+    pieces = SentencePieceProcessor(model_file=str(work / "vocabulary.model"))
+    encode = getattr(pieces, "encode_as_numpy", pieces.encode)
+    seconds = 0.0
     for language in LANGUAGES:
         with open(work / f"{pairs}.{language}", encoding="utf-8", newline="\n") as file:
             while lines := [line[:-1] for line in itertools.islice(file, 10_000)]:
-                seconds += timed(lambda lines: pieces.encode(lines, num_threads=2), lines)
+                began = time.perf_counter()
+                encode(lines, num_threads=2)
+                seconds += time.perf_counter() - began
     return seconds
 
 
 def scale(args):
-    for pairs in args.pairs:
-        runs = [(*launch(args.work, pairs, "encode"), sentencepiece_alone(args.work, pairs)) for _ in range(args.runs)]
-        ours, peak, theirs = np.median(runs, axis=0)
-        print(
-            f"{pairs:,} pairs: prepare {ours:.1f} s ({1e6 * ours / pairs:.1f} us a pair), peak {peak:.0f} MiB; "
-            f"SentencePiece {theirs:.1f} s; ratio {ours / theirs:.2f}",
-            flush=True,
-        )
+    for pairs, _ in itertools.product(args.pairs, range(args.runs)):
+        theirs = sentencepiece_alone(args.work, pairs)
+        for form in args.forms:
+            ours, peak = launch(args.work, pairs, form, "encode")
+            print(
+                f"{pairs:,} pairs, {form}: prepare {ours:.1f} s, peak {peak:.0f} MiB; SentencePiece {theirs:.1f} s; "
+                f"ratio {ours / theirs:.2f}; digest {Corpus(args.work / f'{pairs}.h5').digest[:8]}",
+                flush=True,
+            )
+
+
+def huge_records(work):
+    """Each holds one record of 3 GB, compressed; in Parquet, which cannot hold that, of 300 MB."""
+    import pyarrow
+    from pyarrow import parquet
+
+    openings = {
+        "jsonl": ('{"text": "', "x"),
+        "json": ('[{"text": "', "x"),
+        "deep.json": ("", "["),
+        "wide.json": ("[[", "[],"),
+        "csv": ('text\n"', "x" * 99 + "\n"),
+        "tmx": ("<tmx><body><tu><tuv><seg>", "x"),
+    }
+    for suffix, (opening, filling) in openings.items():
+        frames = []
+        for text in (opening, filling * (10**7 // len(filling))):
+            with xopen(work / "frame.zst", "w", threads=0) as file:
+                file.write(text)
+            frames.append((work / "frame.zst").read_bytes())
+        (path := work / f"huge.{suffix}.zst").write_bytes(frames[0] + frames[1] * 300)
+        yield path
+    parquet.write_table(pyarrow.table({"text": ["a"] * 99 + ["x" * 3 * 10**8]}), work / "huge.parquet")
+    yield work / "huge.parquet"
+
+
+def limits(args):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
+
+    for path in huge_records(args.work):
+        command = [sys.executable, "-m", "mpitrain", "prepare", "--out", args.work / "huge.h5", "--text", path]
+        began = time.perf_counter()
+        done = subprocess.run(command, preexec_fn=cap, capture_output=True, text=True, check=False)
+        print(f"{time.perf_counter() - began:.1f} s, status {done.returncode}: {done.stderr.strip()}", flush=True)
 
 
 def batches(args):
-    before, began = mebibytes("VmRSS"), time.perf_counter()
+    before = mebibytes("VmRSS")
+    began = time.perf_counter()
     source = Batches([Corpus(args.work / f"{max(args.pairs)}.h5")], [1], seed=1, context=0)
-    opened, position, seconds = time.perf_counter() - began, source.first, []
+    opened = time.perf_counter() - began
+    position = source.first
+    seconds = []
     for _ in range(2000):
         began = time.perf_counter()
         _, position = source.take(position, 4096)
@@ -120,18 +188,13 @@ def batches(args):
 
 
 if __name__ == "__main__":
-    tasks = {
-        "generate": generate,
-        "scale": scale,
-        "batches": batches,
-        "learn": rank,
-        "encode": rank,
-    }
+    tasks = {"generate": generate, "scale": scale, "limits": limits, "batches": batches, "learn": rank, "encode": rank}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--pairs", type=int, nargs="+", default=[450_000, 4_500_000])
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
+    parser.add_argument("--runs", type=int, default=1)
     arguments = parser.parse_args()
     tasks[arguments.task](arguments)

@@ -20,10 +20,14 @@ class Characters:
 
     def __init__(self, texts: Sequence[str]) -> None:
         self.texts = texts
-        self.joined = "".join(texts)
-        self.codes = np.frombuffer(self.joined.encode("utf-32-le", "surrogatepass"), np.uint32)
+        self.codes = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
         self.lengths = np.fromiter(map(len, texts), np.int64, len(texts))
         self.offsets = offsets_of(self.lengths)
+
+    def holding(self, character: str) -> list[int]:
+        """The texts that have this character."""
+        found = self.codes == ord(character)
+        return self.holders(np.flatnonzero(found)).tolist() if found.any() else []
 
     def holders(self, positions: np.ndarray) -> np.ndarray:
         """The texts in which these positions lie, each once."""

@@ -19,6 +19,7 @@ UNKNOWN = "have characters that the vocabulary lacks"
 SPECIAL = "spell a special token, and are read as that token"
 CHANGED = "are changed by the vocabulary"
 RESPACED = "have white space that the vocabulary changes"
+PRINTABLE_ASCII = np.arange(ord(" "), ord("~") + 1, dtype=np.uint32)
 
 
 class Loss(NamedTuple):
@@ -38,6 +39,10 @@ class LossFinder:
         self._special = re.compile("|".join(map(re.escape, names)))
         # A text can spell a special token only if it has that token's least usual character.
         self._signs = {min(name, key=str.isalnum) for name in names}
+
+    @functools.cached_property
+    def _changed_ascii(self) -> list[int]:
+        return PRINTABLE_ASCII[self._changes(PRINTABLE_ASCII)].tolist()
 
     def _keeps(self, text: str) -> bool:
         [decoded] = self._vocabulary.decode(self._vocabulary.encode([text]))
@@ -66,15 +71,19 @@ class LossFinder:
                 yield Loss(number, RESPACED if same_words else CHANGED, decoded, 0)
 
     def _suspects(self, characters: Characters) -> list[int]:
-        risky = self._changes(characters.codes)
+        codes = characters.codes
+        # Comparisons are far quicker than look-ups, so they sort out the characters that most text is made of.
+        unusual = (codes < PRINTABLE_ASCII[0]) | (codes > PRINTABLE_ASCII[-1])
+        for code in self._changed_ascii:
+            unusual |= codes == code
+        risky = np.flatnonzero(unusual)
+        risky = risky[self._changes(codes[risky])]
         if not self._keeps_spaces:
-            spaces = characters.codes == ord(" ")
-            risky[1:] |= spaces[1:] & spaces[:-1]
-        suspects = set(characters.holders(np.flatnonzero(risky)).tolist())
+            spaces = codes == ord(" ")
+            risky = np.append(risky, np.flatnonzero(spaces[1:] & spaces[:-1]))
+        suspects = set(characters.holders(risky).tolist())
         for sign in self._signs:
-            if sign in characters.joined:
-                holders = characters.holders(np.flatnonzero(characters.codes == ord(sign))).tolist()
-                suspects.update(number for number in holders if self._special.search(characters.texts[number]))
+            suspects.update(one for one in characters.holding(sign) if self._special.search(characters.texts[one]))
         return sorted(suspects)
 
 

@@ -125,7 +125,7 @@ def test_every_form_gives_one_corpus_on_any_number_of_ranks(comm, solo, common_p
 def test_what_cannot_be_trained_on_is_counted_and_none_is_cut(solo, tmp_path, capsys):
     unweighted = turns("a", "wrong", "b", "right")
     unweighted[1]["weight"] = 0
-    conversations = [unweighted, turns("a", "x" * 99), turns("a"), [], turns("a", " "), unweighted]
+    conversations = [unweighted, turns("a", "x" * 99), turns("a"), turns("", "b"), turns("a", " "), unweighted]
     path = write(tmp_path / "x.jsonl", jsonl({"messages": one} for one in conversations))
     vocabulary = vocabulary_of(TEMPLATES["Llama 3"])
     corpus = prepared(solo, tmp_path, chat=path, vocab=vocabulary, max_length=60, deduplicate=True)

@@ -27,11 +27,12 @@ def test_clean_text_raises_no_alarm(solo, tmp_path):
         (("Click here", 'Hier <a href="x">klicken</a>'), "texts that hold markup: 1", "train.target, line 401"),
         (('{"text": "a"}', "b"), "texts that hold JSON: 1", "train.source, line 401"),
         (("green", "grÃ¼n"), "texts that were once decoded wrongly: 1", "train.target, line 401"),
+        (("green", "\x1b[32mgrün ist es"), "texts that hold terminal codes or zero bytes: 1", "'\\x1b[32m"),
         (("doc_00123", "17.5"), "texts of numbers or signs, with no words: 2", "train.source, line 401"),
         (("The same", "The same "), "targets that are a copy of their source: 1", "train.source, line 401"),
         (("x" * 300, "\x1b[2J"), "dropped, too long: 1", "and '\\x1b[2J'"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_is_not_language_is_counted_and_shown(solo, tmp_path, capsys, pair, what, place):
     [note] = notes(solo, tmp_path, [*CLEAN, pair])
@@ -104,6 +105,7 @@ def test_real_corpora_raise_only_true_alarms(solo, tmp_path, real_data):
 
     assert kinds(text=real_data / "shakespeare/input.txt", vocab_type="char", valid_fraction=0.1) == []
     files = {"source": real_data / "multi30k/train.en", "target": real_data / "multi30k/train.de"}
-    assert kinds(**files, vocab=vocabulary) == []
+    true_alarms = ["texts of numbers or signs, with no words: 2", f"texts that {losses.RESPACED}: 45"]
+    assert kinds(**files, vocab=vocabulary) == true_alarms
     shifted = write(tmp_path / "shifted", files["target"].read_bytes().partition(b"\n")[2] + b"Ende\n")
     assert any("out of step: 2" in kind for kind in kinds(**files | {"target": shifted}, vocab=vocabulary))

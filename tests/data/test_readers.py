@@ -179,6 +179,8 @@ REFUSED = {
     "no title.tsv": ("a b\nc d\ne f\ng\th\n", "line 1: 1 fields, not 2"),
     "many.tsv": ("a\tb\nc\td\ne\tf\tg\n", "line 3: 3 fields, not 2"),
     "three.tsv": (tsv(NUMBERED), "line 1: cannot tell which columns.*--columns"),
+    "half.csv": ("id,target\n1,a\n", "line 1: cannot tell which columns"),
+    "commas.tsv": ("a,b\nc,d\n", "only one column.*name it .csv"),
     "three.csv": ("en,de,fr\na,b,c\n", "line 1: cannot tell which columns"),
     "either.csv": ("a,b;c\nd;e,f\n", "line 1: both ',' and ';' could separate"),
     "open.csv": ('a,b\nc,"d\ne,f\n', "line 2: a quote is misplaced or never closed"),

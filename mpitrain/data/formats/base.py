@@ -138,7 +138,8 @@ class Format(ABC):
         encoded = self._text(json.dumps(found, ensure_ascii=False, default=str), "conversation", number, tally)
         messages = found["messages"]
         if self.wanted.role == "chat":
-            return encoded if any(one["content"].strip() or "tool_calls" in one for one in messages) else ""
+            asks = any(one["content"].strip() for one in messages if one["role"] != "assistant")
+            return encoded if asks else ""
         if messages and messages[-1]["role"] == "assistant":
             example = f"{self.place(number)}: {excerpt(messages.pop()['content'])}"
             tally.add("prompts that ended in the assistant's answer, which was left out", example)
@@ -231,9 +232,10 @@ def are_clean(values: list[Any], limit: int) -> bool:
     """A quick test that most records pass: short strings with no line break, byte-order mark or surrogate."""
     try:
         joined = "".join(values)
-    except TypeError:
+        joined.encode()
+    except (TypeError, UnicodeEncodeError):
         return False
-    return len(joined) <= limit and joined.isprintable()
+    return len(joined) <= limit and "\n" not in joined and "\ufeff" not in joined
 
 
 def one_line(text: str) -> str:

@@ -62,6 +62,11 @@ def labels(names: Sequence[str]) -> list[int]:
     return [index for index, name in enumerate(names) if any(_is(name, kind) for kind in kinds)]
 
 
+def is_id(name: str) -> bool:
+    """Whether it heads a column that numbers the rows."""
+    return plain(name) in ("id", "idx", "uid", "#")
+
+
 def source_and_target(header: Sequence[str]) -> list[int]:
     """By their roles where the header gives any, and otherwise its languages in order."""
     found = by_role(header, ("source", "target")) or labels(header)

@@ -54,19 +54,21 @@ class JsonLines(ObjectFormat, LineFormat):
     title = description = "JSON Lines"
 
     def parse(self, lines: Iterable[str], first_line: int, tally: Tally) -> Iterator[Record]:
-        for number, line in enumerate(lines, first_line):
+        for number, line in enumerate(map(str.strip, lines), first_line):
+            if not line:
+                yield []
+                continue
             try:
-                found = DECODER.decode(line)
+                found, end = DECODER.raw_decode(line)  # Beside this, `decode` takes half as long again.
+                if end < len(line):
+                    raise ValueError("more follows the first value")
             except RecursionError:
                 raise limits.too_deep(self.place(number)) from None
             except ValueError as error:
-                if not line.strip():
-                    yield []
-                    continue
                 problem = f"not JSON ({getattr(error, 'msg', error)}). JSON Lines has one whole object on each line."
                 raise self.refuse(number, problem) from None
-            may_be_deep = len(line) > 2 * NESTING_LIMIT and line.count("{") + line.count("[") > NESTING_LIMIT
-            if may_be_deep and _depth(found) > NESTING_LIMIT:
+            may_be_deep = len(line) > 2 * NESTING_LIMIT and (line.rfind("{") > 0 or "[" in line)
+            if may_be_deep and line.count("{") + line.count("[") > NESTING_LIMIT and _depth(found) > NESTING_LIMIT:
                 raise limits.too_deep(self.place(number))
             yield self.pick(found, number, tally)
 

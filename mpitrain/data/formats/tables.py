@@ -149,10 +149,11 @@ class Table(LineFormat):
         for index, (_, fields) in enumerate(rows[:TITLE_LINES]):
             if by_name and self.wanted.choose(fields):
                 return index
-            if not by_name and not data_above:
+            if fields and not by_name and not data_above:
                 if len(columns.labels(fields)) >= min(width, 2):
                     return index
-                if self.wanted.role != "pairs" and len(fields) >= width and unnamed.choose(fields):
+                whole = len(fields) >= width and len(_filled(fields)) >= min(width, 2)
+                if whole and (columns.is_id(fields[0]) or (self.wanted.role != "pairs" and unnamed.choose(fields))):
                     return index
             filled = len(_filled(fields))
             data_above = bool(filled) and (data_above or (len(fields) == width and filled >= min(width, 2)))
@@ -215,12 +216,15 @@ class Table(LineFormat):
 
         if wanted.names and not self._numbers and header is None:
             raise refuse(f"no header has {columns.listed(wanted.names)}, once each")
-        if len(used) == len(wanted.sides) == 1 and wanted.role != "chat":
+        only_ids = header is not None and columns.is_id(header[used[0]]) and not wanted.names
+        if len(used) == len(wanted.sides) == 1 and wanted.role != "chat" and not only_ids:
             return {wanted.role: used[0]}
         if len(used) < 2 and wanted.role == "pairs":
             for _ in self.dialect.rows(file.name, file.first_lines(HEAD_LINES), wanted.limit):
                 pass  # A misplaced quote is the likelier cause.
             fix = "Separate source and target by a tab, comma, semicolon or |||, or give them as --source and --target."
+            if file.suffix == ".tsv":
+                fix = "Without a header, a .tsv is split at tabs. If commas or semicolons split it, name it .csv."
             raise refuse("there is only one column", fix)
         if self._numbers:
             parts = conversations.parts_named(wanted.names or ()) if wanted.role == "chat" else wanted.sides

@@ -36,7 +36,8 @@ class _Copy(LineFormat):
     records_a_line = 1
 
     def lines(self, records: Iterable[Record]) -> Iterator[bytes]:
-        encode = json.JSONEncoder(ensure_ascii=False).encode
+        # Escaping is quicker, but the hash of a copy with a record a line is stored in corpora, and must not change.
+        encode = json.JSONEncoder(ensure_ascii=self.records_a_line > 1).encode
         records = iter(records)
         while some := list(itertools.islice(records, self.records_a_line)):
             yield f"{encode(list(itertools.chain.from_iterable(some)))}\n".encode()

@@ -14,6 +14,7 @@ from mpitrain.data.tally import Tally, excerpt
 from mpitrain.data.vocabulary import Vocabulary
 
 MARKUP = "texts that hold markup"
+CONTROL = "texts that hold terminal codes or zero bytes"
 GARBLED = "texts that were once decoded wrongly"
 PATTERNS = (
     ("<", MARKUP, re.compile(r"""</?[A-Za-z][\w:-]{0,30}(?:\s+[\w:-]{1,30}=["'\w][^<>]{0,300})?\s?/?>""")),
@@ -21,6 +22,8 @@ PATTERNS = (
     ("Ã", GARBLED, re.compile("Ã[\x80-\x9f\xa1-\xbf]")),
     ("€", GARBLED, re.compile("â€")),
     ("\ufffd", GARBLED, re.compile("\ufffd")),
+    ("\x1b", CONTROL, re.compile("\x1b")),
+    ("\0", CONTROL, re.compile("\0")),
 )
 """A character without which the pattern cannot match, what a match means, and the pattern."""
 OUT_OF_STEP = "pairs in stretches where the sides' lengths are unrelated, as when they are out of step"
@@ -64,9 +67,7 @@ class QualityChecks:
     def _note_patterns(self, records: Records, characters: Characters) -> None:
         noted = set()
         for sign, what, pattern in PATTERNS:
-            if sign not in characters.joined:
-                continue
-            for number in characters.holders(np.flatnonzero(characters.codes == ord(sign))).tolist():
+            for number in characters.holding(sign):
                 text = characters.texts[number]
                 found = next((one for one in pattern.finditer(text) if one[0] not in self._symbols), None)
                 if found and (what, number) not in noted:
@@ -75,13 +76,14 @@ class QualityChecks:
 
 
 def _note_wordless(records: Records, characters: Characters) -> None:
-    if not characters.texts:
-        return
-    letters = np.add.reduceat(_is_letter(characters.codes), characters.offsets[:-1], dtype=np.int32)
-    for number in np.flatnonzero(2 * letters <= characters.lengths).tolist():
+    """Texts with no letter; and codes, which have no space, and no more letters than digits."""
+    codes = characters.codes
+    with_digits = characters.holders(np.flatnonzero((codes >= ord("0")) & (codes <= ord("9"))))
+    no_first_letter = np.flatnonzero(~_is_letter(codes[characters.offsets[:-1]]))
+    for number in np.union1d(with_digits, no_first_letter).tolist():
         text = characters.texts[number]
-        is_code = " " not in text and sum(map(str.isdigit, text)) >= letters[number]
-        if is_code or not letters[number]:
+        is_code = " " not in text and sum(map(str.isdigit, text)) >= sum(map(str.isalpha, text))
+        if is_code or not any(map(str.isalpha, text)):
             records.notes.add("texts of numbers or signs, with no words", f"{records.place(number)}: {excerpt(text)}")
 
 

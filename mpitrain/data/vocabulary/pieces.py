@@ -36,6 +36,15 @@ class SentencePieceVocabulary(Vocabulary):
     def encode(self, lines: Sequence[str], threads: int = 1) -> list[list[int]]:
         return self._pieces.Encode(list(lines), num_threads=threads) if lines else []
 
+    def encode_packed(
+        self, lines: Sequence[str], threads: int = 1, pairs: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Newer releases of SentencePiece give arrays, which spares a Python integer for every token."""
+        if not lines or not hasattr(self._pieces, "EncodeAsNumpy"):
+            return super().encode_packed(lines, threads, pairs)
+        encoded = self._pieces.EncodeAsNumpy(list(lines), num_threads=threads)
+        return np.concatenate(encoded), np.fromiter(map(len, encoded), np.int64, len(encoded))
+
     def decode(self, sequences: Iterable[Ids], keep_special: bool = False) -> list[str]:
         """The unknown token always shows, as " ⁇ ". No text is ever encoded as any other special token."""
         return [self._pieces.Decode(np.asarray(ids).tolist()) if len(ids) else "" for ids in sequences]
