@@ -31,7 +31,6 @@ from mpitrain.data.formats import read_lines
 from mpitrain.data.prepare import prepare
 
 LANGUAGES = ("en", "de")
-CORPORA = ("wmt", "multi30k")
 FORMS = ("plain", "parquet", "jsonl.zst")
 SHARDS = 2
 
@@ -50,7 +49,7 @@ def generate(args):
     """Repeats the real pairs, with a word of another sentence added to each side at each repeat."""
     args.work.mkdir(parents=True, exist_ok=True)
     sides = [
-        [line for corpus in CORPORA for line in read_lines(args.data / corpus / f"train.{language}*")]
+        [line for corpus in args.corpora for line in read_lines(args.data / corpus / f"train.{language}*")]
         for language in LANGUAGES
     ]
     chance = random.Random(1)
@@ -193,6 +192,7 @@ if __name__ == "__main__":
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--corpora", nargs="+", default=["wmt", "multi30k"])
     parser.add_argument("--pairs", type=int, nargs="+", default=[450_000, 4_500_000])
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
     parser.add_argument("--runs", type=int, default=1)

@@ -6,7 +6,7 @@ import datetime
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -18,6 +18,12 @@ Message = Mapping[str, Any]
 Tools = Sequence[Any] | None
 PLACEHOLDER = "\ue000"
 """Stands in for a turn's text, to show where the template puts it. It is a character for private use."""
+
+
+class Conversation(NamedTuple):
+    ids: list[int]
+    trained: np.ndarray
+    """Bool [tokens]: which are the assistant's, and so carry loss."""
 
 
 class ChatTemplate:
@@ -52,18 +58,24 @@ class ChatTemplate:
         """All that the model reads before it answers. The template writes any start token itself."""
         return self.vocabulary.encode([self.render(messages, add_generation_prompt=True)])[0]
 
-    def encode(self, messages: Sequence[Message], tools: Tools, limit: int) -> tuple[list[int], np.ndarray | None]:
-        """The ids, and which carry loss, as bool [tokens]. With more than `limit` ids, no mask is worked out."""
+    def encode(self, messages: Sequence[Message], tools: Tools, limit: int) -> Conversation | None:
+        """None if it has more than `limit` tokens."""
         text = self.render(messages, tools=tools)
+        if len(text) > limit * self._longest_token:  # Tokenising takes hundreds of bytes for each character.
+            return None
         ids, offsets = self.vocabulary.encode_with_offsets(text)
         if len(ids) > limit:
-            return ids, None
+            return None
         trained = np.zeros(len(ids), bool)
         for start, stop in self._answers(messages, tools, text):
             first = np.searchsorted(offsets[:, 1], start, side="right")
             trained[first : self._end_of_turn(text, ids, offsets, stop)] = True
         trained[:1] = False  # Nothing comes before it to predict it from.
-        return ids, trained
+        return Conversation(ids, trained)
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.vocabulary.tokens))
 
     @cached_property
     def end_of_turn_id(self) -> int | None:

@@ -220,6 +220,17 @@ def test_plain_h5py_reads_a_corpus(solo, tmp_path):
     assert tokens[offsets[3] : offsets[4]].tolist() == [*EVERY_CHARACTER.encode([PAIRS[1][1]])[0], 0]
 
 
+def test_opening_a_corpus_reads_none_of_its_data(comm, common_path):
+    def bytes_read():
+        return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+    text = comm.on_root(lambda: write(common_path / "x.txt", "ab" * 200_000))
+    corpus = prepared(comm, common_path, text=text)
+    before = bytes_read()
+    assert Corpus(corpus.path, comm).digest == corpus.digest
+    assert bytes_read() - before < (100_000 if comm.rank == 0 else 1000) < corpus.path.stat().st_size / 8
+
+
 def test_format_1_stays_readable():
     corpus = Corpus(ROOT / "tests/formats/corpus-v1.h5")
     corpus.file.verify()

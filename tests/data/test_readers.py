@@ -129,7 +129,7 @@ def test_each_format_gives_the_same_pairs_however_it_is_saved(solo, tmp_path, na
         (tmp_path / how).mkdir()
         files.append(write(tmp_path / how / name, save(text)))
     assert examples(prepared(solo, tmp_path, pairs=files, columns=columns)) == PAIRS * len(SAVED)
-    if columns or Path(name).suffix:  # To translate, a file of no known format is plain lines.
+    if columns or Path(name).suffix not in ("", ".txt"):  # To translate, a file of no known format is plain lines.
         assert list(read_aligned(files[0], [files[0]], columns)) == [(en, [de]) for en, de in PAIRS]
 
 
@@ -179,10 +179,11 @@ REFUSED = {
     "no title.tsv": ("a b\nc d\ne f\ng\th\n", "line 1: 1 fields, not 2"),
     "many.tsv": ("a\tb\nc\td\ne\tf\tg\n", "line 3: 3 fields, not 2"),
     "three.tsv": (tsv(NUMBERED), "line 1: cannot tell which columns.*--columns"),
-    "half.csv": ("id,target\n1,a\n", "line 1: cannot tell which columns"),
+    "half.csv": ("id,label\n1,a\n", "line 1: cannot tell which columns"),
     "commas.tsv": ("a,b\nc,d\n", "only one column.*name it .csv"),
     "three.csv": ("en,de,fr\na,b,c\n", "line 1: cannot tell which columns"),
     "either.csv": ("a,b;c\nd;e,f\n", "line 1: both ',' and ';' could separate"),
+    "long.csv": ('a,b\nc,"' + ("x" * 99 + "\n") * 11_000 + '"', "line 2: longer than the limit of 1 MiB"),
     "open.csv": ('a,b\nc,"d\ne,f\n', "line 2: a quote is misplaced or never closed"),
     "languages.jsonl": ('{"translation": {"de": "a", "en": "b"}}', "line 1: cannot tell which key.*'de', 'en'"),
     "lacking.jsonl": ('{"src": "a", "tgt": "b"}\n{"src": "c"}', "line 2: cannot tell which key"),
@@ -290,14 +291,15 @@ def test_documents_come_from_a_tables_column_with_their_line_breaks(solo, tmp_pa
         ("x.tsv", "Mine\nen\tde\na\tb\n", "a", "passed over as its title: 1, such as x.tsv, line 1: 'Mine'"),
         ("x.tsv", '"a, b"\tc\n', '"a, b"', "fields between quotes, kept with their quotes"),
         ("x.tsv", "question\tanswer\na\tb\n", "question", "no header (first row: 'question')"),
-        ("x.txt", "a\tb\n", "a\tb", "each line has a tab"),
+        ("x.txt", "a\tb\n", "a\tb", "most lines have a tab or |||"),
+        ("x.en", "a ||| b\n", "a ||| b", "most lines have a tab or |||"),
         ("x.jsonl", '{"instruction": "a", "input": "b"}', "b", "key 'input'; left out 'instruction'"),
         ("x.jsonl", '{"src": "a"}\n{"text": "b"}', "a", "other keys than the first: 1, such as x.jsonl, line 2"),
         ("x.tmx", tmx([["a"], ["b", "c"]]), "b", "lack of a translation: 1, such as x.tmx, record 1"),
         ("x.tmx", tmx([["a@b", "c"]]).replace("@", "<ph>{1}</ph><hi>!</hi>"), "a!b", "formatting codes were taken"),
         ("x.xml", xml(), SOURCES[0], "further references, which were left out: 1"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_reader_says_what_it_takes_and_changes(tmp_path, monkeypatch, name, content, first, note):
     monkeypatch.chdir(tmp_path)
@@ -313,6 +315,13 @@ def test_columns_that_nothing_uses_are_refused(tmp_path):
             read_lines(plain, columns=columns)
     both = write(tmp_path / "x.csv", table([("de", "en"), *REVERSED]))
     assert list(read_aligned(plain, [both], "en,de")) == [(en, [de]) for en, de in PAIRS]
+
+
+def test_what_only_resembles_a_format_stays_text(tmp_path):
+    for text in ('{"name": "a"}', '[{"name": "a"}]'):
+        assert read_lines(write(tmp_path / "x.src", lines([text] * 2))) == [text] * 2
+    assert read_lines(write(tmp_path / "x.tsv", "a ||| b\tc\n")) == ["a ||| b"]
+    assert read_lines(write(tmp_path / "x.en", "a ||| b\n"), "target", "1,2") == ["b"]
 
 
 def test_several_references_stay_in_step(tmp_path):

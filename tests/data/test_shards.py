@@ -87,6 +87,7 @@ def test_a_data_sets_folder_gives_each_flag_its_split(solo, tmp_path, capsys):
         (["README.md"], "holds no data files"),
         (["a.en", "a.de"], r"several kinds of file \(.de, .en\)"),
         (["de-en/train.tsv", "fr-en/train.tsv"], r"several subsets \(de-en, fr-en\)"),
+        (["emma.tsv", "the-train-robbery.tsv"], "names a split in the-train-robbery.tsv, but none in emma.tsv"),
         (["test.tsv"], "no train split"),
     ],
 )

@@ -26,19 +26,26 @@ def find_json(file: InputFile, wanted: Wanted) -> Format | None:
         first = DECODER.decode(line)
     except (ValueError, RecursionError):
         first = None
+    array_a_line = isinstance(first, list) and file.suffix != ".json" and bool(lines[1:])
     if file.suffix in SUFFIXES:
         opening = file.head.lstrip()[:1]
-        array_a_line = isinstance(first, list) and file.suffix != ".json" and bool(lines[1:])
         spans_lines = first is None and (file.suffix == ".json" or line.strip() == "{")
         if (opening == "[" and not array_a_line) or (opening == "{" and spans_lines):
             return JsonStream(file.name, wanted)
-    elif ARRAY_OF_OBJECTS.match(file.head) and file.suffix != ".txt":
+    elif ARRAY_OF_OBJECTS.match(file.head) and file.suffix != ".txt" and not array_a_line:
         return JsonStream(file.name, wanted)
-    elif not isinstance(first, dict) or (wanted.role == "text" and not (wanted.columns or wanted.choose(list(first)))):
+    elif not isinstance(first, dict) or not _is_record(first, wanted):
         return None
     found = JsonLines(file.name, wanted)
     list(found.parse([line], number, Tally()))  # It describes itself by its first record.
     return found
+
+
+def _is_record(first: dict[str, Any], wanted: Wanted) -> bool:
+    """Where a line of plain text is wanted, JSON may be that text, as in generation from data."""
+    if wanted.role in ("pairs", "chat") or wanted.columns or "translation" in first:
+        return True
+    return wanted.choose(list(first)) is not None
 
 
 def _depth(value: Any) -> int:

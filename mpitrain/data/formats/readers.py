@@ -13,7 +13,7 @@ from mpitrain.data.formats.json_records import find_json
 from mpitrain.data.formats.markup import find_markup
 from mpitrain.data.formats.plain import PlainLines, PlainText
 from mpitrain.data.formats.shards import find_shards
-from mpitrain.data.formats.tables import find_table
+from mpitrain.data.formats.tables import find_table, looks_like_table
 from mpitrain.data.tally import Tally, excerpt
 from mpitrain.errors import InputError
 
@@ -32,10 +32,9 @@ def find_format(file: InputFile, wanted: Wanted, tally: Tally) -> Format:
         return found
     if wanted.role == "text":
         return PlainText(file.name, wanted)
-    lines = [line for line in file.first_lines(20) if line.strip()]
-    if lines and all("\t" in line.strip() for line in lines):
-        what = "files read as plain lines, though each line has a tab (--columns takes a table's columns)"
-        tally.add(what, f"{file.name}: {excerpt(lines[0])}")
+    if looks_like_table(file):
+        what = "files read as plain lines, though most lines have a tab or ||| (for a table, give --columns)"
+        tally.add(what, f"{file.name}: {excerpt(file.head.strip())}")
     return PlainLines(file.name, wanted)
 
 

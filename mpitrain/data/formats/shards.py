@@ -10,11 +10,11 @@ from mpitrain.data.formats.files import suffix_of
 from mpitrain.errors import InputError
 
 NOT_DATA = re.compile(
-    r"(readme|licen[sc]e|citation|changelog)([.-].*)?|_success|_(common_)?metadata|.*\.(py|lock|crc|md5|sha256)"
+    r"(readme|licen[sc]e|citation|changelog)([.-].*)?|_success|_(common_)?metadata|.*\.(py|h5|lock|crc|md5|sha256)"
     r"|(dataset_infos?|dataset_dict|state)\.json|cache-.*\.arrow",
     re.IGNORECASE,
 )
-"""What Hugging Face and Spark keep beside the data."""
+"""What Hugging Face and Spark keep beside the data, and corpora that were made from it."""
 SPLITS = {
     "train": "train",
     "training": "train",
@@ -60,7 +60,10 @@ def _in_folder(folder: str, split: str, say: Callable[[str], None]) -> list[str]
         taken = [path for path in found if splits[path] == split]
         if not taken:
             raise InputError(f"the folder {folder} has splits, but no {split} split: it holds {found[0]}. {fix}")
-        if left := [path for path in found if splits[path] != split]:
+        left = [path for path in found if splits[path] != split]
+        if alike := [path for path in left if not splits[path] and suffix_of(path) == suffix_of(taken[0])]:
+            raise InputError(f"the folder {folder} names a split in {taken[0]}, but none in {alike[0]}. {fix}")
+        if left:
             say(f"{folder}: taking the {split} split; other files left out: {len(left):,}, such as {left[0]}")
         if len(subsets := sorted({re.sub(r"\d+", "*", str(Path(path).parent)) for path in taken})) > 1:
             raise InputError(f"the folder {folder} holds several subsets ({', '.join(subsets[:8])}): name one of them")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from mpitrain.data.formats import columns, conversations
 from mpitrain.data.formats.base import LINE_BREAKS, LineFormat, Record, Wanted
 from mpitrain.data.formats.files import InputFile
+from mpitrain.data.formats.limits import too_long
 from mpitrain.data.tally import Tally, excerpt
 from mpitrain.errors import InputError
 
@@ -47,6 +48,8 @@ class Dialect:
                 yield number, fields
                 number = first_line + reader.line_num
         except csv.Error as error:
+            if "limit" in str(error):
+                raise InputError(f"{too_long(f'{name}, line {number}', limit)} Or a quote is never closed.") from None
             raise InputError(
                 f"{name}, line {number}: a quote is misplaced or never closed ({error}). "
                 'In CSV, put a field with quotes between quotes and double its own: "say ""no""".'
@@ -166,7 +169,7 @@ class Table(LineFormat):
         """A header outweighs the file's name."""
         if declared := re.match(r'sep=([^"\s]|\t)\r?\n', file.head):
             return Dialect(declared[1], quoted=True)
-        if has_bars(file):
+        if file.suffix != ".csv" and _most_lines_have(file, BARS) and not _most_lines_have(file, "\t"):
             return Dialect(BARS, quoted=False, bare_quotes=True)
         if file.suffix != ".csv" and "\t" in file.head:
             return self._tab_dialect(file)
@@ -241,10 +244,10 @@ class Table(LineFormat):
 
 
 def find_table(file: InputFile, wanted: Wanted) -> Table | None:
-    """A file that could well be plain text is a table only if its name, its bars or `--columns` say so."""
-    if wanted.role in ("pairs", "chat") or file.suffix in SUFFIXES or (wanted.sentences and has_bars(file)):
+    """A file that could well be plain text is a table only if its name or `--columns` says so."""
+    if wanted.role in ("pairs", "chat") or file.suffix in SUFFIXES:
         return Table(file, wanted)
-    if not wanted.columns or (_column_numbers(wanted) and "\t" not in file.head.strip().partition("\n")[0]):
+    if not wanted.columns or (_column_numbers(wanted) and not looks_like_table(file)):
         return None
     try:
         table = Table(file, wanted)
@@ -253,9 +256,14 @@ def find_table(file: InputFile, wanted: Wanted) -> Table | None:
     return table if table.width > 1 else None
 
 
-def has_bars(file: InputFile) -> bool:
-    lines = [line for line in file.first_lines(HEAD_LINES) if line.strip()]
-    return 2 * sum(BARS in line for line in lines) > len(lines)
+def looks_like_table(file: InputFile) -> bool:
+    """Unlike commas, tabs and bars are rare in a sentence."""
+    return _most_lines_have(file, "\t") or _most_lines_have(file, BARS)
+
+
+def _most_lines_have(file: InputFile, separator: str) -> bool:
+    lines = [line.strip() for line in file.first_lines(HEAD_LINES) if line.strip()]
+    return 2 * sum(separator in line for line in lines) > len(lines)
 
 
 def _column_numbers(wanted: Wanted) -> list[int]:

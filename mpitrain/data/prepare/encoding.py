@@ -178,23 +178,26 @@ class ChatEncoder(Encoder):
     def encode(self, records: Records, split: str) -> Encoded:
         assert self.options.max_length is not None
         records.drop("no_answer", np.array([not _has_answer(text) for text in records.texts], bool))
-        sequences, masks, contents = [], [], []
+        sequences = []
+        masks = []
+        contents = []
+        too_long = []
         for index, conversation in enumerate(map(json.loads, records.texts)):
             messages = conversation["messages"]
             try:
-                ids, trained = self.template.encode(messages, conversation["tools"], self.options.max_length)
-                if trained is not None and not trained.any():
+                found = self.template.encode(messages, conversation["tools"], self.options.max_length)
+                if found and not found.trained.any():
                     raise InputError("the chat template leaves out all of the assistant's turns")
             except InputError as error:
                 raise InputError(f"{records.place(index)}: {error}") from None
-            masks.append(trained)
-            if trained is not None:
-                sequences.append(np.array(ids, self.token_type))
+            too_long.append(found is None)
+            if found:
+                sequences.append(np.array(found.ids, self.token_type))
+                masks.append(found.trained)
                 contents.append(" ".join(message["content"].strip() for message in messages))
-        records.drop("too_long", np.array([trained is None for trained in masks], bool))
-        kept = [trained for trained in masks if trained is not None]
+        records.drop("too_long", np.array(too_long, bool))
         lengths = np.array([len(ids) for ids in sequences], np.int64)
-        trained_counts = np.array([trained.sum() for trained in kept], np.int64)
+        trained_counts = np.array([trained.sum() for trained in masks], np.int64)
         return Encoded(
             lengths=lengths[:, None],
             longest=int(lengths.max(initial=1)) - 1,
@@ -202,7 +205,7 @@ class ChatEncoder(Encoder):
             unknown_tokens=self.checks.note_losses(Characters(contents), records.notes, records.place, pairs=False),
             values={
                 f"{split}/tokens": np.concatenate([np.empty(0, self.token_type), *sequences]),
-                f"{split}/trained": np.concatenate([np.empty(0, np.uint8), *kept]),
+                f"{split}/trained": np.concatenate([np.empty(0, np.uint8), *masks]),
             },
             counts={f"{split}/offsets": _running(lengths), f"{split}/trained_offsets": _running(trained_counts)},
         )
@@ -210,4 +213,4 @@ class ChatEncoder(Encoder):
 
 def _has_answer(conversation: str) -> bool:
     answers = [one for one in json.loads(conversation)["messages"] if one["role"] == "assistant"]
-    return any(one.get("weight") != 0 and (one["content"].strip() or "tool_calls" in one) for one in answers)
+    return any(one.get("weight") != 0 and (one["content"].strip() or one.get("tool_calls")) for one in answers)

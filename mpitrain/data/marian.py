@@ -1,3 +1,0 @@
-from mpitrain.data.vocabulary import MarianVocabulary
-
-__all__ = ["MarianVocabulary"]
