@@ -180,7 +180,6 @@ REFUSED = {
     "many.tsv": ("a\tb\nc\td\ne\tf\tg\n", "line 3: 3 fields, not 2"),
     "three.tsv": (tsv(NUMBERED), "line 1: cannot tell which columns.*--columns"),
     "half.csv": ("id,label\n1,a\n", "line 1: cannot tell which columns"),
-    "commas.tsv": ("a,b\nc,d\n", "only one column.*name it .csv"),
     "three.csv": ("en,de,fr\na,b,c\n", "line 1: cannot tell which columns"),
     "either.csv": ("a,b;c\nd;e,f\n", "line 1: both ',' and ';' could separate"),
     "long.csv": ('a,b\nc,"' + ("x" * 99 + "\n") * 11_000 + '"', "line 2: longer than the limit of 1 MiB"),
@@ -238,6 +237,11 @@ def test_broken_sgml_is_refused(tmp_path, text, cause):
 def test_missing_columns_are_named(solo, tmp_path):
     with pytest.raises(InputError, match=r"no header has 'en' and 'fr'.*'en', 'de'"):
         prepared(solo, tmp_path, pairs=write(tmp_path / "x.csv", "en,de\na,b\n"), columns="en,fr")
+
+
+def test_commas_in_a_tsv_without_a_header_are_not_taken_for_separators(solo, tmp_path):
+    with pytest.raises(InputError, match=r"only one column.*name it \.csv"):
+        prepared(solo, tmp_path, pairs=write(tmp_path / "x.tsv", "a,b\nc,d\n"))
 
 
 def test_tables_that_run_in_opposite_directions_are_refused(solo, tmp_path):
