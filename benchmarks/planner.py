@@ -108,16 +108,16 @@ def corpus(args, kind):
 def predicted(run, cluster):
     """For the layout that the run settled on."""
     changes = read_recipe(run / "config.toml")
-    job = scenario_of(changes, None, Console(False))
-    workload = job.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)
-    layout = job.config.layout
+    scenario = scenario_of(changes, None, Console(False))
+    workload = scenario.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)
+    layout = scenario.config.layout
     return StepTimeModel(workload, cluster).step_time(layout).seconds, memory_of(workload, layout).resident
 
 
 def cases(args, name, setting, launcher):
     run, calibration = args.work / "run", args.work / f"{name}.toml"
     job = ["--data", corpus(args, setting.corpus), *setting.job.split()]
-    limit = ["--memory", setting.memory] * bool(setting.memory)
+    limit = ["--memory", setting.memory] if setting.memory else []
     first, chosen, seen = [], None, []
     if setting.timed:
         began = time.perf_counter()

@@ -9,15 +9,15 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
-from mpitrain.config.kinds import Amount, Positive, PositiveAmount
+from mpitrain.config.kinds import Amount, Positive, PositiveAmount, Rule
 from mpitrain.cost.tracing import KernelCall
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels, host_kernels
 
 SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([KMGT])(I?B)?|B)?")
-Size = Annotated[str, 'a size such as "80GB"', lambda value: SIZE.fullmatch(value.strip().upper())]
-Fraction = Annotated[float, "from 0 to 1", lambda value: 0 <= value <= 1]
-Efficiency = Annotated[float, "above 0 and at most 1", lambda value: 0 < value <= 1]
+Size = Annotated[str, Rule('a size such as "80GB"', lambda value: SIZE.fullmatch(value.strip().upper()))]
+Fraction = Annotated[float, Rule("from 0 to 1", lambda value: 0 <= value <= 1)]
+Efficiency = Annotated[float, Rule("above 0 and at most 1", lambda value: 0 < value <= 1)]
 
 
 def parse_size(text: str) -> int:
@@ -25,7 +25,9 @@ def parse_size(text: str) -> int:
     if not (found := SIZE.fullmatch(text.strip().upper())):
         raise InputError(f"{text!r} is not a size; write it like 512M, 16GiB or 80GB")
     number, prefix, ending = found.groups()
-    return int(float(number) * (1000 if ending == "B" else 1024) ** " KMGT".index(prefix or " "))
+    base = 1000 if ending == "B" else 1024
+    power = "KMGT".index(prefix) + 1 if prefix else 0
+    return int(float(number) * base**power)
 
 
 class KernelRate(NamedTuple):

@@ -61,12 +61,12 @@ def typical_batch(examples: int, lengths: Lengths) -> Batch:
     return Batch(np.zeros(source_offsets[-1], np.int32), source_offsets, targets, targets, target_offsets)
 
 
-def typical_micro_batch(kernels: Kernels, layout: Layout, examples: int, lengths: Lengths) -> tuple[PackedBatch, int]:
+def collated(kernels: Kernels, layout: Layout, batch: Batch) -> tuple[PackedBatch, int]:
     """As the first rank of its groups packs it; and the bytes that it takes."""
     tracing: Any = TracingKernels(kernels)
     arena = IndexArena(tracing)
     sequence = Shard(0, layout.tp) if layout.sequence_parallel else Shard()
-    packed = Collator(arena, context=Shard(0, layout.cp), sequence=sequence).collate(typical_batch(examples, lengths))
+    packed = Collator(arena, context=Shard(0, layout.cp), sequence=sequence).collate(batch)
     return packed, arena.used
 
 

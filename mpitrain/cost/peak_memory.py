@@ -80,7 +80,13 @@ class Footprint(NamedTuple):
     """The largest that it sends to another stage."""
 
 
-def footprints(workload: Workload, layout: Layout, examples: int) -> list[Footprint]:
+def footprints(workload: Workload, layout: Layout) -> list[Footprint]:
+    examples = workload.largest_micro_batch(layout)
+    key = "footprints", layout.pp, layout.chunks, layout.cuts, seen_by_units(layout), examples
+    return workload.cached(key, lambda: _footprints(workload, layout, examples))
+
+
+def _footprints(workload: Workload, layout: Layout, examples: int) -> list[Footprint]:
     traces, chunks = workload.traces(layout, examples), workload.chunks(layout)
     boundaries = [0, *(traces[chunk.start].input_bytes for chunk in chunks[1:]), 0]
     of_chunks = []
@@ -178,12 +184,20 @@ def stage_memory(workload: Workload, layout: Layout, stage: Stage, footprint: Fo
     )
 
 
+def least_bytes(workload: Workload, layout: Layout) -> int:
+    """A quick bound from below: an even share of weights and gradients, or the first stage's activations."""
+    zero, shards = workload.zero(layout), workload.shards(layout)
+    model = workload.model(layout)
+    parameters, trained = workload.cached("counts", lambda: (model.parameter_count, model.trained_parameter_count))
+    weights = parameters * workload.weight_size // (shards if zero == 3 else 1)
+    gradients = trained * workload.sum_size // (shards if zero >= 2 else 1)
+    state = (weights + gradients) // (layout.tp * layout.pp)
+    return max(state, in_flight(workload, layout)[0] * footprints(workload, layout)[0].kept)
+
+
 def memory_of(workload: Workload, layout: Layout) -> Memory:
     """Of the rank that needs most. The layout must name its micro-batches."""
-    examples = workload.largest_micro_batch(layout)
-    key = "footprints", layout.pp, layout.chunks, layout.cuts, seen_by_units(layout), examples
-    sizes = workload.cached(key, lambda: footprints(workload, layout, examples))
-    of_stages = zip(workload.stages(layout), sizes, in_flight(workload, layout), strict=True)
+    of_stages = zip(workload.stages(layout), footprints(workload, layout), in_flight(workload, layout), strict=True)
     return max(
         (stage_memory(workload, layout, stage, footprint, held) for stage, footprint, held in of_stages),
         key=lambda memory: memory.total,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from mpitrain.config import Layout, ModelConfig, TrainConfig
-from mpitrain.cost.dry_run import UnitTrace, dry_run, typical_micro_batch
+from mpitrain.cost.dry_run import UnitTrace, collated, dry_run, typical_batch
 from mpitrain.kernels import Kernels
 from mpitrain.model import PackedBatch, Transformer, Unit
 from mpitrain.parallel.flat_buffers import FlatBuffer, fuse, holders
@@ -133,8 +133,12 @@ class Workload:
         return [stop - start for start, stop in itertools.pairwise(edges)]
 
     def micro_batch(self, layout: Layout, examples: int) -> tuple[PackedBatch, int]:
-        key = "micro-batch", layout.cp, layout.sequence_parallel and layout.tp, examples
-        return self.cached(key, lambda: typical_micro_batch(self.kernels, layout, examples, self.lengths))
+        def pack() -> tuple[PackedBatch, int]:
+            batch = typical_batch(examples, self.lengths)
+            passes_twice = self.train and self.train.consistency  # R-Drop
+            return collated(self.kernels, layout, batch.doubled() if passes_twice else batch)
+
+        return self.cached(("micro-batch", layout.cp, layout.sequence_parallel and layout.tp, examples), pack)
 
     def kinds(self, layout: Layout) -> tuple[list[Unit], list[int]]:
         """The first unit of each kind, in the model's order; and for every unit, which of those stands for it."""

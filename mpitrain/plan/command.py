@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mpitrain.comm import Communicator, launcher, world
-from mpitrain.config import PRESETS, Changes, Config, Layout, changed
+from mpitrain.config import PRESETS, Changes, Config, Layout, changed, preset_named
 from mpitrain.config.layout import MOST_RANKS
 from mpitrain.config.recipes import over_recipe
 from mpitrain.console import Console
@@ -64,9 +64,7 @@ def described_config(changes: Changes) -> Config:
             "name the corpus with --data or a model with --init, or describe the model with --set model.vocab_size=N"
         )
     name = changes.get("train.preset") or ("gpt2" if changes.get("model.encoder_layers") == 0 else "tiny")
-    if name not in PRESETS:
-        raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
-    return changed(PRESETS[name], changes)
+    return changed(preset_named(name), changes)
 
 
 def assumed_lengths(config: Config) -> Lengths:
@@ -153,9 +151,8 @@ def plan(request: Request, changes: Changes) -> dict[str, Any] | None:
         if request.save_calibration:
             write_whole(Path(request.save_calibration), to_toml(known).encode())
         limit = usable_memory(cluster) if asked_limit is None else asked_limit
-        return as_record(
-            scenario, cluster, limit, best_layouts(scenario, cluster, limit), assumptions(scenario, known, cluster)
-        )
+        candidates = best_layouts(scenario, cluster, limit)
+        return as_record(scenario, cluster, limit, candidates, notes=assumptions(scenario, known, cluster))
 
     result = comm.on_root(search, bounded=True) if comm else search()
     return result if console.speaks else None

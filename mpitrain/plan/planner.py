@@ -42,13 +42,12 @@ class Scenario:
 
     @staticmethod
     def of(setup: Setup, changes: Changes) -> Scenario:
-        batches, tokens = setup.batches(), setup.config.train.batch_tokens
         return Scenario(
             config=setup.config,
             lengths=setup.lengths(),
             given=given_in(changes),
-            read_batch=partial(batches.sample, tokens),
-            loss_share=tokens / batches.rows(tokens),
+            read_batch=partial(setup.batches().sample, setup.config.train.batch_tokens),
+            loss_share=setup.loss_share(),
         )
 
     def workload(self, kernels: Kernels, ranks: int = 1, ranks_per_node: int = 1) -> Workload:

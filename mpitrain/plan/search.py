@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mpitrain.config import Layout
 from mpitrain.cost.cluster import Cluster, parse_size
 from mpitrain.cost.fitting import efficient_micro_batches
-from mpitrain.cost.peak_memory import Memory, memory_of
+from mpitrain.cost.peak_memory import Memory, least_bytes, memory_of
 from mpitrain.cost.step_time import StepTime, StepTimeModel
 from mpitrain.cost.workload import Workload
 from mpitrain.parallel.mesh import obstacle
@@ -197,12 +197,16 @@ class Search:
     def can_fit(self, mesh: Layout) -> bool:
         return any(size <= self.limit for size, _ in self.lean_layouts(mesh))
 
+    def may_fit(self, layout: Layout) -> bool:
+        """Judged by the parts that neither offloading nor tiles touch."""
+        if least_bytes(self.workload, layout) > self.limit:
+            return False
+        memory = self.memory(layout)
+        return memory.weights + memory.gradients + memory.activations <= self.limit
+
     def fitted(self, layout: Layout) -> Layout | None:
         """With the first cuts and savings under which it fits."""
-        for cut in self.cuttings(layout):
-            memory = self.memory(cut)
-            if memory.weights + memory.gradients + memory.activations > self.limit:
-                continue  # No saving touches these.
+        for cut in filter(self.may_fit, self.cuttings(layout)):
             if fitting := next(filter(self.fits, self.savings(cut)), None):
                 return fitting
         return None

@@ -3,7 +3,6 @@
 from mpitrain.storage.reader import ChangedError, DamagedError, MissingError, StoredFile, open_file
 from mpitrain.storage.visibility import scratch_folder, wait_for_path, wait_until_visible
 from mpitrain.storage.writer import Piece, create
-from mpitrain.system.files import write_whole
 
 __all__ = [
     "ChangedError",
@@ -16,5 +15,4 @@ __all__ = [
     "scratch_folder",
     "wait_for_path",
     "wait_until_visible",
-    "write_whole",
 ]

@@ -15,7 +15,10 @@ from typing import BinaryIO
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.system import processes
 
-DRAFT = re.compile(r"\..*\.(?P<machine>[0-9a-f]{8})-(?P<process>\d{1,9})-[0-9a-f]{8}\.partial", re.DOTALL)
+DRAFT = re.compile(
+    r"\..*\.(?P<machine>[0-9a-f]{8})-(?P<process>\d{1,9})-[0-9a-f]{8}\.partial(-.*\.lock|\.locktest\..*)?", re.DOTALL
+)
+"""A draft's name; or that of a lock file, which Open MPI may have left beside it."""
 DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(dev|proc/\w+)/fd/\d+")
 ABANDONED_SECONDS = 6 * 3600
 """Another machine's processes cannot be seen, so its drafts count as abandoned after this long untouched."""
@@ -56,7 +59,7 @@ def discard(path: Path) -> None:
 def draft_of(path: Path) -> Path:
     """An unused name beside `path`. Clears what killed writers left in that folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    for other in path.parent.glob(".*.partial"):
+    for other in path.parent.glob(".*.partial*"):
         with contextlib.suppress(OSError):  # A second job may be clearing it too.
             writer = DRAFT.fullmatch(other.name)
             if writer and _is_abandoned(other, writer["machine"], int(writer["process"])):

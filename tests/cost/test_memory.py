@@ -69,6 +69,7 @@ def changed_model(family, vocab_size=23, **changes):
             changed_model("llama", decoder_layers=3, sliding_window=4, full_attention_layers=(1,)), {}, id="windows"
         ),
         pytest.param(changed_model("llama"), {"lora_rank": 2}, id="LoRA"),
+        pytest.param(changed_model("marian"), {"consistency": 1.0}, id="R-Drop"),
         pytest.param(changed_model("t5"), {"freeze": ("embedding.*", "encoder.0.*", "decoder.1.*")}, id="frozen"),
     ],
 )

@@ -131,6 +131,11 @@ def test_an_unshared_folder_fails_before_step_1(comm, corpora, common_path, monk
     assert not list(common_path.iterdir())
 
 
+def test_a_folder_may_have_a_long_name_with_a_colon(comm, corpora, common_path):
+    run = runs.train(comm, corpora, common_path / ("a" * 250) / ("b:" * 120), steps=1)
+    assert os.listdir(run / "checkpoints") == [open_checkpoint(run).path.name]
+
+
 def test_torn_lines_are_dropped_on_resuming(solo, corpora, tmp_path, left_alone):
     runs.train(solo, corpora, tmp_path, **TRAINING)
     path_of(tmp_path, 6).unlink()

@@ -18,12 +18,18 @@ KILLS = int(os.environ.get("MPITRAIN_KILLS", 6))
 TRAINING = {"save_every": 2, "eval_every": 5, "keep": 2}  # so that much of the time goes to saving
 
 
+IN_THE_BACKGROUND = "from mpitrain import cli; from mpitrain.training import saving; saving.SMALL_BYTES = 0; cli.main()"
+
+
 def kill_again_and_again(launch, corpora, folder, ranks, kills):
+    """Some starts save in the background, and the others plainly."""
     chance, run = random.Random(ranks), folder / "run"
-    command = "-m", "mpitrain", "train", *runs.arguments(corpora, run, steps=10**6, **TRAINING)
+    arguments = "train", *runs.arguments(corpora, run, steps=10**6, **TRAINING)
     for kill in range(kills):
+        in_background = kill % 4 != 1
+        program = ("-c", IN_THE_BACKGROUND) if in_background else ("-m", "mpitrain")
         saved = max(saved_steps(run), default=0)
-        with launch.start(ranks, *command) as job:
+        with launch.start(ranks, *program, *arguments) as job:
             runs.wait_for(lambda kill=kill: len(runs.starts(run)) > kill or job.poll() is not None)
             assert job.poll() is None, job.stderr.read()
             time.sleep(chance.uniform(0, 0.6))
@@ -34,7 +40,8 @@ def kill_again_and_again(launch, corpora, folder, ranks, kills):
             assert "waiting" not in job.communicate(timeout=60)[1]
         runs.wait_for(lambda victims=victims: not any(map(is_alive, victims)))  # ranks outlive their launcher briefly
         assert runs.starts(run)[kill]["step"] == saved
-        assert runs.last_step(run) - max(saved_steps(run), default=0) <= TRAINING["save_every"]
+        # Beside a save that the kill cut short, training had gone on, but never past the next one.
+        assert runs.last_step(run) - max(saved_steps(run), default=0) <= TRAINING["save_every"] * (1 + in_background)
         for step in saved_steps(run):
             Checkpoint(path_of(run, step)).file.verify()
     steps = runs.last_step(run) + 3
