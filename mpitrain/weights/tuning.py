@@ -17,7 +17,7 @@ from mpitrain.model import Parameter, Transformer, extensions, lora
 from mpitrain.model.parameters import Box
 from mpitrain.model.spec import is_lora_factor
 from mpitrain.weights.checkpoint import Checkpoint
-from mpitrain.weights.huggingface.families import nearest_family
+from mpitrain.weights.huggingface.families import family_of, nearest_family
 from mpitrain.weights.opening import BaseRecord, base_of, digest_of, is_partial
 from mpitrain.weights.saved import SavedModel
 from mpitrain.weights.tuned import Reader, Tuned, starting_reader
@@ -39,8 +39,15 @@ def examples(near: str, names: Iterable[str]) -> str:
 
 
 def check_settings(config: Config, model: Transformer) -> None:
-    """A pattern that matches nothing would train something else than the user meant."""
+    """A setting that applies to nothing would train something else than the user meant."""
     train = config.train
+    shape = config.model
+    if shape.family:
+        family_of({"model_type": shape.family})
+    if (shape.full_attention_layers or shape.sliding_rotary_base) and not shape.sliding_window:
+        raise InputError("model.full_attention_layers and model.sliding_rotary_base need a model.sliding_window")
+    if max(shape.full_attention_layers, default=0) >= shape.decoder_layers:
+        raise InputError(f"model.full_attention_layers counts from 0, so it ends at {shape.decoder_layers - 1}")
     for pattern in train.freeze:
         if not any(fnmatchcase(name, pattern) for name in model.parameters):
             raise InputError(

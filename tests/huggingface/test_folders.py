@@ -18,7 +18,7 @@ from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.model import Transformer
 from mpitrain.weights.huggingface import export, exporting, hub, open_pretrained
-from mpitrain.weights.opening import open_model
+from mpitrain.weights.opening import open_model, open_shape
 from tests import tiny
 from tests.huggingface.ours import SILENT
 
@@ -32,7 +32,7 @@ class Random:
         self.vocabulary = Vocabulary.from_characters("abc de")
         shape = {"width": 24, "head_width": 0, "heads": 12, "scale_embeddings": False}
         self.model = dataclasses.replace(tiny.model_config(family, self.vocabulary.size), **shape)
-        self.window = 0 if self.model.encoder_layers else 17
+        self.window = 0 if self.model.is_encoder_decoder else 17
 
     def read(self, parameter, box):
         return dataclasses.replace(parameter, initializer=("normal", 0.5)).initial(1, box).astype(np.float32)
@@ -248,5 +248,20 @@ def test_a_node_without_a_network_uses_the_cache(solo, silent_hub, tmp_path):
     (repository / "refs/main").write_text(commit)
     assert open_pretrained(solo, "someone/model", SILENT).model == Random("gpt2").model
     (folder / "model.safetensors").unlink()
+    assert open_shape(solo, "someone/model", SILENT) == Random("gpt2").model
     with pytest.raises(InputError, match="run `hf download someone/model` on a node with a network"):
         open_pretrained(solo, "someone/model", SILENT)
+
+
+def test_a_revision_is_taken_by_name_and_pinned(solo, silent_hub, tmp_path):
+    repository = tmp_path / "cache/models--someone--model"
+    for revision, family, commit in [("main", "gpt2", "0" * 40), ("step-1000", "llama", "1" * 40)]:
+        shutil.copytree(exported(solo, tmp_path, family), repository / "snapshots" / commit)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs" / revision).write_text(commit)
+        saved = open_model(solo, f"someone/model@{revision}", SILENT)
+        assert (saved.model, saved.source) == (Random(family).model, f"someone/model@{commit}")
+        assert open_model(solo, saved.source, SILENT).digest == saved.digest
+    assert open_model(solo, "someone/model", SILENT).digest != saved.digest
+    with pytest.raises(InputError, match="`hf download someone/model --revision v2`"):
+        open_model(solo, "someone/model@v2", SILENT)

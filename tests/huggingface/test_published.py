@@ -1,4 +1,4 @@
-"""Published weights, the best outside check of the arithmetic. The first run downloads 1.2 GB."""
+"""Published weights, the best outside check of the arithmetic. The first run downloads 2.8 GB."""
 
 import numpy as np
 import pytest
@@ -32,15 +32,18 @@ def fetched(name):
     try:
         return hub.locate(name, SILENT)
     except MpitrainError as error:
-        pytest.skip(f"needs a download: {error}")
+        pytest.skip(f"oracle: needs a download: {error}")
 
 
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", SMOL, "google-t5/t5-small", "google/flan-t5-small"])
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", SMOL, "google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"]
+)
 def test_logits_and_ids_match(solo, name):
     folder = fetched(name)
     saved, tokenizer = open_pretrained(solo, name, SILENT), transformers.AutoTokenizer.from_pretrained(folder)
     source, inputs = saved.vocabulary.encode([SOURCE, TEXT])
-    source += [saved.vocabulary.end_id] * bool(saved.model.encoder_layers)
+    if saved.model.is_encoder_decoder:
+        source = saved.vocabulary.framed_source(source)
     assert source == tokenizer(SOURCE).input_ids
     inputs = [saved.vocabulary.start_id, *inputs]
     error = peer.logit_error(solo, saved, peer.load(folder), source, inputs, precision="float32")

@@ -168,6 +168,9 @@ def test_an_export_never_replaces_the_base(solo, corpora, base_of, tmp_path):
         ({"freeze": ["*"]}, "leaves no parameter to train"),
         ({"lora_rank": 2, "lora_targets": ["gate_proj"]}, "'gate_proj' names no projection; this model has query"),
         ({"lora_targets": ["query"]}, "need a rank"),
+        ({"model.full_attention_layers": [0]}, "need a model.sliding_window"),
+        ({"model.full_attention_layers": [2], "model.sliding_window": 3}, "so it ends at 1"),
+        ({"model.family": "lama"}, "'lama' is not supported"),
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused(solo, corpora, tmp_path, changes, message):
