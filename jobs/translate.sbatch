@@ -1,9 +1,12 @@
 #!/bin/bash
 # sbatch jobs/translate.sbatch [what `mpitrain translate` takes, with --input and --output]
-# Alone, it translates the demo's test sentences with runs/example.
+# Alone, it translates the demo's test sentences with runs/example. It requeues itself until the output is whole.
 #SBATCH --job-name=translate
 #SBATCH --output=%x-%j.log
 #SBATCH --open-mode=append
+#SBATCH --requeue
+#SBATCH --no-kill
+#SBATCH --signal=B:USR1@120
 
 # Site settings
 #SBATCH --nodes=1

@@ -12,7 +12,7 @@ launch() {
   trap 'mpitrain_warn SIGUSR2' USR2
   trap 'cancelled=yes; mpitrain_warn SIGTERM' TERM INT
   while [[ -z $outcome ]]; do
-    : >"$note.position"
+    : >"$note.position" >"$note.raised"
     earlier_steps=$(mpitrain_steps)
     mpitrain_choose_launcher
     # Launchers read words such as ":" and "--mca" wherever they stand, so the command goes as one word.
@@ -24,15 +24,15 @@ launch() {
     read -r position <"$note.position" || true
     mpitrain_judge
   done
-  rm -f "$note" "$note.warnings" "$note.position"
-  note=""
+  trap : USR1 USR2 TERM INT
+  rm -f "$note" "$note".{warnings,position,raised}
   if [[ $outcome == requeue ]]; then
     mpitrain_requeue
-    return 75
-  fi
-  if [[ $status == 75 ]]; then
+    status=75
+  elif [[ $status == 75 ]]; then
     echo "Not requeueing: the job was cancelled or made no progress. Submit it again to continue." >&2
   fi
+  trap - TERM INT
   return "$status"
 }
 
@@ -53,7 +53,6 @@ mpitrain_choose_launcher() {
 
 # Ranks that read the notes need no signal. Others get USR1, since on TERM a launcher kills them.
 mpitrain_warn() {
-  [[ -n ${note:-} ]] || return 0
   echo "$1" >>"$note.warnings" || true
   [[ -n $pid && -z $(<"$note.position") ]] || return 0
   # A launcher that is a shell script, as Intel's mpirun is, would die of the signal.
@@ -82,7 +81,7 @@ mpitrain_judge_fault() {
     scancel --signal=KILL "$step" 2>/dev/null || true
   done
   mpitrain_give_up_lost_nodes
-  if [[ -n $cancelled ]]; then
+  if [[ -n $cancelled || (-z $lost && -n $(<"$note.raised")) ]]; then
     return
   elif [[ -z $position ]]; then # The work had not begun, or cannot be continued, or has said why it failed.
     [[ -z $lost ]] || outcome=requeue
@@ -95,8 +94,8 @@ mpitrain_judge_fault() {
   fi
   faults=$((faults + 1))
   if [[ $position == "$last_fault" ]]; then
-    echo "mpitrain: the ranks died twice after $position, so the cause lies in the work and not in a node." \
-      "Too little memory is the usual one: see the messages above, and \`mpitrain plan\`." >&2
+    echo "mpitrain: the ranks died twice after $position, so another start would not help." \
+      "Too little memory is the usual cause: see the messages above, and \`mpitrain plan\`." >&2
   elif ((faults > 3)); then
     echo "mpitrain: the ranks died $faults times without getting further, last after $position." >&2
   else

@@ -1,11 +1,12 @@
 """The files through which the ranks and their job script (launch.sh) tell each other things.
 
 Signals and exit statuses cannot do this: launchers and wrappers drop the first and change the second. The script makes
-all three files, so a rank that can open one has shown that it shares it.
+all the files, so a rank that can open one has shown that it shares it.
 
     NOTE            not empty: requeue the job
     NOTE.warnings   the names of the signals that the script has had
     NOTE.position   not empty: rank 0 reads the warnings, and the work, which can be continued, has come this far
+    NOTE.raised     not empty: a rank has ended in a traceback
 """
 
 from __future__ import annotations
@@ -22,10 +23,17 @@ CLOSING_SECONDS = 10.0
 POSITION_BYTES = 40
 
 
+def _write(ending: str, text: str) -> None:
+    with contextlib.suppress(KeyError, OSError), open(os.environ[VARIABLE] + ending, "r+") as note:
+        note.write(text)
+
+
 def ask_for_requeue() -> None:
-    if VARIABLE in os.environ:
-        with contextlib.suppress(OSError), open(os.environ[VARIABLE], "r+") as note:
-            note.write("requeue\n")
+    _write("", "requeue\n")
+
+
+def report_exception() -> None:
+    _write(".raised", "raised\n")
 
 
 class Listener:

@@ -77,6 +77,8 @@ class StopMonitor:
         # A failure whose cause is known, such as a full disk, would only happen again.
         is_understood = isinstance(error, MpitrainError | Stop | None) and not isinstance(error, CommError)
         self._listener.stop(worth_restarting=not is_understood)
+        if not isinstance(error, MpitrainError | Stop | None):  # So would a bug, unless a lost node lies behind it.
+            notes.report_exception()
 
     @property
     def requested(self) -> bool:

@@ -108,7 +108,7 @@ def note(comm, common_path, monkeypatch):
     """The job script's files."""
     monkeypatch.setenv(notes.VARIABLE, str(common_path / "note"))
     monkeypatch.setattr(notes, "POLL_SECONDS", 0.01)
-    for name in "note", "note.warnings", "note.position":
+    for name in "note", "note.warnings", "note.position", "note.raised":
         (common_path / name).touch()
     comm.barrier()
     return common_path / "note"
@@ -128,12 +128,13 @@ def test_a_warning_in_the_scripts_file_stops_all_ranks(comm, note, warning, requ
 
 
 @pytest.mark.parametrize(("error", "again"), [(MpitrainError, False), (CommError, True), (RuntimeError, True)])
-def test_only_a_failure_without_a_known_cause_is_worth_another_start(comm, note, error, again):
+def test_the_script_is_told_whether_a_failure_has_a_known_cause(comm, note, error, again):
     position = note.with_suffix(".position")
     with pytest.raises(error), monitor.StopMonitor(comm, Signals()):
         comm.on_root(lambda: runs.wait_for(position.read_text))
         raise error
     assert bool(comm.on_root(position.read_text)) == again
+    assert bool(note.with_suffix(".raised").read_text()) == (error is RuntimeError)
 
 
 def test_a_check_is_one_small_all_reduce_and_touches_no_file(comm, note, monkeypatch):
