@@ -8,10 +8,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from mpitrain.errors import MpitrainError
 from mpitrain.slurm.jobs import Jobs, KnownJob
 from mpitrain.training.records import Record, read_ending
 from mpitrain.training.run_lock import live_holder
-from mpitrain.weights.checkpoint import saved_steps
+from mpitrain.weights.checkpoint import Checkpoint, path_of, saved_steps
 
 LOG_TAIL_BYTES = 1 << 16
 SUCCESS = ("Finished at step", "has already finished")
@@ -71,6 +72,13 @@ def seconds_of(start: Record) -> float:
     return 0.0
 
 
+def ran_out_of_patience(run: Path, step: int) -> bool:
+    with contextlib.suppress(MpitrainError):
+        checkpoint = Checkpoint(path_of(run, step))
+        return 0 < checkpoint.config.train.patience <= checkpoint.progress["since_best"]
+    return False
+
+
 def job_of(start: Record, submitted: list[KnownJob], jobs: Jobs) -> KnownJob | None:
     """The job that made this start, with its log if `submit` queued it."""
     if not start.get("job"):
@@ -119,7 +127,7 @@ def state_of(run: Path, start: Record, step: int, steps: int | None, jobs: Jobs)
     if steps is not None and saved is not None and saved >= steps:
         return State("finished", last_id)
     if "steps" not in start and saved == step:  # Version 0.1 recorded no ending.
-        return State("stopped", last_id)
+        return State("finished" if ran_out_of_patience(run, step) else "stopped", last_id)
     state = (last_job and state_of_ended(last_job)) or State("failed", last_id, "it was killed, or a rank crashed")
     kept = "there is no checkpoint" if saved is None else f"the last checkpoint is of step {saved}"
     return state._replace(cause=f"{state.cause.rstrip('.')}; {kept}")

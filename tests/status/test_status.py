@@ -90,6 +90,13 @@ def test_runs_that_recorded_no_ending():
         only("elsewhere")
 
 
+def test_a_released_run_that_ran_out_of_patience_has_finished(solo, corpora):
+    run = runs.train(solo, corpora, "run", steps=9, lr=0, eval_every=1, patience=1)
+    (run / "end.json").unlink()
+    (run / "starts.jsonl").write_text('{"step": 0}')
+    assert (only().state, only().step, only().steps) == ("finished", 2, 9)
+
+
 def test_an_array_before_it_has_any_folder(submit, queue):  # noqa: F811
     submit("--array", "0-4", "--", "train", "--data", "c.h5", "--out", "runs/{task}")
     Path("mpitrain-41_0.log").write_text("mpitrain: there is no c.h5\nThe launcher's remarks\n")
