@@ -54,6 +54,8 @@ def mpitrain_words(command: Sequence[str]) -> Sequence[str]:
 def output_of(words: Sequence[str]) -> str | None:
     output = None
     for word, following in zip(words, [*words[1:], None], strict=False):
+        if word == "--":  # What follows is another command's, as when a job submits a job.
+            break
         flag, equals, value = word.partition("=")
         if flag in ("--out", "--output"):
             output = value if equals else following
