@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mpitrain.cli import COMMANDS, options, parse
-from mpitrain.config import PRESETS, checked, read_recipe
+from mpitrain.config import PRESETS
+from mpitrain.config.recipes import over_recipe
 from mpitrain.console import Console
 from mpitrain.errors import InputError
 from mpitrain.slurm.arrays import TASK, for_task, tasks_of
@@ -113,10 +114,9 @@ def check_command(words: Sequence[str], request: JobRequest) -> list[str]:
     args = parse(words)
     if not hasattr(args, "set"):
         return []
-    changes = checked(options.changes(args))
     recipe = getattr(args, "recipe", None)
-    if recipe and (Path(recipe).exists() or not request.waits):
-        changes = {**read_recipe(recipe), **changes}
+    is_yet_to_be_made = recipe and request.waits and not Path(recipe).exists()
+    changes = over_recipe(None if is_yet_to_be_made else recipe, options.changes(args))
     preset = changes.get("train.preset")
     if preset and preset not in PRESETS:
         raise InputError(f"there is no preset {preset!r}; choose from {', '.join(PRESETS)}")
