@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mpitrain.cli import COMMANDS, options, parse
-from mpitrain.config import PRESETS
+from mpitrain.config import preset_named
 from mpitrain.config.recipes import over_recipe
 from mpitrain.console import Console
 from mpitrain.errors import InputError
@@ -117,9 +117,8 @@ def check_command(words: Sequence[str], request: JobRequest) -> list[str]:
     recipe = getattr(args, "recipe", None)
     is_yet_to_be_made = recipe and request.waits and not Path(recipe).exists()
     changes = over_recipe(None if is_yet_to_be_made else recipe, options.changes(args))
-    preset = changes.get("train.preset")
-    if preset and preset not in PRESETS:
-        raise InputError(f"there is no preset {preset!r}; choose from {', '.join(PRESETS)}")
+    if preset := changes.get("train.preset"):
+        preset_named(preset)
     axes = {axis: changes.get(f"layout.{axis}", 1) for axis in ("tp", "cp", "pp")}
     if words[0] != "plan" and request.ranks and request.ranks % math.prod(axes.values()):
         product = " x ".join(f"{axis} {size}" for axis, size in axes.items())

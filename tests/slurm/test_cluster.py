@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ import pytest
 import mpitrain
 from mpitrain.cli.demo import write_sentences
 from mpitrain.data.synthetic import generate
+from mpitrain.slurm import notes
 from mpitrain.training import run_lock
 from mpitrain.weights.checkpoint import saved_steps
 from tests import tiny
@@ -63,6 +65,7 @@ def warn(slurm, job, folder, number):
     """Signals the script, which notes that in a file."""
     slurm.run("scancel", f"--signal={number.name}", "--batch", job)
     runs.wait_for(lambda: any(number.name in note.read_text() for note in folder.glob(".mpitrain-*.warnings")))
+    time.sleep(notes.POLL_SECONDS)  # A frozen rank then reads it as soon as it wakes.
 
 
 def send(slurm, job, run, number, *options):
@@ -208,46 +211,46 @@ print("peak memory:", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 def test_a_translation_that_is_stopped_and_killed_equals_an_undisturbed_one(slurm, left_alone, tmp_path):
     """MPITRAIN_LINES=200000 gives the full size, and `pytest -s` shows each rank's peak memory."""
-    count = int(os.environ.get("MPITRAIN_LINES", 14_000))
+    count = int(os.environ.get("MPITRAIN_LINES", 30_000))
     (tmp_path / "in.txt").write_text("".join(f"{source}\n" for source, _ in generate(count, seed=8)))
     # With --json the output holds log-probabilities, so that no two sentences give the same line.
     command = "translate", left_alone, "--input=in.txt", "--json", "--beam=2", "--max-tokens=4", "--output"
     alone = slurm.submit("--nodes=2", "--", sys.executable, "-c", MEASURED, *command, "alone.jsonl", cwd=tmp_path)
     job = slurm.submit("--nodes=2", "--sbatch=--hold", "--", *command, "disturbed.jsonl", cwd=tmp_path)
 
-    def ranks():
-        commands = {process: Path(f"/proc/{process}/cmdline") for process in slurm.processes()}
-        return [process for process, path in commands.items() if is_rank(path)]
-
-    def is_rank(path):
+    def is_rank(process):
         with contextlib.suppress(OSError):
-            return path.read_text().startswith(sys.executable) and "disturbed.jsonl" in path.read_text()
+            words = Path(f"/proc/{process}/cmdline").read_text()
+            return words.startswith(sys.executable) and "disturbed.jsonl" in words
 
     def line():
         with contextlib.suppress(OSError, StopIteration, IndexError, ValueError):
             return int(next(tmp_path.glob(".mpitrain-*.position")).read_text().split()[1])
-        return 0
+
+    def disturb(turn):
+        """Once this start has done a block, and the job its share of the lines."""
+        runs.wait_for(lambda: slurm.hasten(job)["JobState"] == "RUNNING", pause=0.3)
+        runs.wait_for(lambda: slurm.log(job).count("Model: ") > turn, explain=lambda: slurm.log(job))
+        ranks = list(filter(is_rank, slurm.processes()))
+        began = runs.wait_for(lambda: (done := line()) is not None and [done], pause=0.005)[0]
+        runs.wait_for(lambda: (line() or 0) > max(began, turn * count // 8), pause=0.005)
+        for process in ranks:
+            os.kill(process, signal.SIGSTOP)
+        if turn == 2:
+            os.kill(ranks.pop(), signal.SIGKILL)
+        else:
+            warn(slurm, job, tmp_path, signal.SIGUSR1)
+        for process in ranks:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, signal.SIGCONT)
+        runs.wait_for(lambda: len(re.findall("Requeueing|Starting again", slurm.log(job))) > turn)
+        runs.wait_for(lambda: int(slurm.show(job)["Restarts"]) == slurm.log(job).count("Requeueing"))
 
     slurm.finish(alone)
     print(slurm.log(alone))
     slurm.run("scontrol", "release", job)
-    reached = 0
     for turn in range(4):
-        reached = max(reached + 1, turn * count // 5)
-        runs.wait_for(lambda: slurm.hasten(job) and line() >= reached, explain=lambda: slurm.log(job))  # noqa: B023
-        frozen = ranks()
-        for process in frozen:
-            os.kill(process, signal.SIGSTOP)
-        reached = line()
-        if turn == 2:
-            os.kill(frozen.pop(), signal.SIGKILL)
-        else:
-            warn(slurm, job, tmp_path, signal.SIGUSR1)
-        for process in frozen:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process, signal.SIGCONT)
-        runs.wait_for(lambda: len(re.findall("Requeueing|Starting again", slurm.log(job))) > turn)  # noqa: B023
-        reached = max([reached, *(int(n.replace(",", "")) for n in re.findall(r"line ([\d,]+) of", slurm.log(job)))])
+        disturb(turn)
     assert slurm.finish(job)["Restarts"] == "3"
     print(slurm.log(job))
     assert slurm.log(job).count("Continuing after line") == 4
