@@ -1,5 +1,7 @@
 """Failures that end in one message and an exit status, with no traceback."""
 
+import errno
+
 
 class MpitrainError(Exception):
     """A failure whose message says all that the user needs: a full disk, a loss that is not finite."""
@@ -17,3 +19,8 @@ class StoppedEarly(MpitrainError):
     """Training stopped at a checkpoint; the same command continues it."""
 
     status = 75
+
+
+def unwritable_output(error: OSError) -> MpitrainError:
+    reason = "it is closed" if error.errno == errno.EBADF else error.strerror
+    return MpitrainError(f"cannot write the output: {reason}")

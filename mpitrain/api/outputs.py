@@ -15,7 +15,7 @@ from xopen import xopen
 
 from mpitrain.comm import Communicator
 from mpitrain.decode.remarks import Tally
-from mpitrain.errors import InputError
+from mpitrain.errors import InputError, unwritable_output
 from mpitrain.system.files import discard, is_stream, replacing, write_whole
 from mpitrain.system.hashing import stable_hash
 
@@ -42,8 +42,13 @@ def check_output(output: str, inputs: Iterable[str]) -> None:
 
 def write_standard_output(text: str) -> None:
     """Past Python's buffer, which would try what failed again at exit."""
-    with open(sys.stdout.fileno(), "wb", closefd=False) as output:
-        output.write(text.encode())
+    try:
+        with open(sys.stdout.fileno(), "wb", closefd=False) as output:
+            output.write(text.encode())
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise unwritable_output(error) from error
 
 
 @contextlib.contextmanager

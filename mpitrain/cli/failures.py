@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import NoReturn
 
-from mpitrain.errors import MpitrainError
+from mpitrain.errors import MpitrainError, unwritable_output
 
 WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF)
 LARGEST_LIBRARY_BYTES = 256 << 20
@@ -28,8 +28,7 @@ def reporting_failures() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno in WRITE_FAILURES and error.filename is None:
             discard_output()
-            reason = "it is closed" if error.errno == errno.EBADF else error.strerror
-            fail(f"cannot write the output: {reason}", 1)
+            fail(str(unwritable_output(error)), 1)
         if limit := exhausted_address_space():
             cause = f"{type(error).__name__}: {str(error)[:100]}"
             fail(f"`ulimit -v` allows {limit >> 20:,} MiB of address space, which is used up ({cause}). Raise it.", 1)
