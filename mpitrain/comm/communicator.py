@@ -206,7 +206,8 @@ class Communicator:
         result: Any = None
         with self.together():
             if self.rank == 0:
-                with self.busy(getattr(function, "__name__", "work for all ranks"), bounded):
+                what = getattr(function, "__qualname__", "work for all ranks").replace(".<locals>", "")
+                with self.busy(what, bounded):
                     result = function()
         return self.broadcast_object(result)
 

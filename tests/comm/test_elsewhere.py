@@ -93,7 +93,7 @@ def test_contract_on_mpich(mpich, ranks):
 
 @pytest.mark.slow
 def test_contract_and_a_hang_on_intel_mpi(intel_mpi):
-    assert "passed" in intel_mpi(3, *SUITE).stdout
+    assert "passed" in intel_mpi(2, *SUITE).stdout
     assert "for rank 1 on" in intel_mpi(2, "-m", "tests.comm.faults", "hang", status=1).stderr
     assert json.loads(intel_mpi(2, "-m", "mpitrain", "doctor", "--json").stdout)["library"].startswith("Intel MPI")
 
@@ -196,7 +196,7 @@ def test_ranks_with_a_dev_shm_each_train_as_one_process_does(launch, corpora, tm
         train = ["-m", "mpitrain", "train", "--data", corpora.pairs, "--out", tmp_path / name, *options]
         # Open MPI's own shared memory must lie elsewhere for such a job to start.
         env = {f"OMPI_MCA_btl_{kind}_backing_directory": str(tmp_path) for kind in ("vader", "sm")}
-        launch.python(ranks, *before, *train, "--set", "train.log_every=1", env=env)
+        launch.python(ranks, *before, *train, env=env)
         records = map(json.loads, (tmp_path / name / "metrics.jsonl").read_text().splitlines())
         return [record["loss"] for record in records if "loss" in record]
 

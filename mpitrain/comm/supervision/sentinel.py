@@ -28,13 +28,16 @@ class Sentinel:
         os.set_blocking(self._pipe, False)
         # Without the launcher's variables, no tool takes it for a rank.
         environment = {key: os.environ[key] for key in ["LD_LIBRARY_PATH"] if key in os.environ}
-        os.posix_spawn(
-            sys.executable,
-            [sys.executable, "-I", "-S", __file__, str(os.getpid()), name],
-            environment,
-            file_actions=[(os.POSIX_SPAWN_DUP2, reading, 0)],
-            setsigmask=[signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2],  # Those are for the rank.
-        )
+        try:
+            os.posix_spawn(
+                sys.executable,
+                [sys.executable, "-I", "-S", __file__, str(os.getpid()), name],
+                environment,
+                file_actions=[(os.POSIX_SPAWN_DUP2, reading, 0)],
+                setsigmask=[signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2],  # Those are the rank's.
+            )
+        except OSError as error:
+            _say(f"if {name} is stopped, the job may not notice: no process could be started to watch it ({error})")
         os.close(reading)
 
     def tell(self, timeout: float, doing: str = "", limit: float = float("inf")) -> None:
