@@ -83,9 +83,9 @@ def race(args, hosts):
 
     ratios = defaultdict(list)
     for turn in range(args.rounds):
+        peers = pytorch()
         ours = train(f"ours-{turn}", "--count")
         other = train(f"other-{turn}", PYTHONPATH=str(args.against)) if args.against else {}
-        peers = pytorch()
         print(f"Round {turn + 1}: this checkout {ours}; the other {other}; PyTorch {peers}", flush=True)
         for stage, result in ours.items():
             ratios[f"{stage}, bytes on a link to the plan's"].append(result["sent"] / result["planned"])

@@ -33,7 +33,7 @@ class Steps:
     """Watches the trainer's steps, and switches how it reduces gradients."""
 
     def __init__(self, comm):
-        self.runtime, self.records = comm._group.runtime, []
+        self.registry, self.records = comm._group.registry, []
         all_reduce, settle = Communicator.all_reduce, ParameterBuffers.finish_gradient_sync
         self.times, self.nbytes = [], 0
 
@@ -44,9 +44,9 @@ class Steps:
             self.nbytes += x.nbytes
             return all_reduce(comm, x[:0] if self.mode() == "none" else x, op, wait=self.mode() == "at once")
 
-        def settling(store):
-            settle(store)
-            calls = sum(group.calls for group in self.runtime.groups.values())
+        def settling(buffers):
+            settle(buffers)
+            calls = sum(self.registry.calls().values())
             self.records.append((self.mode(), self.times[-1] - self.times[0], self.nbytes, calls))
             self.times, self.nbytes = [], 0
 

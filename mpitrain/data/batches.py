@@ -20,7 +20,7 @@ from mpitrain.batch import Batch, micro_batch_edges
 from mpitrain.comm import Communicator
 from mpitrain.config import Config
 from mpitrain.data.corpus import Corpus
-from mpitrain.data.loader import (
+from mpitrain.data.examples import (
     CORPUS,
     SIZES,
     SOURCE_ROWS,
@@ -28,6 +28,8 @@ from mpitrain.data.loader import (
     TRAINED,
     SubwordDropout,
     Text,
+    UnreadBatch,
+    ValidationText,
     interleaved,
     isolated,
     text_batch,
@@ -39,7 +41,7 @@ from mpitrain.system.hashing import GOLDEN, stable_keys
 
 Position = list[list[int]]
 """The epoch and the cursor within it, for each corpus."""
-SAMPLE_TOKENS = 1 << 16
+SAMPLE_TOKENS = 1 << 15
 
 
 def _running(first: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -118,14 +120,22 @@ class Batches:
         return shard.micro_batches[0], shard.position
 
     def sample(self, token_budget: int) -> Batch:
+        """`unread_sample`, with its tokens."""
+        unread = self.unread_sample(token_budget)
+        return unread.cut(0, len(unread))
+
+    def unread_sample(self, token_budget: int) -> UnreadBatch:
         """The first batch as it is stored, or enough of it to tell what examples are like."""
         index = _BatchIndex(self, self.first, min(token_budget, SAMPLE_TOKENS), replicas=None)
-        return self._read(index.own_examples(micro_batches=1).spans)
+        return UnreadBatch(index.own_examples(micro_batches=1).spans, self._read)
 
     def rows(self, token_budget: int) -> int:
         """About how many rows the decoder computes for this many tokens that carry loss."""
-        batch, _ = self.take(self.first, min(token_budget, SAMPLE_TOKENS))
-        return token_budget * len(batch.labels) // self.sample(token_budget).tokens
+        sample = self.unread_sample(token_budget)
+        rows = int(sample.target_offsets[-1])
+        if self.subwords:
+            rows = len(self.subwords.resampled(self.sample(token_budget), first_example=0).labels)
+        return token_budget * rows // sample.tokens
 
     def advance(self, position: Position, token_budget: int, replicas: Communicator | None = None) -> Position:
         """The position after a batch, for which no token is read."""
@@ -274,22 +284,17 @@ def training_batches(corpora: Sequence[Corpus], config: Config) -> Batches:
     return Batches(corpora, weights, config.train.seed, data.window, data.isolate_documents, subwords)
 
 
-def validation(corpus: Corpus, context: int, token_budget: int, isolate_documents: bool = False) -> Iterator[Batch]:
+def validation(
+    corpus: Corpus, context: int, token_budget: int, isolate_documents: bool = False
+) -> Iterator[UnreadBatch]:
     """Predicts each validation token once, in order."""
-    if corpus.kind == "text":
-        step = max(1, token_budget // context) * context
-        before = np.array([corpus.vocabulary.start_id])
-        for start in range(0, corpus.token_count("valid"), step):
-            tokens = corpus.file.read("valid/tokens", np.s_[start : start + step,])
-            for batch in windows(np.concatenate([before, tokens]), context, token_budget):
-                yield isolated(batch, corpus.vocabulary.end_id) if isolate_documents else batch
-            before = tokens[-1:]
-        return
-    source = whole_examples(corpus, "valid")
-    spans = source.spans(np.arange(source.count))
+    source = (
+        ValidationText(corpus, context, isolate_documents) if corpus.kind == "text" else whole_examples(corpus, "valid")
+    )
+    spans = source.spans()
     while len(spans):
         count = max(1, int(np.searchsorted(np.cumsum(spans[:token_budget, TRAINED]), token_budget, side="right")))
-        yield source.examples(spans[:count])
+        yield UnreadBatch(spans[:count], source.examples)
         spans = spans[count:]
 
 

@@ -156,11 +156,15 @@ class ParameterBuffers:
             yield from units
             return
         last_unit = {self.flat_of[bucket]: unit for unit in units for bucket in unit.buckets}
-        upcoming = list(dict.fromkeys(self.flat_of[bucket] for unit in units for bucket in unit.own_buckets))
+        needs = {
+            unit: dict.fromkeys(self.flat_of[bucket] for bucket in unit.own_buckets)
+            for unit in units
+            if unit.needs_backward or not gradients
+        }
+        upcoming = list(dict.fromkeys(flat for flats in needs.values() for flat in flats))
         held: dict[FlatBuffer, ExitStack] = {}
         for unit in units:
-            own = dict.fromkeys(self.flat_of[bucket] for bucket in unit.own_buckets)
-            starting = [flat for flat in own if flat not in held]
+            starting = [flat for flat in needs.get(unit, ()) if flat not in held]
             if gathers:
                 for flat in upcoming[: len(starting) + 1]:
                     self.gathered.start(flat, self.flat_weights[flat])

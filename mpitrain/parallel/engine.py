@@ -12,6 +12,7 @@ import numpy as np
 from mpitrain.batch import Batch, micro_batch_edges
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout, ModelConfig, TrainConfig
+from mpitrain.data.examples import UnreadBatch
 from mpitrain.errors import InputError
 from mpitrain.kernels import Array, Kernels
 from mpitrain.model import PackedBatch, Transformer
@@ -36,8 +37,8 @@ class StepBatch(NamedTuple):
     """Where in the corpora the next batch starts."""
 
 
-def typical_lengths(batch: Batch) -> Lengths:
-    return Lengths(len(batch.source) / len(batch), len(batch.labels) / len(batch))
+def typical_lengths(batch: Batch | UnreadBatch) -> Lengths:
+    return Lengths(int(batch.source_offsets[-1]) / len(batch), int(batch.target_offsets[-1]) / len(batch))
 
 
 class Engine:
@@ -75,7 +76,7 @@ class Engine:
     def load(self, read: Reader, shards: Sequence[BucketShard] | None = None) -> None:
         """Collective. Reads the weights of these shards; by default, of all."""
         shards = self.buffers.shards if shards is None else shards
-        with self.comm.together(), self.comm.busy("loading the weights"):
+        with self.comm.together(), self.comm.busy("loading the weights", bounded=True):
             for shard, span, values in read_owned(self.mesh.replicate_group, shards, [read], self.kernels.sum_dtype):
                 self.kernels.upload(shard.weights[shard.local(span)], values[0])
         flats = dict.fromkeys(self.buffers.flat_of[shard.bucket] for shard in shards)
@@ -92,7 +93,7 @@ class Engine:
             return [part.doubled() for part in micro_batches]
         return micro_batches
 
-    def _own_parts(self, batch: Batch, micro_batches: int) -> list[Batch]:
+    def _own_parts(self, batch: Batch | UnreadBatch, micro_batches: int) -> list[Batch]:
         rows = batch.source_offsets + batch.target_offsets
         edges = micro_batch_edges(rows, rows[-1], self.mesh.replica, self.mesh.replicas, micro_batches)
         return [batch.cut(start, stop) for start, stop in itertools.pairwise(edges)]
@@ -131,7 +132,7 @@ class Engine:
 
     # Between steps
 
-    def mean_loss(self, batches: Iterable[Batch], micro_batches: int) -> tuple[float, int]:
+    def mean_loss(self, batches: Iterable[Batch | UnreadBatch], micro_batches: int) -> tuple[float, int]:
         """Nats a token, unsmoothed and without dropout; and the number of tokens."""
         losses = np.zeros(2)
         tokens = 0

@@ -44,6 +44,10 @@ def decoded(batch):
     return found
 
 
+def whole_of(unread):
+    return unread.cut(0, len(unread))
+
+
 def epoch(batches, position, budget):
     number, found = position[0][0], []
     while position[0][0] == number:
@@ -135,10 +139,10 @@ def test_windows_cover_the_text_and_shift_with_the_epoch(solo, tmp_path, context
 @pytest.mark.parametrize("budget", [1, 20, 10**6])
 def test_validation_has_each_token_once_in_order(solo, tmp_path, budget):
     pairs, corpus = numbered(solo, tmp_path, 30)
-    assert [pair for batch in validation(corpus, 0, budget) for pair in decoded(batch)] == pairs
+    assert [pair for batch in validation(corpus, 0, budget) for pair in decoded(whole_of(batch))] == pairs
     path, tokens = write(tmp_path / "text", TEXT), [0, *EVERY_CHARACTER.encode([TEXT])[0], 0]
     corpus = prepared(solo, tmp_path, text=path, valid_text=path)
-    for found in (list(validation(corpus, 8, budget)), list(windows(tokens, 8, budget))):
+    for found in ([whole_of(batch) for batch in validation(corpus, 8, budget)], list(windows(tokens, 8, budget))):
         assert np.concatenate([batch.inputs for batch in found]).tolist() == tokens[:-1]
         assert np.concatenate([batch.labels for batch in found]).tolist() == tokens[1:]
         assert np.concatenate([np.diff(batch.target_offsets) for batch in found]).tolist() == [8] * 11 + [7]

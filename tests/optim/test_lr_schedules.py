@@ -1,9 +1,11 @@
-from dataclasses import replace
+import shutil
 
+import numpy as np
 import pytest
 
 from mpitrain.config import TrainConfig
 from mpitrain.optim.lr_schedules import learning_rate
+from tests import tiny
 
 
 def rates(config):
@@ -26,8 +28,13 @@ def test_linear_decays(settings, expected):
     assert rates(TrainConfig(**{"lr": 8, "warmup": 2, "steps": 10} | settings)) == pytest.approx(expected)
 
 
-def test_a_cool_down_can_branch_from_the_constant_part():
-    long = TrainConfig(decay="wsd", warmup=10, steps=1000, cooldown=0.2)
-    branch = replace(long, steps=125)
-    assert rates(branch)[:100] == rates(long)[:100]
-    assert rates(branch)[-1] == pytest.approx(long.lr / 25)
+def test_a_cool_down_branches_from_a_checkpoint_of_the_constant_part(solo, corpora, tmp_path):
+    def train(name, steps):
+        settings = {"decay": "wsd", "warmup": 1, "cooldown": 0.5, "save_every": 1, "keep": 0}
+        return tiny.train(solo, corpora, tmp_path / name, "gpt2", steps=steps, **settings)
+
+    (tmp_path / "branch/checkpoints").mkdir(parents=True)
+    shutil.copy(train("long", 6) / "checkpoints/step-00000002.h5", tmp_path / "branch/checkpoints")
+    branch, short = train("branch", 4), train("short", 4)
+    assert tiny.curve(branch)[:, 2].tolist() == [0.01, 0.005]
+    np.testing.assert_array_equal(tiny.tensors(branch), tiny.tensors(short))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from mpitrain.data.corpus import Corpus
 from mpitrain.data.subwords import SubwordSampler
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.kernels import NO_LABEL
+from mpitrain.storage.reader import StoredFile
 from mpitrain.system.hashing import splitmix64, stable_hash
 
 # A row of spans describes an example without its tokens. These are its columns.
@@ -35,6 +36,14 @@ def _shifted(labels: np.ndarray, offsets: np.ndarray, first: np.ndarray | int) -
     return inputs
 
 
+def _runs(file: StoredFile, name: str, indices: np.ndarray | None, stride: int) -> np.ndarray:
+    """[stride + 1, examples]: the offsets that bound these examples. With None, those of all, in one read."""
+    if indices is None:
+        offsets = file.read(name)
+        return np.stack([offsets[first : len(offsets) - stride + first : stride] for first in range(stride + 1)])
+    return file.gather(name, stride * indices, np.full(len(indices), stride + 1)).reshape(-1, stride + 1).T
+
+
 class Pairs:
     def __init__(self, corpus: Corpus, split: str) -> None:
         self.file = corpus.file
@@ -43,9 +52,8 @@ class Pairs:
         self.count = corpus.count(split)
         self.typical = corpus.file.attributes["target_tokens"][split] / max(self.count, 1)
 
-    def spans(self, indices: np.ndarray, shift: int = 0) -> np.ndarray:
-        offsets = self.file.gather(f"{self.split}/offsets", 2 * indices, np.full(len(indices), 3))
-        source_starts, target_starts, ends = offsets.reshape(-1, 3).T
+    def spans(self, indices: np.ndarray | None = None, shift: int = 0) -> np.ndarray:
+        source_starts, target_starts, ends = _runs(self.file, f"{self.split}/offsets", indices, stride=2)
         return _spans(source_starts, source_rows=target_starts - source_starts, target_rows=ends - target_starts)
 
     def examples(self, spans: np.ndarray) -> Batch:
@@ -80,6 +88,31 @@ class Text:
         return text_batch(rows[:, :-1].ravel(), rows[:, 1:].ravel(), self.typical)
 
 
+class ValidationText:
+    """Sequences that predict each token once, in order. The start token comes before the first."""
+
+    def __init__(self, corpus: Corpus, context: int, isolate_documents: bool) -> None:
+        self.corpus = corpus
+        self.context = context
+        self.isolate_documents = isolate_documents
+
+    def spans(self) -> np.ndarray:
+        tokens = self.corpus.token_count("valid")
+        starts = np.arange(0, tokens, self.context)
+        return _spans(starts, source_rows=0, target_rows=np.minimum(self.context, tokens - starts))
+
+    def examples(self, spans: np.ndarray) -> Batch:
+        """The spans must follow each other."""
+        vocabulary = self.corpus.vocabulary
+        start = int(spans[0, START]) if len(spans) else 0
+        stop = start + int(spans[:, TARGET_ROWS].sum())
+        tokens = self.corpus.file.read("valid/tokens", np.s_[max(start - 1, 0) : stop,])
+        if start == 0:
+            tokens = np.concatenate([[vocabulary.start_id], tokens])
+        batch = text_batch(tokens[:-1], tokens[1:], self.context)
+        return isolated(batch, vocabulary.end_id) if self.isolate_documents else batch
+
+
 class Conversations:
     """A conversation is one example, and only the tokens that the corpus marks as trained carry loss."""
 
@@ -89,10 +122,9 @@ class Conversations:
         self.count = corpus.count(split)
         self.typical = corpus.file.attributes["target_tokens"][split] / max(self.count, 1)
 
-    def spans(self, indices: np.ndarray, shift: int = 0) -> np.ndarray:
-        twos = np.full(len(indices), 2)
-        starts, ends = self.file.gather(f"{self.split}/offsets", indices, twos).reshape(-1, 2).T
-        before, after = self.file.gather(f"{self.split}/trained_offsets", indices, twos).reshape(-1, 2).T
+    def spans(self, indices: np.ndarray | None = None, shift: int = 0) -> np.ndarray:
+        starts, ends = _runs(self.file, f"{self.split}/offsets", indices, stride=1)
+        before, after = _runs(self.file, f"{self.split}/trained_offsets", indices, stride=1)
         spans = _spans(starts, source_rows=0, target_rows=ends - starts - 1)
         spans[:, TRAINED] = after - before
         return spans
@@ -105,6 +137,23 @@ class Conversations:
         labels = tokens[reading + 1]
         labels[trained == 0] = NO_LABEL
         return _decoder_only(tokens[reading], labels, offsets_of(rows))
+
+
+class UnreadBatch:
+    """A batch of which only the lengths are known. `cut` reads the tokens, so a rank reads only its own part."""
+
+    def __init__(self, spans: np.ndarray, read: Callable[[np.ndarray], Batch]) -> None:
+        self.spans = spans
+        self.read = read
+        self.source_offsets = offsets_of(spans[:, SOURCE_ROWS])
+        self.target_offsets = offsets_of(spans[:, TARGET_ROWS])
+        self.tokens = int(spans[:, TRAINED].sum())
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def cut(self, start: int, stop: int) -> Batch:
+        return self.read(self.spans[start:stop])
 
 
 def whole_examples(corpus: Corpus, split: str) -> Pairs | Conversations:
