@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from mpitrain.config import TrainConfig
 from mpitrain.data.corpus import Corpus
 from mpitrain.optim.lr_schedules import learning_rate
-from mpitrain.training.setup import Setup
+from mpitrain.training.setup import Setup, changes_to
 from mpitrain.training.start import Start
 
 NOTICEABLE = 0.05
 """A smaller part of a batch or a rate is not worth a warning."""
 SHORT_RUN = 100
 """In a longer one, a wasted step is not worth a warning."""
+BLEU_SETTINGS = ("train.eval_sentences", "train.eval_beam", "train.bleu_tokenizer")
 
 
 def size_of(corpus: Corpus) -> int:
@@ -132,11 +133,20 @@ def validation_warnings(setup: Setup) -> Iterator[str]:
         yield f"train.patience ({train.patience}) cannot end this run, which has only {validations} validation(s)."
 
 
+def changed_scoring(start: Start) -> Iterator[str]:
+    config, best = start.setup.config, start.progress.best
+    if not (start.earlier and best and config.train.best_by in ("bleu", "mean_bleu")):
+        return
+    if change := changes_to(start.earlier, config, BLEU_SETTINGS):
+        yield f"BLEU after changing {change} is still compared with that of step {best['step']:,}, the best so far."
+
+
 def warnings(start: Start) -> Iterator[str]:
     yield from schedule_warnings(start.setup.config.train)
     yield from rate_jump(start)
     yield from batch_warnings(start.setup)
     yield from validation_warnings(start.setup)
+    yield from changed_scoring(start)
 
 
 def uneven_shares(setup: Setup, replicas: int) -> str | None:

@@ -56,5 +56,5 @@ def read_ending(run: Path) -> Record | None:
 
 
 def is_validation(record: Record) -> bool:
-    """Any other record of the metrics is a step's."""
-    return "valid_loss" in record and "grad_norm" not in record
+    """Any other record of the metrics is a step's. No single key tells, since callbacks add their own."""
+    return "valid_loss" in record and not record.keys() >= {"loss", "grad_norm", "lr", "tokens"}

@@ -117,9 +117,9 @@ def fitted(config: Config, corpus: Corpus) -> Config:
     return changed(config, {"model.vocab_size": vocab_size, "data.window": config.data.window or window})
 
 
-def fixed_changes(old: Config, new: Config, fixed: tuple[str, ...]) -> str:
+def changes_to(old: Config, new: Config, prefixes: tuple[str, ...]) -> str:
     """A phrase for the changes to settings whose keys start so; empty if there is none."""
-    return ", ".join(phrase for key, phrase in differences(old, new).items() if key.startswith(fixed))
+    return ", ".join(phrase for key, phrase in differences(old, new).items() if key.startswith(prefixes))
 
 
 def new_config(changes: Changes, corpus: Corpus, origin: SavedModel | None) -> Config:
@@ -136,7 +136,7 @@ def new_config(changes: Changes, corpus: Corpus, origin: SavedModel | None) -> C
     allowed: dict[str, object] = {"model.family": config.model.family}
     if config.model.sublayers[: len(base.model.sublayers)] == base.model.sublayers:  # Sublayers may be added.
         allowed["model.sublayers"] = config.model.sublayers
-    if refused := fixed_changes(changed(base, allowed), config, ("model.",)):
+    if refused := changes_to(changed(base, allowed), config, ("model.",)):
         raise InputError(f"a model from --init keeps its shape, but this changes {refused}")
     return config
 
@@ -154,7 +154,7 @@ def resumed_config(changes: Changes, corpora: list[Corpus], checkpoint: Checkpoi
     config = fitted(changed(base, changes), corpora[0])
     # Where frozen weights come from another model, --init says where that has moved to.
     fixed = FIXED if checkpoint.progress.get("base") else (*FIXED, "train.init")
-    if refused := fixed_changes(old, config, fixed):
+    if refused := changes_to(old, config, fixed):
         raise InputError(f"a resumed run cannot change {refused}. {START_ANEW}")
     return config
 
@@ -210,7 +210,7 @@ def with_steps_of_epochs(comm: Communicator | None, setup: Setup, checkpoint: Ch
     train = setup.config.train
     if not train.epochs:
         return setup
-    if checkpoint and not fixed_changes(checkpoint.config, setup.config, PACE):
+    if checkpoint and not changes_to(checkpoint.config, setup.config, PACE):
         return setup.with_changes({"train.steps": checkpoint.config.train.steps})
     batches = setup.batches()
     position = checkpoint.progress["position"] if checkpoint else batches.first

@@ -51,8 +51,6 @@ def test_a_callback_sees_one_ranks_tensors_in_any_layout(comm, corpora, common_p
 @pytest.mark.parametrize("precision", ["float64", "float16"])
 def test_the_tensors_are_those_of_the_norm_and_of_the_checkpoint(solo, corpora, tmp_path, precision):
     seen = tensors_of(solo, corpora.pairs, tmp_path, precision=precision)
-    if seen.norm is None:
-        pytest.fail("the step overflowed, so this shows nothing")
     assert math.hypot(*(np.linalg.norm(x) for x in seen.gradients.values())) == pytest.approx(seen.norm, rel=1e-5)
     file = open_checkpoint(tmp_path).file
     for name, weight in seen.weights.items():

@@ -14,6 +14,7 @@ from mpitrain.training import epochs, validation
 from mpitrain.training.validation import Validator
 from mpitrain.weights.checkpoint import open_checkpoint, saved_steps
 from tests import tiny
+from tests.launch import ROOT
 from tests.training import runs
 
 CHINESE = [(f"sentence {n}", f"这是我们的第{n}个句子") for n in range(8)]
@@ -121,6 +122,13 @@ def test_the_best_is_chosen_again_when_best_by_changes(solo, corpora, tmp_path, 
     assert words in capsys.readouterr().err and best in saved_steps(tmp_path)
 
 
+def test_a_bleu_that_is_no_longer_comparable_is_named(solo, corpora, tmp_path, monkeypatch, capsys):
+    scripted(monkeypatch, valid_bleu=[5, 4])
+    for steps in 1, 2:
+        runs.train(solo, corpora.pairs, tmp_path, steps=steps, eval_every=1, eval_sentences=steps, best_by="bleu")
+    assert "train.eval_sentences from 1 to 2 is still compared with that of step 1" in capsys.readouterr().err
+
+
 def test_a_fine_tune_is_validated_before_its_first_step(solo, corpora, tmp_path):
     old = runs.train(solo, corpora.pairs, tmp_path / "old", eval_every=3)
     stop = SimpleNamespace(on_validation=lambda run, metrics: run.stop())
@@ -169,3 +177,11 @@ def test_a_long_runs_steps_are_estimated_once(solo, corpora, tmp_path, monkeypat
 def test_steps_and_epochs_together_are_refused(solo, corpora, tmp_path):
     with pytest.raises(InputError, match="--steps or as --epochs"):
         runs.train(solo, corpora.pairs, tmp_path, steps=3, epochs=1)
+
+
+def test_epochs_of_conversations_count_the_tokens_that_carry_loss(solo, tmp_path):
+    path = ROOT / "tests/formats/corpus-v2.h5"
+    more = {"data.window": 0, "model.positions": "rotary", "model.context": 512}
+    runs.train(solo, path, tmp_path, family="llama", more=more | {"model.kv_heads": 2}, steps=None, epochs=2)
+    last = tiny.records(tmp_path)[-1]
+    assert (last["epoch"], last["tokens_seen"]) == (2, 2 * Corpus(path).file.read("train/trained").sum())
