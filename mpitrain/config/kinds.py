@@ -38,12 +38,6 @@ Duration = Annotated[str, Rule("minutes or [D-]HH:MM:SS", is_duration)]
 PLAIN = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
-def _rule_of(kind: Any) -> Rule:
-    """A rule's two parts may also stand in `Annotated` by themselves."""
-    notes = get_args(kind)[1:]
-    return notes[0] if isinstance(notes[0], Rule) else Rule(*notes)
-
-
 def _is_named_tuple(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, tuple)
 
@@ -51,7 +45,7 @@ def _is_named_tuple(kind: Any) -> bool:
 def describe(kind: Any) -> str:
     origin, parts = get_origin(kind), get_args(kind)
     if origin is Annotated:
-        return f"{describe(parts[0])}, {_rule_of(kind).words}"
+        return f"{describe(parts[0])}, {parts[1].words}"
     if origin is Literal:
         return "one of " + ", ".join(map(str, parts))
     if origin is tuple:
@@ -97,7 +91,7 @@ def converted(kind: Any, value: Any) -> Any:
         value = str(value)
     if origin is Annotated:
         value = converted(parts[0], value)
-        if not _rule_of(kind).holds(value):
+        if not parts[1].holds(value):
             raise ValueError(value)
         return value
     if origin is Literal:
