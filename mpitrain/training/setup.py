@@ -89,8 +89,8 @@ class Setup:
         return self._batches
 
     def lengths(self) -> Lengths:
-        """Of a typical example. It reads a sample of the corpora, as does `loss_share`."""
-        return typical_lengths(self.batches().sample(self.config.train.batch_tokens))
+        """Of a typical example."""
+        return typical_lengths(self.batches().unread_sample(self.config.train.batch_tokens))
 
     def loss_share(self) -> float:
         """The part of the decoder's rows that carry loss, which in conversations is below 1."""
