@@ -137,9 +137,9 @@ class Batches:
             rows = len(self.subwords.resampled(self.sample(token_budget), first_example=0).labels)
         return token_budget * rows // sample.tokens
 
-    def advance(self, position: Position, token_budget: int, replicas: Communicator | None = None) -> Position:
+    def advance(self, position: Position, token_budget: int) -> Position:
         """The position after a batch, for which no token is read."""
-        return _BatchIndex(self, position, token_budget, replicas).next_position
+        return _BatchIndex(self, position, token_budget, replicas=None).next_position
 
     def take_shard(
         self, position: Position, token_budget: int, micro_batches: int = 1, replicas: Communicator | None = None

@@ -42,7 +42,8 @@ class OnHost(Resident):
 
     def __init__(self, kernels: Kernels, arrays: int, length: int) -> None:
         super().__init__(kernels, arrays, min(length, PIECE))
-        self.kernels, self.length = kernels, length
+        self.kernels = kernels
+        self.length = length
         self.reserve(arrays * length)
 
     def reserve(self, count: int) -> None:
@@ -68,7 +69,8 @@ class OnDisk(OnHost):
     """The file has no name, so it goes with the process, however that ends."""
 
     def __init__(self, kernels: Kernels, arrays: int, length: int, folder: str) -> None:
-        self.folder, self.itemsize = folder or tempfile.gettempdir(), kernels.sum_dtype.itemsize
+        self.folder = folder or tempfile.gettempdir()
+        self.itemsize = kernels.sum_dtype.itemsize
         super().__init__(kernels, arrays, length)
 
     def reserve(self, count: int) -> None:
@@ -97,4 +99,6 @@ class OnDisk(OnHost):
 def state_arrays(kernels: Kernels, layout: Layout, arrays: int, length: int) -> Resident:
     if layout.offload == "disk":
         return OnDisk(kernels, arrays, length, layout.offload_folder)
-    return (OnHost if layout.offload == "host" and kernels.on_device else Resident)(kernels, arrays, length)
+    if layout.offload == "host" and kernels.on_device:
+        return OnHost(kernels, arrays, length)
+    return Resident(kernels, arrays, length)

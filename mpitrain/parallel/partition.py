@@ -13,7 +13,7 @@ from mpitrain.model import Transformer, Unit
 
 
 class Lengths(NamedTuple):
-    """Of a typical example."""
+    """The rows of a typical example."""
 
     source: float
     target: float

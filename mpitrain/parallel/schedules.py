@@ -26,10 +26,12 @@ def passes(stage: int, micros: int) -> tuple[list[Action], list[Action]]:
 
 
 def gpipe(stage: int, layout: Layout, micros: int) -> list[Action]:
+    """GPipe: all forward passes, then all backward ones."""
     return alternate(*passes(stage, micros), ahead=micros)
 
 
 def one_forward_one_backward(stage: int, layout: Layout, micros: int) -> list[Action]:
+    """1F1B: a stage warms up with one forward pass for each stage after it, and then alternates."""
     return alternate(*passes(stage, micros), ahead=layout.pp - 1 - stage)
 
 

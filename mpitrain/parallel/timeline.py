@@ -20,7 +20,9 @@ class Span(NamedTuple):
 
 class Timeline:
     def __init__(self, synchronize: Callable[[], None], waits: Callable[[], tuple[float, float]]) -> None:
-        self.synchronize, self.waits = synchronize, waits
+        self.synchronize = synchronize
+        self.waits = waits
+        """Gives the seconds waited so far in collectives, and for other stages."""
         self.recording = False
         self.spans: list[Span] = []
 
@@ -29,8 +31,10 @@ class Timeline:
 
     @contextmanager
     def _record(self, name: str) -> Iterator[None]:
-        before, start = self.waits(), time.perf_counter()
+        communication_before, bubble_before = self.waits()
+        start = time.perf_counter()
         yield
         self.synchronize()
-        seconds, after = time.perf_counter() - start, self.waits()
-        self.spans.append(Span(name, start, seconds, after[0] - before[0], after[1] - before[1]))
+        seconds = time.perf_counter() - start
+        communication, bubble = self.waits()
+        self.spans.append(Span(name, start, seconds, communication - communication_before, bubble - bubble_before))
