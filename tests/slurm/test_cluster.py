@@ -210,13 +210,24 @@ print("peak memory:", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 
 def test_a_translation_that_is_stopped_and_killed_equals_an_undisturbed_one(slurm, left_alone, tmp_path):
-    """MPITRAIN_LINES=200000 gives the full size, and `pytest -s` shows each rank's peak memory."""
+    """MPITRAIN_LINES=200000 gives the full size, and `pytest -s` shows the figures."""
     count = int(os.environ.get("MPITRAIN_LINES", 30_000))
-    (tmp_path / "in.txt").write_text("".join(f"{source}\n" for source, _ in generate(count, seed=8)))
-    # With --json the output holds log-probabilities, so that no two sentences give the same line.
-    command = "translate", left_alone, "--input=in.txt", "--json", "--beam=2", "--max-tokens=4", "--output"
-    alone = slurm.submit("--nodes=2", "--", sys.executable, "-c", MEASURED, *command, "alone.jsonl", cwd=tmp_path)
-    job = slurm.submit("--nodes=2", "--sbatch=--hold", "--", *command, "disturbed.jsonl", cwd=tmp_path)
+    lines = [f"{source}\n" for source, _ in generate(count, seed=8)]
+    (tmp_path / "all").write_text("".join(lines))
+    (tmp_path / "tenth").write_text("".join(lines[: count // 10]))
+    # With --json the output holds log-probabilities, so that few sentences give the same line.
+    command = "translate", left_alone, "--json", "--beam=2", "--max-tokens=4"
+
+    def peak_memory(name):
+        files = f"--input={name}", f"--output={name}.jsonl"
+        alone = slurm.submit("--nodes=2", "--", sys.executable, "-c", MEASURED, *command, *files, cwd=tmp_path)
+        slurm.finish(alone)
+        return max(map(int, re.findall(r"peak memory: (\d+)", slurm.log(alone))))
+
+    peaks = {name: peak_memory(name) for name in ("tenth", "all")}
+    print("Peak memory of a rank in MiB:", peaks)
+    assert peaks["all"] < 1.1 * peaks["tenth"]
+    job = slurm.submit("--nodes=2", "--", *command, "--input=all", "--output=disturbed.jsonl", cwd=tmp_path)
 
     def is_rank(process):
         with contextlib.suppress(OSError):
@@ -246,16 +257,13 @@ def test_a_translation_that_is_stopped_and_killed_equals_an_undisturbed_one(slur
         runs.wait_for(lambda: len(re.findall("Requeueing|Starting again", slurm.log(job))) > turn)
         runs.wait_for(lambda: int(slurm.show(job)["Restarts"]) == slurm.log(job).count("Requeueing"))
 
-    slurm.finish(alone)
-    print(slurm.log(alone))
-    slurm.run("scontrol", "release", job)
     for turn in range(4):
         disturb(turn)
     assert slurm.finish(job)["Restarts"] == "3"
     print(slurm.log(job))
     assert slurm.log(job).count("Continuing after line") == 4
     output = (tmp_path / "disturbed.jsonl").read_bytes()
-    assert output == (tmp_path / "alone.jsonl").read_bytes()
+    assert output == (tmp_path / "all.jsonl").read_bytes()
     assert output.count(b"\n") == count and len(set(output.splitlines())) > count / 2
 
 
