@@ -1,6 +1,6 @@
 # launch COMMAND...: runs it on every rank of this job with $LAUNCHER (mpirun or srun), and returns its status.
-# Work that can be continued (such as train and translate) is warned before the job's end, is requeued once it has saved,
-# and starts again in this allocation if a rank dies or a node is lost. The files $note* are shared with the ranks.
+# Work that can be continued, such as train, is warned before the job's end, is requeued once it has saved, and
+# starts again in this allocation if a rank dies or a node is lost. The files $note* are shared with the ranks.
 launch() {
   local note start earlier_steps pid="" status position outcome="" cancelled="" restarted=""
   local last_fault="" furthest=-1 faults=0 lost_before=${MPITRAIN_LOST_NODES:-}
@@ -12,7 +12,7 @@ launch() {
   trap 'mpitrain_warn SIGUSR2' USR2
   trap 'cancelled=yes; mpitrain_warn SIGTERM' TERM INT
   while [[ -z $outcome ]]; do
-    : >"$note.position" >"$note.raised"
+    : >"$note.position" >"$note.final"
     earlier_steps=$(mpitrain_steps)
     mpitrain_choose_launcher
     # Launchers read words such as ":" and "--mca" wherever they stand, so the command goes as one word.
@@ -25,7 +25,7 @@ launch() {
     mpitrain_judge
   done
   trap : USR1 USR2 TERM INT
-  rm -f "$note" "$note".{warnings,position,raised}
+  rm -f "$note" "$note".{warnings,position,final}
   if [[ $outcome == requeue ]]; then
     mpitrain_requeue
     status=75
@@ -81,7 +81,7 @@ mpitrain_judge_fault() {
     scancel --signal=KILL "$step" 2>/dev/null || true
   done
   mpitrain_give_up_lost_nodes
-  if [[ -n $cancelled || (-z $lost && -n $(<"$note.raised")) ]]; then
+  if [[ -n $cancelled || (-z $lost && -n $(<"$note.final")) ]]; then
     return
   elif [[ -z $position ]]; then # The work had not begun, or cannot be continued, or has said why it failed.
     [[ -z $lost ]] || outcome=requeue

@@ -6,7 +6,7 @@ all the files, so a rank that can open one has shown that it shares it.
     NOTE            not empty: requeue the job
     NOTE.warnings   the names of the signals that the script has had
     NOTE.position   not empty: rank 0 reads the warnings, and the work, which can be continued, has come this far
-    NOTE.raised     not empty: a rank has ended in a traceback
+    NOTE.final      not empty: the ranks were cancelled, or one ended in a traceback
 """
 
 from __future__ import annotations
@@ -32,8 +32,8 @@ def ask_for_requeue() -> None:
     _write("", "requeue\n")
 
 
-def report_exception() -> None:
-    _write(".raised", "raised\n")
+def forbid_restart() -> None:
+    _write(".final", "final\n")
 
 
 class Listener:

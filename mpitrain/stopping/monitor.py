@@ -78,7 +78,7 @@ class StopMonitor:
         is_understood = isinstance(error, MpitrainError | Stop | None) and not isinstance(error, CommError)
         self._listener.stop(worth_restarting=not is_understood)
         if not isinstance(error, MpitrainError | Stop | None):  # So would a bug, unless a lost node lies behind it.
-            notes.report_exception()
+            notes.forbid_restart()
 
     @property
     def requested(self) -> bool:
@@ -96,6 +96,8 @@ class StopMonitor:
         if done is not None:
             self._listener.report(f"{unit} {done}")
         self._agree()
+        if self.reason in FINAL_REASONS and self.comm.rank == 0:
+            notes.forbid_restart()  # After a TERM, a launcher may kill the ranks before they have saved.
         if self.reason:
             raise Stop
 

@@ -108,7 +108,7 @@ def note(comm, common_path, monkeypatch):
     """The job script's files."""
     monkeypatch.setenv(notes.VARIABLE, str(common_path / "note"))
     monkeypatch.setattr(notes, "POLL_SECONDS", 0.01)
-    for name in "note", "note.warnings", "note.position", "note.raised":
+    for name in "note", "note.warnings", "note.position", "note.final":
         (common_path / name).touch()
     comm.barrier()
     return common_path / "note"
@@ -125,6 +125,7 @@ def test_a_warning_in_the_scripts_file_stops_all_ranks(comm, note, warning, requ
                 watching.check()
         watching.ask_for_requeue()
     assert (watching.reason, note.read_text()) == (warning, requeue)
+    assert bool(note.with_suffix(".final").read_text()) != bool(requeue)
 
 
 @pytest.mark.parametrize(("error", "again"), [(MpitrainError, False), (CommError, True), (RuntimeError, True)])
@@ -134,7 +135,7 @@ def test_the_script_is_told_whether_a_failure_has_a_known_cause(comm, note, erro
         comm.on_root(lambda: runs.wait_for(position.read_text))
         raise error
     assert bool(comm.on_root(position.read_text)) == again
-    assert bool(note.with_suffix(".raised").read_text()) == (error is RuntimeError)
+    assert bool(note.with_suffix(".final").read_text()) == (error is RuntimeError)
 
 
 def test_a_check_is_one_small_all_reduce_and_touches_no_file(comm, note, monkeypatch):

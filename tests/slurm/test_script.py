@@ -108,7 +108,7 @@ def test_ranks_that_die_start_again_unless_the_fault_repeats(start, fates, statu
 
 
 def test_a_traceback_ends_the_job_at_once(start):
-    job = start("bash", "-c", f"echo step 3 > {NOTE}.position; echo raised > {NOTE}.raised; echo >> starts; exit 1")
+    job = start("bash", "-c", f"echo step 3 > {NOTE}.position; echo final > {NOTE}.final; echo >> starts; exit 1")
     assert end_of(job)[:2] == (1, False) and read("starts") == "\n"
 
 
