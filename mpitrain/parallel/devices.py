@@ -14,16 +14,17 @@ UNTRIED = "The CUDA back end has never run on a GPU; its kernels are checked aga
 
 
 def cuda_kernels(comm: Communicator, precision: str, console: Console) -> Kernels:
-    if count := gpu_count():
+    count = gpu_count()
+    if count:
         console.say(UNTRIED)
     index, users = choose_gpu(comm, max(count, 1))
-    with comm.together(), comm.busy("compiling kernels"):
+    with comm.together(), comm.busy("compiling kernels", bounded=True):
         kernels = CudaKernels("bfloat16" if precision == "auto" else precision, index)
         kernels.self_check()
     kernels.memory_bytes //= users
-    if max(comm.gather_objects(users)) > 1:
+    if comm.all_reduce_object(users, max) > 1:
         console.say("There are fewer GPUs than ranks, so some ranks share one.")
-    console.say(comm.use_device())
+    console.say(comm.use_device(stream_ordered=True, half_sums=True))
     return kernels
 
 
@@ -32,11 +33,12 @@ def choose_kernels(comm: Communicator, layout: Layout, console: Console) -> Kern
         if layout.precision == "float64":
             raise InputError("float64 runs on the CPU only; leave out --device cuda, or choose another --precision")
         return cuda_kernels(comm, layout.precision, console)
-    if layout.device == "auto" and layout.precision != "float64" and all(comm.gather_objects(has_driver())):
+    may_use_gpu = layout.device == "auto" and layout.precision != "float64"
+    if may_use_gpu and comm.all_reduce_object(has_driver(), min):
         try:
             return cuda_kernels(comm, layout.precision, console)
         except MpitrainError as error:
             console.say(f"Using the CPU, although there is an NVIDIA driver: {error}")
     threads = default_threads(comm)
-    with comm.busy("compiling kernels"):
+    with comm.busy("compiling kernels", bounded=True):
         return host_kernels("float32" if layout.precision == "auto" else layout.precision, layout.threads or threads)

@@ -1,13 +1,21 @@
 """Training on the emulated GPU, and proof that the emulator and the self-check notice faults."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import mpitrain
+from mpitrain.comm import device_path
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels.cuda import CudaKernels, sources
+from mpitrain.kernels.cuda.kernels import DeviceKernels
+from mpitrain.parallel import devices
+from tests.comm.conftest import cupy  # noqa: F401
+from tests.comm.test_device import LOGGED
 from tests.kernels.emulator import Fault, emulated_kernels
 from tests.kernels.emulator.runs import FEATURES, SMALL, curve, write_pairs
+from tests.kernels.emulator.streams import StreamedEmulator
 
 pytestmark = pytest.mark.slow
 
@@ -71,24 +79,39 @@ def test_emulated_training_follows_the_reference(train, monkeypatch, precision, 
     assert any(graph.captured for graph in kernels.launch.graphs.by_key.values())
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [{"zero": 3}, {"tp": 2, "sequence_parallel": True}, {"cp": 2, "zero": 1}, {"pp": 2, "offload": "host"}],
-    ids=str,
-)
-def test_each_layout_on_emulated_gpus(comm, corpus, train, common_path, monkeypatch, layout):
-    if comm.size != 2:
-        pytest.skip("needs two ranks")
-    expected, kernels = curve(train("reference", precision="float64")), emulated_kernels("float32")
-    monkeypatch.setattr("mpitrain.parallel.devices.cuda_kernels", lambda *_: kernels)
-    flags = {"steps": 5, "batch_tokens": 1000, "device": "cuda"} | layout
+MESHES = {
+    "tp 2, ZeRO-3 over 2": {"tp": 2, "sequence_parallel": True, "zero": 3},
+    "pp 2, cp 2": {"pp": 2, "cp": 2, "zero": 1, "offload": "host"},
+}
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("transport", LOGGED)
+def test_emulated_gpus_on_each_transport(comm, cupy, corpus, train, common_path, monkeypatch, capfd, transport, mesh):  # noqa: F811
+    """Every collective of these meshes is over two of the four ranks."""
+    if comm.size != 4:
+        pytest.skip("needs four ranks")
+    expected = comm.on_root(lambda: curve(train("reference", precision="float64")))
+    kernels = DeviceKernels("float32", StreamedEmulator(cupy, monkeypatch))
+    monkeypatch.setattr(kernels, "self_check", lambda: None)
+    monkeypatch.setattr(devices, "gpu_count", lambda: 1)
+    monkeypatch.setattr(devices, "CudaKernels", lambda *_: kernels)
+    monkeypatch.setattr(device_path, "mpi_is_cuda_aware", lambda: True)
+    monkeypatch.setenv("MPITRAIN_DEVICE_PATH", transport)
+    synchronizations = []
+    watch = SimpleNamespace(on_step=lambda run, metrics: synchronizations.append(cupy.device_synchronizations))
+    flags = {"steps": 5, "batch_tokens": 1000, "device": "cuda", "callbacks": [watch]} | MESHES[mesh]
     run = mpitrain.train(data=comm.broadcast_object(corpus), out=common_path, settings=SMALL, comm=comm, **flags)
     np.testing.assert_allclose(curve(run), expected, rtol=1e-4)
+    assert comm.rank > 0 or LOGGED[transport] in capfd.readouterr().err
+    assert (cupy.cuda.nccl.launched > 0) == (transport == "nccl")
+    assert synchronizations == synchronizations[:1] * 5, "a step waited for the whole device"
+    assert any(graph.captured for graph in kernels.launch.graphs.by_key.values())
 
 
-def test_two_ranks(launch):
-    done = launch.python(2, "-m", "pytest", "-m", "slow", f"{__file__}::test_each_layout_on_emulated_gpus")
-    assert "4 passed" in done.stdout
+def test_four_ranks(launch):
+    done = launch.python(4, "-m", "pytest", "-m", "slow", f"{__file__}::test_emulated_gpus_on_each_transport")
+    assert f"{len(MESHES) * len(LOGGED)} passed" in done.stdout
 
 
 @pytest.fixture
@@ -119,7 +142,7 @@ def test_an_old_card_is_refused(driver):
 
 def test_cupy_arrays_train_resume_and_translate(driver, train, solo, monkeypatch):
     """From --device cuda down to CuPy and cuBLASLt. The resumed run starts eagerly where the whole one replays."""
-    monkeypatch.setattr(type(solo), "use_device", lambda self, *_: "no transport", raising=False)
+    monkeypatch.setattr(type(solo), "use_device", lambda self, **_: "no transport")
     whole = train("whole", device="cuda")
     train("parts", steps=3, device="cuda")
     assert curve(train("parts", device="cuda")).tolist() == curve(whole).tolist()

@@ -11,14 +11,13 @@ import numpy as np
 import pytest
 
 from mpitrain.kernels.cuda import gpu_count
+from tests.comm.test_device import LOGGED
 from tests.kernels.emulator.runs import FEATURES, SMALL, curve, write_pairs
 
 pytestmark = pytest.mark.gpu
 
 DEVICE = os.environ.get("MPITRAIN_TEST_DEVICE", "cuda")
 TOLERANCE = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 5e-2} if DEVICE == "cuda" else {"float32": 1e-3}
-TRANSPORTS = {"staged": "staged through pinned", "direct": "straight to CUDA-aware MPI", "nccl": "through NCCL"}
-"""What the log says of each."""
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +62,7 @@ def test_a_feature_gives_float64s_curve(train, feature):
     np.testing.assert_allclose(curve(run), curve(expected), rtol=TOLERANCE[precision])
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", LOGGED)
 @pytest.mark.parametrize("layout", ["", "--zero 3", "--tp 2", "--cp 2", "--pp 2"])
 def test_two_ranks_match_one(train, transport, layout):
     if transport == "nccl" and gpu_count() < 2:
@@ -71,7 +70,7 @@ def test_two_ranks_match_one(train, transport, layout):
     two, log = train(f"{transport}{layout}", layout, ranks=2, transport=transport)
     if transport == "direct" and "not CUDA-aware" in log:
         pytest.skip("needs a CUDA-aware MPI")
-    assert DEVICE == "cpu" or TRANSPORTS[transport] in log
+    assert DEVICE == "cpu" or LOGGED[transport] in log
     one, _ = train("one")
     np.testing.assert_allclose(curve(two), curve(one), rtol=1e-3)
 

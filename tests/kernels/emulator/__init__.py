@@ -107,14 +107,17 @@ class Emulator(Device):
 
     def submit(self, action):
         """Like a graph's, a recorded action knows addresses and keeps no array alive."""
-        action() if self.recorded is None else self.recorded.append(action)
+        self.enqueue(action) if self.recorded is None else self.recorded.append(action)
+
+    def enqueue(self, action):
+        action()
 
     def begin_capture(self):
         self.recorded = []
 
     def end_capture(self):
         actions, self.recorded = self.recorded, None
-        return lambda: [action() for action in actions]
+        return lambda: [self.enqueue(action) for action in actions]
 
     def gemm(self, gemm, out, a, b, bias, add):
         def action():
