@@ -20,10 +20,11 @@ class Arena:
         """The block's size, once it is needed."""
         self.used = 0
         self.generation = object()
+        self.in_graphs = False
 
-    @property
-    def mark(self) -> Hashable:
-        """After equal marks, equal requests get the same addresses."""
+    def graph_key(self) -> Hashable:
+        """After equal keys, equal requests get the same addresses. From now on, growing drops the device's graphs."""
+        self.in_graphs = True
         return self.generation, self.used
 
     def take(self, *shape: int, dtype: Any = None) -> Array:
@@ -51,7 +52,8 @@ class Arena:
         if self.used > self.capacity:
             # The new block waits for the next `take`. By then graphs and callers have let go of the old one, and
             # the two never add up.
-            self.kernels.drop_graphs()
+            if self.in_graphs:
+                self.kernels.drop_graphs()
             self.block = self.kernels.empty(0, np.uint8)
             self.capacity = int(self.used * HEADROOM)
             self.generation = object()

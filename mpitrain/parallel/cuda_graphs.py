@@ -65,7 +65,8 @@ def replay_pass(name: Hashable, work: Workspace, function: Callable[[], T]) -> T
         return function(), work.keep.used
 
     # A replay runs no Python, so it is told how much of the arena the pass took.
-    result, work.keep.used = work.kernels.replay((name, work.keep.mark, work.scratch.mark), run)
+    key = name, work.keep.graph_key(), work.scratch.graph_key()
+    result, work.keep.used = work.kernels.replay(key, run)
     return result
 
 

@@ -98,7 +98,7 @@ def test_a_first_run_leaves_no_array_behind_and_a_growing_arena_frees_its_old_bl
     arena = Arena(idle)
 
     def step(count):
-        array = idle.replay((count, arena.mark), lambda: arena.take(count))
+        array = idle.replay((count, arena.graph_key()), lambda: arena.take(count))
         memory = weakref.ref(array.base)
         del array
         arena.clear()
@@ -107,6 +107,10 @@ def test_a_first_run_leaves_no_array_behind_and_a_growing_arena_frees_its_old_bl
     assert step(1000)() is None, "it was lent while the arena was too small"
     block, _, replayed = (step(1000) for _ in range(3))
     assert block() is replayed() is not None and idle.device.counts.captures == 1
+    unrelated = Arena(idle)
+    unrelated.take(10)
+    unrelated.clear()
+    assert step(1000)() is block() and idle.device.counts.captures == 1, "only an arena that graphs use drops them"
     step(2000)
     assert block() is None and idle.device.live_bytes == 0
 
