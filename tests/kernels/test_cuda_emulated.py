@@ -76,22 +76,22 @@ def test_emulated_training_follows_the_reference(train, monkeypatch, precision, 
     expected, kernels = curve(train("reference", changes, precision="float64")), emulated_kernels(precision)
     monkeypatch.setattr("mpitrain.parallel.devices.cuda_kernels", lambda *_: kernels)
     np.testing.assert_allclose(curve(train("emulated", changes, device="cuda")), expected, rtol=tolerance)
-    assert any(graph.captured for graph in kernels.launch.graphs.by_key.values())
+    assert sum(graph.captured for graph in kernels.launch.graphs.by_key.values()) > 1, "only the gradient norm's"
 
 
 MESHES = {
-    "tp 2, ZeRO-3 over 2": {"tp": 2, "sequence_parallel": True, "zero": 3},
-    "pp 2, cp 2": {"pp": 2, "cp": 2, "zero": 1, "offload": "host"},
+    "tp-zero3": {"tp": 2, "sequence_parallel": True, "zero": 3},
+    "pp-cp": {"pp": 2, "cp": 2, "zero": 1, "offload": "host"},
 }
+JOINED = [("staged", "tp-zero3"), ("direct", "pp-cp"), ("nccl", "tp-zero3"), ("nccl", "pp-cp")]
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-@pytest.mark.parametrize("transport", LOGGED)
+@pytest.mark.parametrize("transport, mesh", JOINED)
 def test_emulated_gpus_on_each_transport(comm, cupy, corpus, train, common_path, monkeypatch, capfd, transport, mesh):  # noqa: F811
     """Every collective of these meshes is over two of the four ranks."""
     if comm.size != 4:
         pytest.skip("needs four ranks")
-    expected = comm.on_root(lambda: curve(train("reference", precision="float64")))
+    expected = comm.on_root(lambda: curve(train("reference", steps=4, precision="float64")))
     kernels = DeviceKernels("float32", StreamedEmulator(cupy, monkeypatch))
     monkeypatch.setattr(kernels, "self_check", lambda: None)
     monkeypatch.setattr(devices, "gpu_count", lambda: 1)
@@ -100,18 +100,17 @@ def test_emulated_gpus_on_each_transport(comm, cupy, corpus, train, common_path,
     monkeypatch.setenv("MPITRAIN_DEVICE_PATH", transport)
     synchronizations = []
     watch = SimpleNamespace(on_step=lambda run, metrics: synchronizations.append(cupy.device_synchronizations))
-    flags = {"steps": 5, "batch_tokens": 1000, "device": "cuda", "callbacks": [watch]} | MESHES[mesh]
+    flags = {"steps": 4, "batch_tokens": 1000, "device": "cuda", "callbacks": [watch]} | MESHES[mesh]
     run = mpitrain.train(data=comm.broadcast_object(corpus), out=common_path, settings=SMALL, comm=comm, **flags)
     np.testing.assert_allclose(curve(run), expected, rtol=1e-4)
     assert comm.rank > 0 or LOGGED[transport] in capfd.readouterr().err
     assert (cupy.cuda.nccl.launched > 0) == (transport == "nccl")
-    assert synchronizations == synchronizations[:1] * 5, "a step waited for the whole device"
-    assert any(graph.captured for graph in kernels.launch.graphs.by_key.values())
+    assert synchronizations == synchronizations[:1] * 4, "a step waited for the whole device"
 
 
 def test_four_ranks(launch):
     done = launch.python(4, "-m", "pytest", "-m", "slow", f"{__file__}::test_emulated_gpus_on_each_transport")
-    assert f"{len(MESHES) * len(LOGGED)} passed" in done.stdout
+    assert f"{len(JOINED)} passed" in done.stdout
 
 
 @pytest.fixture

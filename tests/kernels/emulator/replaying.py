@@ -1,5 +1,7 @@
 """The reference kernels under the real cache of graphs: a device's control flow, with float64's accuracy."""
 
+import functools
+
 import numpy as np
 
 from mpitrain.kernels import Kernels
@@ -15,7 +17,9 @@ class ReplayingKernels(ReferenceKernels):
 
     def __init__(self):
         super().__init__()
-        self.graphs, self.captured, self.replays = GraphCache(self), None, 0
+        self.graphs, self.captured = GraphCache(self), None
+        self.replays = 0
+        """Of graphs that hold a matmul, and so belong to a unit's pass."""
         self.replay, self.between_graphs, self.drop_graphs = self.graphs.replay, self.graphs.between, self.graphs.clear
         for name in (*Kernels.__abstractmethods__, "copy", "add", "scale"):
             setattr(self, name, self.capturable(getattr(self, name)))
@@ -26,7 +30,7 @@ class ReplayingKernels(ReferenceKernels):
                 kernel(*arguments, **options)
             else:
                 self.graphs.count_launch()
-                self.captured.append(lambda: kernel(*arguments, **options))
+                self.captured.append(functools.partial(kernel, *arguments, **options))
 
         return call
 
@@ -37,7 +41,7 @@ class ReplayingKernels(ReferenceKernels):
         calls, self.captured = self.captured, None
 
         def run():
-            self.replays += 1
+            self.replays += any(call.func.__name__ == "matmul" for call in calls)
             for call in calls:
                 call()
 
