@@ -70,7 +70,9 @@ def race(args, hosts):
     sizes = ["--batch-tokens", args.batch_tokens, "--steps", args.steps]
 
     def launch(*command, **environment):
-        return json.loads(hosts.python(RANKS, *command, env=environment, timeout=900).stdout.splitlines()[-1])
+        line = hosts.python(RANKS, *command, env=environment, timeout=900).stdout.splitlines()[-1]
+        print(line, flush=True)
+        return json.loads(line)
 
     def train(name, *flags, **environment):
         options = ["--data", args.data, "--work", args.work, "--preset", args.preset, *sizes, "--job", name, *flags]
@@ -83,10 +85,9 @@ def race(args, hosts):
 
     ratios = defaultdict(list)
     for turn in range(args.rounds):
-        peers = pytorch()
         ours = train(f"ours-{turn}", "--count")
         other = train(f"other-{turn}", PYTHONPATH=str(args.against)) if args.against else {}
-        print(f"Round {turn + 1}: this checkout {ours}; the other {other}; PyTorch {peers}", flush=True)
+        peers = pytorch()
         for stage, result in ours.items():
             ratios[f"{stage}, bytes on a link to the plan's"].append(result["sent"] / result["planned"])
             if other:
@@ -102,7 +103,7 @@ def main():
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--against", type=Path, help="another checkout of mpitrain")
     parser.add_argument("--preset", default="small")
-    parser.add_argument("--batch-tokens", type=int, default=2048)
+    parser.add_argument("--batch-tokens", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=4, help="timed in each run")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rate", default="1gbit")
