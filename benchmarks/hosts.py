@@ -48,6 +48,7 @@ def job(args):
             batch_tokens=args.batch_tokens,
             eval_every=0,
             threads=1,
+            micro_batches=1,
             zero=stage,
             **({"callbacks": [counter]} if args.count else {}),
         )
