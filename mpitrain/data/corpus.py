@@ -117,7 +117,7 @@ def read_vocabulary(path: str | Path) -> Vocabulary:
         return Vocabulary.from_sentencepiece(data)
     except (ValueError, KeyError, TypeError, RuntimeError, OSError):
         if data.startswith(b"{") and b'"added_tokens"' in data:
-            cure = "A tokenizer.json does not say which token ends a text: name its model's folder, or a corpus."
+            fix = "A tokenizer.json does not say which token ends a text: name its model's folder, or a corpus."
         else:
-            cure = "Give a SentencePiece .model file, a corpus, a run or a model."
-        raise InputError(f"{path} is not a vocabulary. {cure}") from None
+            fix = "Give a SentencePiece .model file, a corpus, a run or a model."
+        raise InputError(f"{path} is not a vocabulary. {fix}") from None

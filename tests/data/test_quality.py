@@ -50,6 +50,13 @@ def test_sides_that_fall_out_of_step_are_found(solo, tmp_path, count, lost, flag
     assert f"out of step: {flagged}, such as" in note
 
 
+@pytest.mark.parametrize("block", [7, 1000])
+def test_an_example_below_a_title_and_header_has_its_own_line(solo, tmp_path, monkeypatch, block):
+    monkeypatch.setattr(line_index, "BLOCK", block)
+    path = write(tmp_path / "x.tsv", "Mine\n\nen\tde\nyes\tja\nsame\tsame\n")
+    assert "x.tsv, line 5: 'same'" in prepared(solo, tmp_path, pairs=path).describe()["notes"][-1]
+
+
 def test_validation_sentences_in_the_training_data_are_counted_on_any_number_of_ranks(comm, common_path, monkeypatch):
     monkeypatch.setattr(line_index, "BLOCK", 1024)
     valid = [("New.", "Neu."), (CLEAN[7][0], "Anders."), CLEAN[390]]

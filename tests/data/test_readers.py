@@ -301,9 +301,10 @@ def test_documents_come_from_a_tables_column_with_their_line_breaks(solo, tmp_pa
         ("x.jsonl", '{"src": "a"}\n{"text": "b"}', "a", "other keys than the first: 1, such as x.jsonl, line 2"),
         ("x.tmx", tmx([["a"], ["b", "c"]]), "b", "lack of a translation: 1, such as x.tmx, record 1"),
         ("x.tmx", tmx([["a@b", "c"]]).replace("@", "<ph>{1}</ph><hi>!</hi>"), "a!b", "formatting codes were taken"),
+        ("x.tsv", "en\tde\na\tb\n\nen\tde\n", "a", "passed over: 2, such as x.tsv, after record 1"),
         ("x.xml", xml(), SOURCES[0], "further references, which were left out: 1"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_reader_says_what_it_takes_and_changes(tmp_path, monkeypatch, name, content, first, note):
     monkeypatch.chdir(tmp_path)

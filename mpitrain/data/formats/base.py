@@ -99,6 +99,16 @@ class Format(ABC):
     def read(self, file: InputFile, tally: Tally) -> Iterator[Record]:
         """Whatever is changed or passed over is added to `tally`."""
 
+    def read_records(self, file: InputFile, tally: Tally) -> Iterator[Record]:
+        """As `read`, but what is no record is counted and left out."""
+        count = 0
+        for record in self.read(file, tally):
+            if record:
+                count += 1
+                yield record
+            else:
+                tally.add("rows that hold no whole record, passed over", f"{self.name}, after record {count}")
+
     def place(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
 
@@ -126,7 +136,8 @@ class Format(ABC):
             raise self.refuse(number, f"the {part} holds half of a surrogate pair. Take that escape out.") from None
         value = value.replace("\ufeff", "")
         if self.wanted.sentences and "\n" in value:
-            tally.add(LINE_BREAKS, f"{self.place(number)}: {excerpt(value, value.index(chr(10)))}")
+            first_break = value.index("\n")
+            tally.add(LINE_BREAKS, f"{self.place(number)}: {excerpt(value, first_break)}")
             return one_line(value)
         return value
 
@@ -163,6 +174,8 @@ class LineFormat(Format):
     """A format of lines. If each holds one record, ranks can parse different parts of one file."""
 
     record_a_line = True
+    first_line = 1
+    """That of the first record. `parse` gives nothing for the lines above it."""
 
     def read(self, file: InputFile, tally: Tally) -> Iterator[Record]:
         return self.parse(file.lines(self.wanted.limit), 1, tally)
@@ -188,10 +201,17 @@ class ObjectFormat(Format):
             found = self._as_object(found, number)
         parts, keys = self._choices.get(tuple(found)) or self.choose(list(found), number, found)
         if not parts:
-            return self.pick(found[keys[0]], number, tally)
+            return self._pick_nested(found[keys[0]], number, tally)
         if keys != self._usual_keys and self.wanted.role not in ("chat", "prompt"):
             tally.add("records read from other keys than the first", f"{self.place(number)}: {columns.listed(keys)}")
         return self.record(parts, [found[key] for key in keys], number, tally)
+
+    def _pick_nested(self, found: Any, number: int, tally: Tally) -> Record:
+        if found is None:
+            return [""] * len(self.wanted.sides)
+        if not isinstance(found, dict):
+            raise self.refuse(number, f"the translation is not an object with keys, but {excerpt(str(found))}")
+        return self.pick(found, number, tally)
 
     def _as_object(self, found: Any, number: int) -> dict[str, Any]:
         role = self.wanted.role

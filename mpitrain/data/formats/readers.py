@@ -73,7 +73,7 @@ class _Reader:
             file = InputFile(name)
             format = find_format(file, wanted, tally)
             self.has_columns |= format.has_columns or not file.head.strip()
-            for record in filter(None, format.read(file, tally)):
+            for record in format.read_records(file, tally):
                 if format.description not in described:
                     described.add(format.description)
                     say(f"{file.name}: reading {format.description}")

@@ -73,7 +73,7 @@ def _stage(given: Given, name: str, columns: tuple[str, ...] | None, copy: Path)
     blocks: Iterable[bytes] | None
     if given.role in PAIR and not isinstance(original, PlainLines):  # As lines, it is counted against the other side.
         format = PlainLines(file.name, wanted)
-        blocks = (f"{record[0]}\n".encode() for record in original.read(file, notes) if record)
+        blocks = (f"{record[0]}\n".encode() for record in original.read_records(file, notes))
     elif isinstance(original, PlainText) or (isinstance(original, LineFormat) and original.record_a_line):
         unit = "line"
         blocks = None if file.in_place else file.blocks(limit)
@@ -196,7 +196,8 @@ def _blocks_of(one: Input, index: LineIndex) -> Iterator[RecordBlock]:
         for span in index.spans():
             [lines] = index.lines(span.start, span.stop)
             read = functools.partial(_parsed, one.format, lines)
-            yield RecordBlock(read, names, span.start * records_a_line + 1, one.given.number)
+            first = max(span.start * records_a_line + 1, one.format.first_line)
+            yield RecordBlock(read, names, first, one.given.number)
         return
     texts = index.texts()
     for text in texts:

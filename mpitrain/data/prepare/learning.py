@@ -129,20 +129,20 @@ def _alphabet(sample: list[str], size: int, symbols: list[str], console: Console
     """Which characters get a piece of their own, and whether there is room to spell the others in bytes."""
     counts = Counter("".join(sample).replace(" ", "▁")) + Counter("▁")
     covered = np.cumsum(sorted(counts.values(), reverse=True)) / counts.total()
-    room = size - SPECIAL_TOKENS - len(symbols)
-    if len(counts) <= (room - BYTES) / 4:
+    free = size - SPECIAL_TOKENS - len(symbols)
+    if len(counts) <= (free - BYTES) / 4:
         return {"byte_fallback": True, "character_coverage": 1.0}
     common = min(len(counts), int(np.searchsorted(covered, 0.9995)) + 2)
-    if common <= room - BYTES:
+    if common <= free - BYTES:
         return {
             "byte_fallback": True,
-            "character_coverage": 1.0 if len(counts) <= 2 * common <= room - BYTES else 0.9995,
+            "character_coverage": 1.0 if len(counts) <= 2 * common <= free - BYTES else 0.9995,
         }
-    with_bytes = size - room + BYTES + common
-    if len(counts) > room:
+    with_bytes = size - free + BYTES + common
+    if len(counts) > free:
         raise InputError(
             f"a vocabulary of {size} pieces is too small for the {len(counts)} different characters of this "
-            f"corpus: give --vocab-size {min(with_bytes, size - room + len(counts))} or more"
+            f"corpus: give --vocab-size {min(with_bytes, size - free + len(counts))} or more"
         )
     console.say(f"below {with_bytes} pieces there is no room for bytes: characters not in the corpus will be lost")
     return {"byte_fallback": False, "character_coverage": 1.0}
