@@ -81,7 +81,7 @@ class HarnessModel(TemplateLM):
             continuation_example(context, continuation, self.loaded.window, f"request {number}")
             for number, (_, context, continuation) in enumerate(requests, 1)
         ]
-        return [(score.logprob, score.greedy) for score in self.loaded.run(TokenScorer(self.loaded.engines), examples)]
+        return [(score.logprob, score.greedy) for score in self.loaded.run(TokenScorer(self.loaded.decoder), examples)]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
         by_request = []
@@ -89,7 +89,7 @@ class HarnessModel(TemplateLM):
             tokens = self.tok_encode(request.args[0])  # With any start token, as the harness's own models have it.
             windows = utils.get_rolling_token_windows(tokens, self.prefix_token_id, self.loaded.window, context_len=1)
             by_request.append([Example([], inputs, labels) for inputs, labels in windows])
-        scores = iter(self.loaded.run(TokenScorer(self.loaded.engines), list(itertools.chain(*by_request))))
+        scores = iter(self.loaded.run(TokenScorer(self.loaded.decoder), list(itertools.chain(*by_request))))
         return [math.fsum(next(scores).logprob for _ in examples) for examples in by_request]
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:

@@ -103,7 +103,7 @@ class Model:
         if len(tokens) < 2:
             raise InputError("there is no text to evaluate")
         tokens[0] = vocabulary.start_id
-        found = self._loaded.run(TokenScorer(loaded.engines), windows(tokens, loaded.window))
+        found = self._loaded.run(TokenScorer(loaded.decoder), windows(tokens, loaded.window))
         loss = -math.fsum(score.logprob for score in found) / (len(tokens) - 1)
         return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": len(tokens) - 1}
 

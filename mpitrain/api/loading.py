@@ -11,6 +11,7 @@ from mpitrain.comm import Communicator, gpus, world
 from mpitrain.config import Config, changed
 from mpitrain.config.flags import as_changes
 from mpitrain.console import Console
+from mpitrain.decode.ensemble import decoder_for
 from mpitrain.decode.generator import GenerationSettings, Generator
 from mpitrain.decode.remarks import Tally
 from mpitrain.decode.replicas import Task, run_everywhere
@@ -63,6 +64,7 @@ class LoadedModels:
             for member in members:
                 self.engines.append(Engine(comm, member.model, layout, kernels, lengths, training=None))
                 self.engines[-1].load(member.read)
+        self.decoder = decoder_for(self.engines)
 
     def digests(self) -> list[str]:
         """Collective."""
@@ -77,14 +79,14 @@ class LoadedModels:
             raise InputError(f"{self.name} is a language model: use generate, or evaluate --text")
         if self.vocabulary.language_ids and not search.target_prefix:
             self.console.warn("this model has many languages, and picks any unless --target-prefix gives one's code")
-        return Translator(self.engines, self.vocabulary, search)
+        return Translator(self.decoder, self.vocabulary, search)
 
     def generator(self, settings: GenerationSettings) -> Generator:
         self.require_language_model()
-        return Generator(self.engines, self.vocabulary, self.window, settings)
+        return Generator(self.decoder, self.vocabulary, self.window, settings)
 
     def scorer(self, prefix: str) -> Scorer:
-        return Scorer(self.engines, self.vocabulary, self.window, prefix)
+        return Scorer(self.decoder, self.vocabulary, self.window, prefix)
 
     def run(self, task: Task, items: Sequence[Any]) -> list[Any]:
         """Every rank gives the same items, and gets all results."""

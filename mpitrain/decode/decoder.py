@@ -55,12 +55,17 @@ def statistics(work: Workspace, logits: Array, labels: Array | None, first: int)
 
 
 class Decoder:
-    """Holds one batch of sequences at a time. Every method that takes tokens appends them to the sequences."""
+    """Holds one batch of sequences at a time. Every method that takes tokens appends them to the sequences.
+
+    Its cache serves batch after batch, since the first touch of new memory costs more than filling it.
+    """
 
     sequences: OpenSequences
 
     def __init__(self, engine: Engine, observe: Callable[[Unit, Activations], None] | None = None) -> None:
         self.engine, self.observe = engine, observe
+        self.engines = [engine]
+        self.vocab_size = engine.model.config.vocab_size
         self.cache = KeyValueCache(engine)
         self.inputs = Arena(engine.kernels)
 
@@ -107,7 +112,7 @@ class Decoder:
             return (work.kernels.download(logits).astype(np.float64),)
 
         joined = self._step(tokens, last, summarize)
-        return joined[0] if joined else np.empty((0, self.engine.model.config.vocab_size))
+        return joined[0] if joined else np.empty((0, self.vocab_size))
 
     def logprobs(self, tokens: Tokens) -> np.ndarray:
         """[sequences, vocabulary]: of the next token."""

@@ -20,8 +20,11 @@ def log_mean(logprobs: Sequence[np.ndarray]) -> np.ndarray:
 class Ensemble:
     """Stands in for a `Decoder`. The members have the same layout, so each rank sees the same sequences in all."""
 
-    def __init__(self, members: Sequence[Decoder], vocab_size: int) -> None:
-        self.members, self.vocab_size = members, vocab_size
+    def __init__(self, members: Sequence[Decoder]) -> None:
+        self.members = members
+        self.engines = [engine for member in members for engine in member.engines]
+        self.vocab_size = min(member.vocab_size for member in members)
+        """The members' embeddings may have different numbers of spare rows past the vocabulary's end."""
 
     def anyone(self, wants_more: bool) -> bool:
         return self.members[0].anyone(wants_more)
@@ -55,11 +58,6 @@ class Ensemble:
 AnyDecoder = Decoder | Ensemble
 
 
-def vocab_size_of(engines: Sequence[Engine]) -> int:
-    """The members' embeddings may have different numbers of spare rows past the vocabulary's end."""
-    return min(engine.model.config.vocab_size for engine in engines)
-
-
 def decoder_for(engines: Sequence[Engine]) -> AnyDecoder:
     decoders = [Decoder(engine) for engine in engines]
-    return decoders[0] if len(decoders) == 1 else Ensemble(decoders, vocab_size_of(engines))
+    return decoders[0] if len(decoders) == 1 else Ensemble(decoders)

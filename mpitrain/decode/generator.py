@@ -12,12 +12,11 @@ from mpitrain.data.chat import ChatTemplate
 from mpitrain.data.losses import kinds_of_loss
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.decode import limits
-from mpitrain.decode.ensemble import decoder_for, vocab_size_of
+from mpitrain.decode.ensemble import AnyDecoder
 from mpitrain.decode.replicas import Pause, batches
 from mpitrain.decode.sampling import Finish, Sample, Sampler, draw
 from mpitrain.decode.text import encode_context
 from mpitrain.errors import InputError
-from mpitrain.parallel.engine import Engine
 
 Prompt = str | Sequence[Mapping[str, Any]]
 """Text, or a conversation's messages."""
@@ -52,13 +51,10 @@ class Generator:
     title = "generating"
     block = 128
 
-    def __init__(
-        self, engines: Sequence[Engine], vocabulary: Vocabulary, window: int, settings: GenerationSettings
-    ) -> None:
-        self.engines, self.engine = engines, engines[0]
+    def __init__(self, decoder: AnyDecoder, vocabulary: Vocabulary, window: int, settings: GenerationSettings) -> None:
+        self.decoder, self.engine = decoder, decoder.engines[0]
         self.vocabulary, self.window, self.settings = vocabulary, window, settings
-        self.vocab_size = vocab_size_of(engines)
-        self.banned_ids = limits.unwanted_ids(vocabulary, self.vocab_size)
+        self.banned_ids = limits.unwanted_ids(vocabulary, decoder.vocab_size)
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -73,12 +69,11 @@ class Generator:
             samples = [self.sample(number, prompt) for number, prompt in zip(numbers, prompts, strict=True)]
         values = DEVICE_CACHE_VALUES if self.engine.kernels.on_device else HOST_CACHE_VALUES
         budget = limits.cache_rows(self.engine, values)
-        least = budget * self.vocab_size // limits.MOST_LOGPROBS
+        least = budget * self.decoder.vocab_size // limits.MOST_LOGPROBS
         costs = [max(min(len(sample.prompt) + sample.limit, self.window), least) for sample in samples]
-        decoder = decoder_for(self.engines)
         for batch in batches(self.engine, costs, budget, pause):
             draw(
-                decoder,
+                self.decoder,
                 [samples[index] for index in batch],
                 settings.sampler,
                 banned_ids=self.banned_ids,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mpitrain.batch import offsets_of
 from mpitrain.data.losses import kinds_of_loss
 from mpitrain.data.vocabulary import Vocabulary
-from mpitrain.decode.ensemble import decoder_for
+from mpitrain.decode.ensemble import AnyDecoder
 from mpitrain.decode.replicas import Pause, batches
 from mpitrain.decode.text import decoder_input, encode_context
 from mpitrain.errors import InputError
@@ -48,20 +48,19 @@ class TokenScorer:
     title = "scoring"
     block = 1024
 
-    def __init__(self, engines: Sequence[Engine]) -> None:
-        self.engines, self.engine = engines, engines[0]
+    def __init__(self, decoder: AnyDecoder) -> None:
+        self.decoder, self.engine = decoder, decoder.engines[0]
 
     def size(self, example: Example) -> int:
         return len(example.source) + len(example.inputs)
 
     def work(self, numbers: Sequence[int], examples: Sequence[Example], pause: Pause) -> list[Score]:
-        decoder = decoder_for(self.engines)
         budget = DEVICE_TOKENS if self.engine.kernels.on_device else HOST_TOKENS
         scores = {}
         for batch in batches(self.engine, [self.size(example) for example in examples], budget, pause):
             labels = [examples[index].labels for index in batch]
-            decoder.begin([examples[index].source for index in batch])
-            found = decoder.score([examples[index].inputs for index in batch], labels)
+            self.decoder.begin([examples[index].source for index in batch])
+            found = self.decoder.score([examples[index].inputs for index in batch], labels)
             offsets = offsets_of([len(each) for each in labels]).tolist()
             for index, start, stop in zip(batch, offsets, offsets[1:], strict=False):
                 logprob = float(found.logprobs[start:stop].sum())
@@ -75,8 +74,8 @@ class Scorer:
 
     title, block = TokenScorer.title, TokenScorer.block
 
-    def __init__(self, engines: Sequence[Engine], vocabulary: Vocabulary, window: int, prefix: str) -> None:
-        self.engines, self.engine = engines, engines[0]
+    def __init__(self, decoder: AnyDecoder, vocabulary: Vocabulary, window: int, prefix: str) -> None:
+        self.decoder, self.engine = decoder, decoder.engines[0]
         self.vocabulary, self.window, self.prefix = vocabulary, window, prefix
 
     def size(self, pair: Sequence[str]) -> int:
@@ -88,7 +87,7 @@ class Scorer:
                 self.example(self.prefix + source, target, f"line {number + 1:,}")
                 for number, (source, target) in zip(numbers, pairs, strict=True)
             ]
-        return TokenScorer(self.engines).work(numbers, examples, pause)
+        return TokenScorer(self.decoder).work(numbers, examples, pause)
 
     def example(self, source: str, target: str, name: str) -> Example:
         vocabulary, config = self.vocabulary, self.engine.model.config
@@ -98,7 +97,7 @@ class Scorer:
             example = continuation_example(context, continuation, self.window, name)
             return example._replace(remarks=[*remarks, *example.remarks])
         example = translation_example(vocabulary, source, target)
-        check_positions(self.engines, example, name)
+        check_positions(self.decoder.engines, example, name)
         if max(len(example.source), len(example.inputs)) > config.context:
             remarks.append(f"exceeded the model's context of {config.context:,} tokens, but were scored whole")
         return example._replace(remarks=remarks)

@@ -13,7 +13,8 @@ from mpitrain.data.losses import kinds_of_loss
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.decode import limits
 from mpitrain.decode.beam import BeamSearch, Hypothesis, length_penalty
-from mpitrain.decode.ensemble import AnyDecoder, decoder_for, vocab_size_of
+from mpitrain.decode.decoder import Decoder
+from mpitrain.decode.ensemble import AnyDecoder
 from mpitrain.decode.replicas import Pause, batches, run_everywhere
 from mpitrain.decode.sampling import Sample, Sampler, draw
 from mpitrain.decode.search import Search
@@ -63,17 +64,14 @@ def blank_ids(vocabulary: Vocabulary) -> np.ndarray:
 
 
 class Translator:
-    """With several engines, an ensemble."""
-
     title = "translating"
     block = 1024
 
-    def __init__(self, engines: Sequence[Engine], vocabulary: Vocabulary, search: Search) -> None:
-        self.engines, self.engine = engines, engines[0]
+    def __init__(self, decoder: AnyDecoder, vocabulary: Vocabulary, search: Search) -> None:
+        self.decoder, self.engine = decoder, decoder.engines[0]
         self.vocabulary, self.search = vocabulary, search
-        configs = [engine.model.config for engine in engines]
-        self.vocab_size = vocab_size_of(engines)
-        self.banned_ids = limits.unwanted_ids(vocabulary, self.vocab_size)
+        configs = [engine.model.config for engine in decoder.engines]
+        self.banned_ids = limits.unwanted_ids(vocabulary, decoder.vocab_size)
         self.target_prefix = vocabulary.encode_targets([search.target_prefix])[0]
         self.forced_ids = decoder_input(vocabulary, self.target_prefix)
         self.context = min(config.context for config in configs)
@@ -92,15 +90,11 @@ class Translator:
         """A blank line stays blank."""
         with self.engine.comm.together():
             parts = self.parts_of(lines)
-        decoder = decoder_for(self.engines)
         found: dict[int, list[Hypothesis]] = {}
-        budget = self.batch_tokens()
+        budget, sampler = self.batch_tokens(), self.search.sampler
         for batch in batches(self.engine, [self.cost(part, budget) for part in parts], budget, pause):
             some = [parts[index] for index in batch]
-            if self.search.sampler:
-                results = self.sample(decoder, some, numbers, self.search.sampler)
-            else:
-                results = self.beam_search(decoder, some)
+            results = self.sample(some, numbers, sampler) if sampler else self.beam_search(some)
             found |= zip(batch, results, strict=True)
         by_line: list[list[list[Hypothesis]]] = [[] for _ in lines]
         for index, part in enumerate(parts):
@@ -134,11 +128,11 @@ class Translator:
 
     def cost(self, part: Part, budget: int) -> int:
         """Its tokens, or more where whole distributions come to the host and so limit a batch's sequences."""
-        if self.search.sampler is None and len(self.engines) == 1:
+        if self.search.sampler is None and len(self.decoder.engines) == 1:
             return len(part.source)
-        return max(len(part.source), budget * self.width * self.vocab_size // limits.MOST_LOGPROBS)
+        return max(len(part.source), budget * self.width * self.decoder.vocab_size // limits.MOST_LOGPROBS)
 
-    def beam_search(self, decoder: AnyDecoder, parts: Sequence[Part]) -> list[list[Hypothesis]]:
+    def beam_search(self, parts: Sequence[Part]) -> list[list[Hypothesis]]:
         search = BeamSearch(
             beam=self.search.beam,
             nbest=self.search.nbest,
@@ -148,11 +142,9 @@ class Translator:
             banned_ids=self.banned_ids,
             blank_ids=blank_ids(self.vocabulary),
         )
-        return search.run(decoder, [part.source for part in parts], np.array([part.limit for part in parts], int))
+        return search.run(self.decoder, [part.source for part in parts], np.array([part.limit for part in parts], int))
 
-    def sample(
-        self, decoder: AnyDecoder, parts: Sequence[Part], numbers: Sequence[int], sampler: Sampler
-    ) -> list[list[Hypothesis]]:
+    def sample(self, parts: Sequence[Part], numbers: Sequence[int], sampler: Sampler) -> list[list[Hypothesis]]:
         def hypothesis(sample: Sample) -> Hypothesis:
             ended = sample.finish == "end"
             length = len(sample.tokens) + 1 if ended else len(sample.tokens)
@@ -168,7 +160,7 @@ class Translator:
             for part in parts
         ]
         samples = [sample for some in by_part for sample in some]
-        draw(decoder, samples, sampler, self.banned_ids)
+        draw(self.decoder, samples, sampler, self.banned_ids)
         return [sorted(map(hypothesis, some), key=lambda each: -each.score) for some in by_part]
 
     def joined(self, parts: Sequence[Sequence[Hypothesis]], remarks: list[str]) -> Translation:
@@ -190,5 +182,5 @@ def translate_lines(
     engine: Engine, vocabulary: Vocabulary, lines: Sequence[str], beam: int, console: Console, target_prefix: str = ""
 ) -> list[str]:
     """Collective. For validation, where cut translations are usual at first, and not worth a remark."""
-    translator = Translator([engine], vocabulary, Search(beam, target_prefix=target_prefix))
+    translator = Translator(Decoder(engine), vocabulary, Search(beam, target_prefix=target_prefix))
     return [translation.text for translation in run_everywhere(translator, lines, console)]

@@ -10,6 +10,8 @@ START, END, BLANK, VOCAB = 0, 1, 2, 5
 
 
 class Toy:
+    engines, vocab_size = (), VOCAB
+
     def __init__(self, seed):
         self.seed = seed
 
@@ -36,7 +38,7 @@ class Toy:
 
 
 def decoder_of(toys):
-    return toys[0] if len(toys) == 1 else Ensemble(toys, VOCAB)
+    return toys[0] if len(toys) == 1 else Ensemble(toys)
 
 
 def log_probability(toys, source, tokens):
