@@ -1,6 +1,6 @@
 """How long a save holds training up: in the background, as a plain save, and in another version of mpitrain.
 
-    python benchmarks/checkpoint.py [--ranks N] [--preset base] [--folder DIR] [--against SOURCE_TREE]
+    python benchmarks/checkpoint.py [--ranks N] [--preset small] [--folder DIR] [--against SOURCE_TREE]
 
 The pause is the time between the step before a save and the step after it. The loss also counts what the steps
 beside the writing are slowed by: it is the time from one save to the next, less as many undisturbed steps. The first
@@ -96,10 +96,12 @@ def main() -> None:
     parser.add_argument("--against", type=Path, help="the source tree of another version")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--zero", type=int, default=0)
-    parser.add_argument("--preset", default="base")
+    parser.add_argument("--preset", default="small")
     parser.add_argument("--vocabulary", type=int, default=32_000)
     parser.add_argument("--batch-tokens", type=int, default=64)
-    parser.add_argument("--save-every", type=int, default=8, help="enough steps for a save to end")
+    parser.add_argument(
+        "--save-every", type=int, default=20, help="enough steps for a save to end; else the next waits"
+    )
     parser.add_argument("--saves", type=int, default=3)
     args = parser.parse_args()
     variants = {"background": (ROOT, {}), "plain": (ROOT, {"layout.async_save": False})}

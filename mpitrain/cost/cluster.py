@@ -67,7 +67,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Offload:
-    """For a whole node. A place without room or rate is not used."""
+    """For a whole node. A place without space or a rate is not used."""
 
     host_memory: Size = "0"
     host_gb_per_s: Amount = 0.0

@@ -32,7 +32,7 @@ class Memory(NamedTuple):
     buffers: int
     """Unsharded weights and gradients, a pipeline's send buffers, and validation's keys and values."""
     runtime: int
-    """With the buffers through which a checkpoint is written."""
+    """With the buffers through which a checkpoint is written, or a collective passes between nodes."""
     offloaded: int
     """On the host or the disk, and so no part of the total."""
     neighbours: int
@@ -137,6 +137,14 @@ def neighbours_bytes(workload: Workload, layout: Layout, exchanged: int, reduced
     return exchanged * (shards_on_node - 1) // shards_on_node + reduced * (copies_on_node - 1) // copies_on_node
 
 
+def network_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
+    """What a reduce-scatter or an all-gather between nodes holds while it runs: up to 2.5 times a rank's part."""
+    on_node = max(workload.ranks_per_node // layout.tp, 1)
+    if workload.shards(layout) <= on_node:
+        return 0
+    return int(2.5 * max((flat.size for flat in stage.flats), default=0) * workload.sum_size / on_node)
+
+
 def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
     """What does not depend on the micro-batches. A frozen parameter has only its weight."""
     on_device, shards, zero = workload.kernels.on_device, workload.shards(layout), workload.zero(layout)
@@ -157,7 +165,7 @@ def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
         optimizer=(min(owned, PIECE) if offloads else owned) * state_size + muon.working_bytes(workload, stage),
         activations=0,
         buffers=pools,
-        runtime=DEVICE_RUNTIME if on_device else HOST_RUNTIME + writing,
+        runtime=DEVICE_RUNTIME if on_device else HOST_RUNTIME + max(writing, network_bytes(workload, layout, stage)),
         offloaded=owned * state_size if offloads else 0,
         neighbours=neighbours_bytes(workload, layout, exchanged, reduced=0 if zero == 1 else gradients),
     )
