@@ -4,7 +4,8 @@
 
 The pause is the time between the step before a save and the step after it. The loss also counts what the steps
 beside the writing are slowed by: it is the time from one save to the next, less as many undisturbed steps. The first
-save of a start is left out, since it is also read back. A plain write and sync of as many bytes is timed too.
+save of a start is given apart: it touches fresh memory, and is read back. A plain write and sync of as many bytes
+is timed too.
 """
 
 import argparse
@@ -70,7 +71,7 @@ def measure(args: argparse.Namespace, corpus: Path, tree: Path, changes: dict) -
         size = max(path.stat().st_size for path in Path(out).glob("checkpoints/*.h5"))
     starts, ends = zip(*json.loads(done.stdout.splitlines()[-1]), strict=True)
     undisturbed = median(ends[step] - ends[step - 1] for step in range(2, every))
-    saves = range(2 * every, every * (args.saves + 2), every)
+    saves = range(every, every * (args.saves + 2), every)
     pauses = [starts[step] - ends[step - 1] for step in saves]
     losses = [ends[step + every - 1] - ends[step - 1] - every * undisturbed for step in saves]
     return pauses, losses, size
@@ -100,18 +101,19 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, default=32_000)
     parser.add_argument("--batch-tokens", type=int, default=64)
     parser.add_argument(
-        "--save-every", type=int, default=20, help="enough steps for a save to end; else the next waits"
+        "--save-every", type=int, default=40, help="enough steps for a save to end; else the next waits"
     )
     parser.add_argument("--saves", type=int, default=3)
     args = parser.parse_args()
-    variants = {"background": (ROOT, {}), "plain": (ROOT, {"layout.async_save": False})}
+    variants = {"background": (ROOT, {})}
     if args.against:
         variants[str(args.against)] = args.against, {}
+    variants["plain"] = ROOT, {"layout.async_save": False}
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         corpus = prepare(Path(folder))
         for name, (tree, changes) in variants.items():
-            pauses, losses, size = measure(args, corpus, tree, changes)
-            print(f"{name}: pause {spread(pauses)}, loss {spread(losses)}", flush=True)
+            (first, *pauses), (_, *losses), size = measure(args, corpus, tree, changes)
+            print(f"{name}: first pause {first:.3f} s; then pause {spread(pauses)}, loss {spread(losses)}", flush=True)
     plain = [plain_write_seconds(args.folder, size) for _ in range(3)]
     print(f"writing and syncing {size / 1e6:,.0f} MB from one process: {spread(plain)}")
 
