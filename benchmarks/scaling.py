@@ -84,7 +84,7 @@ class Counting:
 def count(comm, corpus, out, layout, settings, steps=2):
     """Collective. The busiest rank's counts in an average steady step, and the plan's."""
     settings = settings | {
-        "train.steps": WARM_STEPS + steps + 1,
+        "train.steps": WARM_STEPS + steps,
         "train.batch_tokens": TOKENS_PER_RANK * comm.size,
         "train.eval_every": 0,
     }
