@@ -54,13 +54,17 @@ def sign(what: str, blocking: bool, place: bytes) -> bytes:
     return SIGNATURE.pack(shortened(what, TEXT_BYTES).encode("ascii", "replace"), blocking, place)
 
 
-def in_node(window: SharedWindow, ranks: list[int], signature: bytes) -> Steps:
-    """Gives the summary of a node's `ranks`, or None when their signatures are equal, as they nearly always are."""
+def show_in_node(window: SharedWindow, signature: bytes) -> list[memoryview]:
+    """Gives the notes of the node's ranks, which can be read after the next barrier."""
     notes = window.notes()
     notes[window.rank][: SIGNATURE.size] = signature
-    yield window.barrier()
+    return notes
+
+
+def read_in_node(notes: list[memoryview], ranks: list[int], signature: bytes) -> Summary | None:
+    """The summary of a node's `ranks`, or None when their signatures are equal, as they nearly always are."""
     signatures = [note[: SIGNATURE.size].tobytes() for note in notes]
-    if signatures.count(signature) == window.size:
+    if signatures.count(signature) == len(notes):
         return None
     return functools.reduce(Summary.merge, map(Summary.of, ranks, signatures))
 
