@@ -125,6 +125,8 @@ def main():
             while outcome is None:  # Jobs that run side by side take longer, so moments are drawn from a longer span.
                 moment = draw.uniform(0, 1.3 * lifetimes[command])
                 outcome = freeze(command, folder, draw.randrange(RANKS), moment, args.timeout)
+            named_by = outcome.named_by or "nobody"
+            print(f"{number}: {command} at {moment:.2f} s, named by {named_by}, {outcome.seconds:.1f} s", flush=True)
             return outcome
 
         with ThreadPoolExecutor(args.at_a_time) as pool:
