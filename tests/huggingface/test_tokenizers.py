@@ -9,6 +9,7 @@ import pytest
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 import mpitrain
+from mpitrain.errors import InputError
 from mpitrain.model import Transformer
 from mpitrain.weights.huggingface import export
 from mpitrain.weights.opening import open_model
@@ -65,6 +66,20 @@ def test_bart_begins_both_sides_with_its_start_token(solo, random_folder, tmp_pa
         assert sources(vocabulary, LINES) == tokenizer(LINES).input_ids
         assert (vocabulary.start_id, vocabulary.target_start) == (1, (2,))
     assert peer.load(tmp_path / "export").generation_config.forced_bos_token_id == 2
+
+
+def test_only_a_mask_token_may_lack_its_row(solo, random_folder, tmp_path):
+    def with_last_token(token):
+        folder = shutil.copytree(random_folder("bart"), tmp_path / token.strip("<>"))
+        tokenizer = peer.tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.add_special_tokens([*(f"<{number}>" for number in range(tokenizer.get_vocab_size(), 307)), token])
+        tokenizer.save(str(folder / "tokenizer.json"))
+        return open_model(solo, folder, SILENT).vocabulary
+
+    vocabulary = with_last_token("<mask>")
+    assert vocabulary.size == 307 and vocabulary.decode(vocabulary.encode(["<mask>"])) == ["<mask>"]
+    with pytest.raises(InputError, match=r"the tokenizer \(308 tokens\) does not fit the model \(307"):
+        with_last_token("<new>")
 
 
 def published(folder, model_type, pieces_file, kind, tokenizer_config, **ids):

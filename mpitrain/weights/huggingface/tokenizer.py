@@ -42,6 +42,8 @@ MULTILINGUAL = ("NllbTokenizer", "MBartTokenizer", "MBart50Tokenizer")
 MULTILINGUAL_KEYS = ("tokenizer_class", "src_lang", "tgt_lang", "legacy_behaviour")
 LANGUAGE_CODE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}|__[a-z]{2,3}__")
 """NLLB's, mBART's and M2M-100's."""
+WITHOUT_A_ROW = ("<mask>", "<image_soft_token>")
+"""bart-large-cnn and Gemma 3's text models end their embedding just before one of these. It then counts as text."""
 
 
 def listed(ids: Any) -> list[int]:
@@ -174,6 +176,10 @@ def read_tokenizer(folder: Path, model: ModelConfig, console: Console, base: Pat
         with reading(folder / TOKENIZER):
             tokenizer = library("tokenizers").Tokenizer.from_buffer(data)
             ids = tokenizer.get_vocab()
+            for token in WITHOUT_A_ROW:
+                if ids.get(token) == model.vocab_size:
+                    data = without_token(data, token)
+                    del ids[token]
     with reading(folder):
         if not marian and (original := own_vocabulary(folder, data, model.is_encoder_decoder)):
             return original
@@ -195,19 +201,14 @@ def read_tokenizer(folder: Path, model: ModelConfig, console: Console, base: Pat
             start = before[0] if before else end
 
         size = max(ids.values()) + 1
-        # Gemma 3's small models have no row for the tokenizer's last token, which stands for an image.
-        rows = size - 1 if ids.get("<image_soft_token>") == size - 1 == model.vocab_size else size
-        if rows < size:
-            data = without_last_token(data)
-            del ids["<image_soft_token>"]
-        if rows > model.vocab_size or not (0 <= start < rows and 0 <= end < rows):
+        if size > model.vocab_size or not (0 <= start < size and 0 <= end < size):
             raise InputError(
                 f"the tokenizer ({size} tokens) does not fit the model "
                 f"({model.vocab_size}, with start token {start} and end token {end})"
             )
         singles = [words[0] for words in marks.get("bad_words_ids", []) if len(words) == 1]
-        banned = [token for token in (*marks.get("suppress_tokens", []), *singles) if 0 <= token < rows]
-        extras["stop_ids"] = sorted({stop for stop in (*ends, named) if stop is not None and 0 <= stop < rows} - {end})
+        banned = [token for token in (*marks.get("suppress_tokens", []), *singles) if 0 <= token < size]
+        extras["stop_ids"] = sorted({stop for stop in (*ends, named) if stop is not None and 0 <= stop < size} - {end})
         extras["special_tokens"] = other_special_tokens(given, ids)
         if str(given.get("tokenizer_class")).removesuffix("Fast") in MULTILINGUAL:
             extras["tokenizer_config"] = {key: given[key] for key in MULTILINGUAL_KEYS if key in given}
@@ -217,9 +218,14 @@ def read_tokenizer(folder: Path, model: ModelConfig, console: Console, base: Pat
     return vocabulary
 
 
-def without_last_token(tokenizer_json: bytes) -> bytes:
+def without_token(tokenizer_json: bytes, token: str) -> bytes:
     tokenizer = json.loads(tokenizer_json)
-    tokenizer["added_tokens"].remove(max(tokenizer["added_tokens"], key=lambda token: token["id"]))
+    tokenizer["added_tokens"] = [added for added in tokenizer["added_tokens"] if added["content"] != token]
+    vocab = tokenizer["model"]["vocab"]
+    if isinstance(vocab, dict):
+        vocab.pop(token, None)
+    else:
+        vocab[:] = [entry for entry in vocab if entry[0] != token]
     return json_bytes(tokenizer)
 
 
