@@ -54,17 +54,13 @@ def sign(what: str, blocking: bool, place: bytes) -> bytes:
     return SIGNATURE.pack(shortened(what, TEXT_BYTES).encode("ascii", "replace"), blocking, place)
 
 
-def show_in_node(window: SharedWindow, signature: bytes) -> list[memoryview]:
-    """Gives the notes of the node's ranks, which can be read after the next barrier."""
+def in_node(window: SharedWindow, ranks: list[int], signature: bytes) -> Steps:
+    """Gives the summary of a node's `ranks`, or None when their signatures are equal, as they nearly always are."""
     notes = window.notes()
     notes[window.rank][: SIGNATURE.size] = signature
-    return notes
-
-
-def read_in_node(notes: list[memoryview], ranks: list[int], signature: bytes) -> Summary | None:
-    """The summary of a node's `ranks`, or None when their signatures are equal, as they nearly always are."""
+    yield window.barrier()
     signatures = [note[: SIGNATURE.size].tobytes() for note in notes]
-    if signatures.count(signature) == len(notes):
+    if signatures.count(signature) == window.size:
         return None
     return functools.reduce(Summary.merge, map(Summary.of, ranks, signatures))
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.comm import mpi
 from mpitrain.comm.errors import CommError
 
 Array = Any  # NumPy's or CuPy's
@@ -63,7 +62,6 @@ def is_half(dtype: np.dtype) -> bool:
     return type_name(dtype) in ("float16", "bfloat16")
 
 
-@functools.lru_cache(256)
 def check_reduction(op: str, dtype: np.dtype) -> None:
     if op not in COMBINE:
         raise CommError(f"there is no reduction {op!r}; choose from {', '.join(COMBINE)}")
@@ -73,8 +71,7 @@ def check_reduction(op: str, dtype: np.dtype) -> None:
 
 
 def address(x: Array) -> int:
-    """mpi4py finds it several times faster than NumPy does."""
-    return x.data.ptr if on_device(x) else mpi.buffer(x).address
+    return x.data.ptr if on_device(x) else x.ctypes.data
 
 
 def overlap(a: Array, b: Array) -> bool:

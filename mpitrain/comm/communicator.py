@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mpitrain.comm import buffers, device_path, files, runtime, selection, shortcut, splitting
+from mpitrain.comm import buffers, device_path, files, runtime, selection, splitting
 from mpitrain.comm.algorithms import dispatch, objects
 from mpitrain.comm.buffers import Array, Edges, describe, flat
 from mpitrain.comm.errors import CommError
@@ -52,9 +52,6 @@ class Communicator:
         """In place. `op` is sum, mean, max or min. Every rank gets the same bits."""
         x = flat(x, written=True)
         buffers.check_reduction(op, x.dtype)
-        by_default = wait and self.agreement and self.algorithm == "auto"
-        if by_default and not buffers.on_device(x) and shortcut.try_all_reduce(self._group, x, op):
-            return self._group.nothing_to_do
         return self._start(f"all_reduce ({op})", x, wait, lambda call: dispatch.all_reduce(call, x, op))
 
     def reduce(self, x: Array, op: str = "sum", root: int = 0, wait: bool = True) -> Pending:

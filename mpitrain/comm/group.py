@@ -144,9 +144,6 @@ class Group:
             self._uses_nccl = any(ranks.issuperset(self.members) for ranks in self._nccl_ranks)
         return self._uses_nccl
 
-    def is_idle(self) -> bool:
-        return self._last.steps is None
-
     def check_usable(self) -> None:
         if self.failure or self.freed:
             raise CommError(self.failure or "this communicator has been freed")
@@ -237,16 +234,12 @@ class Group:
             if not ready():
                 yield ready
         if checked and self.size > 1 and (summary := (yield from self._agree(call, what))):
-            self.accept(call, number, summary)
+            if summary.low != summary.high:
+                told = [f"{self.name(rank)} called {text}" for rank, text in summary.sides()]
+                raise CommError(f"ranks disagree on collective {number}: {told[0]}, but {told[1]}")
+            call.blocking = summary.blocking
+            call.place = summary.place
         return (yield from work(call))
-
-    def accept(self, call: Collective, number: int, summary: Summary) -> None:
-        """Raises if the ranks disagree, and otherwise tells the call what all have in common."""
-        if summary.low != summary.high:
-            told = [f"{self.name(rank)} called {text}" for rank, text in summary.sides()]
-            raise CommError(f"ranks disagree on collective {number}: {told[0]}, but {told[1]}")
-        call.blocking = summary.blocking
-        call.place = summary.place
 
     def _agree(self, call: Collective, what: str) -> Steps:
         """Gives the summary of all ranks, or None if it is known to be this rank's own."""
@@ -254,9 +247,7 @@ class Group:
         messages = self.transports.messages
         if self.window is None:
             return (yield from agreement.by_messages(messages, self.mpi, Summary.of(self.rank, signature)))
-        notes = agreement.show_in_node(self.window, signature)
-        yield self.window.barrier()
-        summary = agreement.read_in_node(notes, self.ranks_on_node, signature)
+        summary = yield from agreement.in_node(self.window, self.ranks_on_node, signature)
         if self.one_node:
             return summary
         summary = summary or Summary.of(self.rank, signature)

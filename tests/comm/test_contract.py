@@ -6,7 +6,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from mpitrain.comm import CommError
 from mpitrain.comm.algorithms import sums
 from mpitrain.kernels import host_kernels
 from mpitrain.kernels.cpu.fused_sum import sum_loop
@@ -152,29 +151,13 @@ def test_the_compiled_sum_gives_numpys_bits(each, monkeypatch):
     sum_loop.cache_clear()
     sums._compiled_loop.cache_clear()
     values = np.random.default_rng(each.rank).standard_normal(700_001, np.float32)
-    assert sums._compiled_loop()
+    assert sums.can_fuse(values, "sum")
     results = set()
-    for ranks_without in (0, 1, each.size):
-        if each.rank < ranks_without:
+    for compiled in (True, False):
+        if not compiled:
             monkeypatch.setattr(sums, "_compiled_loop", lambda: None)
         for x in (np.empty_like(values), each.allocate(values.size, np.float32)):
             x[:] = values
             each.all_reduce(x)
             results.add(x.tobytes())
     assert len(results) == 1
-
-
-def test_ranks_may_differ_in_taking_the_shortcut(several, monkeypatch):
-    monkeypatch.setattr(several._group.engine, "crowded", False)
-    pattern = np.arange(262_145, dtype=np.float32) % 1009
-    allocated = several.allocate(pattern.size, np.float32)
-    ordinary = np.empty_like(pattern)
-    for x in (allocated, ordinary, allocated if several.rank else ordinary):
-        for late, wait in [(0, True), (0.01, True), (0, several.rank > 0)]:
-            np.add(pattern, several.rank, x)
-            time.sleep(late * several.rank)
-            several.all_reduce(x, wait=wait).wait()
-            assert np.array_equal(x, pattern * several.size + sum(range(several.size)))
-    with pytest.raises(CommError, match=r"of 262145 float32, but .* of 262144 float32"):
-        several.all_reduce(allocated[several.rank > 0 :])
-    several.barrier()

@@ -6,8 +6,7 @@ Either way ranks are added in their order, so where an array lives changes no bi
 
 import numpy as np
 
-from mpitrain.comm.algorithms import fused
-from mpitrain.comm.algorithms.sums import fold
+from mpitrain.comm.algorithms.sums import can_fuse, fold, fused_sum
 from mpitrain.comm.buffers import Edges, as_bytes, counts_of, even_edges, in_bytes, pieces, root_edges, share, shares
 from mpitrain.comm.group import Collective
 from mpitrain.comm.progress import Steps, at_once
@@ -100,19 +99,54 @@ def broadcast(call: Collective, x: np.ndarray, root: int) -> Steps:
 def all_reduce(call: Collective, x: np.ndarray, op: str) -> Steps:
     window = window_of(call)
     edges = even_edges(x.size, window.size)
-    if fused.serves(call.group, x, op, call.place):
-        yield from fused.all_reduce(call.group, x, call.place)
+    if call.place != NOWHERE and can_fuse(x, op):
+        yield from _fused_all_reduce(call, x, edges)
     elif call.place != NOWHERE:
         terms = [share(view, edges, window.rank) for view in views_of(call, x)]
         own_first = terms[window.rank :] + terms[: window.rank]
         yield from _reduce_allocated(call, own_first, terms, op)
-    elif window.size == 2 or x.nbytes * window.size <= WHOLE_SUM_BYTES:  # Two ranks move no more this way.
+    elif x.nbytes * window.size <= WHOLE_SUM_BYTES:
         for block in pieces(x, _length(call, x, window.slot_bytes)):
             terms = [slot[: block.size] for slot in window.slots(x.dtype)]
             terms[window.rank][:] = block
             yield window.barrier()
             terms[window.rank] = block
             fold([block], terms, op)
+    elif window.size == 2:
+        yield from _all_reduce_in_pair(call, x, edges, op)
     else:
         yield from reduce_scatter(call, share(x, edges, window.rank), x, edges, op)
         yield from all_gather(call, x, edges)
+
+
+def _fused_all_reduce(call: Collective, x: np.ndarray, edges: Edges) -> Steps:
+    """It works on bare addresses, since making views would take a good part of a usual bucket's time."""
+    window = window_of(call)
+    arrays = call.group.transports.regions.addresses(call.place, call.group.neighbours)
+    length = _length(call, x, BLOCK_BYTES * BLOCKS_A_TURN)
+    first = edges[window.rank]
+    stop = edges[window.rank + 1]
+    for start in range(first, stop, length):
+        if start > first:
+            yield at_once
+        blocks = [array + start * x.itemsize for array in arrays]
+        fused_sum(blocks, blocks, min(length, stop - start))
+    yield window.barrier()
+
+
+def _all_reduce_in_pair(call: Collective, x: np.ndarray, edges: Edges, op: str) -> Steps:
+    """Each rank lays out the other's share, and gets the total back in the same cache lines."""
+    window = window_of(call)
+    other = 1 - window.rank
+    length = _length(call, x, window.slot_bytes)
+    for start in range(0, edges[1], length):
+        mine = share(x, edges, window.rank)[start : start + length]
+        theirs = share(x, edges, other)[start : start + length]
+        slots = window.slots(x.dtype)
+        offered = slots[window.rank][: theirs.size]
+        received = slots[other][: mine.size]
+        offered[:] = theirs
+        yield window.barrier()
+        fold([mine, received], [received, mine] if window.rank else [mine, received], op)
+        yield window.barrier()
+        theirs[:] = offered

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.comm.buffers import address
 from mpitrain.comm.transports.mapping import map_shared
 
 PLACE = struct.Struct("8sq")
@@ -43,10 +42,10 @@ class Regions:
 
     def place_of(self, x: np.ndarray) -> bytes:
         if self._regions:
-            start = address(x)
+            address = x.ctypes.data
             for name, region in self._regions.copy().items():
-                if 0 <= start - region.own_address <= region.nbytes - x.nbytes:
-                    return PLACE.pack(name, start - region.own_address)
+                if 0 <= address - region.own_address <= region.nbytes - x.nbytes:
+                    return PLACE.pack(name, address - region.own_address)
         return NOWHERE
 
     def addresses(self, place: bytes, neighbours: list[int]) -> list[int]:

@@ -21,7 +21,7 @@ NOTE_BYTES = 384
 
 def _slot_bytes(ranks: int) -> int:
     """Small enough to stay in cache, and large enough to hold a worthwhile block for each rank."""
-    return min(max(512 << 10, ranks * (64 << 10)), 2 << 20)
+    return min(max(1 << 20, ranks * (64 << 10)), 2 << 20)
 
 
 def open_window(handle: Any, neighbours: list[int], local_rank: int) -> SharedWindow | None:
@@ -42,7 +42,6 @@ class SharedWindow:
         self._rounds = mapping.memory.data.cast("q")[:: mapping.stride // 8]
         self._notes = [[row[half * NOTE_BYTES :][:NOTE_BYTES].data for row in notes] for half in range(2)]
         self._slots = [[row[half * self.slot_bytes :][: self.slot_bytes] for row in slots] for half in range(2)]
-        self._slot_addresses = [[slot.ctypes.data for slot in half] for half in self._slots]
         self._round = 0
         self._held = threading.Lock()
         self._held.acquire()
@@ -54,9 +53,6 @@ class SharedWindow:
     def slots(self, dtype: np.dtype) -> list[np.ndarray]:
         """Each rank's space for data in the coming round."""
         return [slot.view(dtype) for slot in self._slots[self._round % 2]]
-
-    def slot_addresses(self) -> list[int]:
-        return self._slot_addresses[self._round % 2]
 
     def barrier(self) -> Ready:
         """Holds once all ranks have come, and what they wrote before can be read."""
