@@ -32,6 +32,8 @@ def kill_again_and_again(launch, corpora, folder, ranks, kills):
         with launch.start(ranks, *program, *arguments) as job:
             runs.wait_for(lambda kill=kill: len(runs.starts(run)) > kill or job.poll() is not None)
             assert job.poll() is None, job.stderr.read()
+            if kill % 3:  # On a loaded machine, every kill would otherwise come before the first save.
+                runs.wait_for(lambda saved=saved: max(saved_steps(run), default=0) > saved)
             time.sleep(chance.uniform(0, 0.6))
             children = subprocess.run(["pgrep", "-P", str(job.pid)], capture_output=True).stdout.split()
             victims = [*map(int, children), job.pid] if ranks else [job.pid]
