@@ -15,10 +15,8 @@ from typing import BinaryIO
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.system import processes
 
-DRAFT = re.compile(
-    r"\..*\.(?P<machine>[0-9a-f]{8})-(?P<process>\d{1,9})-[0-9a-f]{8}\.partial(-.*\.lock|\.locktest\..*)?", re.DOTALL
-)
-"""A draft's name; or that of a lock file, which Open MPI may have left beside it."""
+DRAFT = re.compile(r"\..*\.(?P<machine>[0-9a-f]{8})-(?P<process>\d{1,9})-[0-9a-f]{8}\.partial.*", re.DOTALL)
+"""A draft's name; or that of a file which Open MPI keeps beside it while it is open."""
 DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(dev|proc/\w+)/fd/\d+")
 ABANDONED_SECONDS = 6 * 3600
 """Another machine's processes cannot be seen, so its drafts count as abandoned after this long untouched."""

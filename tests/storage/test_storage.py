@@ -265,6 +265,7 @@ def test_only_abandoned_drafts_are_cleared(tmp_path):
     owners = {"dead": (here, ended.pid), "live": (here, os.getpid()), "old": (elsewhere, 1), "new": (elsewhere, 1)}
     drafts = {name: tmp_path / f".{name}.{host}-{pid}-00000000.partial" for name, (host, pid) in owners.items()}
     drafts["its lock"] = tmp_path / f"{drafts['dead'].name}-1-2.lock"
+    drafts["its pointers"] = tmp_path / f"{drafts['dead'].name}.metadata.0"
     drafts["users"] = tmp_path / ".notes.partial"
     for name, draft in drafts.items():
         draft.touch()
