@@ -13,16 +13,16 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from mpitrain.errors import InputError
+from mpitrain.weights.huggingface.extra import library
 
 STORAGE_TYPES: dict[str, Any] = {
     "DoubleStorage": np.float64,
     "FloatStorage": np.float32,
     "HalfStorage": np.float16,
-    "BFloat16Storage": ml_dtypes.bfloat16,
+    "BFloat16Storage": "bfloat16",
     "LongStorage": np.int64,
     "IntStorage": np.int32,
     "ShortStorage": np.int16,
@@ -119,6 +119,7 @@ def read_old(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
 
 def open_pickled(path: Path) -> dict[str, np.ndarray]:
     """Raises ValueError, or an error of a wrong type or key, for a damaged file."""
+    library("ml_dtypes")  # It teaches NumPy bfloat16.
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
         file.seek(0)

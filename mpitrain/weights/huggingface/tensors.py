@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 
 from mpitrain.errors import InputError
@@ -27,6 +26,7 @@ ROWS_AT_ONCE = 4096
 
 
 def open_safetensors(path: Path) -> Any:
+    library("ml_dtypes")  # It teaches NumPy bfloat16, and is too slow to import at every start.
     safetensors = library("safetensors")
     with reading(path):
         try:
