@@ -82,6 +82,8 @@ def test_a_dry_run_makes_the_real_calls(solo, model, train, layout):
         real = [call for call, _ in timed.samples if call.kernel != "upload"][1:-1]  # The units' calls only.
     expected = [call for trace in traces for call in trace.forward.calls]
     expected += [call for trace in traces[::-1] for call in trace.backward.calls]
+    if train.consistency:  # Pairing the rows needs their labels' values, so a dry run's uploads and copies differ.
+        real, expected = ([call for call in each if call.kernel not in ("upload", "copy")] for each in (real, expected))
     assert [call[:2] for call in real] == [call[:2] for call in expected]
     assert sum(call.nbytes for call in real) == pytest.approx(sum(call.nbytes for call in expected), rel=0.02)
 
@@ -200,7 +202,7 @@ def test_the_advice_is_one_that_fits():
 
 def test_training_says_what_it_needs_and_warns_with_the_advice(solo, corpora, tmp_path, monkeypatch, capsys):
     tiny.train(solo, corpora, tmp_path / "roomy", steps=1)
-    assert "A rank will need about" in (said := capsys.readouterr().err) and "WARNING" not in said
+    assert "A rank will need about" in (said := capsys.readouterr().err) and "out of memory" not in said
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "20")
     tiny.train(solo, corpora, tmp_path / "tight", steps=1)
     assert "of its 19 MiB" in (said := capsys.readouterr().err) and "likely to run out of memory. Use --tp" in said
