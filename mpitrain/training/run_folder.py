@@ -118,7 +118,7 @@ class RunFolder:
     def _begin(self, config: Config, progress: Progress, start: Record, leave: contextlib.ExitStack) -> None:
         leave.callback(self.lock.release)
         events = EventWriter(self.path, progress.step) if config.train.tensorboard else None
-        for draft in self.checkpoints.glob(".step-*.partial"):  # With the lock held, nobody is writing these.
+        for draft in self.checkpoints.glob(".step-*.partial*"):  # With the lock held, nobody is writing these.
             discard(draft)
         write_records(self.starts, itertools.chain(read_records(self.starts), [start]))
         (self.path / ENDING).unlink(missing_ok=True)
