@@ -89,8 +89,9 @@ def test_the_kind_of_a_file_system():
     assert files.file_system(Path("/no/such")) == ""
 
 
-def test_a_long_path_works_and_nothing_appears_beside_the_file(comm, common_path):
-    path = common_path / ("a" * 200) / ("b" * 250) / ("c" * 250)
+@pytest.mark.parametrize("name", ["folder/file", f"{'a' * 200}/{'b' * 250}/{'c' * 200}"], ids=["short", "long"])
+def test_any_path_works_and_nothing_appears_beside_the_file(comm, common_path, name):
+    path = common_path / name
     comm.on_root(lambda: path.parent.mkdir(parents=True) or path.touch())
     with comm.open_file(path) as file:
         file.write_all(np.array([comm.rank]), np.array([1]), np.array([7], np.uint8))
