@@ -90,6 +90,7 @@ def test_remote_access_has_host_or_device_at_either_end(fresh, cupy, from_device
 def test_a_plain_mpi_never_gets_a_device_pointer(several, cupy, monkeypatch):
     monkeypatch.setattr(device_path, "mpi_is_cuda_aware", lambda: several.rank > 0)
     monkeypatch.delattr(memory.DeviceMemory, "_pointer")
+    monkeypatch.setattr(cupy.cuda.nccl, "available", False)  # With a rank on each host, it would serve.
     cupy.card = "the only card"
     line = several.use_device()
     assert "staged through pinned memory (this MPI is not CUDA-aware)" in line
