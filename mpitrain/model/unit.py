@@ -1,4 +1,7 @@
-"""What every unit of the model is."""
+"""A unit is one piece of the model: an embedding, an attention or feed-forward sublayer, the bridge, or the head.
+
+The model is a list of units, each with a forward and a backward pass that is written out. The bridge ends the encoder.
+"""
 
 from __future__ import annotations
 
