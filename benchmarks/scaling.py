@@ -7,8 +7,8 @@ through a node's shared memory is not counted. The planner's figures are in brac
 """
 
 import argparse
-import json
 import os
+import signal
 import sys
 import tempfile
 from collections import Counter
@@ -116,9 +116,11 @@ def planned(comm, run):
 def job(folder):
     comm = world()
     for name, layout in LAYOUTS.items():
-        found = count(comm, folder / "corpus.h5", folder / f"{name}-{comm.size}", layout, {"train.preset": "tiny"})
+        settings = {"train.preset": "tiny", "train.peak_teraflops": 1}  # so that no rank stops to measure its rate
+        counts, plan = count(comm, folder / "corpus.h5", folder / f"{name}-{comm.size}", layout, settings, steps=1)
         if comm.rank == 0:
-            print(json.dumps([name, *found]), flush=True)
+            cells = [f"{counts[key]:,.0f}" + (f" ({plan[key]:,.0f})" if key in plan else "") for key in COUNTS]
+            print(f"| {name} | {comm.size} | {' | '.join(cells)} |", flush=True)
 
 
 def main():
@@ -132,19 +134,17 @@ def main():
     sys.path.insert(0, str(Path(__file__).parent.parent))
     from tests.launch import Launcher
 
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the launcher ends its ranks
     launch = Launcher()
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        (folder / "pairs.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in generate(8000, 0)), "utf-8")
+        (folder / "pairs.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in generate(4000, 0)), "utf-8")
         vocabulary = ("--vocab-size", 500, "--vocab-type", "bpe")
         launch.mpitrain(0, "prepare", "--pairs", folder / "pairs.tsv", *vocabulary, "--out", folder / "corpus.h5")
-        print(f"| Layout | Ranks | {' | '.join(name.capitalize() for name in COUNTS)} |\n|{' --- |' * 6}")
+        print(f"| Layout | Ranks | {' | '.join(name.capitalize() for name in COUNTS)} |\n|{' --- |' * 6}", flush=True)
         for ranks in args.ranks:
             nodes = {"MPITRAIN_PRETEND_NODE_SIZE": str(RANKS_PER_NODE)}
-            lines = launch.python(ranks, __file__, "--job", folder, env=nodes, timeout=1800).stdout.splitlines()
-            for name, counts, plan in map(json.loads, lines):
-                cells = [f"{counts[key]:,.0f}" + (f" ({plan[key]:,.0f})" if key in plan else "") for key in COUNTS]
-                print(f"| {name} | {ranks} | {' | '.join(cells)} |", flush=True)
+            launch.python(ranks, __file__, "--job", folder, env=nodes, timeout=1800, stdout=None)
 
 
 if __name__ == "__main__":

@@ -27,11 +27,11 @@ class Layout:
     schedule: Literal["gpipe", "1f1b", "interleaved", "zero-bubble"] = "1f1b"
     """The order in which a pipeline runs its micro-batches."""
     interleave: Annotated[int, between(2, 4096)] = 2
-    """Chunks of the model on each stage, under the interleaved schedule."""
+    """Chunks of the model on each stage, under the interleaved schedule: Megatron's virtual pipeline stages."""
     cuts: tuple[Positive, ...] = ()
     """The unit at which each chunk after the first starts; by default, chunks of equal cost."""
     micro_batches: Annotated[int, between(0, 65536)] = 0
-    """Parts in which a rank runs its share of a step; 0 picks a number that fits memory."""
+    """Gradient accumulation, like fairseq's `--update-freq`, but the batch keeps its size; 0 picks what fits."""
     zero: Literal[0, 1, 2, 3] = 0
     """Shards optimizer state (1), gradients too (2) and weights too (3, FSDP) over the data-parallel ranks."""
     zero_group: Annotated[int, between(0, MOST_RANKS)] = 0

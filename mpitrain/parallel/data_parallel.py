@@ -6,8 +6,9 @@
 | 2     | whole   | shard     | the same, with a reduce-scatter for each micro-batch |
 | 3     | shard   | shard     | a reduce-scatter and two all-gathers a micro-batch   |
 
-The ranks that hold the same shard then all-reduce it. That is all of plain data parallelism, and the second half of
-hybrid sharding.
+The shard group is the ranks over which ZeRO shards: FSDP's shard dimension. The replicate group is the ranks that hold
+the same shard: DDP's dimension. It then all-reduces that shard, which is all of plain data parallelism, and the second
+half of hybrid sharding.
 """
 
 from __future__ import annotations
@@ -145,8 +146,9 @@ class ParameterBuffers:
     def walk(
         self, units: Sequence[Unit], weights: bool, gradients: bool, completed: Collection[FlatBuffer] = ()
     ) -> Iterator[Unit]:
-        """Yields each unit, for a pass that needs its weights, its gradients or both.
+        """FSDP's unshard, prefetch and reshard, around each unit that it yields.
 
+        The pass needs the units' weights, their gradients or both.
         Under ZeRO a buffer stays whole from its first unit to its last, and the next one's weights are prefetched.
         The pass completes the gradients of `completed`, so their sync starts as soon as their last unit is done.
         """

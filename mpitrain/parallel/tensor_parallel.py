@@ -24,6 +24,7 @@ class TensorParallelHooks(Hooks):
     def copy_to_tensor_parallel_region(
         self, x: Annotated[Float, "own_rows width"], sequences: Sequences, arena: Arena
     ) -> Annotated[Float, "rows width"]:
+        """Identity, or an all-gather under sequence parallelism. Backward passes call `reduce_from_...` themselves."""
         if not sequences.tensor_rows:
             return x
         return all_gather_rows(self.tensor, x, sequences.tensor_rows, arena)
@@ -31,6 +32,7 @@ class TensorParallelHooks(Hooks):
     def reduce_from_tensor_parallel_region(
         self, x: Annotated[Float, "rows width"], sequences: Sequences, arena: Arena
     ) -> Annotated[Float, "own_rows width"]:
+        """The tensor-parallel all-reduce, or a reduce-scatter under sequence parallelism."""
         if sequences.tensor_rows:
             return reduce_scatter_rows(self.tensor, x, sequences.tensor_rows, arena)
         if self.tensor.size > 1 and len(x):
