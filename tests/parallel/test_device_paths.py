@@ -6,6 +6,8 @@ import pytest
 from tests import tiny
 from tests.kernels.emulator.replaying import ReplayingKernels
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("family", "layout"),

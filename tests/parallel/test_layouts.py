@@ -1,5 +1,6 @@
 """The layout never changes the result. One process is the oracle; `make test` runs this on 8 ranks.
 
+The rows of `NEWER` are left to `make test-slow`.
 With MPITRAIN_PRETEND_NODE_SIZE=2 in the environment, every layout runs across pretend nodes.
 """
 
@@ -126,6 +127,7 @@ def other_corpora(solo, shared, folder, kind):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "ranks", "layout", "settings"), named(NEWER))
 def test_layout_across_nodes_matches_one_process(comm, solo, shared, common_path, family, ranks, layout, settings):
     settings = settings | VALIDATED
