@@ -44,9 +44,11 @@ class Stepper:
         self.set_context(dropout_key=stable_hash(config.seed, step), loss_weight=loss_scale / batch.tokens)
 
         with np.errstate(all="ignore"):  # What is not finite is reported below, once.
-            # All micro-batches, in the order of the pipeline's schedule (parallel/schedules.py). Tensor parallelism
-            # all-reduces inside each layer, and ZeRO-3 all-gathers a layer's weights before it. A gradient's
-            # all-reduce, or under ZeRO its reduce-scatter, starts as soon as the gradient is complete.
+            # All micro-batches, in the order of the pipeline's schedule (parallel/schedules.py).
+            # Tensor parallelism all-reduces inside each layer (parallel/tensor_parallel.py).
+            # ZeRO-3 (FSDP) all-gathers a layer's weights before each pass through it (parallel/zero.py).
+            # A gradient's all-reduce, or under ZeRO its reduce-scatter, starts as soon as the gradient is complete
+            # (parallel/data_parallel.py).
             engine.forward_backward(batch, self.context)
             self.loader.prefetch()
             engine.finish_gradient_sync()
@@ -63,6 +65,7 @@ class Stepper:
             progress.updates += 1
             clipping = config.clip / norm if 0 < config.clip < norm else 1.0
             self.optimizer.step(lr=lr, number=progress.updates, gradient_scale=clipping / loss_scale)
+            # This is for ZeRO-1 and ZeRO-2 only. ZeRO-3 keeps its weights sharded, and gathers them in each pass.
             engine.all_gather_weights()
 
         self.adapt_loss_scale(progress, overflow)
