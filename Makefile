@@ -67,8 +67,13 @@ test: .venv/installed-test-tools
 	$(MPIEXEC) -n 4 $(PYTEST) -m "ranks and $(QUICK)" --ignore tests/parallel/test_layouts.py
 	$(MPIEXEC) -n 8 $(PYTEST) tests/parallel/test_layouts.py
 
-test-slow test-cluster: test-%: .venv/installed-test-tools
-	$(PYTEST) -m $*
+test-slow: .venv/installed-test-tools
+	$(PYTEST) -m slow --ignore tests/parallel
+	$(MPIEXEC) -n 4 $(PYTEST) -m slow tests/parallel --ignore tests/parallel/test_layouts.py
+	$(MPIEXEC) -n 8 $(PYTEST) -m slow tests/parallel/test_layouts.py
+
+test-cluster: .venv/installed-test-tools
+	$(PYTEST) -m cluster
 
 test-gpu: .venv/installed-test-tools
 	$(PYTEST) -m gpu
@@ -94,7 +99,7 @@ bench: .venv/installed-peers-tools
 	$(BENCH) benchmarks/training.py start --data "$(DATA)"
 	$(BENCH) benchmarks/layouts.py speed --data "$(DATA)"
 	$(MPIEXEC) -n 2 .venv/bin/python benchmarks/collectives.py
-	$(MPIEXEC) -n 2 .venv/bin/python benchmarks/checkpoint.py
+	$(BENCH) benchmarks/checkpoint.py
 	$(BENCH) -m mpitrain prepare --out runs/bench.h5 --vocab-size 8000 \
 		--source "$(DATA)/multi30k/train.en" --target "$(DATA)/multi30k/train.de"
 	$(MPIEXEC) -n 2 .venv/bin/mpitrain train --data runs/bench.h5 --out runs/bench --steps 1000 --batch-tokens 2048
