@@ -86,6 +86,12 @@ def common_path(comm):
         shutil.rmtree(path)
 
 
+@pytest.fixture
+def without_mkl(monkeypatch):
+    """On a CPU, bfloat16 then runs the reference, whose arrays have 16 bits as a GPU's do."""
+    monkeypatch.setattr("mpitrain.kernels.cpu.bfloat16.mkl_path", lambda: None)
+
+
 @pytest.fixture(scope="session")
 def launch():
     return Launcher()

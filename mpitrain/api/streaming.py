@@ -94,7 +94,7 @@ class Stream:
                 stack.close()
 
     def run_in_blocks(self, total: int, input_digest: str) -> None:
-        precision = self.job.task.engine.kernels.dtype.name
+        precision = self.job.task.engine.kernels.precision
         identity = repr((__version__, input_digest, self.loaded.digests(), precision, self.job.settings))
         blocks = Blocks(self.job.output, hashlib.sha256(identity.encode()).hexdigest())
         began = self.done = self.comm.on_root(lambda: self.resume(blocks, total), bounded=True)

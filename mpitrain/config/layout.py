@@ -13,7 +13,7 @@ class Layout:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to compute."""
     precision: Literal["auto", "float64", "float32", "bfloat16", "float16"] = "auto"
-    """By default float32 on a CPU and bfloat16 on a GPU. On a CPU, all but float32 run the slow reference."""
+    """By default float32 on a CPU and bfloat16 on a GPU. [CPUs](cpu.md#bfloat16) says what else is fast there."""
     threads: Annotated[int, between(0, 4096)] = 0
     """Threads of each rank; 0 shares the cores out."""
     tp: Annotated[int, between(1, MOST_RANKS)] = 1

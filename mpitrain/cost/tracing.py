@@ -116,6 +116,7 @@ class TracingKernels:
         self.on_device = kernels.on_device
         self.head_elements = kernels.head_elements
         self.capacity = kernels.capacity
+        self.row_stride = kernels.row_stride
         self.trace = PassTrace()
 
     def __getattr__(self, kernel: str) -> Callable[..., None]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mpitrain import placement
 from mpitrain.comm import CommError, device_path, gpus, launcher, loading, world
-from mpitrain.doctor import folder, hosts, network
+from mpitrain.doctor import folder, hosts, network, precision
 from mpitrain.doctor.problems import Findings, problem, problems
 from mpitrain.slurm import allocation
 
@@ -39,4 +39,6 @@ def diagnose(run_folder: Path) -> Findings:
     findings |= network.probe(comm)
     if comm.rank:
         return {"problems": []}
+    with comm.busy("timing matmuls", bounded=True):
+        findings["bfloat16"] = precision.probe()
     return findings | {"problems": list(problems(findings))}

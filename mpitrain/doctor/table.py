@@ -4,6 +4,10 @@ from collections.abc import Iterator
 
 from mpitrain.comm.supervision.hang_report import spans
 from mpitrain.doctor.problems import Findings, by_host
+from mpitrain.kernels.cpu import bfloat16
+
+WORTHWHILE_GAIN = 1.2
+"""Only the matmuls gain, and a smaller figure may be noise."""
 
 
 def _speed(figures: Findings) -> str:
@@ -30,6 +34,14 @@ def _network(link: Findings) -> str:
     return f"RDMA ({adapters})" if adapters else "not the kernel's TCP, and no known RDMA adapter"
 
 
+def _bfloat16(found: Findings) -> str:
+    if found["rates"] is None:
+        return f"the processor has AMX; to time it, {bfloat16.INSTALL}" if found["amx"] else "no AMX; keep float32"
+    gain = found["rates"]["bfloat16"] / found["rates"]["float32"]
+    advice = "try --precision bfloat16" if gain >= WORTHWHILE_GAIN else "keep float32"
+    return f"matmuls run at {gain:.1f} times float32's {found['rates']['float32'] / 1e9:,.0f} GFLOP/s a core; {advice}"
+
+
 def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
     if "library" not in findings:
         yield "Launcher", f"{findings['launcher']}, {findings['launched_ranks']} ranks"
@@ -50,6 +62,7 @@ def _rows(findings: Findings) -> Iterator[tuple[str, str]]:
             "Host",
             f"{host}: ranks {numbers}; cores {cores}; threads a rank {threads}; {cards}",
         )
+    yield "CPU bfloat16", _bfloat16(findings["bfloat16"])
     if "gpu_path" in findings:
         yield "GPUs", findings["gpu_path"]
     yield "Folder", _folder(findings["folder"])

@@ -14,6 +14,7 @@ import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -121,6 +122,11 @@ class Kernels(ABC):
     head_elements = 1 << 22
     """How many logits the head should hold at a time."""
 
+    @cached_property
+    def precision(self) -> str:
+        """The value of `layout.precision` that these kernels serve."""
+        return self.dtype.name
+
     # Memory. These defaults suit the host.
 
     def empty(self, count: int, dtype: Any) -> Array:
@@ -156,6 +162,10 @@ class Kernels(ABC):
     def capacity(self, rows: int) -> int:
         """How many rows to allot for this many real ones; a few fixed shapes let a device replay its work."""
         return rows
+
+    def row_stride(self, width: int) -> int:
+        """How far apart the rows of a wide matrix are best kept."""
+        return width
 
     def replay(self, key: Hashable, work: Callable[[], T]) -> T:
         """Runs `work`, or a CUDA graph of it. Equal keys promise the same calls on the same buffers, and one result."""
@@ -447,7 +457,7 @@ class Kernels(ABC):
         smoothing: float,
         scale: Annotated[Accum, "1"],
     ) -> None:
-        """The loss over a whole vocabulary. It replaces the logits by their gradient."""
+        """The loss over a whole vocabulary. It replaces the logits by their gradient; `stats` is scratch."""
         vocab = logits.shape[1]
         self.logit_statistics(stats[0], logits, labels, 0)
         self.loss(losses, lse, stats, labels, smoothing, vocab)

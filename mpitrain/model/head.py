@@ -24,8 +24,8 @@ from mpitrain.model.stack_end import StackEnd
 from mpitrain.model.unit import Activations
 from mpitrain.model.workspace import Workspace
 
-FEWEST_ROWS = 128
-"""With fewer rows in a chunk, reading the table would cost more than multiplying by it."""
+FEWEST_ROWS, AMPLE_ROWS = 128, 512
+"""With fewer rows in a chunk, reading the table would cost more than multiplying by it; with more, next to nothing."""
 Hidden = Annotated[Float, "rows width"]
 LogitBuffer = Annotated[Float, "chunk_rows vocab/(tp*tiles)"]
 
@@ -94,19 +94,21 @@ class Head(StackEnd):
         return Activations(hidden, None), SavedHead(hidden, saved_norm)
 
     def buffer(self, work: Workspace, rows: int) -> LogitBuffer:
-        """Memory for one of several near-equal chunks."""
-        most_rows = max(FEWEST_ROWS, work.kernels.head_elements // self.widest)
+        """Memory for one of several near-equal chunks. To get ample rows, it may grow as large as the table."""
+        kernels = work.kernels
+        most_rows = max(FEWEST_ROWS, min(AMPLE_ROWS, self.config.width), kernels.head_elements // self.widest)
         chunks = max(1, -(-rows // most_rows))
         chunk_rows = max(1, -(-rows // chunks))
-        return work.scratch.take(round_up(chunk_rows, 2) if self.alpha else chunk_rows, self.widest)
+        return work.scratch.take(round_up(chunk_rows, 2) if self.alpha else chunk_rows, kernels.row_stride(self.widest))
 
     def chunks(self, work: Workspace, hidden: Hidden, tile: int, buffer: LogitBuffer) -> Iterator[LogitChunk]:
         """One tile's logits. Every tensor rank cuts the rows at the same places."""
         with work.weights(self.tiles[tile]) as weights, work.weights(*self.biases[tile : tile + 1]) as bias:
             table = weights["table"]
+            stride = min(work.kernels.row_stride(len(table)), buffer.shape[1])
             for start in range(0, len(hidden), len(buffer)):
                 stop = min(start + len(buffer), len(hidden))
-                logits = buffer.reshape(-1)[: (stop - start) * len(table)].reshape(-1, len(table))
+                logits = buffer.reshape(-1)[: (stop - start) * stride].reshape(-1, stride)[:, : len(table)]
                 work.kernels.matmul(logits, hidden[start:stop], table.T, bias.get("table"))
                 yield LogitChunk(slice(start, stop), logits, table)
 
@@ -194,7 +196,7 @@ class Head(StackEnd):
         labels = work.batch.labels[rows]
         if not self.tiled:
             stats = work.scratch.take(1, len(logits), 4, dtype=kernels.sum_dtype)
-            if self.tensor.parts == 1 and not consistency:  # nothing comes between the steps, so a GPU fuses them
+            if self.tensor.parts == 1 and not consistency:  # nothing comes between the steps, so they are fused
                 kernels.cross_entropy(work.batch.losses[rows], lse[rows], stats, logits, labels, smoothing, scale)
                 return
             kernels.logit_statistics(stats[0], logits, labels, first)

@@ -28,6 +28,18 @@ def cuda_kernels(comm: Communicator, precision: str, console: Console) -> Kernel
     return kernels
 
 
+def bfloat16_kernels(comm: Communicator, threads: int, console: Console) -> Kernels:
+    from mpitrain.kernels.cpu import bfloat16
+
+    if not comm.all_reduce_object(bool(bfloat16.mkl_path()), min):
+        console.say(f"On a CPU, bfloat16 runs the slow reference without oneMKL. On x86, {bfloat16.INSTALL} adds it.")
+        return host_kernels("bfloat16")
+    if not comm.all_reduce_object(bfloat16.has_amx(), min):
+        console.say("A processor of this job has no AMX, so --precision float32 is likely to be faster.")
+    with comm.busy("compiling kernels", bounded=True):
+        return bfloat16.Bfloat16Kernels(threads)
+
+
 def choose_kernels(comm: Communicator, layout: Layout, console: Console) -> Kernels:
     if layout.device == "cuda":
         if layout.precision == "float64":
@@ -40,5 +52,7 @@ def choose_kernels(comm: Communicator, layout: Layout, console: Console) -> Kern
         except MpitrainError as error:
             console.say(f"Using the CPU, although there is an NVIDIA driver: {error}")
     threads = default_threads(comm)
+    if layout.precision == "bfloat16":
+        return bfloat16_kernels(comm, layout.threads or threads, console)
     with comm.busy("compiling kernels", bounded=True):
         return host_kernels("float32" if layout.precision == "auto" else layout.precision, layout.threads or threads)

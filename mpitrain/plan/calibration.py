@@ -12,8 +12,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from mpitrain.batch import Batch
 from mpitrain.comm import Communicator, selection
 from mpitrain.config import Layout
@@ -164,7 +162,7 @@ def calibrate(
         seconds = comm.all_reduce_object(median_seconds(read_batch), max)
         rates["take"] = KernelRate(call=0.0, flop=0.0, byte=seconds / (len(batch.source) + len(batch.labels)))
     simple = rates["residual"]  # It stands for any kernel that this model does not call.
-    facts: Any = {"device": "cuda" if kernels.on_device else "cpu", "precision": np.dtype(kernels.dtype).name}
+    facts: Any = {"device": "cuda" if kernels.on_device else "cpu", "precision": kernels.precision}
     rank = Rank(
         **facts,
         memory=f"{int(limit / USABLE) >> 20}MiB",

@@ -32,7 +32,10 @@ Sample = tuple[KernelCall, float]
 RUN_SECONDS = 1.0
 """The most that one micro-batch should take."""
 REPEATS = 3
-UNTIMED = ("empty", "capacity", "address", "download", "download_all", "synchronize", "between_graphs", "drop_graphs")
+UNTIMED = (
+    *("empty", "capacity", "row_stride", "address"),
+    *("download", "download_all", "synchronize", "between_graphs", "drop_graphs"),
+)
 HOST_PARAMETERS, DEVICE_PARAMETERS = 24 << 20, 512 << 20
 BYTES_A_PARAMETER = 64
 """Four times its state, which leaves space for activations."""

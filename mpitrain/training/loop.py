@@ -171,7 +171,7 @@ def note_precision(start: Start, kernels: Kernels, console: Console) -> None:
     progress = start.progress
     before = progress.precision or (start.earlier.layout.precision if start.earlier else "auto")
     progress.device = "cuda" if kernels.on_device else "cpu"
-    progress.precision = kernels.dtype.name
+    progress.precision = kernels.precision
     if before not in ("auto", progress.precision):
         console.say(f"From step {progress.step + 1}, changing the precision from {before} to {progress.precision}.")
 

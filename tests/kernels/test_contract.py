@@ -309,8 +309,9 @@ def test_cross_entropy(agree, rows, vocab):
     def _(kernels, make):
         labels = make.random.integers(0, vocab, rows)
         labels[1::4] = NO_LABEL
-        losses, lse, stats = make.blank_sums(rows, 2), make.blank_sums(rows), make.blank_sums(1, rows, 4)
-        logits, scale = make.values(rows, vocab, scale=3), make.array([0.7], kernels.sum_dtype)
+        losses, lse = make.blank_sums(rows, 2), make.blank_sums(rows)
+        stats = kernels.empty(rows * 4, kernels.sum_dtype).reshape(1, rows, 4)  # scratch, which a fusion may leave
+        logits, scale = make.values(rows, vocab + 8, scale=3)[:, :vocab], make.array([0.7], kernels.sum_dtype)
         kernels.cross_entropy(losses, lse, stats, logits, make.indices(labels), 0.1, scale)
 
 

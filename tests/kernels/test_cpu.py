@@ -100,12 +100,16 @@ def test_a_warm_start_needs_no_numba_and_exits_cleanly(cpu):
 
 
 @pytest.mark.slow
-def test_the_kernels_compile_for_other_processors():
+@pytest.mark.parametrize(
+    ("target", "elf_machine"),
+    [
+        pytest.param(Target("x86_64-unknown-linux-gnu", "sapphirerapids", "", 16, 32), 62, id="sapphire-rapids"),
+        pytest.param(Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 4, 32), 183, id="neoverse"),
+    ],
+)
+def test_the_kernels_compile_for_other_processors(target, elf_machine):
     """Only compiled: the contract runs their vector shapes, but on this processor."""
-    avx512 = Target("x86_64-unknown-linux-gnu", "skylake-avx512", "", 16, 32)
-    neon = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 4, 32)
-    for target, elf_machine in (avx512, 62), (neon, 183):
-        if target is avx512 and (Target.host().lanes == 16 or not Target.host().triple.startswith("x86")):
-            continue
-        code = compile_kernels(target).partition(b"\n")[2]
-        assert code[:4] == b"\x7fELF" and code[18] == elf_machine
+    if elf_machine == 62 and not Target.host().triple.startswith("x86"):
+        pytest.skip("Numba runs the host's own compiler first, which has no x86 intrinsics")
+    code = compile_kernels(target).partition(b"\n")[2]
+    assert code[:4] == b"\x7fELF" and code[18] == elf_machine

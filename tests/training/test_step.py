@@ -23,7 +23,7 @@ def test_learning_rates(decay, rates):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_mixed_precision_follows_float64(solo, corpora, tmp_path, monkeypatch, precision):
+def test_mixed_precision_follows_float64(solo, corpora, tmp_path, monkeypatch, without_mkl, precision):
     monkeypatch.setattr(Progress.__init__, "__defaults__", (0, 0, 2.0**10, *Progress.__init__.__defaults__[3:]))
     runs = [tiny.train(solo, corpora, tmp_path / each, layout={"precision": each}) for each in (precision, "float64")]
     np.testing.assert_allclose(*map(tiny.curve, runs), rtol=0.03)
@@ -71,3 +71,17 @@ def test_tensorboard_gets_the_metrics(solo, corpora, tmp_path):
     values = runs.scalars_in(tmp_path / "tensorboard")
     assert values["loss"] == pytest.approx(tiny.curve(tmp_path)[:, 3])
     assert values["valid/pairs/loss"] == values["valid_loss"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "train"), [({}, {}), ({"tiles": 2}, {}), ({}, {"consistency": 1.0})], ids=["fused", "tiled", "r-drop"]
+)
+def test_logits_whose_rows_are_padded_give_the_same_numbers(solo, corpora, tmp_path, layout, train):
+    """The CPU's kernels pad rows of a multiple of 256 logits, and the reference does not."""
+    train = train | {"model.vocab_size": 512, "eval_every": 3}
+    runs = [
+        tiny.train(solo, corpora, tmp_path / each, layout=layout | {"precision": each}, **train)
+        for each in ("float32", "float64")
+    ]
+    np.testing.assert_allclose(*map(tiny.curve, runs), rtol=1e-4)
+    np.testing.assert_allclose(*(tiny.records(run, "valid_loss")[-1]["valid_loss"] for run in runs), rtol=1e-4)

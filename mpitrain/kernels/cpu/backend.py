@@ -65,6 +65,10 @@ class CpuKernels(Kernels):
     def parts(self, elements: int) -> int:
         return min(self.threads, elements // GRAIN) or 1
 
+    def row_stride(self, width: int) -> int:
+        """Rows that lie whole kibibytes apart crowd into a few sets of each cache."""
+        return width if width % 256 else width + 16
+
     def partial(self, total: Array | None, parts: int) -> Array | None:
         """A row for each thread to add to, in place of `total`; `join` adds them up in a fixed order."""
         if total is None:
@@ -95,13 +99,16 @@ class CpuKernels(Kernels):
         (rows, depth), width = a.shape, b.shape[1]
         if out.shape != (rows, width) or len(b) != depth:
             raise ValueError(f"{a.shape} @ {b.shape} does not give {out.shape}")
-        parts = self.parts((rows + 16) * width * depth // 32)
-        if parts > 1 and add and flat(out) and out.size * parts <= min(PARTIAL_RESULTS, depth * (rows + width) // 2):
+        if out.size:
+            self.multiply(self.parts((rows + 16) * width * depth // 32), out, a, b, bias, add)
+
+    def multiply(self, parts: int, out: Array, a: Array, b: Array, bias: Array | None, add: bool) -> None:
+        if parts > 1 and add and flat(out) and out.size * parts <= min(PARTIAL_RESULTS, (a.size + b.size) // 2):
             # A weight's gradient: each thread takes the rows that it has in its cache already.
             partial = self.partial_results[: (parts - 1) * out.size].reshape(parts - 1, -1)
             self.run("matmul_by_depth", parts, out, partial, a, b)
             self.run("sum_rows", 1, out.reshape(1, -1), partial)
-        elif out.size:
+        else:
             self.run("matmul", parts, out, a, b, bias, add)
 
     def sum_rows(self, dbias: Array, dy: Array) -> None:
@@ -223,6 +230,11 @@ class CpuKernels(Kernels):
         self, logits: Array, lse: Array, labels: Array, first: int, smoothing: float, vocab: int, scale: Array
     ) -> None:
         self.run("loss_backward", self.parts(logits.size), logits, lse, labels, first, smoothing, vocab, scale[0])
+
+    def cross_entropy(
+        self, losses: Array, lse: Array, stats: Array, logits: Array, labels: Array, smoothing: float, scale: Array
+    ) -> None:
+        self.run("cross_entropy", self.parts(logits.size), losses, lse, logits, labels, smoothing, scale[0])
 
     def top(self, values: Array, columns: Array, logits: Array) -> None:
         if not 0 < values.shape[1] <= logits.shape[1]:

@@ -13,6 +13,8 @@ SCRATCH = 1 << 18
 """Floats of private memory that every thread has at least."""
 QUERY_BLOCK, KEY_BLOCK = 48, 192
 """Attention holds this many scores at a time."""
+BFLOAT16_BLOCK = 1024
+"""A matmul in bfloat16 rounds a square of this side from each operand at a time."""
 
 
 class Target(NamedTuple):

@@ -11,18 +11,32 @@ from mpitrain.kernels.cpu.native.simd import LANES, any_lane, inline, lane_maxim
 from mpitrain.kernels.cpu.native.threads import Thread, own_range
 
 
+@inline
+def peak_and_sum(row: Row) -> tuple[float, float]:
+    peaks, total = splat(-math.inf), splat(0.0)
+    for c in range(0, row.size, 2 * LANES):
+        peaks = maximum(maximum(load(row, c, -math.inf), load(row, c + LANES, -math.inf)), peaks)
+        total += load(row, c) + load(row, c + LANES)
+    return lane_maximum(peaks), lane_sum(total)
+
+
+@inline
+def set_losses(losses: Row, label: int, lse: float, chosen: float, mean: float, smoothing: float) -> None:
+    """The smoothed loss and the plain one, from the label's logit and the mean of all."""
+    losses[0] = losses[1] = 0.0
+    if label >= 0:
+        losses[0], losses[1] = lse - (1 - smoothing) * chosen - smoothing * mean, lse - chosen
+
+
 @Kernel
 def logit_statistics(thread: Thread, stats: Matrix, logits: Matrix, labels: Indices, first: int) -> None:
     for r in own_range(thread, logits.rows):
-        row, peaks, total, spread = logits[r], splat(-math.inf), splat(0.0), splat(0.0)
-        for c in range(0, row.size, 2 * LANES):
-            peaks = maximum(maximum(load(row, c, -math.inf), load(row, c + LANES, -math.inf)), peaks)
-            total += load(row, c) + load(row, c + LANES)
-        peak = lane_maximum(peaks)
+        row, spread = logits[r], splat(0.0)
+        peak, total = peak_and_sum(row)
         for c in range(0, row.size, LANES):
             prefetch(logits[r + 1], c)
             spread += exp(load(row, c, -math.inf) - peak)
-        stats[r][0], stats[r][1], stats[r][2], stats[r][3] = peak, lane_sum(spread), lane_sum(total), 0.0
+        stats[r][0], stats[r][1], stats[r][2], stats[r][3] = peak, lane_sum(spread), total, 0.0
         if labels.size and 0 <= labels[r] - first < row.size:
             stats[r][3] = row[labels[r] - first]
 
@@ -41,10 +55,7 @@ def loss(
             total += stats[part][4 * r + 2]
             chosen += stats[part][4 * r + 3]
         lse[r] = joined = peak + math.log(spread)
-        losses[r][0] = losses[r][1] = 0.0
-        if labels[r] >= 0:
-            losses[r][0] = joined - (1 - smoothing) * chosen - smoothing * total / vocab
-            losses[r][1] = joined - chosen
+        set_losses(losses[r], labels[r], joined, chosen, total / vocab, smoothing)
 
 
 @Kernel
@@ -66,6 +77,29 @@ def loss_backward(
             store(row, c, exp(load(row, c) - joined) * weight - floor)
         if 0 <= labels[r] - first < row.size:
             row[labels[r] - first] -= weight * (1 - smoothing)
+
+
+@Kernel
+def cross_entropy(
+    thread: Thread, losses: Matrix, lse: Row, logits: Matrix, labels: Indices, smoothing: float, scale: float
+) -> None:
+    """The three kernels above in one visit to each row, and with one exponential for each logit."""
+    for r in own_range(thread, logits.rows):
+        row, label, spread = logits[r], labels[r], splat(0.0)
+        peak, total = peak_and_sum(row)
+        chosen = row[max(label, 0)]
+        for c in range(0, row.size, LANES):
+            prefetch(logits[r + 1], c)
+            share = exp(load(row, c, -math.inf) - peak)
+            store(row, c, share)
+            spread += share
+        lse[r] = joined = peak + math.log(np.float64(lane_sum(spread)))
+        set_losses(losses[r], label, joined, chosen, total / row.size, smoothing)
+        weight = np.float32(0) if label < 0 else scale
+        factor, floor = weight / lane_sum(spread), np.float32(weight * smoothing / row.size)
+        for c in range(0, row.size, LANES):
+            store(row, c, load(row, c) * factor - floor)
+        row[max(label, 0)] -= weight * (1 - smoothing)
 
 
 @inline
