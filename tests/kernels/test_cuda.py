@@ -65,7 +65,7 @@ def test_a_gpu_node_does_not_fall_back_on_its_cpu_in_silence(comm, monkeypatch, 
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(devices, "has_driver", lambda: driver)
     said = []
-    kernels = devices.choose_kernels(comm, Layout(precision="bfloat16"), SimpleNamespace(say=said.append))
+    kernels = devices.choose_kernels(comm, Layout(precision="float16"), SimpleNamespace(say=said.append))
     assert not isinstance(kernels, DeviceKernels)
     assert ["Using the CPU" in line and "CuPy, which is not installed" in line for line in said] == [True] * driver
 
@@ -164,4 +164,4 @@ def test_arrays_that_a_kernel_would_misread_are_refused(idle):
 def test_no_kernel_is_inherited_from_the_host():
     """CuPy would run NumPy's expression on another stream, and outside any graph."""
     kernels = {name for name, value in vars(Kernels).items() if callable(value) and not name.startswith("_")}
-    assert kernels <= set(vars(DeviceKernels))
+    assert kernels - set(vars(DeviceKernels)) == {"row_stride"}  # which touches no array
