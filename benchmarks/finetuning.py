@@ -98,7 +98,8 @@ def peer(args):
     def validate():
         if args.validate:
             with torch.no_grad():
-                sums = [(summed_loss(batch).item(), batch.tokens) for batch in validation(corpus, 0, 640)]
+                batches = (unread.cut(0, len(unread)) for unread in validation(corpus, 0, 640))
+                sums = [(summed_loss(batch).item(), batch.tokens) for batch in batches]
             result["valid"].append(np.divide(*np.sum(sums, axis=0)))
 
     result = {"losses": [], "ends": [], "valid": [], "rows": []}
