@@ -60,21 +60,22 @@ def main():
     parser.add_argument("--beam", type=int, default=4)
     parser.add_argument("--threads", type=int, default=1, help="of each rank, in every tool")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--passes", type=int, default=1, help="each tool's turns in a round; one lasts only seconds")
     parser.add_argument("--peers", nargs="+", default=["Transformers", "CTranslate2", "CTranslate2-int8"])
     parser.add_argument("--transformers-batch", type=int, default=64)
     parser.add_argument("--ctranslate2-batch", type=int, default=128)
     args, comm = parser.parse_args(), world()
     lines, references = (list(read_lines(args.data / "multi30k" / f"test2016.{side}")) for side in ("en", "de"))
     tools = load_tools(comm, args)
-    seconds, results = {name: [] for name in tools}, {}
+    seconds, results = {name: [0.0] * args.rounds for name in tools}, {}
     for translate in tools.values():
         translate(lines[:32], args.beam)
-    for _ in range(args.rounds):
+    for turn in range(args.rounds * args.passes):
         for name, translate in tools.items():
             comm.barrier()
             began = time.perf_counter()
             results[name] = translate(lines, args.beam)
-            seconds[name].append(time.perf_counter() - began)
+            seconds[name][turn // args.passes] += (time.perf_counter() - began) / args.passes
     if comm.rank == 0:
         print(f"{len(lines)} lines, beam {args.beam}, {comm.size} rank(s) of {args.threads} thread(s)")
         for name, times in seconds.items():

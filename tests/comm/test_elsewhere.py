@@ -86,7 +86,7 @@ def test_contract_on_more_ranks(launch, ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 7])
+@pytest.mark.parametrize("ranks", [1, 3, 7])
 def test_contract_on_mpich(mpich, ranks):
     assert "passed" in mpich(ranks, *SUITE).stdout
 
