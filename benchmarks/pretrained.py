@@ -101,7 +101,7 @@ def finetune(args, scratch):
 def shakespeare(args, scratch):
     corpus = prepare_shakespeare(args, scratch, "--vocab-type", "char")
     flags = ["--out", scratch / "run", "--seed", args.seed, "--threads", args.threads]
-    mpitrain("train", JOBS / "shakespeare.toml", "--data", corpus, *flags)
+    mpitrain("train", JOBS / f"{args.recipe}.toml", "--data", corpus, *flags)
     loss = metrics(scratch / "run", "valid_loss")[-1]
     print(f"{loss:.3f} nats a character")
     return loss <= 1.92
@@ -116,6 +116,7 @@ def main():
     parser.add_argument("--threads", type=int, default=1, help="of each rank")
     parser.add_argument("--steps", type=int, default=10, help="for finetune")
     parser.add_argument("--precision", choices=ROUNDING, default="float32", help="for finetune")
+    parser.add_argument("--recipe", choices=["shakespeare", "shakespeare-fast"], default="shakespeare")
     parser.add_argument("--seed", type=int, default=1, help="for shakespeare")
     args = parser.parse_args()
     if args.check == "export" and not args.run:
