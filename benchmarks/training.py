@@ -117,14 +117,19 @@ def seconds_of(work):
 
 
 def matmul_limit(args, size=2048):
-    """The speed if a step were only its matmuls, at the rate of large ones on both cores at once."""
+    """The speed if a step were only its matmuls, at the rate of large ones on both cores at once.
 
-    def rate(_):
+    The faster of NumPy's BLAS and our kernel sets it: OpenBLAS uses AVX2 on a processor that it does not know.
+    """
+
+    def rate(matmul):
         a, b, out = np.random.default_rng(0).random((3, size, size), np.float32)
-        return 2 * size**3 / median(seconds_of(partial(np.matmul, a, b, out)) for _ in range(7))
+        return 2 * size**3 / median(seconds_of(partial(matmul, out, a, b)) for _ in range(7))
 
+    blas = [lambda out, a, b: np.matmul(a, b, out)] * 2
+    ours = [CpuKernels(1).matmul for _ in range(2)]
     with ThreadPoolExecutor() as pool:
-        return Result(sum(pool.map(rate, range(2))) / flops_per_token(args.preset))
+        return Result(max(sum(pool.map(rate, cores)) for cores in (blas, ours)) / flops_per_token(args.preset))
 
 
 def take_turns(contenders, rounds):
