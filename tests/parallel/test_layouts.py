@@ -55,7 +55,7 @@ NEWER = [  # on pretend nodes of 2 ranks
         "llama3",
         8,
         {"tp": 2, "pp": 2, "zero": 3, "micro_batches": 2},
-        {"lora_rank": 2, "lora_alpha": 16, "lora_dropout": 0.1},
+        {"lora_rank": 2, "lora_alpha": 16, "lora_dropout": 0.1, "steps": 20},
     ),
     ("qwen2", 4, {"zero": 2, **HYBRID, "micro_batches": 2}, {"corpus": "chat", "batch_tokens": 20}),
     ("qwen3", 8, {"tp": 2, "pp": 2, "zero": 1}, {"optimizer": "muon", "lr_scale": {"*norm*": 2}}),
