@@ -197,6 +197,10 @@ class Communicator:
         """
         return runtime.start().watchdog.busy(what, bounded)
 
+    def working(self, what: str) -> AbstractContextManager[None]:
+        """`busy` for mpitrain's own work, which is bounded unless it waits for something of the user's."""
+        return self.busy(what, bounded=True)
+
     def together(self) -> AbstractContextManager[None]:
         """If the body raises MpitrainError or OSError on any rank, all raise the lowest such rank's error."""
         return objects.together(self._group)
@@ -210,6 +214,10 @@ class Communicator:
                 with self.busy(what, bounded):
                     result = function()
         return self.broadcast_object(result)
+
+    def ask_root(self, function: Callable[[], T]) -> T:
+        """`on_root` for mpitrain's own work, which is bounded."""
+        return self.on_root(function, bounded=True)
 
     def open_file(self, path: str | os.PathLike) -> AbstractContextManager[files.SharedFile]:
         """Collective. Opens an existing file for all ranks to write through MPI-IO."""

@@ -39,6 +39,6 @@ def diagnose(run_folder: Path) -> Findings:
     findings |= network.probe(comm)
     if comm.rank:
         return {"problems": []}
-    with comm.busy("timing matmuls", bounded=True):
+    with comm.working("timing matmuls"):
         findings["bfloat16"] = precision.probe()
     return findings | {"problems": list(problems(findings))}

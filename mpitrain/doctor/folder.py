@@ -19,10 +19,10 @@ TRIALS = ((251, 64), (40_009, 2))
 
 def probe(comm: Communicator, folder: Path) -> dict[str, Any]:
     """Collective. Rank 0 makes a file, the others look for it, and all write to it. The result is whole on rank 0."""
-    path = comm.on_root(lambda: folder.absolute() / f".mpitrain-doctor-{secrets.token_hex(8)}", bounded=True)
+    path = comm.ask_root(lambda: folder.absolute() / f".mpitrain-doctor-{secrets.token_hex(8)}")
     found: dict[str, Any] = {"path": str(path.parent), "file_system": files.file_system(path.parent)}
     try:
-        comm.on_root(path.touch, bounded=True)
+        comm.ask_root(path.touch)
     except MpitrainError as error:
         return found | {"writable": False, "shared": None, "error": str(error).removeprefix(f"{path}: ")}
     try:
@@ -67,7 +67,7 @@ def _write_and_read(comm: Communicator, path: Path, length: int, runs: int) -> N
         file.write_all(offsets_of(comm.rank), np.full(runs, length), np.frombuffer(data_of(comm.rank), np.uint8))
         file.sync()
     writer = (comm.rank + comm.size // 2) % comm.size
-    with comm.together(), comm.busy(f"reading {path}", bounded=True), path.open("rb") as written:
+    with comm.together(), comm.working(f"reading {path}"), path.open("rb") as written:
         found = b"".join(os.pread(written.fileno(), length, offset) for offset in offsets_of(writer).tolist())
         if found != data_of(writer):
             raise MpitrainError(f"what rank {writer} wrote on {comm.hosts[writer]} was lost")

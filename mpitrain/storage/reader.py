@@ -159,7 +159,7 @@ class StoredFile:
         if comm is None:
             found = self._checksums_of_part(names, 0, 1)
         else:
-            with comm.together(), comm.busy(f"checking {self.path}", bounded=True):
+            with comm.together(), comm.working(f"checking {self.path}"):
                 found = self._checksums_of_part(names, comm.rank, comm.size)
             comm.all_reduce(found)
         for name, checksum in zip(names, found.tolist(), strict=True):
@@ -241,7 +241,7 @@ def open_file(
             with _reading(path):
                 return _read_index(path, stream, kind, newest_version)
 
-        index = comm.on_root(read_index, bounded=True) if comm else read_index()
+        index = comm.ask_root(read_index) if comm else read_index()
         with together(), _reading(path):
             if not index.describes(stream):
                 raise InputError(f"the ranks differ in the content of {path}: {socket.gethostname()} has another file")

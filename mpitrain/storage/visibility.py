@@ -43,7 +43,7 @@ def wait_until_visible(comm: Communicator, path: str | Path) -> None:
         raise InputError(f"{path} does not exist")
     if seeing[0] == comm.size:
         return
-    with comm.together(), comm.busy(f"waiting for {path}", bounded=True):
+    with comm.together(), comm.working(f"waiting for {path}"):
         wait_for_path(path)
 
 
@@ -57,7 +57,7 @@ def scratch_folder(comm: Communicator, path: str | Path) -> Iterator[Path]:
             folder.mkdir()
         return folder
 
-    folder = comm.on_root(make, bounded=True)
+    folder = comm.ask_root(make)
     try:
         wait_until_visible(comm, folder)
         yield folder

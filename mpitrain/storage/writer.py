@@ -46,7 +46,7 @@ class Writer:
         """Collective. Ranks may give any number of pieces, in any order; a generator may reuse its buffer."""
         rounds = self._rounds(pieces)
         while True:
-            with self._comm.together(), self._comm.busy(f"writing {self._draft}", bounded=True):
+            with self._comm.together(), self._comm.working(f"writing {self._draft}"):
                 runs = next(rounds, None)
             writers = np.array([runs is not None], np.int64)
             self._comm.all_reduce(writers)
@@ -158,9 +158,9 @@ def create(
         with writing(path):
             publish(draft, final)
 
-    draft = comm.on_root(begin, bounded=True)
+    draft = comm.ask_root(begin)
     try:
-        offsets = comm.on_root(lay_out, bounded=True)
+        offsets = comm.ask_root(lay_out)
         wait_until_visible(comm, draft)
         with comm.open_file(draft) as file:
             writer = Writer(comm, file, draft, header.datasets, offsets)
@@ -169,7 +169,7 @@ def create(
         comm.barrier()  # No rank's data is still on its way.
         if verify:
             _read_back(comm, draft)
-        comm.on_root(finish, bounded=True)
+        comm.ask_root(finish)
     except MpitrainError as error:
         error.args = (str(error).replace(str(draft), str(path)),)
         raise
