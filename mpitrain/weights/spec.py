@@ -1,0 +1,91 @@
+"""How a model is to be used. The record is made when a run starts, and travels with its checkpoints and exports."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpitrain.config import Config
+from mpitrain.data.chat import ChatTemplate
+from mpitrain.data.corpus import Corpus
+from mpitrain.data.direction import Direction
+from mpitrain.data.vocabulary import Vocabulary
+from mpitrain.errors import InputError
+
+OF_THE_OLD_TASK = ("max_length", "max_new_tokens", "min_length", "min_new_tokens", "forced_bos_token_id")
+"""Generation settings that a fine-tune does not inherit, since its own examples teach how an output starts and ends."""
+
+
+@dataclass(frozen=True)
+class InferenceSpec:
+    window: int
+    """The longest sequence that the model has learnt to read."""
+    directions: tuple[Direction, ...] = ()
+    """A translator's: each that it was trained in."""
+    template: Any = None
+    """The chat template, as tokenizer_config.json holds it: a text, or a list of named ones."""
+    stop_ids: tuple[int, ...] = ()
+    """Any of these ends a text."""
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    """How to search or sample, by the keys of Transformers' generation_config.json."""
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> InferenceSpec:
+        return cls(
+            window=stored["window"],
+            directions=tuple(map(Direction.of, stored["directions"])),
+            template=stored["template"],
+            stop_ids=tuple(stored["stop_ids"]),
+            generation=stored["generation"],
+        )
+
+
+def direction_of(corpus: Corpus) -> Direction:
+    return Direction.of(corpus.file.attributes["options"]).checked(corpus.vocabulary)
+
+
+def template_of(vocabulary: Vocabulary) -> Any:
+    return vocabulary.settings.get("chat_template")
+
+
+def spec_for_run(
+    config: Config, corpora: Sequence[Corpus], vocabulary: Vocabulary, origin: InferenceSpec | None
+) -> InferenceSpec:
+    """`vocabulary` is the run's, and `origin` describes the model that it starts or resumes from."""
+    origin = origin or InferenceSpec(window=0, template=template_of(vocabulary))
+    chats = [corpus for corpus in corpora if corpus.kind == "chat"]
+    for other in chats[1:]:
+        if template_of(other.vocabulary) != template_of(chats[0].vocabulary):
+            raise InputError(f"{chats[0].path} and {other.path} have different chat templates, and a model keeps one")
+    stop_ids = vocabulary.stop_ids.union(origin.stop_ids, ChatTemplate(chats[0].vocabulary).stop_ids if chats else ())
+    return InferenceSpec(
+        window=max(origin.window, config.data.window or 0, *(corpus.longest for corpus in corpora)),
+        directions=tuple(dict.fromkeys(direction_of(corpus) for corpus in corpora if corpus.kind == "pairs")),
+        template=template_of(chats[0].vocabulary) if chats else origin.template,
+        stop_ids=tuple(sorted(stop_ids)),
+        generation={key: value for key, value in origin.generation.items() if key not in OF_THE_OLD_TASK},
+    )
+
+
+def spec_of_old_run(config: Config, corpus_digests: Sequence[str], vocabulary: Vocabulary) -> InferenceSpec:
+    """For a checkpoint that stores none. Its prefixes are known only while its corpora are where they were."""
+    model = config.model
+    trained_on = config.data.window or 0
+    is_chat = not trained_on and not model.is_encoder_decoder
+    directions = []
+    for path, digest in zip(config.data.corpora if model.is_encoder_decoder else (), corpus_digests, strict=False):
+        with contextlib.suppress(InputError), contextlib.closing(Corpus(path)) as corpus:
+            if corpus.digest == digest:
+                directions.append(direction_of(corpus))
+    return InferenceSpec(
+        window=trained_on if trained_on and not config.train.init else max(trained_on, model.context),
+        directions=tuple(dict.fromkeys(directions)),
+        template=template_of(vocabulary),
+        stop_ids=tuple(sorted(ChatTemplate(vocabulary).stop_ids if is_chat else vocabulary.stop_ids)),
+    )
