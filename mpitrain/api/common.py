@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
 
 from mpitrain.comm import Communicator
 from mpitrain.errors import MpitrainError
-
-if TYPE_CHECKING:
-    pass
+from mpitrain.system import outputs
 
 PathLike = str | os.PathLike[str]
+
+
+def guarded_output(
+    comm: Communicator, output: PathLike, kind: outputs.OutputKind, inputs: Iterable[PathLike], flag: str = "--out"
+) -> contextlib.AbstractContextManager[None]:
+    """Collective. Checks an output; what is written inside the context is as private as the inputs."""
+    return outputs.withholding(comm.on_root(lambda: outputs.check(output, kind, inputs, flag), bounded=True))
 
 
 @contextlib.contextmanager
