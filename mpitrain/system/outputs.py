@@ -91,7 +91,7 @@ def check(output: Name, kind: OutputKind, inputs: Iterable[Name], flag: str = "-
     `inputs` are all that it is made from, as the user named them. Returns the permission bits that the output must
     lack, so as to be no more readable than they are. Call it on one rank, and give the result to `withholding` on all.
     """
-    if output == "-" or (is_stream(output) and not os.path.isdir(output)):
+    if output == "-" or (is_stream(Path(output)) and not os.path.isdir(output)):
         return 0
     path = Path(output)
     sources = [file for name in inputs if name != "-" for file in _files_of(name)]
