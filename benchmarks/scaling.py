@@ -27,7 +27,7 @@ from mpitrain.data.synthetic import generate
 from mpitrain.kernels import host_kernels
 from mpitrain.parallel.engine import typical_lengths
 from mpitrain.storage.reader import StoredFile
-from mpitrain.weights.checkpoint import open_checkpoint
+from mpitrain.weights.choosing import open_checkpoint
 
 RANKS_PER_NODE = 4
 TOKENS_PER_RANK = 128

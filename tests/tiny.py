@@ -7,7 +7,7 @@ import numpy as np
 import mpitrain
 from mpitrain.config import Config, changed
 from mpitrain.data.synthetic import generate
-from mpitrain.weights.checkpoint import open_checkpoint
+from mpitrain.weights.choosing import open_checkpoint
 
 SHAPE = {"decoder_layers": 2, "width": 12, "heads": 12, "head_width": 2, "ffn_width": 22, "context": 64}
 FAMILIES = {

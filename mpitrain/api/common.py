@@ -17,7 +17,7 @@ def guarded_output(
     comm: Communicator, output: PathLike, kind: outputs.OutputKind, inputs: Iterable[PathLike], flag: str = "--out"
 ) -> contextlib.AbstractContextManager[None]:
     """Collective. Checks an output; what is written inside the context is as private as the inputs."""
-    return outputs.withholding(comm.on_root(lambda: outputs.check(output, kind, inputs, flag), bounded=True))
+    return outputs.withholding(comm.ask_root(lambda: outputs.check(output, kind, inputs, flag)))
 
 
 @contextlib.contextmanager

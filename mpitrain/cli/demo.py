@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     comm, folder = world(), args.out
     console = Console(comm.rank == 0)
     console.say("This corpus is synthetic: English and German sentences from a small grammar.")
-    sources, references = zip(*comm.on_root(lambda: write_sentences(folder), bounded=True), strict=True)
+    sources, references = zip(*comm.ask_root(lambda: write_sentences(folder)), strict=True)
     corpus = api.prepare(
         folder / "synthetic.h5",
         source=folder / "synthetic-train.en",

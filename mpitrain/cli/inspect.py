@@ -38,13 +38,13 @@ def run(args: argparse.Namespace) -> None:
         else:
             _print([json.dumps(corpus.describe())] if args.json else _corpus_lines(corpus.describe()))
         return
-    from mpitrain.weights import checkpoint
+    from mpitrain.weights import choosing
 
     if args.dump:
         raise InputError(f"--dump prints the examples of a corpus, and {args.path} is not one")
-    facts = checkpoint.describe(args.path)
+    facts = choosing.describe(args.path)
     if args.save_vocab:
-        _save(args.save_vocab, checkpoint.open_checkpoint(args.path).vocabulary.model)
+        _save(args.save_vocab, choosing.open_checkpoint(args.path).vocabulary.model)
     _print([json.dumps(facts)] if args.json else _lines(facts))
 
 

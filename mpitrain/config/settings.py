@@ -82,10 +82,14 @@ class TrainConfig:
     """Dropout inside the feed-forward layers."""
     consistency: Amount = 0.0
     """R-Drop's alpha: each example passes twice, and the loss gains the two passes' KL divergence; 0 is off."""
+    loss: str = ""
+    """The name of a loss from `mpitrain.extend`, which replaces the cross-entropy."""
     loss_terms: tuple[str, ...] = ()
     """Names of terms from `mpitrain.extend` that are added to each token's training loss."""
     freeze: tuple[str, ...] = ()
     """Patterns of the names of parameters that do not train, such as `encoder.*`."""
+    first_new_token: Count = 0
+    """Above 0, the rows of this token and all later ones train even in a frozen embedding or head. `--init` sets it."""
     lora_rank: Annotated[int, between(0, 4096)] = 0
     """Above 0, the model is frozen, and low-rank adapters of this rank train (LoRA)."""
     lora_alpha: Amount = 0.0

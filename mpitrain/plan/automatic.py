@@ -17,10 +17,10 @@ from mpitrain.errors import InputError
 from mpitrain.parallel.devices import choose_kernels
 from mpitrain.plan.calibration import calibrate
 from mpitrain.plan.planner import NOT_SEARCHED, Scenario, best_layouts, flags_of
+from mpitrain.resolve.setup import Setup
+from mpitrain.run.files import STARTS, saved_steps
+from mpitrain.run.records import last_records
 from mpitrain.slurm import allocation
-from mpitrain.training.records import STARTS, last_records
-from mpitrain.training.setup import Setup
-from mpitrain.weights.checkpoint import saved_steps
 
 Plan = dict[str, Any]
 """What a start records of its choice: the `layout`, and the `conditions` under which it was made."""
@@ -88,13 +88,13 @@ def plan_layout(
         return asked, None
 
     conditions = conditions_of(setup.config, comm.size, comm.node_count, kernels.description)
-    layout = comm.on_root(lambda: earlier_choice(run, scenario, conditions), bounded=True)
+    layout = comm.ask_root(lambda: earlier_choice(run, scenario, conditions))
     if layout and memory_of(workload, layout).total <= limit:
         console.say(f"Keeping the planned layout: {shlex.join(flags_of(layout))}")
     else:
         console.say("Measuring the ranks to choose a layout.")
         cluster = calibrate(comm, workload, scenario.config.layout, scenario.read_batch)
-        best = comm.on_root(lambda: best_layouts(scenario, cluster, limit, count=1)[0], bounded=True)
+        best = comm.ask_root(lambda: best_layouts(scenario, cluster, limit, count=1)[0])
         layout = best.layout
         expected = f"{best.time.seconds:.3g} s a step, {readable(best.memory.resident)} a rank"
         console.say(f"The planner chose {shlex.join(flags_of(layout))}, and expects {expected}.")

@@ -21,8 +21,8 @@ from mpitrain.plan.calibration import calibrate
 from mpitrain.plan.cluster_files import read_cluster, to_toml
 from mpitrain.plan.planner import Scenario, best_layouts, given_in, usable_memory
 from mpitrain.plan.summary import as_record
+from mpitrain.resolve.setup import FINE_TUNING, Setup, check_fit, fitted, new_config, with_steps_of_epochs
 from mpitrain.system.files import write_whole
-from mpitrain.training.setup import FINE_TUNING, Setup, check_fit, fitted, new_config, with_steps_of_epochs
 from mpitrain.weights.huggingface.folder import is_adapter
 from mpitrain.weights.opening import is_ours, open_model, open_shape
 from mpitrain.weights.tuning import inherited_settings
@@ -46,7 +46,7 @@ def fine_tuning_config(changes: Changes, corpora: list[Corpus], comm: Communicat
         raise InputError("give a preset or a model to start from (--init), not both")
     name = changes["train.init"]
     defaults: dict[str, Any] = dict(FINE_TUNING)
-    if comm.on_root(lambda: is_ours(name) or is_adapter(Path(name)), bounded=True):  # Its adapters may go on training.
+    if comm.ask_root(lambda: is_ours(name) or is_adapter(Path(name))):  # Its adapters may go on training.
         origin = open_model(comm, name, console)
         model = origin.model
         defaults |= inherited_settings(origin, changes)
@@ -154,5 +154,5 @@ def plan(request: Request, changes: Changes) -> dict[str, Any] | None:
         candidates = best_layouts(scenario, cluster, limit)
         return as_record(scenario, cluster, limit, candidates, notes=assumptions(scenario, known, cluster))
 
-    result = comm.on_root(search, bounded=True) if comm else search()
+    result = comm.ask_root(search) if comm else search()
     return result if console.speaks else None

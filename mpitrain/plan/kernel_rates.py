@@ -188,7 +188,7 @@ def kernel_rates(comm: Communicator, workload: Workload, limit: int) -> dict[str
     alone = comm.split(comm.rank)
     for config in (whole, halved(whole)):
         comm.barrier()
-        with comm.busy("measuring the kernels", bounded=True):
+        with comm.working("measuring the kernels"):
             for call, seconds in measured(alone, workload, config, tokens):
                 samples[call.kernel].append((call, seconds))
         gc.collect()  # An engine refers to itself, and training needs its memory.

@@ -21,7 +21,7 @@ from mpitrain.kernels import Kernels
 from mpitrain.parallel.mesh import check_layout, obstacle
 from mpitrain.parallel.partition import Lengths
 from mpitrain.plan.search import Candidate, Search
-from mpitrain.training.setup import Setup
+from mpitrain.resolve.setup import Setup
 
 SHOWN = 6
 MORE_NODES = (2, 4, 8, 16, 32, 64)

@@ -12,7 +12,8 @@ from mpitrain.config import Config, to_changes
 from mpitrain.config.recipes import flattened
 from mpitrain.config.toml import read_toml
 from mpitrain.errors import InputError
-from mpitrain.training.records import METRICS, STARTS, Record, read_records
+from mpitrain.run.files import METRICS, STARTS
+from mpitrain.run.records import Record, read_records
 
 MOST_POINTS = 400
 MOST_CURVES = 64

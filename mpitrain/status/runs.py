@@ -13,9 +13,10 @@ from pathlib import Path
 
 from mpitrain.config.toml import read_toml
 from mpitrain.errors import InputError
+from mpitrain.run.files import METRICS, STARTS
+from mpitrain.run.records import Record, last_records
 from mpitrain.slurm.jobs import Jobs
 from mpitrain.status.state import state_of
-from mpitrain.training.records import METRICS, STARTS, Record, last_records
 
 RECENT_RECORDS = 50
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mpitrain.errors import MpitrainError
+from mpitrain.run.files import path_of, saved_steps
+from mpitrain.run.lock import live_holder
+from mpitrain.run.records import Record, read_ending
 from mpitrain.slurm.jobs import Jobs, KnownJob
-from mpitrain.training.records import Record, read_ending
-from mpitrain.training.run_lock import live_holder
-from mpitrain.weights.checkpoint import Checkpoint, path_of, saved_steps
+from mpitrain.weights.checkpoint import Checkpoint
 
 LOG_TAIL_BYTES = 1 << 16
 SUCCESS = ("Finished at step", "has already finished")

@@ -55,7 +55,7 @@ class StopMonitor:
         self._is_requested_here = False
 
         limit = slurm_seconds(time_limit)
-        left = comm.on_root(allocation.seconds_left, bounded=True)
+        left = comm.ask_root(allocation.seconds_left)
         now = time.monotonic()
         self._deadlines = {
             TIME_LIMIT: math.inf if limit is None else signals.began + limit - EXIT_SECONDS,

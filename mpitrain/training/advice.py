@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from mpitrain.config import TrainConfig
 from mpitrain.data.corpus import Corpus
 from mpitrain.optim.lr_schedules import learning_rate
-from mpitrain.training.setup import Setup, changes_to
+from mpitrain.resolve.setup import Setup, changes_to
 from mpitrain.training.start import Start
 
 NOTICEABLE = 0.05

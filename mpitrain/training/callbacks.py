@@ -15,8 +15,8 @@ import numpy as np
 from mpitrain.comm import Communicator
 from mpitrain.errors import InputError
 from mpitrain.optim import Optimizer
-from mpitrain.training.progress import Progress
-from mpitrain.training.records import Record
+from mpitrain.run.progress import Progress
+from mpitrain.run.records import Record
 
 METHODS = ("on_step", "on_validation", "on_checkpoint")
 

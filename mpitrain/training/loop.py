@@ -18,13 +18,13 @@ from mpitrain.optim import make_optimizer
 from mpitrain.parallel.devices import choose_kernels
 from mpitrain.parallel.engine import Engine
 from mpitrain.parallel.mesh import check_layout
+from mpitrain.run.provenance import start_record
 from mpitrain.stopping.monitor import Stop, StopMonitor
 from mpitrain.stopping.signals import Signals
 from mpitrain.training import advice
 from mpitrain.training.callbacks import Callbacks, Run, any_rank_has
 from mpitrain.training.milestones import SCORES
 from mpitrain.training.profile import Profiler
-from mpitrain.training.provenance import start_record
 from mpitrain.training.saving import Saver
 from mpitrain.training.start import Start
 from mpitrain.training.step import Stepper
@@ -197,7 +197,7 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
     config = start.setup.config
     check_best_by(comm, config.train.best_by, callbacks)
     check_layout(config.model, config.layout, comm.size)
-    lengths, loss_share = comm.on_root(lambda: (start.setup.lengths(), start.setup.loss_share()), bounded=True)
+    lengths, loss_share = comm.ask_root(lambda: (start.setup.lengths(), start.setup.loss_share()))
     for fact in advice.facts(start):
         console.say(fact)
     for warning in advice.warnings(start):

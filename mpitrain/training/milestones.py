@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable
 
-from mpitrain.training.progress import NotFiniteError, Progress
-from mpitrain.training.records import Record, is_validation
-from mpitrain.training.setup import Setup
+from mpitrain.resolve.setup import Setup
+from mpitrain.run.progress import NotFiniteError, Progress
+from mpitrain.run.records import Record, is_validation
 
 SCORES = {"loss": "valid_loss", "bleu": "valid_bleu", "mean_loss": "mean_loss", "mean_bleu": "mean_bleu"}
 """The keys of a validation's record that `train.best_by` has names for. Any other name is a callback's key."""

@@ -13,13 +13,13 @@ import numpy as np
 
 from mpitrain.comm import Communicator
 from mpitrain.optim import Optimizer
+from mpitrain.resolve.setup import Setup
+from mpitrain.run.files import path_of, saved_steps
+from mpitrain.run.folder import RunFolder
+from mpitrain.run.progress import NotFiniteError, Progress
 from mpitrain.storage import Piece
 from mpitrain.training.background import BackgroundThread, Snapshot
-from mpitrain.training.progress import NotFiniteError, Progress
-from mpitrain.training.run_folder import RunFolder
-from mpitrain.training.setup import Setup
 from mpitrain.weights import checkpoint
-from mpitrain.weights.checkpoint import path_of, saved_steps
 
 SMALL_BYTES = 8 << 20
 """A smaller checkpoint is written in about the time that handing it to a thread would save."""
@@ -91,7 +91,7 @@ class Saver:
     def _write(self, comm: Communicator, pieces: Iterable[Piece], progress: dict[str, Any], began: float) -> None:
         """A start's first checkpoint is read back: older ones are pruned only on a file system that has kept one."""
         path = path_of(self.folder.path, progress["step"])
-        comm.on_root(self.folder.flush_log, bounded=True)  # The metrics must never lag behind a checkpoint.
+        comm.ask_root(self.folder.flush_log)  # The metrics must never lag behind a checkpoint.
         checkpoint.save(
             comm,
             path,
@@ -119,9 +119,9 @@ class Saver:
                     path_of(run, step).unlink(missing_ok=True)
 
         if self._thread:
-            self._thread.start(lambda comm: comm.on_root(remove_old_checkpoints, bounded=True))
+            self._thread.start(lambda comm: comm.ask_root(remove_old_checkpoints))
         else:
-            self.comm.on_root(remove_old_checkpoints, bounded=True)
+            self.comm.ask_root(remove_old_checkpoints)
 
     def poll(self) -> list[Path]:
         """The checkpoints that have been published since the last answer. Raises the error of a save that failed."""

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from mpitrain.config import TrainConfig
-from mpitrain.training.progress import Progress
+from mpitrain.run.progress import Progress
 
 WINDOW = 128
 FEWEST = 16

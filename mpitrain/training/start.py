@@ -10,12 +10,13 @@ from typing import Any
 from mpitrain.comm import Communicator
 from mpitrain.config import Changes, Config, differences
 from mpitrain.console import Console
+from mpitrain.resolve.resuming import ONE_START
+from mpitrain.resolve.setup import Setup, settle
+from mpitrain.run.folder import RunFolder, records_until
+from mpitrain.run.progress import Progress
 from mpitrain.training.milestones import Milestones
-from mpitrain.training.progress import Progress
-from mpitrain.training.resuming import ONE_START
-from mpitrain.training.run_folder import RunFolder, records_until
-from mpitrain.training.setup import Setup, settle
 from mpitrain.weights.checkpoint import Checkpoint
+from mpitrain.weights.choosing import newest
 
 
 @dataclass
@@ -42,7 +43,8 @@ class Start:
 def settle_start(comm: Communicator, out: Path, changes: Changes, console: Console) -> Start:
     """Collective."""
     folder = RunFolder(comm, out, console)
-    checkpoint = folder.survey()
+    folder.survey()
+    checkpoint = newest(comm, out, console)
     setup = settle(comm, changes, checkpoint, console)
     if checkpoint:
         return resumed_start(folder, setup, checkpoint)
@@ -65,7 +67,7 @@ def resumed_start(folder: RunFolder, setup: Setup, checkpoint: Checkpoint) -> St
             folder.console.say(f"From step {progress.step + 1}, changing {phrase}.")
     if "tokens_seen" not in checkpoint.progress:
         batch_tokens = checkpoint.config.train.batch_tokens
-        progress.tokens_seen = folder.comm.on_root(lambda: tokens_in_log(start, batch_tokens), bounded=True)
+        progress.tokens_seen = folder.comm.ask_root(lambda: tokens_in_log(start, batch_tokens))
     if setup.config.train.best_by != checkpoint.config.train.best_by:
         choose_best_again(start)
     return start
@@ -84,7 +86,7 @@ def choose_best_again(start: Start) -> None:
     folder, progress = start.folder, start.progress
     records = records_until(folder.metrics, progress)
     choose = partial(start.milestones.best_among, records, folder.found)
-    best, best_of_all, since_best = folder.comm.on_root(choose, bounded=True)
+    best, best_of_all, since_best = folder.comm.ask_root(choose)
     progress.best = best
     progress.since_best = since_best
     start.is_saved = False

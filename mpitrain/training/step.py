@@ -13,9 +13,9 @@ from mpitrain.optim import Optimizer
 from mpitrain.optim.lr_schedules import learning_rate
 from mpitrain.parallel.engine import Engine
 from mpitrain.parallel.loader import DataLoader
+from mpitrain.run.progress import NotFiniteError, Progress
+from mpitrain.run.records import Record
 from mpitrain.system.hashing import stable_hash
-from mpitrain.training.progress import NotFiniteError, Progress
-from mpitrain.training.records import Record
 from mpitrain.training.spikes import is_spike
 
 STEPS_TO_DOUBLE_SCALE = 2000

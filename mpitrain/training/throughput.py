@@ -8,7 +8,7 @@ from functools import cached_property
 from mpitrain.console import Console
 from mpitrain.cost.workload import Workload
 from mpitrain.kernels import Kernels
-from mpitrain.training.records import Record
+from mpitrain.run.records import Record
 
 MEASURE_AFTER_SECONDS = 1.0
 """Of training. A shorter run is not worth the few hundredths of a second that measuring takes."""

@@ -12,8 +12,8 @@ from mpitrain.data.corpus import Corpus
 from mpitrain.decode.scores import bleu_metric, doubts, tokenizer_for
 from mpitrain.decode.translator import translate_lines
 from mpitrain.parallel.engine import Engine
-from mpitrain.training.records import Record
-from mpitrain.training.setup import Setup
+from mpitrain.resolve.setup import Setup
+from mpitrain.run.records import Record
 
 SAMPLES = 3
 HOST_SENTENCES = 256
@@ -72,7 +72,7 @@ class Validator:
         self.console = console
         self.vocabulary = setup.vocabulary
         self.corpora = setup.validated_corpora() if setup.config.train.eval_every else {}
-        self.bleu_sets = engine.comm.on_root(self.read_bleu_sets, bounded=True)
+        self.bleu_sets = engine.comm.ask_root(self.read_bleu_sets)
 
     def read_bleu_sets(self) -> dict[str, BleuSet]:
         train = self.config.train

@@ -15,7 +15,8 @@ from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from mpitrain.model import Parameter
 from mpitrain.model.parameters import Box
-from mpitrain.weights.checkpoint import WEIGHTS, Checkpoint, newest_whole
+from mpitrain.weights.checkpoint import WEIGHTS, Checkpoint
+from mpitrain.weights.choosing import newest_whole
 
 if TYPE_CHECKING:
     from mpitrain.comm import Communicator

@@ -12,7 +12,8 @@ from mpitrain.config import ModelConfig
 from mpitrain.console import Console
 from mpitrain.errors import InputError
 from mpitrain.weights.average import open_average
-from mpitrain.weights.checkpoint import Checkpoint, open_best, open_checkpoint
+from mpitrain.weights.checkpoint import Checkpoint
+from mpitrain.weights.choosing import open_best, open_checkpoint
 from mpitrain.weights.huggingface import adapters
 from mpitrain.weights.huggingface.folder import ADAPTER_CONFIG, CONFIG, is_adapter, read_model
 from mpitrain.weights.huggingface.pretrained import fetch, open_pretrained

@@ -13,7 +13,7 @@ from mpitrain.data.batches import BatchShard
 from mpitrain.kernels.cuda.kernels import DeviceKernels
 from mpitrain.optim import make_optimizer
 from mpitrain.parallel.engine import Engine, typical_lengths
-from mpitrain.training.progress import Progress
+from mpitrain.run.progress import Progress
 from mpitrain.training.step import Stepper
 from tests.kernels.emulator.counting import CountingDevice
 

@@ -10,7 +10,7 @@ from mpitrain.console import Console
 from mpitrain.errors import InputError
 from mpitrain.kernels.reference import ReferenceKernels
 from mpitrain.model import Transformer
-from mpitrain.weights.checkpoint import open_checkpoint
+from mpitrain.weights.choosing import open_checkpoint
 from mpitrain.weights.huggingface import export, export_adapter
 from mpitrain.weights.opening import open_model
 from tests import tiny

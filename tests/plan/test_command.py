@@ -18,7 +18,7 @@ from mpitrain.plan import automatic, kernel_rates
 from mpitrain.plan.cluster_files import BUILT_IN, read_cluster, to_toml
 from mpitrain.plan.command import Request, plan
 from mpitrain.plan.planner import Scenario
-from mpitrain.weights.checkpoint import path_of
+from mpitrain.run.files import path_of
 from tests import tiny
 
 CALIBRATION = Path(__file__).parent.parent / "formats" / "cluster-v1.toml"

@@ -4,8 +4,8 @@ import json
 import time
 
 import mpitrain
-from mpitrain.training.records import read_records
-from mpitrain.weights.checkpoint import open_checkpoint
+from mpitrain.run.records import read_records
+from mpitrain.weights.choosing import open_checkpoint
 from tests import tiny
 
 SMALL = {"model.encoder_layers": 1, "model.decoder_layers": 1, "model.heads": 2, "layout.threads": 1}

@@ -8,9 +8,10 @@ import mpitrain
 from mpitrain.console import Console
 from mpitrain.errors import InputError
 from mpitrain.model import Transformer
-from mpitrain.weights import checkpoint
+from mpitrain.run.files import path_of
+from mpitrain.weights import choosing
 from mpitrain.weights.average import Averaged, open_average
-from mpitrain.weights.checkpoint import Checkpoint, path_of
+from mpitrain.weights.checkpoint import Checkpoint
 from tests import tiny
 from tests.resilience import runs
 
@@ -46,7 +47,7 @@ def test_a_damaged_checkpoint_is_left_out_loudly(solo, run, tmp_path, capsys):
 def test_training_may_prune_meanwhile(solo, run, tmp_path, monkeypatch, moment, steps):
     copy = shutil.copytree(run, tmp_path / "copy")
     newer = path_of(copy, 4).rename(tmp_path / "newer")
-    owner = checkpoint if moment == "saved_steps" else checkpoint.storage.StoredFile
+    owner = choosing if moment == "saved_steps" else choosing.storage.StoredFile
     real = getattr(owner, moment)
 
     def then_prune(*arguments):

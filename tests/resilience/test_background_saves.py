@@ -12,9 +12,10 @@ import pytest
 
 import mpitrain
 from mpitrain.errors import MpitrainError, StoppedEarly
+from mpitrain.run.files import path_of, saved_steps
 from mpitrain.storage import ChangedError, writer
 from mpitrain.training import background, saving
-from mpitrain.weights.checkpoint import Checkpoint, path_of, saved_steps
+from mpitrain.weights.checkpoint import Checkpoint
 from tests import tiny
 from tests.resilience import runs
 

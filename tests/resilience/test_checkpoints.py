@@ -11,12 +11,13 @@ import pytest
 import mpitrain
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.optim.adamw import AdamW
-from mpitrain.training.progress import NotFiniteError
-from mpitrain.training.records import read_records
-from mpitrain.training.run_folder import RunFolder
+from mpitrain.run.files import path_of, saved_steps
+from mpitrain.run.folder import RunFolder
+from mpitrain.run.progress import NotFiniteError
+from mpitrain.run.records import read_records
 from mpitrain.training.step import Stepper
 from mpitrain.training.validation import Validator
-from mpitrain.weights.checkpoint import open_checkpoint, path_of, saved_steps
+from mpitrain.weights.choosing import open_checkpoint
 from tests import tiny
 from tests.launch import ROOT
 from tests.resilience import runs

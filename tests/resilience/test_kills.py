@@ -9,9 +9,10 @@ import time
 import pytest
 
 from mpitrain.errors import InputError, MpitrainError
+from mpitrain.run.files import path_of, saved_steps
+from mpitrain.run.records import read_records
 from mpitrain.system.processes import is_alive
-from mpitrain.training.records import read_records
-from mpitrain.weights.checkpoint import Checkpoint, path_of, saved_steps
+from mpitrain.weights.checkpoint import Checkpoint
 from tests.resilience import runs
 
 KILLS = int(os.environ.get("MPITRAIN_KILLS", 6))

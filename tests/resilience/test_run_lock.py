@@ -13,11 +13,12 @@ import pytest
 
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError
+from mpitrain.run import lock as run_lock
+from mpitrain.run.files import saved_steps
+from mpitrain.run.lock import RunLock
 from mpitrain.slurm import queries
-from mpitrain.training import loop, run_lock
-from mpitrain.training.run_lock import RunLock
+from mpitrain.training import loop
 from mpitrain.training.step import Stepper
-from mpitrain.weights.checkpoint import saved_steps
 from tests.launch import ROOT
 from tests.resilience import runs
 from tests.resilience.test_stopping import interrupt

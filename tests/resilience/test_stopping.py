@@ -10,6 +10,7 @@ import pytest
 from mpitrain.comm import CommError, runtime
 from mpitrain.errors import MpitrainError, StoppedEarly
 from mpitrain.parallel.engine import Engine
+from mpitrain.run.files import saved_steps
 from mpitrain.slurm import notes
 from mpitrain.slurm.durations import slurm_seconds
 from mpitrain.stopping import monitor
@@ -17,7 +18,6 @@ from mpitrain.stopping.signals import STOPS, Signals
 from mpitrain.training import loop
 from mpitrain.training.step import Stepper
 from mpitrain.weights import checkpoint
-from mpitrain.weights.checkpoint import saved_steps
 from tests.resilience import runs
 
 TRAINING = {"steps": 6, "eval_every": 4, "save_every": 0, "keep": 0}

@@ -13,7 +13,7 @@ from mpitrain.slurm import allocation
 from mpitrain.slurm.arrays import tasks_of
 from mpitrain.slurm.request import slurm_size
 from mpitrain.slurm.submission import environment_for_job
-from mpitrain.weights.checkpoint import open_checkpoint
+from mpitrain.weights.choosing import open_checkpoint
 from tests.launch import ROOT
 from tests.slurm.conftest import read
 

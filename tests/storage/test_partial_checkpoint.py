@@ -11,7 +11,8 @@ import mpitrain
 from mpitrain.console import Console
 from mpitrain.errors import InputError
 from mpitrain.model import Transformer
-from mpitrain.weights.checkpoint import describe, open_checkpoint, path_of
+from mpitrain.run.files import path_of
+from mpitrain.weights.choosing import describe, open_checkpoint
 from mpitrain.weights.opening import open_model
 from tests import tiny
 from tests.launch import ROOT

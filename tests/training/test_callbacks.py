@@ -10,8 +10,10 @@ import tomli_w
 import mpitrain
 from mpitrain.config import flags
 from mpitrain.errors import InputError
-from mpitrain.training.records import read_ending
-from mpitrain.weights.checkpoint import Checkpoint, open_checkpoint, path_of, saved_steps
+from mpitrain.run.files import path_of, saved_steps
+from mpitrain.run.records import read_ending
+from mpitrain.weights.checkpoint import Checkpoint
+from mpitrain.weights.choosing import open_checkpoint
 from tests import tiny
 from tests.launch import ROOT
 from tests.training import runs

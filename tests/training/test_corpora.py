@@ -10,9 +10,11 @@ import mpitrain
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.synthetic import generate
 from mpitrain.errors import InputError
-from mpitrain.training import epochs, validation
+from mpitrain.resolve import epochs
+from mpitrain.run.files import saved_steps
+from mpitrain.training import validation
 from mpitrain.training.validation import Validator
-from mpitrain.weights.checkpoint import open_checkpoint, saved_steps
+from mpitrain.weights.choosing import open_checkpoint
 from tests import tiny
 from tests.launch import ROOT
 from tests.training import runs

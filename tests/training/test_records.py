@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from mpitrain.comm import Communicator
 from mpitrain.errors import MpitrainError, StoppedEarly
-from mpitrain.training import records
-from mpitrain.training.metrics_log import MetricsLog
-from mpitrain.training.progress import Progress
-from mpitrain.training.run_folder import records_until, write_records
+from mpitrain.run import records
+from mpitrain.run.folder import records_until, write_records
+from mpitrain.run.metrics_log import MetricsLog
+from mpitrain.run.progress import Progress
 from tests import tiny
 from tests.launch import ROOT
 from tests.training import runs

@@ -8,8 +8,9 @@ import pytest
 import mpitrain
 from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
-from mpitrain.training import resuming
-from mpitrain.weights.checkpoint import Checkpoint, open_checkpoint
+from mpitrain.resolve import resuming
+from mpitrain.weights.checkpoint import Checkpoint
+from mpitrain.weights.choosing import open_checkpoint
 from tests import tiny
 from tests.launch import ROOT
 

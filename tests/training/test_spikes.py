@@ -3,10 +3,11 @@ import pytest
 
 from mpitrain.config import TrainConfig
 from mpitrain.parallel.engine import Engine
-from mpitrain.training.progress import Progress
+from mpitrain.run.files import path_of
+from mpitrain.run.progress import Progress
 from mpitrain.training.spikes import is_spike
 from mpitrain.training.step import Stepper
-from mpitrain.weights.checkpoint import Checkpoint, path_of
+from mpitrain.weights.checkpoint import Checkpoint
 from tests import tiny
 from tests.training import runs
 

@@ -8,7 +8,7 @@ from mpitrain.errors import MpitrainError
 from mpitrain.kernels import Kernels
 from mpitrain.kernels.reference import ReferenceKernels
 from mpitrain.optim.lr_schedules import learning_rate
-from mpitrain.training.progress import Progress
+from mpitrain.run.progress import Progress
 from tests import tiny
 from tests.training import runs
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import mpitrain
-from mpitrain.weights.checkpoint import Checkpoint, describe
+from mpitrain.weights.checkpoint import Checkpoint
+from mpitrain.weights.choosing import describe
 from tests import tiny
 from tests.launch import ROOT
 

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mpitrain.errors import MpitrainError
+from mpitrain.run.records import Record
+from mpitrain.run.tensorboard import EventWriter
 from mpitrain.system.files import writing
-from mpitrain.training.records import Record
-from mpitrain.training.tensorboard import EventWriter
 
 CLOSE_SECONDS = 30.0
 

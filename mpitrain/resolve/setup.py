@@ -18,9 +18,9 @@ from mpitrain.errors import InputError
 from mpitrain.parallel.engine import typical_lengths
 from mpitrain.parallel.loading import Reader
 from mpitrain.parallel.partition import Lengths
+from mpitrain.resolve import resuming
+from mpitrain.resolve.epochs import steps_until
 from mpitrain.storage import wait_until_visible
-from mpitrain.training import resuming
-from mpitrain.training.epochs import steps_until
 from mpitrain.version import __version__
 from mpitrain.weights import tuning
 from mpitrain.weights.checkpoint import GROUPS, Checkpoint
@@ -215,7 +215,7 @@ def with_steps_of_epochs(comm: Communicator | None, setup: Setup, checkpoint: Ch
     batches = setup.batches()
     position = checkpoint.progress["position"] if checkpoint else batches.first
     count = partial(steps_until, batches, position, train.batch_tokens, train.epochs)
-    remaining = comm.on_root(count, bounded=True) if comm else count()
+    remaining = comm.ask_root(count) if comm else count()
     return setup.with_changes({"train.steps": remaining + (checkpoint.step if checkpoint else 0)})
 
 

@@ -14,15 +14,15 @@ from mpitrain.comm import Communicator
 from mpitrain.config import Config, to_toml
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError, StoppedEarly
+from mpitrain.run.files import ENDING, METRICS, STARTS, path_of, saved_steps
+from mpitrain.run.lock import RunLock
+from mpitrain.run.metrics_log import MetricsLog
+from mpitrain.run.progress import NotFiniteError, Progress
+from mpitrain.run.provenance import end_record
+from mpitrain.run.records import Record, is_validation, read_records
+from mpitrain.run.tensorboard import EventWriter
 from mpitrain.storage import scratch_folder, wait_until_visible
 from mpitrain.system.files import discard, replacing, write_whole
-from mpitrain.training.metrics_log import MetricsLog
-from mpitrain.training.progress import NotFiniteError, Progress
-from mpitrain.training.provenance import end_record
-from mpitrain.training.records import ENDING, METRICS, STARTS, Record, is_validation, read_records
-from mpitrain.training.run_lock import RunLock
-from mpitrain.training.tensorboard import EventWriter
-from mpitrain.weights.checkpoint import Checkpoint, newest, path_of, saved_steps
 
 
 def write_records(path: Path, records: Iterable[Record]) -> None:
@@ -57,8 +57,8 @@ class RunFolder:
         """The steps of the checkpoints that were there at the start."""
         self._log: MetricsLog | None = None
 
-    def survey(self) -> Checkpoint | None:
-        """Collective. The checkpoint to resume from. It changes nothing, so a start may still be refused."""
+    def survey(self) -> None:
+        """Collective. Finds the checkpoints. It changes nothing, so a start may still be refused."""
 
         def look_at_the_run() -> list[int]:
             self.lock.refuse_if_held()
@@ -68,21 +68,20 @@ class RunFolder:
                 raise InputError(f"{self.path} is not a run, and training would overwrite {taken[0]}")
             return steps
 
-        self.found = self.comm.on_root(look_at_the_run, bounded=True)
+        self.found = self.comm.ask_root(look_at_the_run)
         if self.found:
             wait_until_visible(self.comm, path_of(self.path, self.found[-1]))
-        return newest(self.comm, self.path, self.console)
 
     @contextlib.contextmanager
     def occupy(self, config: Config, progress: Progress, start_record: Callable[[], Record]) -> Iterator[None]:
         """Collective. Holds the folder for training from `progress` on, and records a failure that ends that."""
         with contextlib.ExitStack() as leave:
             with contextlib.ExitStack() as undo:
-                self.comm.on_root(lambda: self._take(undo), bounded=True)
+                self.comm.ask_root(lambda: self._take(undo))
                 with scratch_folder(self.comm, self.checkpoints / "step") as probe, self.comm.together():
                     if self.comm.local_rank == 0 and not os.access(probe, os.W_OK):
                         raise InputError(f"{self.path} is read-only on {self.comm.hosts[self.comm.rank]}")
-                self.comm.on_root(lambda: self._begin(config, progress, start_record(), leave), bounded=True)
+                self.comm.ask_root(lambda: self._begin(config, progress, start_record(), leave))
                 undo.pop_all()
             try:
                 yield
@@ -160,12 +159,12 @@ class RunFolder:
 
     def sync(self) -> None:
         """Collective. Raises on all ranks if the metrics could not be written."""
-        self.comm.on_root(self.flush_log, bounded=True)
+        self.comm.ask_root(self.flush_log)
 
     def warn_of_room(self, checkpoint_bytes: int, count: int) -> None:
         """Collective. `count` is the most checkpoints that there will be at one time."""
         needed = checkpoint_bytes * max(count - len(self.found), 1)
-        free = self.comm.on_root(lambda: shutil.disk_usage(self.checkpoints).free, bounded=True)
+        free = self.comm.ask_root(lambda: shutil.disk_usage(self.checkpoints).free)
         if free < needed:
             self.console.warn(
                 f"the disk of {self.path} has {free / 1e6:,.1f} MB free, and the checkpoints may need "

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from mpitrain.run.files import ENDING
+
 Record = dict[str, Any]
-METRICS = "metrics.jsonl"
-STARTS = "starts.jsonl"
-ENDING = "end.json"
 BLOCK_BYTES = 1 << 16
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib.metadata
+import os
 import platform
 from datetime import datetime
 from pathlib import Path
@@ -13,9 +14,8 @@ from typing import Any
 from mpitrain.comm import Communicator
 from mpitrain.comm.loading import library
 from mpitrain.config import Config
+from mpitrain.run.records import Record
 from mpitrain.slurm import allocation
-from mpitrain.training.records import Record
-from mpitrain.training.resuming import whereabouts
 from mpitrain.version import __version__
 
 VERSION = 1
@@ -33,6 +33,12 @@ def versions() -> dict[str, str]:
 
 def now() -> str:
     return datetime.now().astimezone().isoformat(timespec="seconds")
+
+
+def whereabouts(path: str, run: Path) -> dict[str, str]:
+    """For a start's record. The first finds a file when the run has moved, the second when both have."""
+    absolute = os.path.abspath(path)
+    return {"absolute": absolute, "from_run": os.path.relpath(absolute, os.path.abspath(run))}
 
 
 def start_record(

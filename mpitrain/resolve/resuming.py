@@ -15,7 +15,8 @@ from mpitrain.config import Changes, Config, Layout, changed
 from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels.cuda import gpu_count, has_driver
-from mpitrain.training.records import STARTS, last_records
+from mpitrain.run.files import STARTS
+from mpitrain.run.records import last_records
 from mpitrain.weights.checkpoint import Checkpoint
 
 ONE_START = {"train.time_limit": "", "train.profile": False}
@@ -23,12 +24,6 @@ ONE_START = {"train.time_limit": "", "train.profile": False}
 
 def lasting_settings(checkpoint: Checkpoint) -> Config:
     return changed(dataclasses.replace(checkpoint.config, layout=Layout()), ONE_START)
-
-
-def whereabouts(path: str, run: Path) -> dict[str, str]:
-    """For a start's record. The first finds a file when the run has moved, the second when both have."""
-    absolute = os.path.abspath(path)
-    return {"absolute": absolute, "from_run": os.path.relpath(absolute, os.path.abspath(run))}
 
 
 def _places(name: str, index: int, run: Path) -> Iterator[str]:
@@ -80,7 +75,7 @@ def completed(comm: Communicator, changes: Changes, checkpoint: Checkpoint) -> d
     result = dict(changes)
     stored = checkpoint.config
     if result.get("data.corpora") in (None, (), stored.data.corpora):
-        result["data.corpora"] = comm.on_root(lambda: locate_corpora(checkpoint), bounded=True)
+        result["data.corpora"] = comm.ask_root(lambda: locate_corpora(checkpoint))
     precision = stored.layout.precision
     if precision != "auto" and "layout.precision" not in result:
         device_then = checkpoint.progress.get("device") or _device_now(comm, stored.layout.device, precision)
