@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
+SLACK = 1.1
+"""How much larger than a typical step one may be before it takes more micro-batches."""
 SECOND_PASS = 1 << 30
 """Added to the global token index of a repeated row, which gives it dropout masks of its own."""
 
@@ -21,6 +24,50 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """`arange(start, start + length)` of every pair, joined."""
     offsets = offsets_of(lengths)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+
+
+class Rows(NamedTuple):
+    """The size of a batch."""
+
+    source: float
+    target: float
+    labelled: float
+    """The target rows that carry loss."""
+
+
+class Lengths(NamedTuple):
+    """What a run's examples are like. Memory, time and a pipeline's cuts are planned from this."""
+
+    source: float
+    target: float
+    """The rows of a typical example, as the model gets it."""
+    loss_share: float = 1.0
+    """The part of the target rows that carries loss. A chat's prompts do not."""
+    growth: float = 1.0
+    """The rows that subword dropout makes of a stored token. A step's budget counts the stored ones."""
+    spread: float = 1.0
+    """The sequence that a typical row lies in, over a typical example. Attention's work follows it."""
+    longest: int = 0
+    """A bound on an example's source and target rows together; 0 where all examples are alike."""
+
+    def examples(self, token_budget: int) -> int:
+        """In a typical step."""
+        return max(1, int(token_budget * self.growth / self.loss_share / self.target + 1e-6))
+
+    def rows(self, examples: int) -> Rows:
+        return Rows(examples * self.source, examples * self.target, examples * self.target * self.loss_share)
+
+    def most_stored_rows(self, token_budget: int) -> float:
+        """A step with more source and target rows than this takes more micro-batches than the layout names."""
+        if not self.longest:
+            return math.inf
+        return SLACK * self.examples(token_budget) * (self.source + self.target) / self.growth
+
+    def fullest(self, examples: int) -> int:
+        """How many typical examples the fullest micro-batch amounts to, where the usual one has this many."""
+        if not self.longest:
+            return examples
+        return math.ceil(SLACK * examples + self.longest / (self.source + self.target))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.batch import Batch
+from mpitrain.batch import Batch, Lengths
 from mpitrain.config import Layout, TrainConfig
 from mpitrain.cost.tracing import PassTrace, TracingBuffers, TracingGroup, TracingKernels, bytes_of, meta_array
 from mpitrain.kernels import Array, Kernels
@@ -23,7 +23,6 @@ from mpitrain.model.workspace import StepContext
 from mpitrain.parallel import passes
 from mpitrain.parallel.collator import Collator
 from mpitrain.parallel.hooks import MeshHooks
-from mpitrain.parallel.partition import Lengths
 from mpitrain.parallel.schedules import last_kind
 
 PASSES = ("forward", "backward", "weights")
@@ -38,6 +37,12 @@ class UnitTrace(NamedTuple):
     backward: PassTrace
     weights: PassTrace
     """The weight gradients that the schedule defers, if any."""
+
+    @property
+    def model_flops(self) -> float:
+        """One of the five matmuls in attention's backward pass repeats the forward scores, and so does not count."""
+        calls = self.forward.calls + self.backward.calls + self.weights.calls
+        return sum(call.flops * 4 / 5 if call.kernel == "attend_backward" else call.flops for call in calls)
 
 
 class NoTables:
@@ -56,7 +61,7 @@ class IndexArena(Arena):
 
 
 def typical_batch(examples: int, lengths: Lengths) -> Batch:
-    source_offsets, target_offsets = (np.rint(np.arange(examples + 1) * length).astype(np.int64) for length in lengths)
+    source_offsets, target_offsets = np.rint(np.outer(lengths[:2], np.arange(examples + 1))).astype(np.int64)
     targets = np.zeros(target_offsets[-1], np.int32)
     return Batch(np.zeros(source_offsets[-1], np.int32), source_offsets, targets, targets, target_offsets)
 

@@ -98,7 +98,9 @@ def fit_to_memory(comm: Communicator, workload: Workload, layout: Layout, consol
             snapshot = snapshot_bytes(workload, layout)
             if not holds_snapshot(workload, layout, host_limit(comm)):
                 layout = replace(layout, async_save=False)
-                text += " Saves will pause training, since there is no memory for a copy of the state."
+                offloaded = layout.offload == "disk"
+                reason = "--offload disk keeps the state out of memory" if offloaded else "no copy of the state fits"
+                text += f" Saves will pause training, since {reason}."
             elif snapshot >= 1 << 20:
                 text += f" Saving in the background takes another {readable(snapshot)} on the host."
         console.say(text)

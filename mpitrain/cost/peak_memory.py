@@ -81,7 +81,7 @@ class Footprint(NamedTuple):
 
 
 def footprints(workload: Workload, layout: Layout) -> list[Footprint]:
-    examples = workload.largest_micro_batch(layout)
+    examples = workload.fullest_micro_batch(layout)
     key = "footprints", layout.pp, layout.chunks, layout.cuts, seen_by_units(layout), examples
     return workload.cached(key, lambda: _footprints(workload, layout, examples))
 

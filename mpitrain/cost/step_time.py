@@ -230,7 +230,7 @@ class StepTimeModel:
 
         key = self, "outside", stages[0], layout.cp, layout.zero, layout.offload
         communication, update = workload.cached(key, lambda: max(map(of_stage, stages), key=sum))
-        rows = workload.replica_examples(layout) * sum(workload.lengths)
+        rows = workload.replica_examples(layout) * (workload.lengths.source + workload.lengths.target)
         data = self._kernel_seconds("take", rows) + self._kernel_seconds("pack", rows, layout.micro_batches)
         return StepTime(compute=0.0, communication=communication, bubble=0.0, update=update, data=data)
 

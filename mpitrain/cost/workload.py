@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
+from mpitrain.batch import Lengths, Rows
 from mpitrain.config import Layout, ModelConfig, TrainConfig
 from mpitrain.cost.dry_run import UnitTrace, collated, dry_run, typical_batch
 from mpitrain.kernels import Kernels
 from mpitrain.model import PackedBatch, Transformer, Unit
 from mpitrain.parallel.flat_buffers import FlatBuffer, fuse, holders
 from mpitrain.parallel.mesh import zero_shards
-from mpitrain.parallel.partition import Lengths, partition
+from mpitrain.parallel.partition import partition
 from mpitrain.parallel.schedules import last_kind
 
 T = TypeVar("T")
@@ -48,10 +50,11 @@ class Workload:
     ranks: int = 1
     ranks_per_node: int = 1
     loss_share: float = 1.0
-    """Of the target tokens, those that carry loss. Only they count towards `batch_tokens`; a chat's prompts do not."""
 
     def __post_init__(self) -> None:
-        self.examples = max(1, int(self.batch_tokens / self.loss_share / self.lengths.target + 1e-6))
+        if self.loss_share != 1:
+            self.lengths = self.lengths._replace(loss_share=self.loss_share)
+        self.examples = self.lengths.examples(self.batch_tokens)
         self.weight_size = self.kernels.dtype.itemsize
         self.sum_size = self.kernels.sum_dtype.itemsize
         """The bytes of a gradient, a master weight or a moment."""
@@ -126,6 +129,10 @@ class Workload:
     def largest_micro_batch(self, layout: Layout) -> int:
         return -(-self.replica_examples(layout) // layout.micro_batches)
 
+    def fullest_micro_batch(self, layout: Layout) -> int:
+        """A bound that holds in every step, in typical examples."""
+        return self.lengths.fullest(self.largest_micro_batch(layout))
+
     def micro_batch_sizes(self, layout: Layout) -> list[int]:
         """The examples in each."""
         examples, count = self.replica_examples(layout), layout.micro_batches
@@ -134,11 +141,14 @@ class Workload:
 
     def micro_batch(self, layout: Layout, examples: int) -> tuple[PackedBatch, int]:
         def pack() -> tuple[PackedBatch, int]:
-            batch = typical_batch(examples, self.lengths)
-            passes_twice = self.train and self.train.consistency  # R-Drop
-            return collated(self.kernels, layout, batch.doubled() if passes_twice else batch)
+            return self._packed(layout, examples, self.lengths)
 
         return self.cached(("micro-batch", layout.cp, layout.sequence_parallel and layout.tp, examples), pack)
+
+    def _packed(self, layout: Layout, examples: int, lengths: Lengths) -> tuple[PackedBatch, int]:
+        batch = typical_batch(examples, lengths)
+        passes_twice = self.train and self.train.consistency  # R-Drop
+        return collated(self.kernels, layout, batch.doubled() if passes_twice else batch)
 
     def kinds(self, layout: Layout) -> tuple[list[Unit], list[int]]:
         """The first unit of each kind, in the model's order; and for every unit, which of those stands for it."""
@@ -165,15 +175,27 @@ class Workload:
         of_kinds = self.kind_traces(layout, examples)
         return [of_kinds[index] for index in self.kinds(layout)[1]]
 
-    def model_flops_per_token(self) -> float:
-        """For MFU, as in the PaLM paper: what training needs for a token with loss, with nothing computed twice.
+    # Model FLOPs, as in the PaLM paper: what training needs, with nothing computed twice.
 
-        Attention counts only the pairs that its mask lets through.
-        """
-        examples = min(self.examples, 16)
-        flops = 0.0
-        for trace in self.traces(Layout(), examples):
-            for call in trace.forward.calls + trace.backward.calls:
-                # One of the five matmuls in attention's backward pass repeats the forward scores.
-                flops += call.flops * 4 / 5 if call.kernel == "attend_backward" else call.flops
-        return flops / (examples * self.lengths.target * self.loss_share)
+    @cached_property
+    def _flops_a_row(self) -> Rows:
+        """For a row of the encoder, one of the decoder, and one that carries loss."""
+        layout = Layout()
+        source, target = (round(length * self.lengths.spread) for length in self.lengths[:2])
+        batch, _ = self._packed(layout, 1, Lengths(source, target))
+        kinds, indices = self.kinds(layout)
+        traces = dry_run(kinds, batch, self.kernels, layout, self.train)
+        *units, head = (traces[index] for index in indices)
+        flops = {"encoder": 0.0, "decoder": 0.0}
+        for trace in units:
+            flops[trace.unit.stack] += trace.model_flops
+        return Rows(flops["encoder"] / max(source, 1), flops["decoder"] / target, head.model_flops / target)
+
+    def model_flops(self, rows: Rows) -> float:
+        return sum(count * flops for count, flops in zip(rows, self._flops_a_row, strict=True))
+
+    def step_flops(self) -> float:
+        return self.model_flops(self.lengths.rows(self.examples))
+
+    def model_flops_per_token(self) -> float:
+        return self.step_flops() / self.lengths.rows(self.examples).labelled

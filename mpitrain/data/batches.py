@@ -12,11 +12,11 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mpitrain.batch import Batch, micro_batch_edges
+from mpitrain.batch import Batch, Lengths, Rows, micro_batch_edges
 from mpitrain.comm import Communicator
 from mpitrain.config import Config
 from mpitrain.data.corpus import Corpus
@@ -62,10 +62,25 @@ class BatchShard(NamedTuple):
     """One replica's part of a batch."""
 
     micro_batches: list[Batch]
-    tokens: int
-    """The tokens that carry loss, in the whole batch."""
+    rows: Rows
+    """The size of the whole batch. The loss is divided by its labelled rows."""
     position: Position
     """Where the next batch starts."""
+
+
+class BatchSource(Protocol):
+    """All that training and planning ask of the data. A batch must not depend on the replicas or micro-batches."""
+
+    first: Position
+
+    def take_shard(
+        self, position: Position, token_budget: int, micro_batches: int, replicas: Communicator | None, most_rows: float
+    ) -> BatchShard:
+        """Collective over `replicas`. A batch of more than `most_rows` comes in more micro-batches, in proportion."""
+
+    def lengths(self) -> Lengths: ...
+
+    def epochs(self, position: Position) -> float: ...
 
 
 class Batches:
@@ -103,6 +118,7 @@ class Batches:
         ]
         self.typical = float(self.shares @ [source.typical for source in self.sources])
         """The tokens that carry loss in an average example."""
+        self.longest = max(corpus.longest for corpus in corpora)
         self.first: Position = [[0, 0] for _ in corpora]
 
     def drawn(self, position: Position) -> np.ndarray:
@@ -137,16 +153,39 @@ class Batches:
             rows = len(self.subwords.resampled(self.sample(token_budget), first_example=0).labels)
         return token_budget * rows // sample.tokens
 
+    def lengths(self) -> Lengths:
+        """From the run's first examples, whose tokens are read only where those change the rows."""
+        stored = self.unread_sample(SAMPLE_TOKENS)
+        given = self.take(self.first, SAMPLE_TOKENS)[0] if self.subwords or self.isolates else stored
+        source_rows = int(given.source_offsets[-1])
+        sequences = np.diff(given.target_offsets).astype(float)
+        target = float(sequences.sum()) / len(stored)
+        growth = given.tokens / stored.tokens
+        return Lengths(
+            source=source_rows / len(stored),
+            target=target,
+            loss_share=given.tokens / float(sequences.sum()),
+            growth=growth,
+            spread=float(np.average(sequences, weights=sequences)) / target,
+            longest=math.ceil(self.longest * growth * (2 if source_rows else 1)),
+        )
+
     def advance(self, position: Position, token_budget: int) -> Position:
         """The position after a batch, for which no token is read."""
         return _BatchIndex(self, position, token_budget, replicas=None).next_position
 
     def take_shard(
-        self, position: Position, token_budget: int, micro_batches: int = 1, replicas: Communicator | None = None
+        self,
+        position: Position,
+        token_budget: int,
+        micro_batches: int = 1,
+        replicas: Communicator | None = None,
+        most_rows: float = math.inf,
     ) -> BatchShard:
         """Collective over `replicas`. This one's part of the batch that `take` gives."""
         index = _BatchIndex(self, position, token_budget, replicas)
-        spans, first_example, before, edges = index.own_examples(micro_batches)
+        needed = min(micro_batches * index.rows / most_rows, index.examples / index.replica_count)
+        spans, first_example, before, edges = index.own_examples(max(micro_batches, math.ceil(needed)))
         own = self._read(spans)
         sizes = index.sizes
         if self.subwords:
@@ -161,7 +200,7 @@ class Batches:
         parts = [own.cut(start, stop) for start, stop in itertools.pairwise(edges)]
         if self.isolates:
             parts = [isolated(part, self.end_id) for part in parts]
-        return BatchShard(parts, int(sizes[TRAINED]), index.next_position)
+        return BatchShard(parts, Rows(*sizes.tolist()), index.next_position)
 
     def _read(self, spans: np.ndarray) -> Batch:
         if len(self.sources) == 1:
@@ -232,12 +271,14 @@ class _BatchIndex:
         spans = self.known[self.last] = spans[: fitting if before.any() else max(fitting, 1)]
         self.sizes = before + spans[:, SIZES].sum(axis=0)
         drawn = self.drawn_before[self.last] + np.bincount(spans[:, CORPUS], minlength=len(position))
+        self.rows = int(self.sizes[SOURCE_ROWS] + self.sizes[TARGET_ROWS])
+        self.examples = int(drawn.sum() - self.drawn_before[0].sum())
         self.next_position = [
             list(divmod(done, source.count)) for done, source in zip(drawn.tolist(), batches.sources, strict=True)
         ]
 
     def own_examples(self, micro_batches: int) -> _OwnExamples:
-        total_rows = int(self.sizes[SOURCE_ROWS] + self.sizes[TARGET_ROWS])
+        total_rows = self.rows
         rows_before = self.sizes_before[: self.last + 1, SOURCE_ROWS] + self.sizes_before[: self.last + 1, TARGET_ROWS]
         first = int(np.searchsorted(rows_before, total_rows * self.replica / self.replica_count, side="right")) - 1
         stop = int(np.searchsorted(rows_before, total_rows * (self.replica + 1) / self.replica_count))

@@ -69,7 +69,7 @@ class Optimizer(ABC):
         """Collective. Reads all weights with the first reader, and the moments if there are readers for them too."""
         engine = self.engine
         engine.load(readers[0], [shard for shard in engine.buffers.shards if shard.gradient is None])
-        with engine.comm.together(), engine.comm.busy("loading the weights", bounded=True):
+        with engine.comm.together(), engine.comm.working("loading the weights"):
             pieces = read_owned(engine.mesh.replicate_group, self.shards, readers, self.kernels.sum_dtype)
             for shard, span, values in pieces:
                 for piece, state in self.states(shard, span, write=True):

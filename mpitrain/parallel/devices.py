@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout
 from mpitrain.console import Console
@@ -18,7 +20,7 @@ def cuda_kernels(comm: Communicator, precision: str, console: Console) -> Kernel
     if count:
         console.say(UNTRIED)
     index, users = choose_gpu(comm, max(count, 1))
-    with comm.together(), comm.busy("compiling kernels", bounded=True):
+    with comm.together(), comm.working("compiling kernels"):
         kernels = CudaKernels("bfloat16" if precision == "auto" else precision, index)
         kernels.self_check()
     kernels.memory_bytes //= users
@@ -36,8 +38,14 @@ def bfloat16_kernels(comm: Communicator, threads: int, console: Console) -> Kern
         return host_kernels("bfloat16")
     if not comm.all_reduce_object(bfloat16.has_amx(), min):
         console.say("A processor of this job has no AMX, so --precision float32 is likely to be faster.")
-    with comm.busy("compiling kernels", bounded=True):
+    with comm.working("compiling kernels"):
         return bfloat16.Bfloat16Kernels(threads)
+
+
+def was_allotted_gpus() -> bool:
+    """Slurm sets the first to a count, and the others to lists of indices."""
+    count = os.environ.get("SLURM_GPUS_ON_NODE") or "0"
+    return count != "0" or any(os.environ.get(name) for name in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS"))
 
 
 def choose_kernels(comm: Communicator, layout: Layout, console: Console) -> Kernels:
@@ -46,13 +54,18 @@ def choose_kernels(comm: Communicator, layout: Layout, console: Console) -> Kern
             raise InputError("float64 runs on the CPU only; leave out --device cuda, or choose another --precision")
         return cuda_kernels(comm, layout.precision, console)
     may_use_gpu = layout.device == "auto" and layout.precision != "float64"
-    if may_use_gpu and comm.all_reduce_object(has_driver(), min):
+    allotted = layout.device == "auto" and comm.all_reduce_object(was_allotted_gpus(), max)
+    if may_use_gpu and (allotted or comm.all_reduce_object(has_driver(), min)):
         try:
             return cuda_kernels(comm, layout.precision, console)
         except MpitrainError as error:
+            if allotted:
+                raise InputError(f"this job was allotted GPUs, but cannot use them: {error}") from None
             console.say(f"Using the CPU, although there is an NVIDIA driver: {error}")
+    elif allotted:
+        raise InputError("this job was allotted GPUs, but float64 runs on the CPU only; --device cpu allows that")
     threads = default_threads(comm)
     if layout.precision == "bfloat16":
         return bfloat16_kernels(comm, layout.threads or threads, console)
-    with comm.busy("compiling kernels", bounded=True):
+    with comm.working("compiling kernels"):
         return host_kernels("float32" if layout.precision == "auto" else layout.precision, layout.threads or threads)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.batch import Batch, micro_batch_edges
+from mpitrain.batch import Batch, Lengths, Rows, micro_batch_edges
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout, ModelConfig, TrainConfig
 from mpitrain.data.examples import UnreadBatch
@@ -24,17 +24,21 @@ from mpitrain.parallel.executor import Executor
 from mpitrain.parallel.flat_buffers import BucketShard
 from mpitrain.parallel.loading import Reader, read_owned
 from mpitrain.parallel.mesh import Mesh, check_layout
-from mpitrain.parallel.partition import Lengths, partition
+from mpitrain.parallel.partition import partition
 
 
 class StepBatch(NamedTuple):
     """This rank's part of one step's batch."""
 
     micro_batches: list[PackedBatch]
-    tokens: int
-    """The tokens that carry loss, over all ranks."""
+    rows: Rows
+    """The size of the batch over all ranks."""
     position: Any = None
     """Where in the corpora the next batch starts."""
+
+    @property
+    def tokens(self) -> int:
+        return int(self.rows.labelled)
 
 
 def typical_lengths(batch: Batch | UnreadBatch) -> Lengths:
@@ -56,6 +60,7 @@ class Engine:
         self.comm = comm
         self.layout = layout
         self.kernels = kernels
+        self.lengths = lengths
         self.training = training
         self.mesh = mesh = Mesh(comm, layout)
         self.model = Transformer(config, mesh.tensor.rank, layout.tp, layout.tiles, training)
@@ -76,7 +81,7 @@ class Engine:
     def load(self, read: Reader, shards: Sequence[BucketShard] | None = None) -> None:
         """Collective. Reads the weights of these shards; by default, of all."""
         shards = self.buffers.shards if shards is None else shards
-        with self.comm.together(), self.comm.busy("loading the weights", bounded=True):
+        with self.comm.together(), self.comm.working("loading the weights"):
             for shard, span, values in read_owned(self.mesh.replicate_group, shards, [read], self.kernels.sum_dtype):
                 self.kernels.upload(shard.weights[shard.local(span)], values[0])
         flats = dict.fromkeys(self.buffers.flat_of[shard.bucket] for shard in shards)
@@ -85,7 +90,8 @@ class Engine:
     def pack(self, batch: Batch, micro_batches: int) -> StepBatch:
         """This rank's part of a training batch that every rank has whole. A `DataLoader` reads only that part."""
         parts = self.for_training(self._own_parts(batch, micro_batches))
-        return StepBatch([self.collator.collate(part) for part in parts], batch.tokens)
+        rows = Rows(len(batch.source), len(batch.labels), batch.tokens)
+        return StepBatch([self.collator.collate(part) for part in parts], rows)
 
     def for_training(self, micro_batches: list[Batch]) -> list[Batch]:
         """R-Drop passes every example twice, in one micro-batch."""

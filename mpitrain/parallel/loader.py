@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from mpitrain.batch import Batch
-from mpitrain.data.batches import Batches, BatchShard, Position
+from mpitrain.data.batches import BatchShard, BatchSource, Position
 from mpitrain.parallel.cuda_graphs import SAMPLED_MICRO_BATCHES, least_shape
 from mpitrain.parallel.engine import Engine, StepBatch
 
@@ -14,13 +14,14 @@ class DataLoader:
     """Collective over the replicas, which exchange lengths so that each reads only its own tokens."""
 
     def __init__(
-        self, engine: Engine, batches: Batches, position: Position, batch_tokens: int, micro_batches: int
+        self, engine: Engine, batches: BatchSource, position: Position, batch_tokens: int, micro_batches: int
     ) -> None:
         self.engine = engine
         self.batches = batches
         self.position = position
         self.batch_tokens = batch_tokens
         self.micro_batches = micro_batches
+        self.most_rows = engine.lengths.most_stored_rows(batch_tokens)
         self.prefetched: StepBatch | None = None
         self.collator = engine.collator
         if engine.kernels.on_device:
@@ -49,11 +50,12 @@ class DataLoader:
         return sample
 
     def _take(self, position: Position) -> BatchShard:
-        shard = self.batches.take_shard(position, self.batch_tokens, self.micro_batches, self.engine.mesh.loaders)
+        replicas = self.engine.mesh.loaders
+        shard = self.batches.take_shard(position, self.batch_tokens, self.micro_batches, replicas, self.most_rows)
         return shard._replace(micro_batches=self.engine.for_training(shard.micro_batches))
 
     def _read(self) -> StepBatch:
         with self.engine.timeline.span("data"):
             shard = self._take(self.position)
             packed = [self.collator.collate(part) for part in shard.micro_batches]
-        return StepBatch(packed, shard.tokens, shard.position)
+        return StepBatch(packed, shard.rows, shard.position)

@@ -4,19 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from mpitrain.batch import Lengths
 from mpitrain.config import Layout
 from mpitrain.model import Transformer, Unit
-
-
-class Lengths(NamedTuple):
-    """The rows of a typical example."""
-
-    source: float
-    target: float
 
 
 def balanced_cuts(costs: Sequence[float], chunks: int) -> tuple[int, ...]:
@@ -38,5 +31,5 @@ def balanced_cuts(costs: Sequence[float], chunks: int) -> tuple[int, ...]:
 def partition(model: Transformer, layout: Layout, lengths: Lengths) -> list[list[Unit]]:
     cuts = layout.cuts
     if not cuts and layout.chunks > 1:
-        cuts = balanced_cuts([unit.multiplications(*lengths) for unit in model.units], layout.chunks)
+        cuts = balanced_cuts([unit.multiplications(*lengths[:2]) for unit in model.units], layout.chunks)
     return [model.units[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(model.units)])]

@@ -136,4 +136,4 @@ class Profiler:
             self.console.say(summary(ranks, self.uneven))
             self.console.say(f"Open {self.path} in Perfetto for the timeline of {len(self.recorded)} steps.")
 
-        self.comm.on_root(write_the_profile, bounded=True)
+        self.comm.ask_root(write_the_profile)

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from mpitrain.config import Config
-from mpitrain.data.batches import Batches, Position
+from mpitrain.data.batches import BatchSource, Position
 from mpitrain.model.workspace import StepContext
 from mpitrain.optim import Optimizer
 from mpitrain.optim.lr_schedules import learning_rate
@@ -22,7 +22,7 @@ STEPS_TO_DOUBLE_SCALE = 2000
 
 
 class Stepper:
-    def __init__(self, engine: Engine, optimizer: Optimizer, batches: Batches, config: Config, position: Position):
+    def __init__(self, engine: Engine, optimizer: Optimizer, batches: BatchSource, config: Config, position: Position):
         kernels = engine.kernels
         self.engine = engine
         self.optimizer = optimizer
@@ -78,6 +78,8 @@ class Stepper:
             "grad_norm": None if overflow else norm,
             "lr": lr,
             "tokens": batch.tokens,
+            "source_rows": batch.rows.source,
+            "target_rows": batch.rows.target,
             "epoch": self.batches.epochs(batch.position),
             "tokens_seen": progress.tokens_seen,
         }

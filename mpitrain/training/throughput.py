@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from functools import cached_property
 
+from mpitrain.batch import Rows
 from mpitrain.console import Console
 from mpitrain.cost.workload import Workload
 from mpitrain.kernels import Kernels
@@ -48,9 +48,9 @@ class Throughput:
         self.console = console
         self.seconds = 0.0
 
-    @cached_property
-    def flops_per_token_and_rank(self) -> float:
-        return self.workload.model_flops_per_token() / self.workload.ranks
+    def mfu(self, metrics: Record) -> float:
+        flops = self.workload.model_flops(Rows(metrics["source_rows"], metrics["target_rows"], metrics["tokens"]))
+        return flops / metrics["seconds"] / (self.peak * self.workload.ranks)
 
     def line(self, metrics: Record) -> str:
         self.seconds += metrics["seconds"]
@@ -61,7 +61,7 @@ class Throughput:
                 "train.peak_teraflops states another rate."
             )
         speed = metrics["tokens"] / metrics["seconds"]
-        mfu = f", MFU {speed * self.flops_per_token_and_rank / self.peak:.1%}" if self.peak else ""
+        mfu = f", MFU {self.mfu(metrics):.1%}" if self.peak else ""
         return (
             f"epoch {metrics['epoch']:.2f}, loss {metrics['loss']:.3f}, lr {metrics['lr']:.3g}, "
             f"{metrics['tokens_seen']:,} tokens seen, {speed:,.0f} tokens/s{mfu}"

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpitrain.config import PRESETS, Layout, TrainConfig
+from mpitrain.console import Console
 from mpitrain.cost import fitting, limits, peak_memory, zero_trace
 from mpitrain.cost.dry_run import typical_batch
 from mpitrain.cost.fitting import default_micro_batches
@@ -230,3 +231,9 @@ def test_all_ranks_take_the_smallest_limit(comm, monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "64" if comm.rank == comm.size - 1 else "128")
     sharers = Counter(comm.hosts)[comm.hosts[-1]]
     assert limits.rank_limit(comm, host_kernels("float64")) == int(limits.USABLE * ((64 << 20) // sharers))
+
+
+def test_saves_pause_for_the_true_reason(solo, capsys):
+    workload = replace(big(ranks=1), config=tiny.model_config("translator"))
+    assert not fitting.fit_to_memory(solo, workload, Layout(offload="disk"), Console(True)).async_save
+    assert "pause training, since --offload disk" in capsys.readouterr().err

@@ -70,6 +70,21 @@ def test_a_gpu_node_does_not_fall_back_on_its_cpu_in_silence(comm, monkeypatch, 
     assert ["Using the CPU" in line and "CuPy, which is not installed" in line for line in said] == [True] * driver
 
 
+@pytest.mark.parametrize("variable", ["SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS"])
+def test_a_job_that_was_allotted_gpus_needs_them_unless_it_asks_for_the_cpu(comm, monkeypatch, variable):
+    def choose(**layout):
+        return devices.choose_kernels(comm, Layout(**layout), SimpleNamespace(say=print))
+
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    if comm.rank == comm.size - 1:
+        monkeypatch.setenv(variable, "1")
+    with pytest.raises(InputError, match=r"allotted GPUs, but cannot use them: .*CuPy, which is not installed"):
+        choose()
+    with pytest.raises(InputError, match="allotted GPUs, but float64"):
+        choose(precision="float64")
+    assert not choose(device="cpu", precision="float64").on_device
+
+
 def test_bad_choices_are_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", cupy_that_counts(lambda: 2))
     assert gpu_count() == 2

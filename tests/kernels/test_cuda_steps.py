@@ -5,14 +5,14 @@ import dataclasses
 import numpy as np
 import pytest
 
-from mpitrain.batch import Batch, micro_batch_edges, offsets_of
+from mpitrain.batch import Batch, Lengths, Rows, micro_batch_edges, offsets_of
 from mpitrain.config import PRESETS, changed
 from mpitrain.cost.peak_memory import memory_of
 from mpitrain.cost.workload import Workload
 from mpitrain.data.batches import BatchShard
 from mpitrain.kernels.cuda.kernels import DeviceKernels
 from mpitrain.optim import make_optimizer
-from mpitrain.parallel.engine import Engine, typical_lengths
+from mpitrain.parallel.engine import Engine
 from mpitrain.run.progress import Progress
 from mpitrain.training.step import Stepper
 from tests.kernels.emulator.counting import CountingDevice
@@ -44,12 +44,12 @@ class RandomBatches:
         labels = np.zeros(target[-1], np.int32)
         return Batch(np.zeros(source[-1], np.int32), source, labels, labels, target)
 
-    def take_shard(self, step, tokens, micro_batches, replicas):
+    def take_shard(self, step, tokens, micro_batches, replicas, most_rows):
         batch = self.batch(step, int(tokens * self.size_of_step(step)))
         rows = batch.source_offsets + batch.target_offsets
         edges = micro_batch_edges(rows, rows[-1], 0, 1, micro_batches)
         parts = [batch.cut(edges[micro], edges[micro + 1]) for micro in range(micro_batches)]
-        return BatchShard(parts, batch.tokens, step + 1)
+        return BatchShard(parts, Rows(len(batch.source), len(batch.labels), batch.tokens), step + 1)
 
     def epochs(self, position):
         return 0.0
@@ -61,7 +61,8 @@ class CountedRun:
         self.device = CountingDevice()
         self.kernels = DeviceKernels("bfloat16", self.device)
         batches = RandomBatches(config.model, size_of_step)
-        self.lengths = typical_lengths(batches.batch(0, config.train.batch_tokens))
+        first = batches.batch(0, config.train.batch_tokens)
+        self.lengths = Lengths(len(first.source) / len(first), len(first.labels) / len(first))
         engine = Engine(comm, config.model, config.layout, self.kernels, self.lengths, config.train)
         self.stepper = Stepper(engine, make_optimizer(engine, config.train), batches, config, batches.first)
         self.progress = Progress(corpora=[], position=batches.first)
