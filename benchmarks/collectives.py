@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 
 from mpitrain.comm import world
-from mpitrain.kernels import host_kernels
 
 SIZES = [1 << power for power in range(10, 29, 2)]
 
@@ -86,8 +85,6 @@ def main():
         return
 
     comm = world()
-    with comm.busy("compiling kernels"):
-        host_kernels("float32")  # The fused sum is borrowed from them.
     calls, sizes = contenders(comm, args), [size for size in SIZES if args.smallest << 10 <= size <= args.largest << 20]
     arrays = {False: np.zeros(sizes[-1] // 4, np.float32), True: comm.allocate(sizes[-1] // 4, np.float32)}
     say = print if comm.rank == 0 else lambda *_, **__: None

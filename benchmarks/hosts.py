@@ -1,9 +1,9 @@
 """ZeRO across slow links: 4 hosts of 2 ranks, which are network namespaces. Needs root and Open MPI.
 
-    python benchmarks/hosts.py --data DIR [--against CHECKOUT]
+    python benchmarks/hosts.py --data DIR
 
-It races ZeRO-1 and ZeRO-3 against PyTorch over Gloo, and against another checkout of mpitrain. It also holds the bytes
-that the interfaces count to the planner's. The data folder holds multi30k/train.{en,de}.
+It races ZeRO-1 and ZeRO-3 against PyTorch over Gloo. It also holds the bytes that
+the interfaces count to the planner's. The data folder holds multi30k/train.{en,de}.
 """
 
 import argparse
@@ -12,6 +12,8 @@ import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
+
+import psutil
 
 import mpitrain
 from mpitrain.comm import world
@@ -30,12 +32,12 @@ class LinkCounter:
         self.sent = []
 
     def on_step(self, run, metrics):
-        line = next(line for line in Path("/proc/net/dev").read_text().splitlines() if "link0:" in line)
-        self.sent.append(int(line.split(":")[1].split()[8]))
+        self.sent.append(psutil.net_io_counters(pernic=True)["link0"].bytes_sent)
 
 
 def job(args):
-    """Another checkout may lack callbacks and the planner's counts, so only this one counts bytes."""
+    from scaling import planned
+
     comm = world()
     results = {}
     for stage in STAGES:
@@ -50,16 +52,13 @@ def job(args):
             threads=1,
             micro_batches=1,
             zero=stage,
-            **({"callbacks": [counter]} if args.count else {}),
+            callbacks=[counter],
         )
         records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
         steps = [record for record in records if "seconds" in record][WARMUP:]
         result = {"speed": sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)}
-        if args.count:
-            from scaling import planned
-
-            result["sent"] = max(comm.gather_objects(counter.sent[-1] - counter.sent[WARMUP - 1])) / args.steps
-            result["planned"] = planned(comm, run)["link bytes"]
+        result["sent"] = max(comm.gather_objects(counter.sent[-1] - counter.sent[WARMUP - 1])) / args.steps
+        result["planned"] = planned(comm, run)["link bytes"]
         results[f"ZeRO-{stage}"] = result
     if comm.rank == 0:
         print(json.dumps(results))
@@ -75,9 +74,9 @@ def race(args, hosts):
         print(line, flush=True)
         return json.loads(line)
 
-    def train(name, *flags, **environment):
-        options = ["--data", args.data, "--work", args.work, "--preset", args.preset, *sizes, "--job", name, *flags]
-        return launch(__file__, *options, **environment)
+    def train(name):
+        options = ["--data", args.data, "--work", args.work, "--preset", args.preset, *sizes, "--job", name]
+        return launch(__file__, *options)
 
     def pytorch():
         options = [*texts(args), "--vocab", args.work / "pieces.model", "--model", args.preset, "--warmup", WARMUP]
@@ -86,13 +85,10 @@ def race(args, hosts):
 
     ratios = defaultdict(list)
     for turn in range(args.rounds):
-        ours = train(f"ours-{turn}", "--count")
-        other = train(f"other-{turn}", PYTHONPATH=str(args.against)) if args.against else {}
+        ours = train(f"ours-{turn}")
         peers = pytorch()
         for stage, result in ours.items():
             ratios[f"{stage}, bytes on a link to the plan's"].append(result["sent"] / result["planned"])
-            if other:
-                ratios[f"{stage}, speed to the other checkout's"].append(result["speed"] / other[stage]["speed"])
             for kind, speed in peers.items():
                 ratios[f"{stage}, speed to PyTorch's {kind}"].append(result["speed"] / speed)
     for name, values in ratios.items():
@@ -102,7 +98,6 @@ def race(args, hosts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--against", type=Path, help="another checkout of mpitrain")
     parser.add_argument("--preset", default="small")
     parser.add_argument("--batch-tokens", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=4, help="timed in each run")
@@ -110,7 +105,6 @@ def main():
     parser.add_argument("--rate", default="1gbit")
     parser.add_argument("--job", help=argparse.SUPPRESS)
     parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("--count", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.job:
         job(args)

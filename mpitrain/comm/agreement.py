@@ -23,8 +23,8 @@ SUMMARY = struct.Struct(f"{TEXT_BYTES}si{TEXT_BYTES}si?{PLACE.size}s")
 TAG = 0
 
 
-class Summary(NamedTuple):
-    """Of any set of ranks: the two signatures that lie furthest apart, and what all have in common."""
+class Consensus(NamedTuple):
+    """The two signatures of some ranks that lie furthest apart, and what all those ranks have in common."""
 
     low: bytes
     low_rank: int
@@ -34,15 +34,15 @@ class Summary(NamedTuple):
     place: bytes
 
     @classmethod
-    def of(cls, rank: int, signature: bytes) -> Summary:
+    def of(cls, rank: int, signature: bytes) -> Consensus:
         text, blocking, place = SIGNATURE.unpack(signature)
         return cls(text, rank, text, rank, blocking, place)
 
-    def merge(self, other: Summary) -> Summary:
+    def merge(self, other: Consensus) -> Consensus:
         place = self.place if self.place == other.place else NOWHERE
         low = min(self[:2], other[:2])
         high = max(self[2:4], other[2:4])
-        return Summary(*low, *high, self.blocking and other.blocking, place)
+        return Consensus(*low, *high, self.blocking and other.blocking, place)
 
     def sides(self) -> list[tuple[int, str]]:
         """The two ranks, and what each called."""
@@ -62,10 +62,10 @@ def in_node(window: SharedWindow, ranks: list[int], signature: bytes) -> Steps:
     signatures = [note[: SIGNATURE.size].tobytes() for note in notes]
     if signatures.count(signature) == window.size:
         return None
-    return functools.reduce(Summary.merge, map(Summary.of, ranks, signatures))
+    return functools.reduce(Consensus.merge, map(Consensus.of, ranks, signatures))
 
 
-def by_messages(messages: Messages, handle: Any, summary: Summary) -> Steps:
+def by_messages(messages: Messages, handle: Any, summary: Consensus) -> Steps:
     """Each round doubles the number of ranks that the summary covers."""
     incoming = bytearray(SUMMARY.size)
     rank = handle.rank
@@ -76,15 +76,15 @@ def by_messages(messages: Messages, handle: Any, summary: Summary) -> Steps:
         yield messages.receive(handle, incoming, (rank - distance) % size, TAG)
         if not sent():
             yield sent
-        summary = summary.merge(Summary(*SUMMARY.unpack(incoming)))
+        summary = summary.merge(Consensus(*SUMMARY.unpack(incoming)))
         distance *= 2
     return summary
 
 
-def from_first_in_node(window: SharedWindow, summary: Summary) -> Steps:
+def from_first_in_node(window: SharedWindow, summary: Consensus) -> Steps:
     """Gives the summary that the node's first rank holds."""
     note = window.notes()[0]
     if window.rank == 0:
         SUMMARY.pack_into(note, 0, *summary)
     yield window.barrier()
-    return Summary(*SUMMARY.unpack_from(note))
+    return Consensus(*SUMMARY.unpack_from(note))

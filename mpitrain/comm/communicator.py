@@ -16,7 +16,7 @@ from mpitrain.comm import buffers, device_path, files, runtime, selection, split
 from mpitrain.comm.algorithms import dispatch, objects
 from mpitrain.comm.buffers import Array, Edges, describe, flat
 from mpitrain.comm.errors import CommError
-from mpitrain.comm.group import Collective, Group
+from mpitrain.comm.group import Call, Group
 from mpitrain.comm.progress import Pending, Steps, blocking
 from mpitrain.comm.transports import mailbox
 
@@ -38,7 +38,7 @@ class Communicator:
         self.local_size = len(group.neighbours)
         self.node_count = group.topology.node_count
         self.ranks_per_node = int(group.topology.node_sizes.max())
-        """Of the fullest node."""
+        """The fullest node has this many."""
         self.shares_memory = group.window is not None
         """Whether the ranks of each node pass data through shared memory."""
         self._messages: Counter[tuple[bool, int]] = Counter()
@@ -228,7 +228,7 @@ class Communicator:
             raise CommError(f"there is no rank {rank!r}: this communicator has ranks 0 to {self.size - 1}")
         return int(rank)
 
-    def _start(self, what: str, x: Array, wait: bool, work: Callable[[Collective], Steps]) -> Pending:
+    def _start(self, what: str, x: Array, wait: bool, work: Callable[[Call], Steps]) -> Pending:
         if self.size == 1:
             self._group.check_usable()
             return self._group.nothing_to_do

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpitrain.comm import agreement, mpi
-from mpitrain.comm.agreement import Summary
+from mpitrain.comm.agreement import Consensus
 from mpitrain.comm.buffers import Array, as_bytes, pieces
 from mpitrain.comm.errors import CommError
 from mpitrain.comm.progress import Pending, Ready, Steps, interleave
 from mpitrain.comm.selection import CHUNK_BYTES
-from mpitrain.comm.topology import Topology, relays
+from mpitrain.comm.topology import NodeMap, relays
 from mpitrain.comm.transports import Transports
 from mpitrain.comm.transports.mailbox import Address, End
 from mpitrain.comm.transports.memory import DeviceMemory, HostMemory
@@ -28,7 +28,7 @@ PIECES_IN_FLIGHT = 64
 
 
 @dataclass(slots=True)
-class Collective:
+class Call:
     """What an algorithm knows of the call that it carries out."""
 
     group: Group
@@ -63,7 +63,7 @@ class Collective:
         return interleave(moves, PIECES_IN_FLIGHT if self.memory is group.transports.host else 1)
 
 
-class Registry:
+class Groups:
     """The groups of this process, by their contexts."""
 
     def __init__(self, transports: Transports) -> None:
@@ -90,7 +90,7 @@ class Registry:
 
 
 class Group:
-    def __init__(self, registry: Registry, handle: Any, context: str, topology: Topology) -> None:
+    def __init__(self, registry: Groups, handle: Any, context: str, topology: NodeMap) -> None:
         """Collective. `handle` is MPI's communicator, and `context` names the group alike on all its ranks."""
         self.registry = registry
         self.transports = registry.transports
@@ -151,7 +151,7 @@ class Group:
     def start(
         self,
         what: str,
-        work: Callable[[Collective], Steps],
+        work: Callable[[Call], Steps],
         wait: bool = True,
         x: Array = None,
         algorithm: str = "auto",
@@ -161,7 +161,7 @@ class Group:
         self.check_usable()
         self.calls += 1
         transports = self.transports
-        call = Collective(self, transports.memory_of(x), algorithm)
+        call = Call(self, transports.memory_of(x), algorithm)
         if checked:
             may_spin = not (self.engine.crowded or self.background)  # MPI's blocking calls spin.
             call.blocking = wait and (may_spin or algorithm == "mpi")
@@ -173,7 +173,7 @@ class Group:
         self._last = Pending(self, steps, what, self.calls)
         return self.engine.start(self._last, wait)
 
-    def result(self, what: str, work: Callable[[Collective], Steps]) -> Any:
+    def result(self, what: str, work: Callable[[Call], Steps]) -> Any:
         """Runs a collective to its end."""
         pending = self.start(what, work)
         result, pending.result = pending.result, None
@@ -197,16 +197,16 @@ class Group:
 
     def _start_on_device(
         self,
-        call: Collective,
+        call: Call,
         memory: DeviceMemory,
         what: str,
-        work: Callable[[Collective], Steps],
+        work: Callable[[Call], Steps],
         wait: bool,
         checked: bool,
     ) -> Pending:
         mark = memory.mark(wait)
 
-        def between_streams(call: Collective) -> Steps:
+        def between_streams(call: Call) -> Steps:
             yield from memory.follow(mark)
             yield from work(call)
             return (yield from memory.finish(what))
@@ -223,10 +223,10 @@ class Group:
 
     def _collective(
         self,
-        call: Collective,
+        call: Call,
         number: int,
         what: str,
-        work: Callable[[Collective], Steps],
+        work: Callable[[Call], Steps],
         before: list[Ready],
         checked: bool,
     ) -> Steps:
@@ -241,16 +241,16 @@ class Group:
             call.place = summary.place
         return (yield from work(call))
 
-    def _agree(self, call: Collective, what: str) -> Steps:
+    def _agree(self, call: Call, what: str) -> Steps:
         """Gives the summary of all ranks, or None if it is known to be this rank's own."""
         signature = agreement.sign(what, call.blocking, call.place)
         messages = self.transports.messages
         if self.window is None:
-            return (yield from agreement.by_messages(messages, self.mpi, Summary.of(self.rank, signature)))
+            return (yield from agreement.by_messages(messages, self.mpi, Consensus.of(self.rank, signature)))
         summary = yield from agreement.in_node(self.window, self.ranks_on_node, signature)
         if self.one_node:
             return summary
-        summary = summary or Summary.of(self.rank, signature)
+        summary = summary or Consensus.of(self.rank, signature)
         if self.inter_node and self.local_rank == 0:
             summary = yield from agreement.by_messages(messages, self.inter_node.mpi, summary)
         return (yield from agreement.from_first_in_node(self.window, summary))

@@ -48,16 +48,11 @@ def library() -> str:
     return f"{name} {'.'.join(map(str, version))}"
 
 
-def loaded_libraries() -> list[Path]:
-    try:
-        lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-    except OSError:
-        return []
-    return list(dict.fromkeys(Path(line[line.index("/") :]) for line in lines if "/" in line and ".so" in line))
-
-
 def library_path() -> Path | None:
-    return next((path for path in loaded_libraries() if re.match(r"libmpi(ch|_abi|_cray|_gnu)?[._-]", path.name)), None)
+    import psutil  # Slow to load, and seldom needed.
+
+    mapped = (Path(region.path) for region in psutil.Process().memory_maps())
+    return next((path for path in mapped if re.match(r"libmpi(ch|_abi|_cray|_gnu)?[._-]", path.name)), None)
 
 
 def is_from_a_wheel() -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from mpitrain.comm import launcher, loading, mpi
 from mpitrain.comm.errors import CommError
-from mpitrain.comm.group import Group, Registry
+from mpitrain.comm.group import Group, Groups
 from mpitrain.comm.progress import ProgressEngine
 from mpitrain.comm.selection import Traffic
 from mpitrain.comm.supervision import limits
@@ -20,7 +20,7 @@ from mpitrain.comm.supervision.aborting import abort_job, say
 from mpitrain.comm.supervision.exits import Exits
 from mpitrain.comm.supervision.sentinel import Sentinel
 from mpitrain.comm.supervision.watchdog import Watchdog
-from mpitrain.comm.topology import Topology
+from mpitrain.comm.topology import NodeMap
 from mpitrain.comm.transports import Transports
 from mpitrain.slurm import allocation
 from mpitrain.system.cgroups import allowed_cores
@@ -66,8 +66,8 @@ class _Census(NamedTuple):
                 )
         return cls(names.tolist(), hosts.astype(np.int32), nodes, 0 if problem else int(pretend), problem)
 
-    def topology(self) -> Topology:
-        real = Topology(np.arange(len(self.nodes)), self.nodes, np.array(self.host_names, object)[self.hosts])
+    def topology(self) -> NodeMap:
+        real = NodeMap(np.arange(len(self.nodes)), self.nodes, np.array(self.host_names, object)[self.hosts])
         return real.with_pretend_nodes(min(self.pretend_node_size, len(self.nodes))) if self.pretend_node_size else real
 
 
@@ -82,7 +82,7 @@ class Runtime:
         self._problem = census.problem
         self.stopped = False
         self.transports = Transports(engine, everyone)
-        self.registry = Registry(self.transports)
+        self.registry = Groups(self.transports)
         self.world = Group(self.registry, everyone, "world", census.topology())
         self.registry.add(self.world)
         self.watchdog = Watchdog(self.world, time_limits, sentinel)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 
-class Topology:
+class NodeMap:
     """Built from arrays with an entry for each rank: its world rank, a number for its node, and its host's name."""
 
     def __init__(self, members: np.ndarray, nodes: np.ndarray, hosts: np.ndarray) -> None:
@@ -22,8 +22,8 @@ class Topology:
         self.node_starts = np.cumsum(self.node_sizes) - self.node_sizes
         self.local_ranks = np.argsort(self.by_node) - self.node_starts[self.nodes]
 
-    def subset(self, ranks: Sequence[int] | np.ndarray) -> Topology:
-        return Topology(self.members[ranks], self.nodes[ranks], self.hosts[ranks])
+    def subset(self, ranks: Sequence[int] | np.ndarray) -> NodeMap:
+        return NodeMap(self.members[ranks], self.nodes[ranks], self.hosts[ranks])
 
     def on_node_of(self, rank: int) -> np.ndarray:
         return np.flatnonzero(self.nodes == self.nodes[rank])
@@ -31,11 +31,11 @@ class Topology:
     def on_every_node(self, local_rank: int) -> np.ndarray:
         return self.by_node[self.node_starts + local_rank]
 
-    def with_pretend_nodes(self, size: int) -> Topology:
+    def with_pretend_nodes(self, size: int) -> NodeMap:
         """As if each real node were several of `size` ranks, with names of their own."""
         parts = self.local_ranks // size
         hosts = np.array([f"{host}/{part}" for host, part in zip(self.hosts, parts, strict=True)], object)
-        return Topology(self.members, self.nodes * len(self.nodes) + parts, hosts)
+        return NodeMap(self.members, self.nodes * len(self.nodes) + parts, hosts)
 
 
 def relays(rank: int, size: int) -> list[int]:

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import time
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from mpitrain.comm import Communicator, files
 from mpitrain.errors import MpitrainError
+from mpitrain.storage.visibility import appears
 
 VISIBLE_SECONDS = 3.0
 """A network file system may show a new file late."""
@@ -26,7 +26,7 @@ def probe(comm: Communicator, folder: Path) -> dict[str, Any]:
     except MpitrainError as error:
         return found | {"writable": False, "shared": None, "error": str(error).removeprefix(f"{path}: ")}
     try:
-        seen = _appears(path)
+        seen = appears(path, VISIBLE_SECONDS)
         blind = [rank for rank, sees in enumerate(comm.gather_to_root(seen) or []) if not sees]
         found |= {"writable": True, "shared": comm.broadcast_object(not blind), "unseen_by": blind}
         if found["shared"]:
@@ -35,13 +35,6 @@ def probe(comm: Communicator, folder: Path) -> dict[str, Any]:
         if comm.rank == 0:
             path.unlink()
     return found
-
-
-def _appears(path: Path) -> bool:
-    deadline = time.monotonic() + VISIBLE_SECONDS
-    while not os.path.exists(path) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return os.path.exists(path)
 
 
 def _write_together(comm: Communicator, path: Path) -> str | None:

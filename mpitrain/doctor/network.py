@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from mpitrain.comm import Communicator
 
@@ -38,10 +39,9 @@ def rdma_adapters(root: Path = Path("/")) -> list[str]:
     return sorted(active | {path.name for path in root.glob("sys/class/cxi/*")})
 
 
-def sent_bytes(root: Path = Path("/")) -> dict[str, int]:
+def sent_bytes() -> dict[str, int]:
     """By interface, what has gone through the kernel's own network stack, which RDMA passes by."""
-    rows = [line.replace(":", " ").split() for line in _read(root / "proc/self/net/dev").splitlines()[2:]]
-    return {row[0]: int(row[9]) for row in rows}
+    return {name: counters.bytes_sent for name, counters in psutil.net_io_counters(pernic=True).items()}
 
 
 def _read(path: Path) -> str:

@@ -65,6 +65,10 @@ class StoredFile:
     def blob(self, name: str) -> bytes:
         return self._index.header.blobs[name]
 
+    def take_blob(self, name: str) -> bytes:
+        """Gives it once, and so frees its memory."""
+        return self._index.header.blobs.pop(name)
+
     def read(self, name: str, box: Box = ()) -> np.ndarray:
         """A copy of one box of a dataset; by default, of all of it."""
         shape, dtype = self.datasets[name]

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,7 +22,7 @@ class Header:
     kind: str
     version: int
     attributes: dict[str, Any]
-    blobs: Mapping[str, bytes]
+    blobs: dict[str, bytes]
     datasets: Datasets
     """In the order in which they lie in the file. The manifest and the checksums go by name."""
 
@@ -45,7 +44,7 @@ class Index:
 
     header: Header
     offsets: dict[str, int]
-    """Of each dataset, in bytes."""
+    """Where each dataset begins, in bytes."""
     checksums: dict[str, int]
     seal: bytes
     """The last checksum, which covers all the rest of the file, and so tells it from any other."""

@@ -21,18 +21,25 @@ if TYPE_CHECKING:
 VISIBLE_SECONDS = 20.0
 
 
-def wait_for_path(path: str | Path) -> None:
-    """Returns once this rank sees a path that another has seen."""
-    deadline = time.monotonic() + VISIBLE_SECONDS
+def appears(path: str | Path, seconds: float) -> bool:
+    """Whether this rank comes to see the path in that time."""
+    deadline = time.monotonic() + seconds
     while not os.path.exists(path):
         if time.monotonic() > deadline:
-            raise InputError(
-                f"a rank on {socket.gethostname()} cannot see {path} after {VISIBLE_SECONDS:g} s, though others can. "
-                "Use a folder on shared storage, not one that is local to a node."
-            )
+            return False
         time.sleep(0.1)
         with contextlib.suppress(OSError):
             os.listdir(Path(path).parent)  # This makes NFS forget that the name was missing.
+    return True
+
+
+def wait_for_path(path: str | Path) -> None:
+    """Returns once this rank sees a path that another has seen."""
+    if not appears(path, VISIBLE_SECONDS):
+        raise InputError(
+            f"a rank on {socket.gethostname()} cannot see {path} after {VISIBLE_SECONDS:g} s, though others can. "
+            "Use a folder on shared storage, not one that is local to a node."
+        )
 
 
 def wait_until_visible(comm: Communicator, path: str | Path) -> None:

@@ -143,7 +143,7 @@ def create(
     Pieces that come in the order of `datasets` are spared a copy. With `verify`, the file is read back first.
     """
     layout = {name: (tuple(map(int, shape)), np.dtype(dtype)) for name, (shape, dtype) in datasets.items()}
-    header = skeleton.Header(kind, version, attributes or {}, blobs or {}, layout)
+    header = skeleton.Header(kind, version, attributes or {}, dict(blobs or {}), layout)
     final = Path(os.path.realpath(path))
 
     def begin() -> Path:

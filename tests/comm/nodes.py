@@ -2,7 +2,7 @@
 
 from mpitrain.comm import Communicator
 from mpitrain.comm.group import Group
-from mpitrain.comm.topology import Topology
+from mpitrain.comm.topology import NodeMap
 
 
 def on_pretend_nodes(comm, ranks_per_node):
@@ -12,7 +12,7 @@ def on_pretend_nodes(comm, ranks_per_node):
 
 def dealt_round_nodes(comm, nodes):
     """Collective. The same, as under a launcher that gives each node a rank in turn."""
-    return _placed(comm, lambda real: Topology(real.members, real.nodes * nodes + real.local_ranks % nodes, real.hosts))
+    return _placed(comm, lambda real: NodeMap(real.members, real.nodes * nodes + real.local_ranks % nodes, real.hosts))
 
 
 def _placed(comm, change):

@@ -6,9 +6,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from mpitrain.comm.algorithms import sums
-from mpitrain.kernels import host_kernels
-from mpitrain.kernels.cpu.fused_sum import sum_loop
 from tests.comm.cases import CHECKS, Case
 
 
@@ -144,20 +141,3 @@ def test_objects(each):
     each._group.piece_limit = 7
     assert each.broadcast_object({"from": each.rank}, root=each.size - 1) == {"from": each.size - 1}
     assert each.gather_objects("é" * each.rank) == ["é" * rank for rank in range(each.size)]
-
-
-def test_the_compiled_sum_gives_numpys_bits(each, monkeypatch):
-    host_kernels("float32", 1)  # The communicator only borrows what has been compiled.
-    sum_loop.cache_clear()
-    sums._compiled_loop.cache_clear()
-    values = np.random.default_rng(each.rank).standard_normal(700_001, np.float32)
-    assert sums.can_fuse(values, "sum")
-    results = set()
-    for compiled in (True, False):
-        if not compiled:
-            monkeypatch.setattr(sums, "_compiled_loop", lambda: None)
-        for x in (np.empty_like(values), each.allocate(values.size, np.float32)):
-            x[:] = values
-            each.all_reduce(x)
-            results.add(x.tobytes())
-    assert len(results) == 1

@@ -6,18 +6,19 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from mpitrain.comm import runtime, selection
+from mpitrain.comm import runtime
 from mpitrain.comm.algorithms.portions import deal
 from mpitrain.comm.buffers import edges_from, even_edges
 from mpitrain.comm.supervision.limits import TURN_SECONDS, turn_to_speak
-from mpitrain.comm.topology import Topology, relays
+from mpitrain.comm.topology import NodeMap, relays
+from mpitrain.cost import collectives
 from tests.comm.nodes import on_pretend_nodes
 
 COLLECTIVES = ["all_reduce", "reduce_scatter", "all_gather"]
 
 
 def topology_of(nodes):
-    return Topology(np.arange(len(nodes)), np.array(nodes), np.array(nodes, object))
+    return NodeMap(np.arange(len(nodes)), np.array(nodes), np.array(nodes, object))
 
 
 def counted(call):
@@ -41,7 +42,7 @@ def test_the_planners_counts_are_what_runs(comm, per_node, wait):
         for name, arrays in calls.items():
             before = runtime.traffic()
             getattr(nodes, name)(*arrays, wait=wait).wait()
-            planned = selection.traffic_of(selection.stages(name, x.nbytes, blocking=blocking, **shape))
+            planned = collectives.traffic_of(collectives.phases(name, x.nbytes, blocking=blocking, **shape))
             assert comm.broadcast_object(runtime.traffic() - before) == planned, (name, share)
 
 
@@ -54,8 +55,8 @@ def test_a_transfers_count(comm):
         posted.wait()
 
     found = counted(pass_on)
-    assert found.messages == selection.transfer(x.nbytes).messages
-    assert found.bytes == pytest.approx(selection.transfer(x.nbytes).bytes, abs=100)
+    assert found.messages == collectives.transfer(x.nbytes).messages
+    assert found.bytes == pytest.approx(collectives.transfer(x.nbytes).bytes, abs=100)
 
 
 def test_only_the_root_hears_from_every_rank(comm):
@@ -74,16 +75,16 @@ def test_only_the_root_hears_from_every_rank(comm):
 def test_on_4096_ranks_hops_are_logarithmic_and_a_byte_leaves_a_node_once(collective):
     nbytes = 4 << 20
     passes = 2 if collective == "all_reduce" else 1
-    stages = selection.stages(collective, nbytes, nodes=128, ranks_per_node=32)
+    stages = collectives.phases(collective, nbytes, nodes=128, ranks_per_node=32)
     _, between = (stage for stage in stages if stage.between_nodes)
     assert between.hops == 7 * passes
     assert between.bytes * 32 == passes * nbytes * 127 // 128
-    assert selection.traffic_of(stages).messages <= 7 + 8 * passes
+    assert collectives.traffic_of(stages).messages <= 7 + 8 * passes
 
 
 def test_the_algorithm_between_nodes_follows_the_size_of_a_share():
     def between(nbytes, blocking=False):
-        return selection.stages("reduce_scatter", nbytes, nodes=8, ranks_per_node=4, blocking=blocking)[-1].algorithm
+        return collectives.phases("reduce_scatter", nbytes, nodes=8, ranks_per_node=4, blocking=blocking)[-1].algorithm
 
     assert [between(4 << 20), between(64 << 20), between(4 << 20, blocking=True)] == ["halving", "ring", "mpi"]
 

@@ -105,13 +105,11 @@ def test_adapters_and_counters_are_read_as_the_kernel_writes_them(tmp_path):
         "sys/class/infiniband/mlx5_0/ports/1/state": "4: ACTIVE\n",
         "sys/class/infiniband/mlx5_1/ports/1/state": "1: DOWN\n",
         "sys/class/cxi/cxi0/dev": "",
-        "proc/self/net/dev": "Inter-|\n face |\n  eth0:1234 2 0 0 0 0 0 0 5678 3 0 0 0 0 0 0\n",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert network.rdma_adapters(tmp_path) == ["cxi0", "mlx5_0"]
-    assert network.sent_bytes(tmp_path) == {"eth0": 5678}
 
 
 def test_doctor_on_two_ranks_where_mpi_may_make_no_shared_window(launch, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 from mpitrain.comm import selection
 from mpitrain.comm.algorithms import halving, native, nccl, ring, shared, tree, two_level
 from mpitrain.comm.buffers import Array, Edges, copy, is_half, overlap, share, type_name
-from mpitrain.comm.group import Collective
+from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps
 from mpitrain.comm.transports.memory import DeviceMemory
 from mpitrain.comm.transports.regions import NOWHERE
@@ -15,7 +15,7 @@ from mpitrain.comm.transports.regions import NOWHERE
 ONE_LEVEL = {"mpi": native, "nccl": nccl, "ring": ring, "halving": halving, "tree": tree, "shared": shared}
 
 
-def all_reduce(call: Collective, x: Array, op: str) -> Steps:
+def all_reduce(call: Call, x: Array, op: str) -> Steps:
     memory = call.memory
     x = _numeric(x)
     if not x.size:
@@ -37,7 +37,7 @@ def all_reduce(call: Collective, x: Array, op: str) -> Steps:
         yield from ONE_LEVEL[algorithm].all_reduce(call, x, op)
 
 
-def reduce_scatter(call: Collective, out: Array, x: Array, edges: Edges, op: str) -> Steps:
+def reduce_scatter(call: Call, out: Array, x: Array, edges: Edges, op: str) -> Steps:
     memory = call.memory
     out = _numeric(out)
     x = _numeric(x)
@@ -57,7 +57,7 @@ def reduce_scatter(call: Collective, out: Array, x: Array, edges: Edges, op: str
         yield from ONE_LEVEL[algorithm].reduce_scatter(call, out, x, edges, op)
 
 
-def all_gather(call: Collective, out: Array, x: Array, edges: Edges) -> Steps:
+def all_gather(call: Call, out: Array, x: Array, edges: Edges) -> Steps:
     if not out.size:
         return
     call.memory.run(copy, share(out, edges, call.group.rank), x)
@@ -67,7 +67,7 @@ def all_gather(call: Collective, out: Array, x: Array, edges: Edges) -> Steps:
         yield from ONE_LEVEL[algorithm].all_gather(call, out, edges)
 
 
-def broadcast(call: Collective, x: Array, root: int) -> Steps:
+def broadcast(call: Call, x: Array, root: int) -> Steps:
     if not x.size:
         return
     if (algorithm := _choose(call, "broadcast", x)) == "two_level":
@@ -76,7 +76,7 @@ def broadcast(call: Collective, x: Array, root: int) -> Steps:
         yield from ONE_LEVEL[algorithm].broadcast(call, x, root)
 
 
-def all_to_all(call: Collective, out: Array, x: Array) -> Steps:
+def all_to_all(call: Call, out: Array, x: Array) -> Steps:
     """Every block has one sender and one receiver, so a second level would save no bytes."""
     if not x.size:
         return
@@ -90,12 +90,12 @@ def all_to_all(call: Collective, out: Array, x: Array) -> Steps:
         yield from (native if x.nbytes <= call.group.piece_limit else ring).all_to_all(call, out, x)
 
 
-def barrier(call: Collective) -> Steps:
+def barrier(call: Call) -> Steps:
     """Agreeing on it is all that a barrier takes."""
     yield from ()
 
 
-def _choose(call: Collective, collective: str, x: Array) -> str:
+def _choose(call: Call, collective: str, x: Array) -> str:
     group = call.group
     path = "host"
     if isinstance(call.memory, DeviceMemory):
@@ -113,11 +113,11 @@ def _choose(call: Collective, collective: str, x: Array) -> str:
     )
 
 
-def _is_on_nccl(call: Collective) -> bool:
+def _is_on_nccl(call: Call) -> bool:
     return isinstance(call.memory, DeviceMemory) and call.algorithm == "auto" and call.group.uses_nccl()
 
 
-def _needs_widening(call: Collective, x: Array, op: str) -> bool:
+def _needs_widening(call: Call, x: Array, op: str) -> bool:
     """NCCL rounds a 16-bit sum at every hop, which two ranks have only one of."""
     if not is_half(x.dtype):
         return False
@@ -126,7 +126,7 @@ def _needs_widening(call: Collective, x: Array, op: str) -> bool:
     return True
 
 
-def _widen(call: Collective, x: Array) -> tuple[Collective, Array]:
+def _widen(call: Call, x: Array) -> tuple[Call, Array]:
     """A float32 copy, and the call that goes with it. The total is then rounded only once."""
     return dataclasses.replace(call, place=NOWHERE), call.memory.run(x.astype, np.float32)
 

@@ -6,12 +6,12 @@ rotated to begin with its own share, so any number of ranks will do and each exc
 
 from mpitrain.comm import selection
 from mpitrain.comm.buffers import COMBINE, Array, Edges, copy, even_edges, on_device, share
-from mpitrain.comm.group import Collective
+from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps
 
 
 class _Rotated:
-    def __init__(self, call: Collective, x: Array, edges: Edges) -> None:
+    def __init__(self, call: Call, x: Array, edges: Edges) -> None:
         self.call = call
         self.x = x
         self.edges = edges
@@ -58,7 +58,7 @@ class _Rotated:
         return self.call.send_receive(outgoing, to, incoming, source, piece_bytes=piece_bytes)
 
 
-def all_reduce(call: Collective, x: Array, op: str) -> Steps:
+def all_reduce(call: Call, x: Array, op: str) -> Steps:
     rotated = _Rotated(call, x, even_edges(x.size, call.group.size))
     call.memory.run(rotated.load)
     yield from rotated.reduce_scatter(op)
@@ -66,14 +66,14 @@ def all_reduce(call: Collective, x: Array, op: str) -> Steps:
     call.memory.run(rotated.store)
 
 
-def reduce_scatter(call: Collective, out: Array, x: Array, edges: Edges, op: str) -> Steps:
+def reduce_scatter(call: Call, out: Array, x: Array, edges: Edges, op: str) -> Steps:
     rotated = _Rotated(call, x, edges)
     call.memory.run(rotated.load)
     yield from rotated.reduce_scatter(op)
     call.memory.run(copy, out, rotated.shares(0, 1))
 
 
-def all_gather(call: Collective, x: Array, edges: Edges) -> Steps:
+def all_gather(call: Call, x: Array, edges: Edges) -> Steps:
     rotated = _Rotated(call, x, edges)
     call.memory.run(copy, rotated.shares(0, 1), share(x, edges, call.group.rank))
     yield from rotated.all_gather()

@@ -6,12 +6,12 @@ import numpy as np
 
 from mpitrain.comm import mpi
 from mpitrain.comm.buffers import Edges, as_bytes, counts_of, in_bytes, pieces, shares
-from mpitrain.comm.group import Collective
+from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps, blocking
 from mpitrain.comm.selection import least_bytes
 
 
-def _run(call: Collective, name: str, *arguments: Any, sent: int) -> Steps:
+def _run(call: Call, name: str, *arguments: Any, sent: int) -> Steps:
     """Libraries tune their blocking collectives far better, but those match only each other."""
     call.group.transports.messages.count(sent)
     if call.blocking:
@@ -37,7 +37,7 @@ def _as_ordered(x: np.ndarray, op: str) -> np.ndarray | None:
     return _flip_negatives(np.where(np.isnan(x), np.copysign(x, 1 if op == "max" else -1), x))
 
 
-def all_reduce(call: Collective, x: np.ndarray, op: str) -> Steps:
+def all_reduce(call: Call, x: np.ndarray, op: str) -> Steps:
     if (ordered := _as_ordered(x, op)) is not None:
         yield from all_reduce(call, ordered, op)
         x[:] = _flip_negatives(ordered).view(x.dtype)
@@ -47,7 +47,7 @@ def all_reduce(call: Collective, x: np.ndarray, op: str) -> Steps:
         yield from _run(call, "Allreduce", mpi.IN_PLACE, piece, _operation(op), sent=sent)
 
 
-def reduce_scatter(call: Collective, out: np.ndarray, x: np.ndarray, edges: Edges, op: str) -> Steps:
+def reduce_scatter(call: Call, out: np.ndarray, x: np.ndarray, edges: Edges, op: str) -> Steps:
     group = call.group
     counts = counts_of(edges)
     ordered = _as_ordered(x, op)
@@ -64,7 +64,7 @@ def reduce_scatter(call: Collective, out: np.ndarray, x: np.ndarray, edges: Edge
     out[:] = total if ordered is None else _flip_negatives(total).view(x.dtype)
 
 
-def all_gather(call: Collective, x: np.ndarray, edges: Edges) -> Steps:
+def all_gather(call: Call, x: np.ndarray, edges: Edges) -> Steps:
     counts = counts_of(in_bytes(edges, x.itemsize))
     if max(counts) == x.nbytes:
         yield from broadcast(call, x, root=counts.index(x.nbytes))
@@ -76,12 +76,12 @@ def all_gather(call: Collective, x: np.ndarray, edges: Edges) -> Steps:
             yield from broadcast(call, share, owner)
 
 
-def broadcast(call: Collective, x: np.ndarray, root: int) -> Steps:
+def broadcast(call: Call, x: np.ndarray, root: int) -> Steps:
     for piece in pieces(as_bytes(x), call.group.piece_limit):
         yield from _run(call, "Bcast", piece, root, sent=piece.nbytes)
 
 
-def all_to_all(call: Collective, out: np.ndarray, x: np.ndarray) -> Steps:
+def all_to_all(call: Call, out: np.ndarray, x: np.ndarray) -> Steps:
     """Only for arrays within the piece limit."""
     sent = least_bytes("all_to_all", x.nbytes, call.group.size)
     yield from _run(call, "Alltoall", as_bytes(x), as_bytes(out), sent=sent)

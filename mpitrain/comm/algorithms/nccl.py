@@ -5,7 +5,7 @@ from typing import Any
 
 from mpitrain.comm.algorithms import objects
 from mpitrain.comm.buffers import Array, Edges, address, counts_of, even_edges, share, shares, type_name
-from mpitrain.comm.group import Collective
+from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps
 from mpitrain.comm.selection import least_bytes
 from mpitrain.comm.transports.memory import DeviceMemory
@@ -22,7 +22,7 @@ def _is_even(edges: Edges) -> bool:
     return len(set(counts_of(edges))) == 1
 
 
-def _launch(call: Collective, collective: str, x: Array, issue: Callable[[Any, int], None]) -> Steps:
+def _launch(call: Call, collective: str, x: Array, issue: Callable[[Any, int], None]) -> Steps:
     """`issue` gets NCCL's communicator and the stream. What it issues is launched as one."""
     group = call.group
     memory = call.memory
@@ -42,14 +42,14 @@ def _launch(call: Collective, collective: str, x: Array, issue: Callable[[Any, i
             nccl.groupEnd()
 
 
-def all_reduce(call: Collective, x: Array, op: str) -> Steps:
+def all_reduce(call: Call, x: Array, op: str) -> Steps:
     def issue(comm: Any, stream: int) -> None:
         comm.allReduce(address(x), address(x), x.size, *_codes(x, op), stream)
 
     return _launch(call, "all_reduce", x, issue)
 
 
-def reduce_scatter(call: Collective, out: Array, x: Array, edges: Edges, op: str) -> Steps:
+def reduce_scatter(call: Call, out: Array, x: Array, edges: Edges, op: str) -> Steps:
     def issue(comm: Any, stream: int) -> None:
         if _is_even(edges):
             comm.reduceScatter(address(x), address(out), out.size, *_codes(x, op), stream)
@@ -62,7 +62,7 @@ def reduce_scatter(call: Collective, out: Array, x: Array, edges: Edges, op: str
     return _launch(call, "reduce_scatter", x, issue)
 
 
-def all_gather(call: Collective, x: Array, edges: Edges) -> Steps:
+def all_gather(call: Call, x: Array, edges: Edges) -> Steps:
     def issue(comm: Any, stream: int) -> None:
         code = library().NCCL_UINT8
         if _is_even(edges):
@@ -76,14 +76,14 @@ def all_gather(call: Collective, x: Array, edges: Edges) -> Steps:
     return _launch(call, "all_gather", x, issue)
 
 
-def broadcast(call: Collective, x: Array, root: int) -> Steps:
+def broadcast(call: Call, x: Array, root: int) -> Steps:
     def issue(comm: Any, stream: int) -> None:
         comm.broadcast(address(x), address(x), x.nbytes, library().NCCL_UINT8, root, stream)
 
     return _launch(call, "broadcast", x, issue)
 
 
-def all_to_all(call: Collective, out: Array, x: Array) -> Steps:
+def all_to_all(call: Call, out: Array, x: Array) -> Steps:
     edges = even_edges(x.size, call.group.size)
 
     def issue(comm: Any, stream: int) -> None:

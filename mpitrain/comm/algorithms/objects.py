@@ -12,7 +12,7 @@ import numpy as np
 
 from mpitrain.comm.algorithms import native
 from mpitrain.comm.buffers import edges_from, even_edges, shares
-from mpitrain.comm.group import Collective, Group
+from mpitrain.comm.group import Call, Group
 from mpitrain.comm.progress import Steps, interleave
 from mpitrain.errors import MpitrainError
 
@@ -35,7 +35,7 @@ def broadcast(group: Group, what: str, obj: Any, root: int = 0) -> Any:
     return obj if group.rank == root else unpack(packed)
 
 
-def broadcast_packed(call: Collective, packed: np.ndarray, root: int) -> Steps:
+def broadcast_packed(call: Call, packed: np.ndarray, root: int) -> Steps:
     length = np.array([packed.size], np.int64)
     yield from native.broadcast(call, length, root)
     packed = packed if call.group.rank == root else np.empty(length[0], np.uint8)
@@ -48,7 +48,7 @@ def all_gather(group: Group, what: str, obj: Any) -> list[Any]:
         return [obj]
     packed = pack(obj)
 
-    def work(call: Collective) -> Steps:
+    def work(call: Call) -> Steps:
         lengths = np.full(group.size, packed.size, np.int64)
         yield from native.all_gather(call, lengths, even_edges(group.size, group.size))
         edges = edges_from(lengths.tolist())
@@ -67,7 +67,7 @@ def all_reduce(group: Group, what: str, obj: Any, combine: Callable[[Any, Any], 
         return obj
     own = pack(obj)
 
-    def work(call: Collective) -> Steps:
+    def work(call: Call) -> Steps:
         total = own
         distance = 1
         while distance < group.size and not group.rank & distance:
@@ -92,7 +92,7 @@ def gather_to_root(group: Group, what: str, obj: Any) -> list[Any] | None:
     others = range(1, group.size)
     arrived = {}
 
-    def take(call: Collective, rank: int) -> Steps:
+    def take(call: Call, rank: int) -> Steps:
         arrived[rank] = yield from _receive(call, rank)
 
     group.result(what, lambda call: interleave((take(call, rank) for rank in others), PEERS_AT_A_TIME))
@@ -135,12 +135,12 @@ def _is_alone(group: Group) -> bool:
     return group.size == 1
 
 
-def _send(call: Collective, packed: np.ndarray, to: int) -> Steps:
+def _send(call: Call, packed: np.ndarray, to: int) -> Steps:
     yield from call.send(np.array([packed.size], np.int64), to)
     yield from call.send(packed, to)
 
 
-def _receive(call: Collective, source: int) -> Steps:
+def _receive(call: Call, source: int) -> Steps:
     length = np.empty(1, np.int64)
     yield from call.receive(length, source)
     packed = np.empty(length[0], np.uint8)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpitrain.comm.buffers import Edges, as_bytes, edges_from
-from mpitrain.comm.topology import Topology
+from mpitrain.comm.topology import NodeMap
 
 
 class Rows(NamedTuple):
@@ -36,13 +36,13 @@ class Portions(NamedTuple):
     rows: list[list[Rows]]
     """The shares in each rank's portion, which is empty for a rank in no inter-node group."""
     edges: Edges
-    """Of the portions, laid end to end."""
+    """Cut the portions, laid end to end."""
     node_edges: Edges
-    """Of the nodes, inside this rank's portion."""
+    """Cut this rank's portion by node."""
     owned_edges: Edges
-    """Of this node's shares, laid end to end."""
+    """Cut this node's shares, laid end to end, by owner."""
     carried_edges: Edges
-    """Of the same, by the rank that carries them."""
+    """Cut the same by the rank that carries them."""
 
     def pairs(self, local_rank: int, portion: np.ndarray) -> Iterator[tuple[Rows, np.ndarray]]:
         """Where shares lie in the array, and their space in that rank's portion."""
@@ -53,7 +53,7 @@ class Portions(NamedTuple):
 
 
 @functools.lru_cache(256)
-def deal(topology: Topology, rank: int, edges: Edges) -> Portions:
+def deal(topology: NodeMap, rank: int, edges: Edges) -> Portions:
     starts = np.array(edges[:-1])
     lengths = np.diff(edges)
     neighbours = topology.on_node_of(rank)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from mpitrain.comm import selection
 from mpitrain.comm.buffers import COMBINE, Array, Edges, copy, counts_of, even_edges, on_device, share
-from mpitrain.comm.group import Collective
+from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps, interleave
 
 CHUNKS_IN_FLIGHT = 4
@@ -16,7 +16,7 @@ CHUNKS_IN_FLIGHT = 4
 class _Ring:
     """The ring on which chunk number `index` of every share of `x` travels."""
 
-    def __init__(self, call: Collective, x: Array, edges: Edges, index: int, length: int, piece_bytes: int) -> None:
+    def __init__(self, call: Call, x: Array, edges: Edges, index: int, length: int, piece_bytes: int) -> None:
         self.call = call
         self.x = x
         self.edges = edges
@@ -55,7 +55,7 @@ class _Ring:
         return self.call.send_receive(outgoing, following, incoming, previous, self.index, self.piece_bytes)
 
 
-def _on_all_rings(call: Collective, x: Array, edges: Edges, work: Callable[[_Ring], Steps]) -> Steps:
+def _on_all_rings(call: Call, x: Array, edges: Edges, work: Callable[[_Ring], Steps]) -> Steps:
     length = min(call.group.piece_limit, max(1, selection.CHUNK_BYTES // x.itemsize))
     longest = max(counts_of(edges))
     piece_bytes = selection.piece_bytes(longest * x.itemsize, on_network=not (call.group.one_node or on_device(x)))
@@ -63,19 +63,19 @@ def _on_all_rings(call: Collective, x: Array, edges: Edges, work: Callable[[_Rin
     return interleave(map(work, rings), CHUNKS_IN_FLIGHT)
 
 
-def all_reduce(call: Collective, x: Array, op: str) -> Steps:
+def all_reduce(call: Call, x: Array, op: str) -> Steps:
     return _on_all_rings(call, x, even_edges(x.size, call.group.size), lambda ring: ring.all_reduce(op))
 
 
-def reduce_scatter(call: Collective, out: Array, x: Array, edges: Edges, op: str) -> Steps:
+def reduce_scatter(call: Call, out: Array, x: Array, edges: Edges, op: str) -> Steps:
     return _on_all_rings(call, x, edges, lambda ring: ring.reduce_scatter(out, op))
 
 
-def all_gather(call: Collective, x: Array, edges: Edges) -> Steps:
+def all_gather(call: Call, x: Array, edges: Edges) -> Steps:
     return _on_all_rings(call, x, edges, _Ring.all_gather)
 
 
-def all_to_all(call: Collective, out: Array, x: Array) -> Steps:
+def all_to_all(call: Call, out: Array, x: Array) -> Steps:
     rank = call.group.rank
     size = call.group.size
     edges = even_edges(x.size, size)

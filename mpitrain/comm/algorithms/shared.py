@@ -6,35 +6,35 @@ Either way ranks are added in their order, so where an array lives changes no bi
 
 import numpy as np
 
-from mpitrain.comm.algorithms.sums import can_fuse, fold, fused_sum
+from mpitrain.comm.algorithms.sums import fold
 from mpitrain.comm.buffers import Edges, as_bytes, counts_of, even_edges, in_bytes, pieces, root_edges, share, shares
-from mpitrain.comm.group import Collective
+from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps, at_once
 from mpitrain.comm.transports.regions import NOWHERE
 from mpitrain.comm.transports.window import SharedWindow
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 512 << 10
 """A sum of this size is still in cache when it is copied to the other ranks."""
-BLOCKS_A_TURN = 4
+BLOCKS_A_TURN = 8
 WHOLE_SUM_BYTES = 128 << 10
 """Up to here, over all ranks, adding everything everywhere beats a second barrier."""
 
 
-def window_of(call: Collective) -> SharedWindow:
+def window_of(call: Call) -> SharedWindow:
     assert call.group.window
     return call.group.window
 
 
-def views_of(call: Collective, x: np.ndarray) -> list[np.ndarray]:
+def views_of(call: Call, x: np.ndarray) -> list[np.ndarray]:
     """The allocated array `x` of each rank on this node. The agreement has shown that all have entered the call."""
     return call.group.transports.regions.views(call.place, x, call.group.neighbours)
 
 
-def _length(call: Collective, x: np.ndarray, nbytes: int) -> int:
+def _length(call: Call, x: np.ndarray, nbytes: int) -> int:
     return min(call.group.piece_limit, nbytes // x.itemsize)
 
 
-def _reduce_allocated(call: Collective, outs: list[np.ndarray], terms: list[np.ndarray], op: str) -> Steps:
+def _reduce_allocated(call: Call, outs: list[np.ndarray], terms: list[np.ndarray], op: str) -> Steps:
     length = _length(call, terms[0], BLOCK_BYTES)
     for index, start in enumerate(range(0, terms[0].size, length)):
         if index and index % BLOCKS_A_TURN == 0:
@@ -44,7 +44,7 @@ def _reduce_allocated(call: Collective, outs: list[np.ndarray], terms: list[np.n
     yield window_of(call).barrier()
 
 
-def reduce_scatter(call: Collective, out: np.ndarray, x: np.ndarray, edges: Edges, op: str) -> Steps:
+def reduce_scatter(call: Call, out: np.ndarray, x: np.ndarray, edges: Edges, op: str) -> Steps:
     window = window_of(call)
     if call.place != NOWHERE:
         terms = [share(view, edges, window.rank) for view in views_of(call, x)]
@@ -65,7 +65,7 @@ def reduce_scatter(call: Collective, out: np.ndarray, x: np.ndarray, edges: Edge
         fold([out[start : start + length]], terms, op)
 
 
-def all_gather(call: Collective, x: np.ndarray, edges: Edges) -> Steps:
+def all_gather(call: Call, x: np.ndarray, edges: Edges) -> Steps:
     window = window_of(call)
     edges = in_bytes(edges, x.itemsize)
     x = as_bytes(x)
@@ -92,16 +92,14 @@ def all_gather(call: Collective, x: np.ndarray, edges: Edges) -> Steps:
             blocks[owner][:] = slots[owner][: blocks[owner].size]
 
 
-def broadcast(call: Collective, x: np.ndarray, root: int) -> Steps:
+def broadcast(call: Call, x: np.ndarray, root: int) -> Steps:
     return all_gather(call, x, root_edges(x.size, call.group.size, root))
 
 
-def all_reduce(call: Collective, x: np.ndarray, op: str) -> Steps:
+def all_reduce(call: Call, x: np.ndarray, op: str) -> Steps:
     window = window_of(call)
     edges = even_edges(x.size, window.size)
-    if call.place != NOWHERE and can_fuse(x, op):
-        yield from _fused_all_reduce(call, x, edges)
-    elif call.place != NOWHERE:
+    if call.place != NOWHERE:
         terms = [share(view, edges, window.rank) for view in views_of(call, x)]
         own_first = terms[window.rank :] + terms[: window.rank]
         yield from _reduce_allocated(call, own_first, terms, op)
@@ -119,22 +117,7 @@ def all_reduce(call: Collective, x: np.ndarray, op: str) -> Steps:
         yield from all_gather(call, x, edges)
 
 
-def _fused_all_reduce(call: Collective, x: np.ndarray, edges: Edges) -> Steps:
-    """It works on bare addresses, since making views would take a good part of a usual bucket's time."""
-    window = window_of(call)
-    arrays = call.group.transports.regions.addresses(call.place, call.group.neighbours)
-    length = _length(call, x, BLOCK_BYTES * BLOCKS_A_TURN)
-    first = edges[window.rank]
-    stop = edges[window.rank + 1]
-    for start in range(first, stop, length):
-        if start > first:
-            yield at_once
-        blocks = [array + start * x.itemsize for array in arrays]
-        fused_sum(blocks, blocks, min(length, stop - start))
-    yield window.barrier()
-
-
-def _all_reduce_in_pair(call: Collective, x: np.ndarray, edges: Edges, op: str) -> Steps:
+def _all_reduce_in_pair(call: Call, x: np.ndarray, edges: Edges, op: str) -> Steps:
     """Each rank lays out the other's share, and gets the total back in the same cache lines."""
     window = window_of(call)
     other = 1 - window.rank

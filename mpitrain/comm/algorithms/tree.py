@@ -1,14 +1,14 @@
 """Broadcast down a binary tree, in chunks, for host and device arrays."""
 
 from mpitrain.comm.buffers import Array, pieces
-from mpitrain.comm.group import Collective
+from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps, interleave
 from mpitrain.comm.selection import CHUNK_BYTES
 
 CHUNKS_IN_FLIGHT = 4
 
 
-def broadcast(call: Collective, x: Array, root: int) -> Steps:
+def broadcast(call: Call, x: Array, root: int) -> Steps:
     """The children of position p are 2p + 1 and 2p + 2."""
     size = call.group.size
     position = (call.group.rank - root) % size

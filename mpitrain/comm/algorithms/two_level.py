@@ -14,14 +14,14 @@ from mpitrain.comm.algorithms import shared
 from mpitrain.comm.algorithms.portions import Portions, deal
 from mpitrain.comm.algorithms.sums import fold
 from mpitrain.comm.buffers import Edges, even_edges, root_edges, share
-from mpitrain.comm.group import Collective
+from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps, at_once
 from mpitrain.comm.transports.regions import NOWHERE
 
 Between = Callable[..., Steps]
 
 
-def all_reduce(call: Collective, x: np.ndarray, op: str, between: Between) -> Steps:
+def all_reduce(call: Call, x: np.ndarray, op: str, between: Between) -> Steps:
     window = shared.window_of(call)
     groups = call.group.topology.inter_node_groups
     edges = even_edges(x.size, groups) + (x.size,) * (window.size - groups)
@@ -34,7 +34,7 @@ def all_reduce(call: Collective, x: np.ndarray, op: str, between: Between) -> St
         yield from shared.all_gather(call, x, edges)
 
 
-def broadcast(call: Collective, x: np.ndarray, root: int, between: Between) -> Steps:
+def broadcast(call: Call, x: np.ndarray, root: int, between: Between) -> Steps:
     window = shared.window_of(call)
     topology = call.group.topology
     groups = topology.inter_node_groups
@@ -48,7 +48,7 @@ def broadcast(call: Collective, x: np.ndarray, root: int, between: Between) -> S
         yield from shared.all_gather(call, x, edges)
 
 
-def reduce_scatter(call: Collective, out: np.ndarray, x: np.ndarray, edges: Edges, op: str, between: Between) -> Steps:
+def reduce_scatter(call: Call, out: np.ndarray, x: np.ndarray, edges: Edges, op: str, between: Between) -> Steps:
     window = shared.window_of(call)
     portions = deal(call.group.topology, call.group.rank, edges)
     portion = yield from _reduce_in_node(call, x, portions, op)
@@ -62,7 +62,7 @@ def reduce_scatter(call: Collective, out: np.ndarray, x: np.ndarray, edges: Edge
         out[:] = share(of_node, portions.owned_edges, window.rank)
 
 
-def all_gather(call: Collective, x: np.ndarray, edges: Edges, between: Between) -> Steps:
+def all_gather(call: Call, x: np.ndarray, edges: Edges, between: Between) -> Steps:
     window = shared.window_of(call)
     portions = deal(call.group.topology, call.group.rank, edges)
     carried = share(x, edges, call.group.rank)
@@ -95,7 +95,7 @@ def all_gather(call: Collective, x: np.ndarray, edges: Edges, between: Between) 
     yield window.barrier()
 
 
-def _reduce_in_node(call: Collective, x: np.ndarray, portions: Portions, op: str) -> Steps:
+def _reduce_in_node(call: Call, x: np.ndarray, portions: Portions, op: str) -> Steps:
     """Gives this rank's portion, reduced over its node."""
     window = shared.window_of(call)
     if call.place == NOWHERE or window.size == 1:
@@ -115,11 +115,11 @@ def _reduce_in_node(call: Collective, x: np.ndarray, portions: Portions, op: str
     return portion
 
 
-def _on_copies(call: Collective) -> Collective:
+def _on_copies(call: Call) -> Call:
     return dataclasses.replace(call, place=NOWHERE)
 
 
-def _inter_node(call: Collective) -> Collective | None:
+def _inter_node(call: Call) -> Call | None:
     group = call.group.inter_node
     if group is None:
         return None

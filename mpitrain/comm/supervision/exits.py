@@ -56,7 +56,7 @@ class Exits:
         self._stop()
 
     def _abort(self, status: int, message: str | None) -> NoReturn:
-        """Of the ranks whose turn comes before they hear of another's, the lowest speaks."""
+        """The lowest rank speaks, among those whose turn comes before they hear of another's."""
         rank = self._mpi.rank
         claimant = array("i", [rank])
         claim = self._mpi.Irecv(claimant, mpi.ANY_SOURCE)

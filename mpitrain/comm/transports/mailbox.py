@@ -41,7 +41,7 @@ class End(NamedTuple):
     array: Array
     memory: HostMemory
     mark: Any
-    """Of the caller's work on the array."""
+    """Stands for the caller's work on the array."""
     nccl: Connections | None
 
 

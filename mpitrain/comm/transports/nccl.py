@@ -64,7 +64,7 @@ class Ticket(NamedTuple):
     turn: int
 
 
-class Link(Connection):
+class Lane(Connection):
     """Carries transfers from its rank 0 to its rank 1.
 
     NCCL matches them by order, and one that waits holds up its communicator and its stream. So each direction has
@@ -107,17 +107,17 @@ class Connections:
     def __init__(self, rank: int) -> None:
         self.for_collectives: Connection | None = None
         self._rank = rank
-        self._links: dict[tuple[int, int], Link] = {}
+        self._links: dict[tuple[int, int], Lane] = {}
         self._lock = threading.Lock()
 
-    def link_from(self, peer: int, memory: DeviceMemory) -> Link:
+    def link_from(self, peer: int, memory: DeviceMemory) -> Lane:
         if (peer, self._rank) not in self._links:
-            self._links[peer, self._rank] = Link(memory, library().get_unique_id(), sends=False)
+            self._links[peer, self._rank] = Lane(memory, library().get_unique_id(), sends=False)
         return self._links[peer, self._rank]
 
-    def link_to(self, peer: int, memory: DeviceMemory, ticket: Ticket) -> Link:
+    def link_to(self, peer: int, memory: DeviceMemory, ticket: Ticket) -> Lane:
         if (self._rank, peer) not in self._links:
-            self._links[self._rank, peer] = Link(memory, ticket.name, sends=True)
+            self._links[self._rank, peer] = Lane(memory, ticket.name, sends=True)
         return self._links[self._rank, peer]
 
     def error(self) -> str | None:

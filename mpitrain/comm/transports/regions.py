@@ -19,7 +19,6 @@ class _Region(NamedTuple):
     """A weak reference to all ranks' parts."""
     starts: dict[int, int]
     """Where each world rank's part begins."""
-    address: int
     own_address: int
     nbytes: int
 
@@ -37,7 +36,7 @@ class Regions:
         starts = {rank: index * stride for index, rank in enumerate(neighbours)}
         mine = memory[local_rank * stride :][:nbytes]
         reference = weakref.ref(memory, lambda _: self._regions.pop(name))
-        self._regions[name] = _Region(reference, starts, memory.ctypes.data, mine.ctypes.data, nbytes)
+        self._regions[name] = _Region(reference, starts, mine.ctypes.data, nbytes)
         return mine
 
     def place_of(self, x: np.ndarray) -> bytes:
@@ -47,12 +46,6 @@ class Regions:
                 if 0 <= address - region.own_address <= region.nbytes - x.nbytes:
                     return PLACE.pack(name, address - region.own_address)
         return NOWHERE
-
-    def addresses(self, place: bytes, neighbours: list[int]) -> list[int]:
-        """Of the array at this place on each of these world ranks."""
-        name, offset = PLACE.unpack(place)
-        region = self._regions[name]
-        return [region.address + region.starts[rank] + offset for rank in neighbours]
 
     def views(self, place: bytes, x: np.ndarray, neighbours: list[int]) -> list[np.ndarray]:
         """The array at the same place as `x` on each of these world ranks."""

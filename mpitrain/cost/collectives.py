@@ -1,0 +1,95 @@
+"""The hops, messages and bytes that a collective costs a rank, under the algorithm that `comm.selection` picks."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from mpitrain.comm.selection import CHUNK_BYTES, Traffic, choose, halvings, least_bytes, piece_bytes
+
+SUMMARY_BYTES = 345
+"""One message of the agreement between nodes."""
+HEADER_BYTES = 128
+"""About what the offer and the answer of one transfer take together."""
+
+
+class Phase(NamedTuple):
+    """One part of a collective, as its busiest rank sees it."""
+
+    algorithm: str
+    between_nodes: bool
+    hops: int
+    """Latencies that follow each other. For the libraries' own algorithms, a tree's are assumed."""
+    messages: int
+    bytes: int
+    """Sent, or under `shared` read from other ranks."""
+
+
+def phases(
+    collective: str, nbytes: int, *, nodes: int, ranks_per_node: int, blocking: bool = False, path: str = "host"
+) -> list[Phase]:
+    """All that one call runs by default, on a buffer of `nbytes` in even shares, in a group of equal nodes."""
+    if nodes * ranks_per_node == 1:
+        return []
+    agreement = []
+    if ranks_per_node > 1:
+        agreement.append(Phase("shared", between_nodes=False, hops=min(nodes, 2), messages=0, bytes=0))
+    if rounds := len(halvings(nodes)):
+        sent = rounds * SUMMARY_BYTES
+        agreement.append(Phase("agreement", between_nodes=True, hops=rounds, messages=rounds, bytes=sent))
+    if collective == "barrier" or not nbytes:
+        return agreement
+    return agreement + _data_phases(collective, nbytes, nodes, ranks_per_node, blocking, path)
+
+
+def traffic_of(parts: Iterable[Phase]) -> Traffic:
+    return sum((Traffic(part.messages, part.bytes) for part in parts if part.algorithm != "shared"), Traffic())
+
+
+def transfer(nbytes: int) -> Traffic:
+    """A rank that posts an array and fetches another sends an offer, the chunks, and an answer."""
+    return Traffic(messages=2 + math.ceil(nbytes / CHUNK_BYTES), bytes=nbytes + HEADER_BYTES)
+
+
+def _passes(collective: str) -> int:
+    """An all-reduce is a reduce-scatter and an all-gather."""
+    return 2 if collective == "all_reduce" else 1
+
+
+def _data_phases(collective: str, nbytes: int, nodes: int, per_node: int, blocking: bool, path: str) -> list[Phase]:
+    ranks = nodes * per_node
+    passes = _passes(collective)
+    rounds = len(halvings(ranks))
+    sent = least_bytes(collective, nbytes, ranks)
+    on_network = nodes > 1 and path == "host"
+    algorithm = choose(
+        collective, nbytes, ranks=ranks, nodes=nodes, shared_memory=per_node > 1, blocking=blocking, path=path
+    )
+    if algorithm in ("shared", "two_level"):
+        read = least_bytes(collective, nbytes, per_node)
+        inside = Phase("shared", between_nodes=False, hops=2 * passes, messages=0, bytes=read)
+        if algorithm == "shared":
+            return [inside]
+        return [inside, *_data_phases(collective, nbytes // per_node, nodes, 1, blocking, path)]
+    if algorithm == "nccl" and nodes > 1 and per_node > 1:  # NCCL is taken to cross between nodes once.
+        read = least_bytes(collective, nbytes, per_node)
+        inside = Phase("nccl", between_nodes=False, hops=passes * len(halvings(per_node)), messages=0, bytes=read)
+        return [inside, *_data_phases(collective, nbytes // per_node, nodes, 1, blocking, path)]
+    if algorithm in ("mpi", "nccl"):
+        hops = passes * rounds
+        messages = 1
+    elif algorithm == "tree":
+        children = min(ranks - 1, 2)
+        hops = ranks.bit_length() - 1
+        messages = children * math.ceil(nbytes / CHUNK_BYTES)
+        sent = children * nbytes
+    elif algorithm == "ring":
+        share = nbytes // ranks
+        piece = piece_bytes(share, on_network)
+        chunks, rest = divmod(share, CHUNK_BYTES)
+        hops = passes * (ranks - 1)
+        messages = hops * (chunks * math.ceil(CHUNK_BYTES / piece) + math.ceil(rest / piece))
+    else:
+        exchanges = [nbytes * (held - kept) // ranks for held, kept in halvings(ranks)]
+        hops = passes * rounds
+        messages = passes * sum(math.ceil(size / piece_bytes(size, on_network)) for size in exchanges)
+    return [Phase(algorithm, between_nodes=nodes > 1, hops=hops, messages=messages, bytes=sent)]
