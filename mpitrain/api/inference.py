@@ -184,13 +184,14 @@ def load(
     *,
     average: int | None = None,
     best: bool = False,
+    last: bool = False,
     settings: Mapping[str, Any] | None = None,
     comm: Communicator | None = None,
     **layout: Any,
 ) -> Model:
     """Opens a run, a checkpoint, a Hugging Face model or a PEFT adapter; a list of them is an ensemble.
 
-    A run gives its newest checkpoint, with `best` its best one, or with `average=N` the mean of its N newest. Layout
-    flags are keywords (`tp=`, `device=`).
+    A run gives its best checkpoint if it was validated, which `best` insists on. `last` takes its newest, and
+    `average=N` the mean of its N newest. Layout flags are keywords (`tp=`, `device=`).
     """
-    return Model(open_models(model, average=average, best=best, settings=settings, comm=comm, **layout))
+    return Model(open_models(model, average=average, best=best, last=last, settings=settings, comm=comm, **layout))

@@ -32,7 +32,13 @@ class LoadedModels:
     """Makes the tasks that the commands and `Model` run."""
 
     def __init__(
-        self, comm: Communicator, names: Sequence[PathLike], changes: Mapping[str, Any], average: int | None, best: bool
+        self,
+        comm: Communicator,
+        names: Sequence[PathLike],
+        changes: Mapping[str, Any],
+        average: int | None,
+        best: bool,
+        last: bool,
     ) -> None:
         if other := [key for key in changes if not key.startswith("layout.")]:
             raise InputError(f"{other[0]} is a setting for training; a trained model takes only a layout")
@@ -44,7 +50,7 @@ class LoadedModels:
         if layout.auto:
             self.console.say("The planner plans for training only, so the ranks will share the input out.")
 
-        members = [open_model(comm, name, self.console, average, best) for name in names]
+        members = [open_model(comm, name, self.console, average, best, last) for name in names]
         self.vocabulary = members[0].vocabulary
         self.translates = members[0].model.is_encoder_decoder
         for name, member in zip(names, members, strict=True):
@@ -52,7 +58,7 @@ class LoadedModels:
                 raise InputError(f"an ensemble cannot mix translators and language models, as {self.name} and {name}")
             if not member.vocabulary.fits(self.vocabulary):
                 raise InputError(f"an ensemble needs one vocabulary, but those of {self.name} and {name} differ")
-        self.window = min(member.window for member in members)
+        self.window = min(member.spec.window for member in members)
         self.members = members
         self.steps = [member.step for member in members]
         self.description = " + ".join(member.description for member in members)
@@ -105,6 +111,7 @@ def open_models(
     *,
     average: int | None = None,
     best: bool = False,
+    last: bool = False,
     settings: Mapping[str, Any] | None = None,
     comm: Communicator | None = None,
     **layout: Any,
@@ -114,4 +121,4 @@ def open_models(
     changes = as_changes(layout) | dict(settings or {})
     if changes.get("layout.device") != "cpu":
         gpus.open_before_mpi()
-    return LoadedModels(comm or world(), names, changes, average, best)
+    return LoadedModels(comm or world(), names, changes, average, best, last)

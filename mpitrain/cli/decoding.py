@@ -18,8 +18,14 @@ SEARCH = ("beam", "length_penalty", "prefix", "target_prefix", "max_tokens", "te
 
 def add_models(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL", help=f"{options.MODEL_HELP}; several are an ensemble")
-    parser.add_argument("--best", action="store_true", help="use a run's best checkpoint, not its newest")
-    parser.add_argument("--average", type=int, metavar="N", help="use the mean of a run's N newest checkpoints")
+    add_choice(parser)
+
+
+def add_choice(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("which checkpoint of a run (default: its best, if validated; RUN@STEP names one)")
+    group.add_argument("--best", action="store_true", help="its best; refuses a run that has none")
+    group.add_argument("--last", action="store_true", help="its newest")
+    group.add_argument("--average", type=int, metavar="N", help="the mean of its N newest")
 
 
 def add_file(parser: Any, flag: str, text: str, **more: Any) -> None:
@@ -78,7 +84,7 @@ def load(args: argparse.Namespace, inputs: Sequence[str]) -> LoadedModels:
     from mpitrain.comm import world
 
     world().on_root(lambda: check_output(args.output or "-", inputs), bounded=True)
-    loaded = LoadedModels(world(), args.models, options.changes(args), args.average, args.best)
+    loaded = LoadedModels(world(), args.models, options.changes(args), args.average, args.best, args.last)
     loaded.console.say(f"Model: {loaded.description}")
     if "-" in inputs:
         loaded.console.say("Reading standard input. Only a job that reads and writes files can be continued.")

@@ -71,6 +71,7 @@ def baseline(args: argparse.Namespace, sources: list[str]) -> tuple[list[str], s
     from mpitrain.comm import world
     from mpitrain.console import Console
     from mpitrain.data.formats import read_lines
+    from mpitrain.weights.opening import is_run
 
     comm, path = world(), Path(args.against)
     if comm.on_root(lambda: path.exists() and not path.is_dir() and path.suffix != ".h5", bounded=True):
@@ -78,9 +79,8 @@ def baseline(args: argparse.Namespace, sources: list[str]) -> tuple[list[str], s
         if len(lines) != len(sources):
             raise InputError(f"{args.source} has {len(sources):,} lines, but {args.against} has {len(lines):,}")
         return lines, args.against
-    is_run = comm.on_root((path / "checkpoints").is_dir, bounded=True)
-    average, best = (args.average, args.best) if is_run else (None, False)
-    loaded = LoadedModels(comm, [args.against], options.changes(args), average, best)
+    choice = (args.average, args.best, args.last) if comm.ask_root(lambda: is_run(path)) else (None, False, False)
+    loaded = LoadedModels(comm, [args.against], options.changes(args), *choice)
     with contextlib.closing(loaded):
         return Model(loaded).translate(sources, **decoding.search_keywords(args)), loaded.description
 

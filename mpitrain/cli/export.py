@@ -1,6 +1,6 @@
 import argparse
 
-from mpitrain.cli import options
+from mpitrain.cli import decoding, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -8,8 +8,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", required=True, action=options.Once, metavar="DIR", help="a new or empty folder, or an earlier export"
     )
-    options.add_average(parser)
-    parser.add_argument("--best", action="store_true", help="use the checkpoint of a run's best validation")
+    decoding.add_choice(parser)
     parser.add_argument("--adapter", action="store_true", help="write LoRA as a PEFT adapter, instead of merging it")
 
 
@@ -21,7 +20,8 @@ def run(args: argparse.Namespace) -> None:
 
     comm = world()
     console = Console(comm.rank == 0)
-    saved = open_model(comm, args.model, console, args.average, args.best)
+    saved = open_model(comm, args.model, console, args.average, args.best, args.last)
+    console.say(f"Model: {saved.description}")
     if args.adapter:
         export_adapter(comm, saved, args.out, console)
         return

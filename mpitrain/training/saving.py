@@ -20,6 +20,7 @@ from mpitrain.run.progress import NotFiniteError, Progress
 from mpitrain.storage import Piece
 from mpitrain.training.background import BackgroundThread, Snapshot
 from mpitrain.weights import checkpoint
+from mpitrain.weights.spec import spec_for_run
 
 SMALL_BYTES = 8 << 20
 """A smaller checkpoint is written in about the time that handing it to a thread would save."""
@@ -46,6 +47,9 @@ class Saver:
         self.config = setup.config
         self.corpora = setup.corpora
         self.vocabulary = setup.vocabulary
+        self.spec = spec_for_run(
+            setup.config, setup.corpora, setup.vocabulary, setup.origin.spec if setup.origin else None
+        )
         self.folder = folder
         self.progress = progress
         self.saved = self.mark() if is_saved else None
@@ -98,6 +102,7 @@ class Saver:
             config=self.config,
             progress=progress,
             vocabulary=self.vocabulary,
+            spec=self.spec,
             dtype=self.engine.kernels.sum_dtype,
             pieces=finite(pieces, progress["step"]),
             verify=not self._verified,

@@ -16,7 +16,7 @@ from mpitrain.errors import InputError
 from mpitrain.model import Parameter
 from mpitrain.model.parameters import Box
 from mpitrain.weights.checkpoint import WEIGHTS, Checkpoint
-from mpitrain.weights.choosing import newest_whole
+from mpitrain.weights.choosing import newest_whole, refusal
 
 if TYPE_CHECKING:
     from mpitrain.comm import Communicator
@@ -29,7 +29,10 @@ class Averaged:
     def __init__(self, checkpoints: Sequence[Checkpoint]) -> None:
         last = checkpoints[-1]
         self.checkpoints = checkpoints
-        self.config, self.model, self.window, self.step = last.config, last.model, last.window, last.step
+        self.config = last.config
+        self.model = last.model
+        self.spec = last.spec
+        self.step = last.step
         for other in checkpoints:
             if (other.model, other.file.blob("vocabulary")) != (last.model, last.file.blob("vocabulary")):
                 raise InputError(f"cannot average {other.path} and {last.path}: their models or vocabularies differ")
@@ -56,14 +59,14 @@ class Averaged:
 
 
 def open_average(comm: Communicator | None, run: str | os.PathLike[str], count: int, console: Console) -> Averaged:
-    """The mean of the `count` newest whole checkpoints. With a communicator it is collective."""
+    """The mean of the `count` newest checkpoints. With a communicator it is collective."""
     if not isinstance(count, int) or count < 1:
         raise InputError(f"--average takes a number of checkpoints, 1 or more, not {count!r}")
     found, damage = newest_whole(comm, Path(run), count, WEIGHTS)
     if not (found or damage):
         raise InputError(f"--average needs a run folder with checkpoints, and {run} is not one")
-    for error in damage:
-        console.say(f"WARNING: {error}. Leaving it out of the average.")
+    if damage:
+        raise refusal(Path(run), damage[0])
     if len(found) < count:
         raise InputError(
             f"cannot average {count} checkpoints: {run} has {len(found)}. "

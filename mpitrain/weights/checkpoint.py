@@ -15,13 +15,12 @@ from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.model import Parameter, Transformer
 from mpitrain.model.parameters import Box
 from mpitrain.run.files import FOLDER
+from mpitrain.weights.spec import InferenceSpec, spec_of_old_run
 
 if TYPE_CHECKING:
     from mpitrain.comm import Communicator
 
-VERSION = 2
-WHOLE_VERSION = 1
-"""A checkpoint that holds every weight needs nothing of version 2, which may leave out the frozen ones."""
+VERSION = 3
 WEIGHTS = "weights"
 GROUPS = (WEIGHTS, "first_moment", "second_moment")
 
@@ -36,12 +35,14 @@ class Checkpoint:
         self.progress: dict[str, Any] = self.file.attributes["progress"]
         self.step: int = self.progress["step"]
         self.model = self.config.model
+        self.run = self.path.parent.parent if self.path.parent.name == FOLDER else None
+        self.description = f"{self.run or self.path} at step {self.step} of {self.config.train.steps}"
 
-    @property
-    def window(self) -> int:
-        """A language model that began from another still reads what that one could, however it was fine-tuned."""
-        trained_on = self.config.data.window
-        return max(trained_on, self.model.context) if trained_on and self.config.train.init else trained_on
+    @cached_property
+    def spec(self) -> InferenceSpec:
+        if self.file.version < 3:
+            return spec_of_old_run(self.config, self.progress["corpora"], self.vocabulary)
+        return InferenceSpec.from_json(self.file.attributes["spec"])
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -50,16 +51,6 @@ class Checkpoint:
     @cached_property
     def digest(self) -> str:
         return self.file.digest(WEIGHTS)
-
-    @property
-    def description(self) -> str:
-        train = self.config.train
-        name = self.path.parent.parent if self.path.parent.name == FOLDER else self.path
-        if self.step >= train.steps:
-            return f"{name} at step {self.step}, its last"
-        if 0 < train.patience <= self.progress["since_best"]:
-            return f"{name} at step {self.step}, where it ran out of patience"
-        return f"{name} at step {self.step} of {train.steps} (unfinished)"
 
     def read(self, parameter: Parameter, box: Box, group: str = WEIGHTS) -> np.ndarray:
         return self.file.read(f"{group}/{parameter.name}", box)
@@ -71,20 +62,20 @@ def save(
     config: Config,
     progress: dict[str, Any],
     vocabulary: Vocabulary,
+    spec: InferenceSpec,
     dtype: np.dtype,
     pieces: Iterable[storage.Piece],
     verify: bool = False,
 ) -> None:
     """Collective. Over all ranks, `pieces` must cover every trained tensor of every group once."""
-    model = Transformer(config.model, train=config.train)
-    shapes = model.trained_shapes
+    shapes = Transformer(config.model, train=config.train).trained_shapes
     with storage.create(
         comm,
         path,
         kind="checkpoint",
-        version=WHOLE_VERSION if shapes == model.shapes else VERSION,
+        version=VERSION,
         datasets={f"{group}/{name}": (shape, dtype) for group in GROUPS for name, shape in shapes.items()},
-        attributes={"config": to_changes(config), "progress": progress},
+        attributes={"config": to_changes(config), "progress": progress, "spec": spec.to_json()},
         blobs={"vocabulary": vocabulary.to_bytes()},
         verify=verify,
     ) as file:

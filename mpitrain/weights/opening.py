@@ -11,9 +11,10 @@ from mpitrain.comm import Communicator
 from mpitrain.config import ModelConfig
 from mpitrain.console import Console
 from mpitrain.errors import InputError
+from mpitrain.run.files import BASE
 from mpitrain.weights.average import open_average
 from mpitrain.weights.checkpoint import Checkpoint
-from mpitrain.weights.choosing import open_best, open_checkpoint
+from mpitrain.weights.choosing import open_checkpoint, split_step
 from mpitrain.weights.huggingface import adapters
 from mpitrain.weights.huggingface.folder import ADAPTER_CONFIG, CONFIG, is_adapter, read_model
 from mpitrain.weights.huggingface.pretrained import fetch, open_pretrained
@@ -33,35 +34,49 @@ class BaseRecord(TypedDict):
 
 
 def is_ours(name: Name) -> bool:
-    path = Path(name)
+    path, _ = split_step(name)
     if not path.exists():
         return path.suffix == ".h5"
     return not any((path / config).exists() for config in (CONFIG, ADAPTER_CONFIG))
 
 
+def is_run(name: Name) -> bool:
+    """Whether the name leaves a choice of checkpoints."""
+    return os.path.isdir(name) and is_ours(name)
+
+
 def open_model(
-    comm: Communicator, name: Name, console: Console, average: int | None = None, best: bool = False, depth: int = 0
+    comm: Communicator,
+    name: Name,
+    console: Console,
+    average: int | None = None,
+    best: bool = False,
+    last: bool = False,
+    depth: int = 0,
 ) -> SavedModel:
-    """A run folder, a checkpoint file, or the folder or name of a Hugging Face model or a PEFT adapter. Collective."""
+    """A run, RUN@STEP, a checkpoint file, or the folder or name of a Hugging Face model or an adapter. Collective."""
     if depth > MOST_BASES:
         raise InputError(f"{name} is its own base, or lies more than {MOST_BASES} bases deep")
-    if best and average is not None:
-        raise InputError("give --best or --average, not both")
+    flags = [flag for flag, given in (("--best", best), ("--last", last), ("--average", average is not None)) if given]
+    if len(flags) > 1:
+        raise InputError(f"give {flags[0]} or {flags[1]}, not both")
+    if flags and not comm.ask_root(lambda: is_run(name)):
+        raise InputError(f"{flags[0]} needs a run folder, and {name} is not one")
     if average is not None:
         mean = open_average(comm, name, average, console)
-        last = mean.checkpoints[-1]
-        return Tuned(mean, base_of(comm, last, console), mean.checkpoints) if is_partial(last) else mean
-    if best or comm.on_root(lambda: is_ours(name)):
-        checkpoint = open_best(comm, Path(name), console) if best else open_checkpoint(Path(name), comm, console)
+        newest = mean.checkpoints[-1]
+        return Tuned(mean, base_of(comm, newest, console), mean.checkpoints) if is_partial(newest) else mean
+    if comm.ask_root(lambda: is_ours(name)):
+        checkpoint = open_checkpoint(Path(name), comm, "best" if best else "last" if last else "best if validated")
         if is_partial(checkpoint):
             return Tuned(checkpoint, base_of(comm, checkpoint, console, depth=depth))
         return checkpoint
 
     name = os.fspath(name)
     folder = fetch(comm, name, console)
-    if not comm.on_root(lambda: is_adapter(folder)):
+    if not comm.ask_root(lambda: is_adapter(folder)):
         return open_pretrained(comm, name, console, folder)
-    base_name = comm.on_root(lambda: adapters.base_name(folder))
+    base_name = comm.ask_root(lambda: adapters.base_name(folder))
     try:
         base = open_model(comm, base_name, console, depth=depth + 1)
     except InputError as error:
@@ -72,12 +87,12 @@ def open_model(
 
 def open_shape(comm: Communicator, name: Name, console: Console) -> ModelConfig:
     """A model's settings. Of a Hugging Face model it needs only config.json. Collective."""
-    if comm.on_root(lambda: is_ours(name)):
-        return open_checkpoint(Path(name), comm, console).model
+    if comm.ask_root(lambda: is_ours(name)):
+        return open_checkpoint(Path(name), comm).model
     folder = fetch(comm, os.fspath(name), console, weights=False)
-    if comm.on_root(lambda: is_adapter(folder)):
+    if comm.ask_root(lambda: is_adapter(folder)):
         return open_model(comm, name, console).model
-    return comm.on_root(lambda: read_model(folder))
+    return comm.ask_root(lambda: read_model(folder))
 
 
 def is_partial(checkpoint: Checkpoint) -> bool:
@@ -86,7 +101,7 @@ def is_partial(checkpoint: Checkpoint) -> bool:
 
 
 def digest_of(comm: Communicator, model: SavedModel) -> str:
-    return comm.on_root(lambda: model.digest, bounded=True)
+    return comm.ask_root(lambda: model.digest)
 
 
 def base_of(
@@ -96,9 +111,10 @@ def base_of(
     record: BaseRecord | None = checkpoint.progress.get("base")
     if record is None:
         return None
+    # The run may keep a link to its base; and the name as it was typed finds a base that has moved with the run.
+    kept = [str(checkpoint.run / BASE)] if checkpoint.run and comm.ask_root((checkpoint.run / BASE).exists) else []
     problems = []
-    # The name as it was typed finds a base that has moved with the run.
-    for name in names or dict.fromkeys([record["source"], checkpoint.config.train.init]):
+    for name in names or dict.fromkeys([*kept, record["source"], checkpoint.config.train.init]):
         try:
             base = open_model(comm, name, console, depth=depth + 1)
         except InputError as error:

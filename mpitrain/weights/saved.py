@@ -10,6 +10,7 @@ from mpitrain.config import ModelConfig
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.model import Parameter
 from mpitrain.model.parameters import Box
+from mpitrain.weights.spec import InferenceSpec
 
 
 class SavedModel(Protocol):
@@ -20,8 +21,7 @@ class SavedModel(Protocol):
     def vocabulary(self) -> Vocabulary: ...
 
     @property
-    def window(self) -> int:
-        """The longest sequence that a language model has learnt to read."""
+    def spec(self) -> InferenceSpec: ...
 
     @property
     def digest(self) -> str:

@@ -75,7 +75,7 @@ class Tuned:
         self.config = trained.config
         self.model = trained.model
         self.vocabulary = trained.vocabulary
-        self.window = trained.window
+        self.spec = trained.spec
         self.description = trained.description
         self.step = trained.step
         self.parameters = Transformer(self.model, train=shaping(self.config.train)).parameters

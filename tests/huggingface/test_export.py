@@ -39,7 +39,7 @@ def test_a_model_trained_here(solo, corpora, tmp_path, name):
     assert peer.logit_error(solo, saved, model) < 1e-5
 
     again = open_model(solo, out, SILENT)
-    assert (again.vocabulary.digest, again.window) == (saved.vocabulary.digest, saved.window)
+    assert (again.vocabulary.digest, again.spec.window) == (saved.vocabulary.digest, saved.spec.window)
     assert peer.logit_error(solo, again, model) < 1e-5
 
     prompt = SOURCES[0][:8]

@@ -19,6 +19,7 @@ from mpitrain.errors import InputError, MpitrainError
 from mpitrain.model import Transformer
 from mpitrain.weights.huggingface import export, exporting, hub, open_pretrained
 from mpitrain.weights.opening import open_model, open_shape
+from mpitrain.weights.spec import InferenceSpec
 from tests import tiny
 from tests.huggingface.ours import SILENT
 
@@ -32,7 +33,7 @@ class Random:
         self.vocabulary = Vocabulary.from_characters("abc de")
         shape = {"width": 24, "head_width": 0, "heads": 12, "scale_embeddings": False}
         self.model = dataclasses.replace(tiny.model_config(family, self.vocabulary.size), **shape)
-        self.window = 0 if self.model.is_encoder_decoder else 17
+        self.spec = InferenceSpec(window=17, stop_ids=(0,))
 
     def read(self, parameter, box):
         return dataclasses.replace(parameter, initializer=("normal", 0.5)).initial(1, box).astype(np.float32)

@@ -33,14 +33,14 @@ def test_load_takes_the_average(solo, run):
     def loss(**options):
         return mpitrain.load(run, comm=solo, precision="float64", **options).evaluate_text(["the dog sees"])["loss"]
 
-    assert loss() == loss(average=1) != loss(average=4)
+    assert loss(last=True) == loss(average=1) != loss(average=4)
 
 
-def test_a_damaged_checkpoint_is_left_out_loudly(solo, run, tmp_path, capsys):
+def test_a_damaged_checkpoint_is_refused(solo, run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     os.truncate(path_of(copy, 3), 5000)
-    assert [one.step for one in open_average(solo, copy, 2, Console(True)).checkpoints] == [2, 4]
-    assert "WARNING" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"step-00000003\.h5.*copy@STEP"):
+        open_average(solo, copy, 2, Console(True))
 
 
 @pytest.mark.parametrize(("moment", "steps"), [("saved_steps", [2, 3, 4]), ("verify", [1, 2, 3])])

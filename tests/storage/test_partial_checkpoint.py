@@ -50,9 +50,8 @@ def test_it_resumes_as_it_did(solo, tmp_path):
     np.testing.assert_allclose(tiny.curve(run), expected["curve"], rtol=1e-9)
 
 
-def test_a_changed_or_missing_base_is_named_and_a_whole_checkpoint_keeps_version_1(solo, tmp_path):
+def test_a_changed_or_missing_base_is_named(solo, tmp_path):
     other = open_checkpoint(mpitrain.train(comm=solo, data="corpus-v1.h5", init=BASE, out="run", steps=1, eval_every=0))
-    assert other.file.version == 1
     shutil.copy(other.path, BASE)
     with pytest.raises(InputError, match=f"needs its base model {BASE}: .* has other weights"):
         open_model(solo, PARTIAL, Console(False))

@@ -189,7 +189,7 @@ class PeftAdapter:
         self.config, self._places, self.vocabulary, self.source, files = comm.on_root(look, bounded=True)
         self.description = f"the adapter {name} on {base.description}"
         self.model = base.model
-        self.window = base.window
+        self.spec = base.spec
         for file in files:
             wait_until_visible(comm, folder / file)
         with comm.together():

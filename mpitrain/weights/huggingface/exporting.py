@@ -18,7 +18,7 @@ from mpitrain.model.positions import sinusoids
 from mpitrain.system.files import discard, draft_of, publish, write_whole, writing
 from mpitrain.weights.huggingface.adapters import AdapterWeights
 from mpitrain.weights.huggingface.families import choose_family, restated
-from mpitrain.weights.huggingface.family import Family, Json
+from mpitrain.weights.huggingface.family import Family
 from mpitrain.weights.huggingface.folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -26,9 +26,9 @@ from mpitrain.weights.huggingface.folder import (
     GENERATION,
     SMALL_FILES,
     WEIGHTS,
-    WINDOW,
     json_bytes,
 )
+from mpitrain.weights.huggingface.generation import generation_config, own_keys
 from mpitrain.weights.huggingface.pretrained import Pretrained
 from mpitrain.weights.huggingface.tensors import METADATA, open_safetensors, write_tensors
 from mpitrain.weights.huggingface.tokenizer import tokenizer_files
@@ -37,8 +37,6 @@ from mpitrain.weights.tuned import Tuned
 
 if TYPE_CHECKING:
     from mpitrain.comm import Communicator
-
-LONGEST_TRANSLATION = 512
 
 
 class Weights:
@@ -72,22 +70,6 @@ class Weights:
         return values * self.model.width**0.5 if scaled else values
 
 
-def generation_config(saved: SavedModel, marks: Json) -> Json:
-    """It makes Transformers' `generate` start, stop and avoid tokens as mpitrain does."""
-    vocabulary = saved.vocabulary
-    generation = {key: value for key, value in marks.items() if value is not None}
-    if len(vocabulary.stop_ids) > 1:
-        generation["eos_token_id"] = list(vocabulary.stop_ids)
-    if unwanted := [*vocabulary.banned_ids, *range(vocabulary.size, saved.model.vocab_size)]:
-        generation["suppress_tokens"] = unwanted
-    if saved.model.is_encoder_decoder:
-        generation["max_length"] = min(saved.model.context, LONGEST_TRANSLATION)
-        generation["begin_suppress_tokens"] = [vocabulary.end_id]
-    if vocabulary.target_start:
-        generation["forced_bos_token_id"] = vocabulary.target_start[0]
-    return generation
-
-
 def small_files(
     saved: SavedModel, family: Family, model: ModelConfig, training: TrainConfig | None
 ) -> dict[str, bytes]:
@@ -100,9 +82,8 @@ def small_files(
         config |= {key: getattr(training, setting) for key, setting in family.dropouts.items()}
     if family.translates:
         config |= {"is_encoder_decoder": True, "forced_eos_token_id": None}
-    elif saved.window < model.context:
-        config[WINDOW] = saved.window
-    return files | {CONFIG: json_bytes(config), GENERATION: json_bytes(generation_config(saved, marks))}
+    generation = generation_config(saved.spec, saved.vocabulary, model, marks)
+    return files | {CONFIG: json_bytes(config | own_keys(saved.spec, model)), GENERATION: json_bytes(generation)}
 
 
 def check_replaceable(out: Path) -> None:
@@ -153,7 +134,7 @@ def export(
     """Collective; rank 0 writes. The folder appears whole or not at all. `training` gives the dropout rates."""
     family = choose_family(saved.model)
     model = restated(family, saved.model)
-    model = dataclasses.replace(model, context=max(model.context, saved.window))
+    model = dataclasses.replace(model, context=max(model.context, saved.spec.window))
 
     def write() -> None:
         refuse_base(saved, out)
@@ -174,7 +155,7 @@ def export_adapter(comm: Communicator, saved: SavedModel, out: str | Path, conso
     def write() -> None:
         refuse_base(saved, out)
         files, marks = tokenizer_files(saved.vocabulary, saved.model)
-        files[GENERATION] = json_bytes(generation_config(saved, marks))
+        files[GENERATION] = json_bytes(generation_config(saved.spec, saved.vocabulary, saved.model, marks))
         files[ADAPTER_CONFIG] = json_bytes(weights.config)
         with writing(out):
             write_folder(Path(os.path.realpath(out)), files, ADAPTER_WEIGHTS, weights)

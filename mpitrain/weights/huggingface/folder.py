@@ -27,8 +27,6 @@ ORIGINAL = "original-vocabulary.model"
 """A vocabulary that was made here, beside its tokenizer.json, so that an export still fits its corpus."""
 TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE, ORIGINAL, *MARIAN_FILES)
 SMALL_FILES = (CONFIG, ADAPTER_CONFIG, GENERATION, *TOKENIZER_FILES)
-WINDOW = "training_window"
-"""Our key in config.json, for a language model that was trained on less than its context."""
 
 
 @contextmanager

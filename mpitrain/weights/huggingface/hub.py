@@ -31,7 +31,8 @@ def locate(name: str, console: Console, weights: bool = True) -> Path:
     """On one rank. Without `weights`, the small files will do."""
     if name and Path(name).is_dir():
         return Path(name).absolute()
-    if not MODEL_NAME.fullmatch(name) or "--" in name or ".." in name:
+    is_path = Path(split(name)[0].partition("/")[0]).is_dir()  # A mistyped one must not be sent to the hub.
+    if is_path or not MODEL_NAME.fullmatch(name) or "--" in name or ".." in name:
         raise InputError(f"there is no run, checkpoint or model folder at {name!r}")
     try:
         library("huggingface_hub")

@@ -21,10 +21,12 @@ from mpitrain.model.positions import sinusoids
 from mpitrain.storage import wait_until_visible
 from mpitrain.weights.huggingface.families import family_of
 from mpitrain.weights.huggingface.family import Family, Stored
-from mpitrain.weights.huggingface.folder import CONFIG, WINDOW, read_json, read_model, reading, weight_files
+from mpitrain.weights.huggingface.folder import CONFIG, read_json, read_model, reading, weight_files
+from mpitrain.weights.huggingface.generation import read_spec
 from mpitrain.weights.huggingface.hub import locate, pinned
 from mpitrain.weights.huggingface.tensors import Tensors
 from mpitrain.weights.huggingface.tokenizer import read_tokenizer
+from mpitrain.weights.spec import InferenceSpec
 
 if TYPE_CHECKING:
     from mpitrain.comm import Communicator
@@ -48,7 +50,7 @@ class Contents:
     prefix: str
     model: ModelConfig
     vocabulary: Vocabulary
-    window: int
+    spec: InferenceSpec
     places: Places
 
 
@@ -61,7 +63,7 @@ class Pretrained:
         self.folder = contents.folder
         self.model = contents.model
         self.vocabulary = contents.vocabulary
-        self.window = contents.window
+        self.spec = contents.spec
         self._places = contents.places
         self._tensors = Tensors(contents.folder, contents.prefix)
 
@@ -132,7 +134,7 @@ def survey(name: str, folder: Path, console: Console) -> Contents:
             raise InputError(f"the weights lack {usual}, which a {family.architecture} with its own head has")
         expected[embedding] = expected.pop(usual)
         places = find_places(tensors, expected, f"a {family.architecture} with this {CONFIG}", unused)
-        window = 0 if family.translates else int(np.clip(config.get(WINDOW) or model.context, 1, model.context))
+    vocabulary = read_tokenizer(folder, model, console)
     return Contents(
         name=name,
         source=pinned(name, folder),
@@ -140,8 +142,8 @@ def survey(name: str, folder: Path, console: Console) -> Contents:
         files=weight_files(folder),
         prefix=family.prefix,
         model=model,
-        vocabulary=read_tokenizer(folder, model, console),
-        window=window,
+        vocabulary=vocabulary,
+        spec=read_spec(folder, model, vocabulary),
         places=places,
     )
 
