@@ -87,9 +87,11 @@ def common_path(comm):
 
 
 @pytest.fixture
-def without_mkl(monkeypatch):
+def narrow_arrays(monkeypatch):
     """On a CPU, bfloat16 then runs the reference, whose arrays have 16 bits as a GPU's do."""
-    monkeypatch.setattr("mpitrain.kernels.cpu.bfloat16.mkl_path", lambda: None)
+    from tests.kernels.narrow import narrow_kernels
+
+    monkeypatch.setattr("mpitrain.parallel.devices.host_kernels", narrow_kernels)
 
 
 @pytest.fixture(scope="session")

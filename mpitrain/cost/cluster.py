@@ -129,8 +129,8 @@ class Cluster:
 
             card: Any = SimpleNamespace(name=self.name, memory_bytes=parse_size(self.rank.memory), empty=np.empty)
             return DeviceKernels(self.rank.precision, card)
-        from mpitrain.kernels.cpu import CpuKernels, bfloat16
+        from mpitrain.kernels.cpu import CpuKernels
 
-        if self.rank.precision == "float32" or (self.rank.precision == "bfloat16" and bfloat16.mkl_path()):
+        if self.rank.precision in ("float32", "bfloat16"):
             return CpuKernels.__new__(CpuKernels)
         return host_kernels(self.rank.precision)

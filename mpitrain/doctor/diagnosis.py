@@ -4,8 +4,10 @@ from pathlib import Path
 
 from mpitrain import placement
 from mpitrain.comm import CommError, device_path, gpus, launcher, loading, world
-from mpitrain.doctor import folder, hosts, network, precision
+from mpitrain.doctor import folder, hosts, network
 from mpitrain.doctor.problems import Findings, problem, problems
+from mpitrain.kernels.cpu import CpuKernels, bfloat16
+from mpitrain.kernels.cpu.target import Target
 from mpitrain.slurm import allocation
 
 
@@ -40,5 +42,5 @@ def diagnose(run_folder: Path) -> Findings:
     if comm.rank:
         return {"problems": []}
     with comm.working("timing matmuls"):
-        findings["bfloat16"] = precision.probe()
+        findings["bfloat16"] = bfloat16.matmul_rates(CpuKernels()) if Target.host().has_bfloat16 else None
     return findings | {"problems": list(problems(findings))}

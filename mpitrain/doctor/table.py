@@ -6,7 +6,6 @@ from mpitrain.comm.supervision.hang_report import spans
 from mpitrain.doctor.problems import Findings, by_host
 from mpitrain.kernels.cpu import bfloat16
 
-WORTHWHILE_GAIN = 1.2
 """Only the matmuls gain, and a smaller figure may be noise."""
 
 
@@ -34,12 +33,12 @@ def _network(link: Findings) -> str:
     return f"RDMA ({adapters})" if adapters else "not the kernel's TCP, and no known RDMA adapter"
 
 
-def _bfloat16(found: Findings) -> str:
-    if found["rates"] is None:
-        return f"the processor has AMX; to time it, {bfloat16.INSTALL}" if found["amx"] else "no AMX; keep float32"
-    gain = found["rates"]["bfloat16"] / found["rates"]["float32"]
-    advice = "try --precision bfloat16" if gain >= WORTHWHILE_GAIN else "keep float32"
-    return f"matmuls run at {gain:.1f} times float32's {found['rates']['float32'] / 1e9:,.0f} GFLOP/s a core; {advice}"
+def _bfloat16(rates: dict[str, float] | None) -> str:
+    if rates is None:
+        return "the processor has no avx512_bf16; keep float32"
+    gain = rates["bfloat16"] / rates["float32"]
+    advice = "try --precision bfloat16" if gain >= bfloat16.WORTHWHILE_GAIN else "keep float32"
+    return f"matmuls run at {gain:.1f} times float32's {rates['float32'] / 1e9:,.0f} GFLOP/s a core; {advice}"
 
 
 def _rows(findings: Findings) -> Iterator[tuple[str, str]]:

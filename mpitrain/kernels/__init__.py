@@ -33,12 +33,10 @@ __all__ = [
 
 
 def host_kernels(precision: str, threads: int = 1) -> Kernels:
-    if precision == "float32":
+    if precision in ("float32", "bfloat16"):
         from mpitrain.kernels.cpu import CpuKernels
 
-        return CpuKernels(threads)
-    import ml_dtypes
-
+        return CpuKernels(threads, bfloat16=precision == "bfloat16")
     from mpitrain.kernels.reference import ReferenceKernels
 
-    return ReferenceKernels(ml_dtypes.bfloat16 if precision == "bfloat16" else np.dtype(precision))
+    return ReferenceKernels(np.dtype(precision))

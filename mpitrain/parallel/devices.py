@@ -30,18 +30,6 @@ def cuda_kernels(comm: Communicator, precision: str, console: Console) -> Kernel
     return kernels
 
 
-def bfloat16_kernels(comm: Communicator, threads: int, console: Console) -> Kernels:
-    from mpitrain.kernels.cpu import bfloat16
-
-    if not comm.all_reduce_object(bool(bfloat16.mkl_path()), min):
-        console.say(f"On a CPU, bfloat16 runs the slow reference without oneMKL. On x86, {bfloat16.INSTALL} adds it.")
-        return host_kernels("bfloat16")
-    if not comm.all_reduce_object(bfloat16.has_amx(), min):
-        console.say("A processor of this job has no AMX, so --precision float32 is likely to be faster.")
-    with comm.working("compiling kernels"):
-        return bfloat16.Bfloat16Kernels(threads)
-
-
 def was_allotted_gpus() -> bool:
     """Slurm sets the first to a count, and the others to lists of indices."""
     count = os.environ.get("SLURM_GPUS_ON_NODE") or "0"
@@ -65,7 +53,5 @@ def choose_kernels(comm: Communicator, layout: Layout, console: Console) -> Kern
     elif allotted:
         raise InputError("this job was allotted GPUs, but float64 runs on the CPU only; --device cpu allows that")
     threads = default_threads(comm)
-    if layout.precision == "bfloat16":
-        return bfloat16_kernels(comm, layout.threads or threads, console)
     with comm.working("compiling kernels"):
         return host_kernels("float32" if layout.precision == "auto" else layout.precision, layout.threads or threads)

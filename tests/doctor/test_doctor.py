@@ -28,7 +28,7 @@ def healthy():
         "folder": {"path": "/scratch", "writable": True, "shared": True, "file_system": "lustre", "write_error": None},
         "links": [link | {"interfaces": [], "rdma_adapters": ["mlx5_0"]}],
         "all_reduce": None,
-        "bfloat16": {"amx": False, "rates": None},
+        "bfloat16": None,
     }
 
 
@@ -67,15 +67,14 @@ def test_each_problem_comes_with_its_cure(part, change, problem, cure):
 @pytest.mark.parametrize(
     ("found", "advice"),
     [
-        ({}, "no AMX"),
-        ({"amx": True}, r"pip install 'mpitrain\[bfloat16\]'"),
-        ({"rates": {"float32": 1e11, "bfloat16": 3e11}}, "3.0 times float32's 100 GFLOP/s.*try --precision"),
-        ({"rates": {"float32": 1e11, "bfloat16": 7e10}}, "0.7 times.*keep float32"),
+        (None, "no avx512_bf16"),
+        ({"float32": 1e11, "bfloat16": 3e11}, "3.0 times float32's 100 GFLOP/s.*try --precision"),
+        ({"float32": 1e11, "bfloat16": 7e10}, "0.7 times.*keep float32"),
     ],
 )
 def test_whether_bfloat16_pays(found, advice):
     findings = healthy() | {"problems": []}
-    findings["bfloat16"] |= found
+    findings["bfloat16"] = found
     assert re.search(f"CPU bfloat16 .*{advice}", render(findings))
 
 

@@ -1,29 +1,35 @@
-"""Matmuls in bfloat16 on a CPU. oneMKL emulates the instructions where they are missing, so this runs on any x86."""
+"""Products in bfloat16 on a CPU. Where the instructions are missing, their stand-in runs, so this runs anywhere."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from mpitrain.doctor import precision
-from mpitrain.kernels.cpu.bfloat16 import Bfloat16Kernels, mkl_path
+from mpitrain.kernels import Attention, Segments
+from mpitrain.kernels.cpu import CpuKernels, bfloat16
+from mpitrain.kernels.cpu.target import Target
 from tests import tiny
 from tests.kernels.bench import Bench
 
-needs_mkl = pytest.mark.skipif(not mkl_path(), reason="needs the extra bfloat16")
+AVX2_SHAPE = Target.host()._replace(lanes=8, registers=16)
+"""The instructions exist only for 16 lanes, so this takes the stand-in on every processor."""
 
 
-@pytest.fixture(scope="module", params=[1, 3], ids="{}-threads".format)
+@pytest.fixture(
+    scope="module",
+    params=[(1, None), (3, None), pytest.param((2, AVX2_SHAPE), marks=pytest.mark.slow)],
+    ids=["1-thread", "3-threads", "stand-in"],
+)
 def kernels(request):
-    return Bfloat16Kernels(request.param)
+    return CpuKernels(*request.param, bfloat16=True)
 
 
 def rounded(x):
     return x.astype(ml_dtypes.bfloat16).astype(np.float64)
 
 
-@needs_mkl
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(0, 8, 8), (8, 9, 0), (1, 1, 1), (1, 300, 64), (67, 45, 131), (1100, 70, 1030), (40, 3200, 33)]
+    ("m", "n", "k"),
+    [(0, 8, 8), (8, 9, 0), (1, 1, 1), (1, 300, 64), (67, 45, 131), (110, 70, 1031), (40, 1300, 33), (20, 30, 3001)],
 )
 @pytest.mark.parametrize("flip_a", [False, True])
 @pytest.mark.parametrize("flip_b", [False, True])
@@ -45,7 +51,6 @@ def test_only_the_operands_are_rounded(kernels, m, n, k, flip_a, flip_b):
     list(make.contents())  # checks the fences
 
 
-@needs_mkl
 def test_ties_round_to_even_and_nan_stays_nan(kernels):
     column = np.array([0x3F808000, 0x3F818000, 0x7F7FFFFF, 0x7FFFFFFF, 0xFF800001], np.uint32).view(np.float32)[:, None]
     out = np.empty_like(column)
@@ -53,7 +58,35 @@ def test_ties_round_to_even_and_nan_stays_nan(kernels):
     np.testing.assert_array_equal(out[:, 0], [1, 1 + 2**-6, np.inf, np.nan, np.nan])
 
 
-@needs_mkl
+@pytest.mark.slow
+@pytest.mark.skipif(not Target.host().has_bfloat16, reason="needs avx512_bf16")
+def test_the_stand_in_has_the_instructions_bits():
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal(shape, np.float32) for shape in [(50, 201), (201, 70)])
+    real, simulated = np.empty((2, 50, 70), np.float32)
+    CpuKernels(bfloat16=True).matmul(real, a, b)
+    CpuKernels(1, AVX2_SHAPE, bfloat16=True).matmul(simulated, a, b)
+    np.testing.assert_array_equal(real, simulated)
+
+
+@pytest.mark.parametrize(("length", "head_width", "window"), [(431, 64, 0), (201, 10, 0), (300, 128, 77)])
+def test_long_attention_is_rounded_and_follows_float32(kernels, length, head_width, window):
+    def both_passes(kernels):
+        make = Bench(kernels)
+        segments = Segments(make.indices([[0, length, 0, length]]), make.indices(range(length)), length, length)
+        attention = Attention(head_width, head_width**-0.5, causal=True, window=window)
+        q, dout, k, v = (make.values(length, heads * head_width) for heads in (2, 2, 1, 1))
+        out, dq, dk, dv = (make.blank(*x.shape) for x in (q, q, k, v))
+        lse = make.blank(length, 2)
+        kernels.attend(out, lse, q, k, v, segments, attention)
+        kernels.attend_backward(dq, dk, dv, None, dout, out, lse, q, k, v, segments, attention)
+        list(make.contents())  # checks the fences
+        return out, dq, dk, dv
+
+    for found, expected in zip(both_passes(kernels), both_passes(CpuKernels()), strict=True):
+        assert 2**-12 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 2**-7
+
+
 def test_training_follows_float32_and_resumes_bit_for_bit(comm, corpora, common_path):
     corpora = comm.broadcast_object(corpora)
     for name, kind, steps in (
@@ -68,12 +101,15 @@ def test_training_follows_float32_and_resumes_bit_for_bit(comm, corpora, common_
     np.testing.assert_array_equal(tiny.tensors(cut, ""), tiny.tensors(whole, ""))
 
 
-@needs_mkl
-def test_the_doctor_times_both_precisions():
-    rates = precision.probe()["rates"]
-    assert rates["float32"] > 0 and rates["bfloat16"] > 0
+@pytest.mark.parametrize(
+    ("precision", "gain", "better"),
+    [("float32", 1.8, "bfloat16"), ("float32", 1.1, None), ("bfloat16", 1.1, None), ("bfloat16", 0.5, "float32")],
+)
+def test_the_advice_names_the_faster_precision(precision, gain, better):
+    sentence = bfloat16.advice(precision, {"float32": 1e11, "bfloat16": gain * 1e11})
+    assert f"--precision {better} " in sentence if better else sentence is None
 
 
-def test_without_the_library_a_run_says_how_to_get_it(solo, corpora, tmp_path, without_mkl, capfd):
-    tiny.train(solo, corpora, tmp_path, layout={"precision": "bfloat16"}, steps=1)
-    assert "pip install 'mpitrain[bfloat16]'" in "".join(capfd.readouterr())
+@pytest.mark.slow
+def test_the_stand_in_is_measured_as_not_worthwhile():
+    assert bfloat16.advice("float32", bfloat16.matmul_rates(CpuKernels(1, AVX2_SHAPE))) is None

@@ -1,6 +1,5 @@
 """What the CPU back end promises beyond the contract."""
 
-import functools
 import gc
 import subprocess
 import sys
@@ -11,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from mpitrain.kernels import Attention, Segments
 from mpitrain.kernels.cpu import CpuKernels
-from mpitrain.kernels.cpu.fused_sum import sum_loop
 from mpitrain.kernels.cpu.library import compile_kernels
 from mpitrain.kernels.cpu.target import Target
 
@@ -73,25 +72,22 @@ def test_the_exponential_is_accurate_to_the_last_places(cpu):
     np.testing.assert_allclose(logits, expected, rtol=5e-7)
 
 
+@pytest.mark.parametrize("head_width", [64, 96, 128])
+def test_both_passes_of_attention_round_huge_scores_alike(cpu, head_width):
+    """Each query then attends to a single key, so the values' gradients add up to the outputs'."""
+    q, k, v, dout = values(4, 300, head_width) * np.float32([1000, 1000, 1, 1])[:, None, None]
+    out, dq, dk, dv = np.empty((4, 300, head_width), np.float32)
+    lse = np.empty((300, 1), np.float32)
+    segments = Segments(np.int32([[0, 300, 0, 300]]), np.arange(300, dtype=np.int32), 300, 300)
+    attention = Attention(head_width, head_width**-0.5, causal=True)
+    cpu.attend(out, lse, q, k, v, segments, attention)
+    cpu.attend_backward(dq, dk, dv, None, dout, out, lse, q, k, v, segments, attention)
+    np.testing.assert_allclose(dv.sum(0), dout.sum(0), atol=1e-4)
+
+
 def test_the_callers_arithmetic_keeps_its_denormals(cpu):
     product(cpu, values(4, 4), values(4, 4))
     assert np.float32(1e-30) * np.float32(1e-10) > 0
-
-
-@pytest.mark.parametrize("size", [0, 1, 31, 32, 1003])
-@pytest.mark.parametrize("count", [1, 2, 5])
-def test_the_fused_sum_has_numpys_bits(cpu, size, count):
-    terms = values(count, size) * np.float32(10.0) ** np.random.default_rng(0).integers(-44, 9, size, np.int8)
-    expected, fenced = functools.reduce(np.add, terms).copy(), np.full(size + 1, 7, np.float32)
-    addresses = np.array([x.ctypes.data for x in (fenced, terms[-1], *terms)], np.uint64)
-    sum_loop()(addresses.tobytes(), 2, len(addresses), size)
-    assert fenced[:-1].tobytes() == terms[-1].tobytes() == expected.tobytes() and fenced[-1] == 7
-
-
-def test_the_fused_sum_is_never_compiled_for(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    assert sum_loop.__wrapped__() is None
 
 
 def test_a_warm_start_needs_no_numba_and_exits_cleanly(cpu):

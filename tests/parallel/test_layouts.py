@@ -163,7 +163,7 @@ def test_a_run_continues_in_any_layout(comm, shared, oracle, common_path):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_resuming_is_bit_exact_in_parallel(comm, shared, common_path, without_mkl, precision):
+def test_resuming_is_bit_exact_in_parallel(comm, shared, common_path, narrow_arrays, precision):
     """A checkpoint holds one copy of each replicated or tied weight, so this also shows the copies equal."""
     layout = {"tp": 2, "pp": 2, "precision": precision, "micro_batches": 2, "zero": 1}
     with first_ranks(comm, 4) as group:

@@ -23,7 +23,7 @@ def test_learning_rates(decay, rates):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_mixed_precision_follows_float64(solo, corpora, tmp_path, monkeypatch, without_mkl, precision):
+def test_mixed_precision_follows_float64(solo, corpora, tmp_path, monkeypatch, narrow_arrays, precision):
     monkeypatch.setattr(Progress.__init__, "__defaults__", (0, 0, 2.0**10, *Progress.__init__.__defaults__[3:]))
     runs = [tiny.train(solo, corpora, tmp_path / each, layout={"precision": each}) for each in (precision, "float64")]
     np.testing.assert_allclose(*map(tiny.curve, runs), rtol=0.03)

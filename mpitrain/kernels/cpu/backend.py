@@ -51,19 +51,28 @@ def flat(x: Array) -> bool:
 
 
 class CpuKernels(Kernels):
-    """Results depend on the number of threads only through the order of sums over rows."""
+    """Results depend on the number of threads only through the order of sums over rows.
+
+    With `bfloat16`, the operands of products are rounded to it. Their sums, and all arrays, stay in float32.
+    """
 
     dtype = sum_dtype = np.dtype(np.float32)
 
-    def __init__(self, threads: int = 1, target: Target | None = None) -> None:
+    def __init__(self, threads: int = 1, target: Target | None = None, bfloat16: bool = False) -> None:
         self.threads = threads
-        self.description = f"CPU, float32, {threads} thread{'s' * (threads != 1)}"
+        self.bfloat16 = bfloat16
+        self.precision = "bfloat16" if bfloat16 else "float32"
+        self.description = f"CPU, {self.precision}{' products' * bfloat16}, {threads} thread{'s' * (threads != 1)}"
         self.pool = Pool(Library.load(target or Target.host()), threads)
         self.run = self.pool.run
         self.partial_results = self.empty(PARTIAL_RESULTS, np.float32)
+        self.spills = self.empty(0, np.float32)
 
     def parts(self, elements: int) -> int:
         return min(self.threads, elements // GRAIN) or 1
+
+    def matmul_parts(self, rows: int, depth: int, width: int) -> int:
+        return self.parts((rows + 16) * width * depth // 32)
 
     def row_stride(self, width: int) -> int:
         """Rows that lie whole kibibytes apart crowd into a few sets of each cache."""
@@ -99,17 +108,16 @@ class CpuKernels(Kernels):
         (rows, depth), width = a.shape, b.shape[1]
         if out.shape != (rows, width) or len(b) != depth:
             raise ValueError(f"{a.shape} @ {b.shape} does not give {out.shape}")
-        if out.size:
-            self.multiply(self.parts((rows + 16) * width * depth // 32), out, a, b, bias, add)
-
-    def multiply(self, parts: int, out: Array, a: Array, b: Array, bias: Array | None, add: bool) -> None:
+        if not out.size:
+            return
+        parts = self.matmul_parts(rows, depth, width)
         if parts > 1 and add and flat(out) and out.size * parts <= min(PARTIAL_RESULTS, (a.size + b.size) // 2):
             # A weight's gradient: each thread takes the rows that it has in its cache already.
             partial = self.partial_results[: (parts - 1) * out.size].reshape(parts - 1, -1)
-            self.run("matmul_by_depth", parts, out, partial, a, b)
+            self.run("matmul_by_depth", parts, out, partial, a, b, self.bfloat16)
             self.run("sum_rows", 1, out.reshape(1, -1), partial)
         else:
-            self.run("matmul", parts, out, a, b, bias, add)
+            self.run("matmul", parts, out, a, b, bias, add, self.bfloat16)
 
     def sum_rows(self, dbias: Array, dy: Array) -> None:
         parts = self.parts(dy.size)
@@ -191,7 +199,7 @@ class CpuKernels(Kernels):
             self.run("attend_by_row", parts, out, lse, q, k, v, *arguments)
         else:
             self.reserve_tiles(attention)
-            self.run("attend", parts, out, lse, q, k, v, *arguments, *mask(attention.dropout))
+            self.run("attend", parts, out, lse, q, k, v, *arguments, *mask(attention.dropout), self.bfloat16)
 
     def attend_backward(
         self,
@@ -210,15 +218,27 @@ class CpuKernels(Kernels):
     ) -> None:
         parts = self.parts(q.size * segments.most_keys // 4)
         sums, visible = self.partial(dbias, parts), pattern(segments, attention)
+        spills = self.room_for_spills(parts, 2 * segments.most_keys * attention.head_width)
+        spilled_tasks = np.empty(parts, np.int32)
+        results = dq, dk, dv, sums, spills, spilled_tasks
+        options = *visible, *mask(attention.dropout), self.bfloat16
         self.reserve_tiles(attention)
-        self.run(
-            "attend_backward", parts, dq, dk, dv, sums, dout, out, lse, q, k, v, *visible, *mask(attention.dropout)
-        )
+        self.run("attend_backward", parts, *results, dout, out, lse, q, k, v, *options)
+        if parts > 1:
+            self.run("add_spills", parts, dk, dv, spills, spilled_tasks, *visible)
         self.join(dbias, sums)
+
+    def room_for_spills(self, parts: int, size: int) -> Array | None:
+        """A row for each thread, whose pages cost nothing until that thread writes to them."""
+        if parts == 1:
+            return None
+        if self.spills.size < parts * size:
+            self.spills = self.empty(parts * size, np.float32)
+        return self.spills[: parts * size].reshape(parts, size)
 
     def reserve_tiles(self, attention: Attention) -> None:
         """A bound on what `native.attention.tiles` carves."""
-        self.pool.reserve(4 * (KEY_BLOCK + QUERY_BLOCK) * (attention.head_width + 16 + QUERY_BLOCK))
+        self.pool.reserve(5 * (KEY_BLOCK + QUERY_BLOCK) * (attention.head_width + 16 + QUERY_BLOCK))
 
     def logit_statistics(self, stats: Array, logits: Array, labels: Array | None, first: int) -> None:
         self.run("logit_statistics", self.parts(logits.size), stats, logits, labels, first)

@@ -1,50 +1,40 @@
-"""Matmuls in bfloat16 through oneMKL, which uses AMX where a processor has it."""
+"""Whether products in bfloat16 pay on this processor. Its flags cannot tell, so a matmul is timed."""
 
-from __future__ import annotations
+import time
 
-import ctypes
-import functools
-import importlib.metadata
+import numpy as np
 
 from mpitrain.kernels.cpu.backend import CpuKernels
-from mpitrain.kernels.cpu.target import BFLOAT16_BLOCK, Target
-from mpitrain.kernels.interface import Array
+from mpitrain.kernels.interface import Kernels
 
-INSTALL = "pip install 'mpitrain[bfloat16]'"
-SEQUENTIAL = 1
-"""The threading layer without threads: the kernels' own share a matmul out."""
+WORTHWHILE_GAIN = 1.2
+SIZE = 256
+ROUNDS = 5
 
 
-@functools.cache
-def mkl_path() -> str | None:
-    """The wheel keeps its libraries where the loader does not look."""
-    for wheel in importlib.metadata.distributions(name="mkl"):
-        for file in wheel.files or ():
-            if file.name.startswith("libmkl_rt.so"):
-                return str(file.locate())
+def matmul_rates(kernels: CpuKernels) -> dict[str, float]:
+    """FLOP/s on one core in each precision, with the rounding of the operands. It takes a few milliseconds."""
+    out, x, weight = kernels.empty(3 * SIZE**2, np.float32).reshape(3, SIZE, SIZE)
+    x[:] = weight[:] = 1
+    seconds: dict[str, list[float]] = {"float32": [], "bfloat16": []}
+    for _ in range(ROUNDS):
+        for precision, times in seconds.items():
+            began = time.perf_counter()
+            kernels.run("matmul", 1, out, x, weight.T, None, False, precision == "bfloat16")
+            times.append(time.perf_counter() - began)
+    return {precision: 2 * SIZE**3 / min(times) for precision, times in seconds.items()}
+
+
+def advice(precision: str, rates: dict[str, float]) -> str | None:
+    """A sentence for a run that would be faster in the other precision."""
+    gain = rates["bfloat16"] / rates["float32"]
+    measured = f"On this processor, matmuls in bfloat16 run at {gain:.1f} times the speed of float32"
+    if precision == "float32" and gain >= WORTHWHILE_GAIN:
+        return f"{measured}, so --precision bfloat16 would train faster."
+    if precision == "bfloat16" and gain < 1:
+        return f"{measured}, so --precision float32 would train faster."
     return None
 
 
-def has_amx() -> bool:
-    """With AVX-512's own bfloat16 instructions, oneMKL is slower than float32."""
-    return "+amx-bf16" in Target.host().features.split(",")
-
-
-class Bfloat16Kernels(CpuKernels):
-    """Only a matmul's operands are rounded. Its sums, all arrays and the other kernels stay in float32."""
-
-    precision = "bfloat16"
-
-    def __init__(self, threads: int = 1) -> None:
-        super().__init__(threads)
-        self.description = self.description.replace("float32", "bfloat16 products")
-        self.mkl = ctypes.CDLL(mkl_path())
-        self.mkl.MKL_Set_Threading_Layer(SEQUENTIAL)
-        self.gemm = ctypes.cast(self.mkl.cblas_gemm_bf16bf16f32_64, ctypes.c_void_p).value
-        self.pool.reserve(BFLOAT16_BLOCK**2)
-
-    def multiply(self, parts: int, out: Array, a: Array, b: Array, bias: Array | None, add: bool) -> None:
-        if len(b):
-            self.run("bfloat16_matmul", parts, out, a, b, bias, add, self.gemm)
-        else:
-            super().multiply(parts, out, a, b, bias, add)
+def measured_advice(kernels: Kernels) -> str | None:
+    return advice(kernels.precision, matmul_rates(kernels)) if isinstance(kernels, CpuKernels) else None

@@ -35,11 +35,6 @@ class Library:
         """Compiles the kernels, if no process has."""
         return cls(target, cache.cached(file_name(target), lambda: compile_kernels(target)))
 
-    @classmethod
-    def from_cache(cls, target: Target) -> Self | None:
-        content = cache.read(file_name(target))
-        return None if content is None else cls(target, content)
-
     def address(self, name: str) -> int:
         return self.engine.get_function_address(f"mpitrain_{name}")
 

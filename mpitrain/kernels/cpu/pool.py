@@ -12,7 +12,7 @@ from mpitrain.kernels.cpu.library import Library
 from mpitrain.kernels.cpu.target import SCRATCH
 
 JOB_SLOTS = 64
-OPERANDS = {"matmul": (1, 2), "bfloat16_matmul": (1, 2), "matmul_by_depth": (2, 3)}
+OPERANDS = {"matmul": (1, 2), "matmul_by_depth": (2, 3)}
 """The only arguments that may be transposed."""
 
 

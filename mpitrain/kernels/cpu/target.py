@@ -13,8 +13,6 @@ SCRATCH = 1 << 18
 """Floats of private memory that every thread has at least."""
 QUERY_BLOCK, KEY_BLOCK = 48, 192
 """Attention holds this many scores at a time."""
-BFLOAT16_BLOCK = 1024
-"""A matmul in bfloat16 rounds a square of this side from each operand at a time."""
 
 
 class Target(NamedTuple):
@@ -36,6 +34,11 @@ class Target(NamedTuple):
         lanes = 16 if "+avx512f" in present else 8 if "+avx" in present else 4
         registers = 16 if triple.startswith("x86") and lanes < 16 else 32
         return Target(triple, llvm.get_host_cpu_name(), features, lanes, registers)
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """Whether the kernels multiply bfloat16s with an instruction that is made for it."""
+        return self.lanes == 16 and "+avx512bf16" in self.features.split(",")
 
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_all_targets()

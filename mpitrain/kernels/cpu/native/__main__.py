@@ -10,19 +10,17 @@ import llvmlite.binding as llvm
 from mpitrain.kernels.cpu.native import (
     activations,
     attention,
-    bfloat16,
     decoding,
     head,
     matmul,
     optimizer,
-    reduction,
     rows,
     threads,
 )
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.simd import TARGET
 
-MODULES = activations, attention, bfloat16, decoding, head, matmul, optimizer, rows
+MODULES = activations, attention, decoding, head, matmul, optimizer, rows
 
 
 def traps(library: llvm.ModuleRef) -> llvm.ModuleRef:
@@ -58,7 +56,7 @@ def link(entries: dict[str, Any]) -> llvm.ModuleRef:
 def main() -> None:
     kernels = {name: x for module in MODULES for name, x in vars(module).items() if isinstance(x, Kernel)}
     entries = {name: kernel.entry() for name, kernel in kernels.items()}
-    library = link(entries | {"launch": threads.launch, "serve": threads.serve, "sum_into": reduction.sum_into})
+    library = link(entries | {"launch": threads.launch, "serve": threads.serve})
     header = json.dumps({name: kernel.signature() for name, kernel in kernels.items()})
     sys.stdout.buffer.write(f"mpitrain kernels\n{header}\n".encode() + TARGET.machine().emit_object(library))
 

@@ -95,11 +95,6 @@ def rows_of(builder: Code, x: Code) -> list[Code]:
     return [row_of(builder, x, number) for number in numbers]
 
 
-@define(ROW, INDEX, INDEX)
-def row_at(builder: Code, address: Code, size: Code) -> Code:
-    return pack(builder, builder.inttoptr(address, F32.as_pointer()), size)
-
-
 @define(ROW, ROW, INDEX, INDEX)
 def part_of(builder: Code, x: Code, start: Code, size: Code) -> Code:
     return pack(builder, element(builder, x, start), size)

@@ -11,6 +11,7 @@ import numpy as np
 
 from mpitrain.kernels.cpu.native.arrays import (
     LINE,
+    Indices,
     Matrix,
     Row,
     as_indices,
@@ -24,11 +25,23 @@ from mpitrain.kernels.cpu.native.arrays import (
     store,
     store_whole,
 )
+from mpitrain.kernels.cpu.native.bfloat16 import paired
 from mpitrain.kernels.cpu.native.dropout import Mask, factors, row_key
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.maths import exp, log
-from mpitrain.kernels.cpu.native.rows import dot
-from mpitrain.kernels.cpu.native.segments import Pattern, bucket, first_visible, key_row, own_tasks, segment_of
+from mpitrain.kernels.cpu.native.rows import add_scaled, dot
+from mpitrain.kernels.cpu.native.segments import (
+    Pattern,
+    begins,
+    bucket,
+    first_visible,
+    key_row,
+    own_rows,
+    own_share,
+    seen_until,
+    segment_of,
+    tasks_of,
+)
 from mpitrain.kernels.cpu.native.simd import (
     LANES,
     Vector,
@@ -39,7 +52,7 @@ from mpitrain.kernels.cpu.native.simd import (
     splat,
     where,
 )
-from mpitrain.kernels.cpu.native.threads import Thread, round_up
+from mpitrain.kernels.cpu.native.threads import Thread, round_up, split
 from mpitrain.kernels.cpu.native.tiles import multiply
 from mpitrain.kernels.cpu.native.transpose import transpose
 from mpitrain.kernels.cpu.target import KEY_BLOCK, QUERY_BLOCK
@@ -47,6 +60,8 @@ from mpitrain.kernels.random import POSITION_BITS
 
 # The rows of `Tiles.per_query`, which have a lane for each query.
 LAST_SEEN, LSE, FACTOR, KEY_LOW, KEY_HIGH = range(5)
+FEW_KEYS = 64
+"""With no more keys than these, rounding to bfloat16 would cost more than it saves."""
 NO_SCORE_YET = -1e30
 """Stands for minus infinity, which would give NaN for a query whose window starts after the tile."""
 
@@ -59,9 +74,11 @@ class Tiles(NamedTuple):
     """Queries or their gradients, transposed."""
     gathered: Matrix
     """Four blocks: keys, values and their gradients."""
+    rounded: Matrix
+    """Two rows, each with room for an operand as pairs of bfloat16s."""
 
 
-class Span(NamedTuple):
+class TileSpan(NamedTuple):
     """Where a tile lies."""
 
     row: int
@@ -72,18 +89,23 @@ class Span(NamedTuple):
     head: int
     continues: int
     """1 if an earlier tile has given these queries a result already, else 0."""
+    pairs: int
+    """1 if its products are of bfloat16s, else 0."""
 
 
 @inline
 def tiles(scratch: Row, head_width: int) -> Tiles:
     padded = round_up(head_width, 16)
     lanes = matrix_at(scratch, 0, 5 + 2 * KEY_BLOCK + padded, QUERY_BLOCK, QUERY_BLOCK)
+    gathered = matrix_at(scratch, lanes.rows * QUERY_BLOCK, 4 * KEY_BLOCK, head_width, padded)
+    room = KEY_BLOCK * (padded + QUERY_BLOCK)
     return Tiles(
         block(lanes, 0, 5, 0, QUERY_BLOCK),
         block(lanes, 5, KEY_BLOCK, 0, QUERY_BLOCK),
         block(lanes, 5 + KEY_BLOCK, KEY_BLOCK, 0, QUERY_BLOCK),
         block(lanes, 5 + 2 * KEY_BLOCK, padded, 0, QUERY_BLOCK),
-        matrix_at(scratch, lanes.rows * QUERY_BLOCK, 4 * KEY_BLOCK, head_width, padded),
+        gathered,
+        matrix_at(gathered[gathered.rows], 0, 2, room, room),
     )
 
 
@@ -120,37 +142,43 @@ def key_block(t: Tiles, number: int, x: Matrix, first: int, count: int, column: 
 
 
 @inline
-def span_of(pattern: Pattern, row: int, stop: int, key: int, keys: int, head: int) -> Span:
+def span_of(pattern: Pattern, row: int, stop: int, key: int, keys: int, head: int, pairs: int) -> TileSpan:
     """Narrows a block of keys to those that the next block of queries sees, which may be none."""
-    queries, earliest, end = min(QUERY_BLOCK, stop - row), first_visible(pattern, row), key + keys
-    if pattern.causal:
-        end = min(end, pattern.positions[row + queries - 1] + 1)
-    start = max(key, earliest)
-    return Span(row, queries, start, end - start, head, 1 if key > earliest else 0)
+    queries, earliest = min(QUERY_BLOCK, stop - row), first_visible(pattern, row)
+    start, end = max(key, earliest), seen_until(pattern, row + queries - 1, key + keys)
+    return TileSpan(row, queries, start, end - start, head, 1 if key > earliest else 0, pairs)
 
 
 @inline
-def within(span: Span, keys: Matrix, key: int) -> Matrix:
+def within(span: TileSpan, keys: Matrix, key: int) -> Matrix:
     """The span's rows of a block whose first key is at position `key`."""
     return block(keys, span.key - key, span.keys, 0, keys.width)
 
 
 @inline
-def masked(score: Vector, key: Vector, last: Vector, before_first: Vector) -> Vector:
-    return where(key > last, -math.inf, where(key > before_first, score, -math.inf))
+def masked(score: Vector, scale: float, key: Vector, last: Vector, before_first: Vector) -> Vector:
+    """The mask also keeps the scaling from fusing with what follows, so both passes round a score alike."""
+    return where(key > last, -math.inf, where(key > before_first, score * scale, -math.inf))
+
+
+@function
+def product(rounded: Matrix, pairs: int, out: Matrix, start: Matrix, a: Matrix, b: Matrix) -> None:
+    if pairs:
+        a, b = paired(rounded[0], a), flipped(paired(rounded[1], flipped(b)))
+    multiply(pairs, out, start, a, b)
 
 
 @inline
-def dot_products(t: Tiles, out: Matrix, keys: Matrix, queries: Matrix, span: Span) -> Matrix:
+def dot_products(t: Tiles, out: Matrix, keys: Matrix, queries: Matrix, span: TileSpan) -> Matrix:
     """keys @ queries.T, in whole vectors."""
     out = block(out, 0, span.keys, 0, round_up(span.queries, LANES))
     transpose(t.turned, queries)
-    multiply(out, block(out, 0, 0, 0, 0), keys, t.turned)
+    product(t.rounded, span.pairs, out, block(out, 0, 0, 0, 0), keys, block(t.turned, 0, keys.width, 0, out.width))
     return out
 
 
 @inline
-def prepare(t: Tiles, pattern: Pattern, mask: Mask, span: Span) -> None:
+def prepare(t: Tiles, pattern: Pattern, mask: Mask, span: TileSpan) -> None:
     """Adds the bias to the unscaled scores, and notes what each query may see."""
     for i in range(span.queries):
         position = pattern.positions[span.row + i] - span.key
@@ -171,13 +199,13 @@ def kept(t: Tiles, mask: Mask, j: int, c: int) -> Vector:
 
 
 @inline
-def softmax(t: Tiles, pattern: Pattern, mask: Mask, span: Span) -> None:
+def softmax(t: Tiles, pattern: Pattern, mask: Mask, span: TileSpan) -> None:
     """Turns scores into weights, updates LSE, and notes the FACTOR by which earlier weights shrink."""
     for c in range(0, span.queries, LANES):
         last, earlier = load_whole(t.per_query[LAST_SEEN], c), load_whole(t.per_query[LSE], c)
         peak, key, before_first = earlier, splat(0.0), last - np.float32(pattern.window)
         for j in range(span.keys):
-            score = masked(load_whole(t.scores[j], c) * pattern.scale, key, last, before_first)
+            score = masked(load_whole(t.scores[j], c), pattern.scale, key, last, before_first)
             store_whole(t.scores[j], c, score)
             peak, key = maximum(score, peak), key + 1.0
         total = earlier = exp(earlier - peak)
@@ -203,7 +231,7 @@ def attend_tile(
     values: Matrix,
     pattern: Pattern,
     mask: Mask,
-    span: Span,
+    span: TileSpan,
 ) -> None:
     width = pattern.head_width
     mixed = block(out, span.row, span.queries, span.head * width, width)
@@ -217,20 +245,29 @@ def attend_tile(
         if span.continues:
             for c in range(0, width, LANES):
                 store(mixed[i], c, load(mixed[i], c) * t.per_query[FACTOR][i])
-    multiply(mixed, block(mixed, 0, span.continues, 0, width), flipped(weights), values)
+    product(t.rounded, span.pairs, mixed, block(mixed, 0, span.continues, 0, width), flipped(weights), values)
 
 
 @Kernel
 def attend(
-    thread: Thread, out: Matrix, lse: Matrix, q: Matrix, k: Matrix, v: Matrix, pattern: Pattern, mask: Mask
+    thread: Thread,
+    out: Matrix,
+    lse: Matrix,
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    pattern: Pattern,
+    mask: Mask,
+    pairs: bool,
 ) -> None:
     width, t = pattern.head_width, tiles(thread.scratch, pattern.head_width)
     key_heads, group = k.width // width, q.width // k.width
-    for task in own_tasks(thread, pattern.table, key_heads):
+    share = own_share(thread, pattern, key_heads, group)
+    for task in tasks_of(share):
         first_query, queries, first_key, all_keys = segment_of(pattern, task // key_heads)
         first_head, column = task % key_heads * group, task % key_heads * width
         gather = pattern.key_rows.size > 0 or queries > QUERY_BLOCK  # long strides thrash the cache
-        if all_keys == 0:
+        if all_keys == 0 and begins(share, task):
             clear(block(out, first_query, queries, first_head * width, group * width))
             clear(block(lse, first_query, queries, first_head, group))
         if not gather:
@@ -246,8 +283,9 @@ def attend(
                 move_keys(keys, k, pattern, first, column, False)
                 move_keys(values, v, pattern, first, column, False)
             for head in range(first_head, first_head + group):
-                for row in range(first_query, first_query + queries, QUERY_BLOCK):
-                    span = span_of(pattern, row, first_query + queries, key, count, head)
+                start, stop = own_rows(share, task, head - first_head, first_query, queries)
+                for row in range(start, stop, QUERY_BLOCK):
+                    span = span_of(pattern, row, stop, key, count, head, pairs if all_keys > FEW_KEYS else 0)
                     if span.keys > 0:
                         attend_tile(
                             t, out, lse, q, within(span, keys, key), within(span, values, key), pattern, mask, span
@@ -255,14 +293,14 @@ def attend(
 
 
 @inline
-def softmax_backward(t: Tiles, pattern: Pattern, mask: Mask, span: Span) -> None:
+def softmax_backward(t: Tiles, pattern: Pattern, mask: Mask, span: TileSpan) -> None:
     """Turns scores into weights, and the weights' gradients into the scores'. FACTOR is dout . out."""
     for c in range(0, span.queries, LANES):
         last, lse = load_whole(t.per_query[LAST_SEEN], c), load_whole(t.per_query[LSE], c)
         mean, key = load_whole(t.per_query[FACTOR], c), splat(0.0)
         scale, before_first = pattern.scale, last - np.float32(pattern.window)
         for j in range(span.keys):
-            weight = exp(masked(load_whole(t.scores[j], c) * scale - lse, key, last, before_first))
+            weight = exp(masked(load_whole(t.scores[j], c), scale, key, last, before_first) - lse)
             factor = kept(t, mask, j, c) if mask.threshold else splat(1.0)
             store_whole(t.scores[j], c, weight * factor)
             store_whole(t.dscores[j], c, (load_whole(t.dscores[j], c) * factor - mean) * scale * weight)
@@ -270,7 +308,7 @@ def softmax_backward(t: Tiles, pattern: Pattern, mask: Mask, span: Span) -> None
 
 
 @inline
-def add_bias_gradient(dbias: Row, t: Tiles, pattern: Pattern, span: Span) -> None:
+def add_bias_gradient(dbias: Row, t: Tiles, pattern: Pattern, span: TileSpan) -> None:
     for i in range(span.queries):
         position = pattern.positions[span.row + i] - span.key
         for j in range(span.keys):
@@ -284,6 +322,8 @@ def attend_backward(
     dk: Matrix,
     dv: Matrix,
     bias_sums: Matrix,
+    spills: Matrix,
+    spilled_tasks: Indices,
     dout: Matrix,
     out: Matrix,
     lse: Matrix,
@@ -292,14 +332,18 @@ def attend_backward(
     v: Matrix,
     pattern: Pattern,
     mask: Mask,
+    pairs: bool,
 ) -> None:
+    """A thread that begins inside a task leaves its part of that task's dk and dv in its row of `spills`."""
     width, t = pattern.head_width, tiles(thread.scratch, pattern.head_width)
     key_heads, group = k.width // width, q.width // k.width
-    for task in own_tasks(thread, pattern.table, key_heads):
+    share = own_share(thread, pattern, key_heads, group)
+    spilled_tasks[thread.id] = share.first_task if share.start else -1
+    for task in tasks_of(share):
         first_query, queries, first_key, all_keys = segment_of(pattern, task // key_heads)
         first_head, column = task % key_heads * group, task % key_heads * width
         gather = pattern.key_rows.size > 0 or queries > QUERY_BLOCK
-        if all_keys == 0:
+        if all_keys == 0 and begins(share, task):
             clear(block(dq, first_query, queries, first_head * width, group * width))
         for key in range(0, all_keys, KEY_BLOCK):
             first, count = first_key + key, min(KEY_BLOCK, all_keys - key)
@@ -307,14 +351,18 @@ def attend_backward(
             values = key_block(t, 1, v, first, count, column, gather)
             dkeys = key_block(t, 2, dk, first, count, column, gather)
             dvalues = key_block(t, 3, dv, first, count, column, gather)
+            if not begins(share, task):
+                dkeys = matrix_at(spills[thread.id], key * width, count, width, width)
+                dvalues = matrix_at(spills[thread.id], (all_keys + key) * width, count, width, width)
             if gather:
                 move_keys(keys, k, pattern, first, column, False)
                 move_keys(values, v, pattern, first, column, False)
             clear(dkeys)
             clear(dvalues)
             for head in range(first_head, first_head + group):
-                for row in range(first_query, first_query + queries, QUERY_BLOCK):
-                    span = span_of(pattern, row, first_query + queries, key, count, head)
+                start, stop = own_rows(share, task, head - first_head, first_query, queries)
+                for row in range(start, stop, QUERY_BLOCK):
+                    span = span_of(pattern, row, stop, key, count, head, pairs if all_keys > FEW_KEYS else 0)
                     if span.keys <= 0:
                         continue
                     seen_keys, seen_dkeys = within(span, keys, key), within(span, dkeys, key)
@@ -337,10 +385,30 @@ def attend_backward(
                         add_bias_gradient(bias_sums[thread.id], t, pattern, span)
                     dscores = block(t.dscores, 0, span.keys, 0, span.queries)
                     weights = block(t.scores, 0, span.keys, 0, span.queries)
-                    multiply(seen_dvalues, seen_dvalues, weights, dmixed)
+                    product(t.rounded, span.pairs, seen_dvalues, seen_dvalues, weights, dmixed)
                     fetch_after(dout, first_query, queries, head, lse.width)
-                    multiply(seen_dkeys, seen_dkeys, dscores, query)
-                    multiply(dquery, block(dquery, 0, span.continues, 0, width), flipped(dscores), seen_keys)
-            if gather:
+                    product(t.rounded, span.pairs, seen_dkeys, seen_dkeys, dscores, query)
+                    earlier = block(dquery, 0, span.continues, 0, width)
+                    product(t.rounded, span.pairs, dquery, earlier, flipped(dscores), seen_keys)
+            if gather and begins(share, task):
                 move_keys(dkeys, dk, pattern, first, column, True)
                 move_keys(dvalues, dv, pattern, first, column, True)
+
+
+@Kernel
+def add_spills(
+    thread: Thread, dk: Matrix, dv: Matrix, spills: Matrix, spilled_tasks: Indices, pattern: Pattern
+) -> None:
+    """Each key has one writer, which adds its spills in the order of the threads."""
+    width = pattern.head_width
+    key_heads = dk.width // width
+    for part in range(spilled_tasks.size):
+        task = spilled_tasks[part]
+        if task >= 0:
+            _, _, first_key, keys = segment_of(pattern, task // key_heads)
+            spill, column = matrix_at(spills[part], 0, 2 * keys, width, width), task % key_heads * width
+            start, stop = split(keys, thread.id, thread.pool_size, 1)
+            for key in range(start, stop):
+                row = key_row(pattern, first_key + key)
+                add_scaled(part_of(dk[row], column, width), spill[key], np.float32(1))
+                add_scaled(part_of(dv[row], column, width), spill[keys + key], np.float32(1))

@@ -1,91 +1,109 @@
-"""Matmuls of operands that are rounded to bfloat16 a block at a time, by a BLAS whose function is passed in."""
+"""Products of bfloat16s, two at a time.
+
+A pair is two bfloat16s that are neighbours along the summed axis, in the bits of one float. So a matrix of pairs is
+moved, transposed and tiled like any other, at half the depth. Where AVX-512's bfloat16 instructions are missing,
+plain arithmetic gives the same bits, more slowly than float32.
+"""
 
 from llvmlite import ir
-from numba import types
 
-from mpitrain.kernels.cpu.native.arrays import (
-    INDEX,
-    MATRIX,
-    ROW,
-    Matrix,
-    Row,
-    block,
-    fields,
-    load,
-    matrix_at,
-    part_of,
-    store,
+from mpitrain.kernels.cpu.native.arrays import Matrix, Row, flipped, load, matrix_at, part_of, store_whole
+from mpitrain.kernels.cpu.native.simd import (
+    FUSE,
+    I32,
+    LANES,
+    TARGET,
+    VECTOR,
+    Code,
+    Vector,
+    call,
+    define,
+    function,
+    inline,
+    reinterpret,
+    shuffle,
+    splat,
 )
-from mpitrain.kernels.cpu.native.entry import Kernel
-from mpitrain.kernels.cpu.native.matmul import as_stored
-from mpitrain.kernels.cpu.native.simd import F32, I32, LANES, VECTOR, Code, define, function, reinterpret, splat
-from mpitrain.kernels.cpu.native.threads import Thread, round_up, split
-from mpitrain.kernels.cpu.target import BFLOAT16_BLOCK
-
-ROW_MAJOR, PLAIN, TRANSPOSED = 101, 111, 112
-"""CBLAS's constants."""
-TILE = 32
-"""The bfloat16s in a cache line, and in a row of an AMX tile."""
-HALVES = ir.VectorType(ir.IntType(16), LANES)
+from mpitrain.kernels.cpu.native.threads import ceiling, round_up
 
 
-@define(types.none, ROW, INDEX, VECTOR)
-def store_bfloat16(builder: Code, x: Code, i: Code, value: Code) -> None:
-    """From the i-th bfloat16 in `x`'s memory on. Ties round to even, and NaN stays NaN."""
-    bits = reinterpret(builder, value)
+class BfloatType(ir.Type):
+    """LLVM has this type, and llvmlite does not."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+I16 = ir.IntType(16)
+BFLOATS = ir.VectorType(BfloatType(), 2 * LANES)
+QUIET_NAN = 0x7FC00000
+
+
+def rounded(builder: Code, x: Code) -> Code:
+    """The bits of the nearest bfloat16s. Ties round to even, and NaN stays NaN."""
+    bits = reinterpret(builder, x)
     odd = builder.and_(builder.lshr(bits, splat(builder, I32(16))), splat(builder, I32(1)))
     nearest = builder.add(bits, builder.add(odd, splat(builder, I32(0x7FFF))))
-    bits = builder.select(builder.fcmp_unordered("uno", value, value), splat(builder, I32(0x7FC00000)), nearest)
-    place = builder.gep(builder.bitcast(fields(builder, x)[0], HALVES.element.as_pointer()), [i])
-    halves = builder.trunc(builder.lshr(bits, splat(builder, I32(16))), HALVES)
-    builder.store(halves, builder.bitcast(place, HALVES.as_pointer()), align=2)
+    bits = builder.select(builder.fcmp_unordered("uno", x, x), splat(builder, I32(QUIET_NAN)), nearest)
+    return builder.trunc(builder.lshr(bits, splat(builder, I32(16))), ir.VectorType(I16, LANES))
+
+
+@define(VECTOR, VECTOR, VECTOR)
+def pair_neighbours(builder: Code, x: Code, y: Code) -> Code:
+    """Lanes 0 and 1 of `x` make the first pair, and the last two of `y` the last."""
+    if TARGET.has_bfloat16:
+        both = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", BFLOATS, y, x)
+    else:
+        both = shuffle(builder, rounded(builder, x), rounded(builder, y), list(range(2 * LANES)))
+    return builder.bitcast(both, VECTOR.llvm)
+
+
+@define(VECTOR, VECTOR, VECTOR)
+def pair_lanes(builder: Code, x: Code, y: Code) -> Code:
+    """Each lane of `x` with the same lane of `y`."""
+    both = builder.bitcast(pair_neighbours(builder, x, y), ir.VectorType(I16, 2 * LANES))
+    order = [lane + half for lane in range(LANES) for half in (0, LANES)]
+    return builder.bitcast(shuffle(builder, both, both, order), VECTOR.llvm)
+
+
+def widened(builder: Code, pairs: Code) -> list[Code]:
+    """The upper halves and the lower ones, as floats: the order in which the instruction adds them."""
+    bits = reinterpret(builder, pairs)
+    upper = builder.and_(bits, splat(builder, I32(-1 << 16)))
+    lower = builder.shl(bits, splat(builder, I32(16)))
+    return [reinterpret(builder, upper), reinterpret(builder, lower)]
+
+
+def add_pair_products(builder: Code, total: Code, x: Code, y: Code) -> None:
+    value = builder.load(total)
+    if TARGET.has_bfloat16:
+        operands = builder.bitcast(y, BFLOATS), builder.bitcast(x, BFLOATS)
+        value = call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR.llvm, value, *operands)
+    else:
+        for left, right in zip(widened(builder, x), widened(builder, y), strict=True):
+            value = builder.fadd(value, builder.fmul(left, right, flags=FUSE), flags=FUSE)
+    builder.store(value, total)
+
+
+@inline
+def pairs_down(x: Matrix, pair: int, column: int) -> Vector:
+    """From rows 2 x `pair` and the next, which counts as zeros after the last."""
+    second = part_of(x[2 * pair + 1], 0, x.width if 2 * pair + 1 < x.rows else 0)
+    return pair_lanes(load(x[2 * pair], column), load(second, column))
 
 
 @function
-def rounded(scratch: Row, x: Matrix) -> Matrix:
-    """A copy as `x` is stored. Only `gemm` can read it, since its stride counts bfloat16s."""
-    stored = as_stored(x)
-    stride = round_up(stored.width, TILE)
-    for r in range(stored.rows):
-        for c in range(0, stored.width, LANES):
-            store_bfloat16(scratch, r * stride + c, load(stored[r], c))
-    return matrix_at(scratch, 0, x.rows, x.width, stride)
-
-
-@define(types.none, INDEX, MATRIX, MATRIX, INDEX, MATRIX, INDEX, types.float32)
-def gemm(builder: Code, address: Code, out: Code, a: Code, a_flag: Code, b: Code, b_flag: Code, beta: Code) -> None:
-    """out = a @ b + beta out"""
-    out_data, rows, width, out_stride, _ = fields(builder, out)
-    a_data, _, depth, a_stride, _ = fields(builder, a)
-    b_data, _, _, b_stride, _ = fields(builder, b)
-    # NumPy gives a single row any stride, and the BLAS refuses a short one.
-    out_stride = builder.select(builder.icmp_signed("<", out_stride, width), width, out_stride)
-    flags = I32(ROW_MAJOR), builder.trunc(a_flag, I32), builder.trunc(b_flag, I32)
-    values = *flags, rows, width, depth, F32(1), a_data, a_stride, b_data, b_stride, beta, out_data, out_stride
-    kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-    builder.call(builder.inttoptr(address, kind.as_pointer()), values)
-
-
-@Kernel
-def bfloat16_matmul(thread: Thread, out: Matrix, a: Matrix, b: Matrix, bias: Row, add: bool, address: int) -> None:
-    """Threads share the result's longer side. The depth is above 0."""
-    top, bottom, left, right = 0, out.rows, 0, out.width
-    if out.rows >= out.width:
-        top, bottom = split(out.rows, thread.id, thread.pool_size, TILE)
-    else:
-        left, right = split(out.width, thread.id, thread.pool_size, TILE)
-    if bias.size:
-        for r in range(top, bottom):
-            for c in range(left, right, LANES):
-                store(out[r], c, load(bias, c))
-    size = BFLOAT16_BLOCK
-    a_room, b_room = thread.scratch, part_of(thread.scratch, size * size // 2, size * size // 2)
-    a_flag, b_flag = PLAIN if a.step == 1 else TRANSPOSED, PLAIN if b.step == 1 else TRANSPOSED
-    for c in range(left, right, size):
-        for k in range(0, a.width, size):
-            width, depth = min(size, right - c), min(size, a.width - k)
-            b_block, beta = rounded(b_room, block(b, k, depth, c, width)), 1.0 if add or bias.size or k else 0.0
-            for r in range(top, bottom, size):
-                rows = min(size, bottom - r)
-                a_block = rounded(a_room, block(a, r, rows, k, depth))
-                gemm(address, block(out, r, rows, c, width), a_block, a_flag, b_block, b_flag, beta)
+def paired(room: Row, a: Matrix) -> Matrix:
+    """A left operand as pairs, which lie in `room` transposed if `a` is."""
+    depth = ceiling(a.width, 2)
+    if a.step == 1:
+        pairs = matrix_at(room, 0, a.rows, depth, round_up(depth, LANES))
+        for r in range(a.rows):
+            for k in range(0, depth, LANES):
+                store_whole(pairs[r], k, pair_neighbours(load(a[r], 2 * k), load(a[r], 2 * k + LANES)))
+        return pairs
+    pairs = matrix_at(room, 0, depth, a.rows, round_up(a.rows, LANES))
+    for k in range(depth):
+        for r in range(0, a.rows, LANES):
+            store_whole(pairs[k], r, pairs_down(flipped(a), k, r))
+    return flipped(pairs)

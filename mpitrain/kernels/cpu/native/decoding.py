@@ -16,7 +16,16 @@ from mpitrain.kernels.cpu.native.arrays import (
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.maths import exp, log
 from mpitrain.kernels.cpu.native.rows import add_scaled, dot
-from mpitrain.kernels.cpu.native.segments import Pattern, bucket, first_visible, key_row, own_tasks, segment_of
+from mpitrain.kernels.cpu.native.segments import (
+    Pattern,
+    bucket,
+    first_visible,
+    key_row,
+    own_share,
+    seen_until,
+    segment_of,
+    tasks_of,
+)
 from mpitrain.kernels.cpu.native.simd import LANES, inline, maximum, splat
 from mpitrain.kernels.cpu.native.threads import Thread, round_up
 
@@ -42,10 +51,10 @@ def attend_by_row(thread: Thread, out: Matrix, lse: Matrix, q: Matrix, k: Matrix
     width, heads = pattern.head_width, lse.width
     key_heads = k.width // width
     group = heads // key_heads
-    for segment in own_tasks(thread, pattern.table, 1):
+    for segment in tasks_of(own_share(thread, pattern, 1, 1)):  # So few queries are never divided.
         first_query, queries, first_key, keys = segment_of(pattern, segment)
         for r in range(first_query, first_query + queries):
-            skipped, end = first_visible(pattern, r), min(keys, pattern.positions[r] + 1) if pattern.causal else keys
+            skipped, end = first_visible(pattern, r), seen_until(pattern, r, keys)
             first, seen = first_key + skipped, max(end - skipped, 0)
             scores = matrix_at(thread.scratch, 0, seen, heads, round_up(heads, LANES))
             for j in range(seen):

@@ -3,7 +3,10 @@
 A block of `b` is packed to lie in the second-level cache, and strips of `a` pass over it from the first.
 Unlike a general BLAS, this never packs `a` in a pass of its own, fetches the next blocks meanwhile, and adds
 the bias on the way out; all of which matters when one side is as small as a transformer's width.
+With `pairs`, both operands are rounded to bfloat16 on the way: `b` as it is packed, and `a` a band at a time.
 """
+
+import math
 
 from mpitrain.kernels.cpu.native.arrays import (
     LINE,
@@ -19,6 +22,7 @@ from mpitrain.kernels.cpu.native.arrays import (
     store,
     store_whole,
 )
+from mpitrain.kernels.cpu.native.bfloat16 import paired, pairs_down
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.simd import LANES, function, inline, splat
 from mpitrain.kernels.cpu.native.threads import Thread, ceiling, round_up, split
@@ -35,8 +39,9 @@ from mpitrain.kernels.cpu.native.transpose import transpose
 from mpitrain.kernels.cpu.target import SCRATCH
 
 DEPTH, FLIPPED_DEPTH = 256, 128
-"""Of a block. Fewer of a transposed `a`'s columns stay in cache, as they tend to fall into the same sets."""
-WIDTH = 256
+"""A block's depth in floats or pairs. Fewer of a transposed `a`'s columns stay in cache: they share a few sets."""
+WIDTH = 576 if LANES == 16 else 256
+"""A processor with AVX-512 has a second-level cache of 1 MiB or more. A wider block reads `a` less often."""
 BAND = 8 * TILE_ROWS
 """While this many rows of `a` are at work, the next are fetched."""
 LATE_BANDS = 4
@@ -46,6 +51,8 @@ SINGLE_ROWS, FEW_ROWS = 4, 160
 PANEL = 2 * LANES
 STRIP = (DEPTH + 1) * WIDTH
 """Where in scratch memory a strip of a transposed `a` lies, after the block of `b`."""
+ROUNDED = STRIP + DEPTH * LINE
+"""Where a band of `a`, or a panel of `b`, lies as pairs."""
 
 
 @inline
@@ -67,6 +74,21 @@ def pack_block(scratch: Row, b: Matrix) -> None:
             transpose(panel_at(scratch, b.rows, c, width), flipped(block(b, 0, b.rows, c, width)))
 
 
+@function
+def pack_pairs(scratch: Row, b: Matrix) -> None:
+    depth = ceiling(b.rows, 2)
+    if b.step == 1:
+        for k in range(depth):
+            for c in range(0, b.width, TILE_WIDTH):
+                for i in range(0, TILE_WIDTH, LANES):
+                    store_whole(panel_at(scratch, depth, c, TILE_WIDTH)[k], i, pairs_down(b, k, c + i))
+    else:
+        for c in range(0, b.width, TILE_WIDTH):
+            width = min(TILE_WIDTH, b.width - c)
+            columns = paired(part_of(scratch, ROUNDED, 0), flipped(block(b, 0, b.rows, c, width)))
+            transpose(panel_at(scratch, depth, c, width), columns)
+
+
 @inline
 def as_stored(x: Matrix) -> Matrix:
     return x if x.step == 1 else flipped(x)
@@ -84,8 +106,12 @@ def fetch(x: Matrix, row: int, column: int, lines: int) -> tuple[int, int]:
 
 
 @inline
-def multiply_band(scratch: Row, out: Matrix, start: Matrix, a: Matrix, next_a: Matrix, next_b: Matrix) -> None:
+def multiply_band(
+    scratch: Row, pairs: int, out: Matrix, start: Matrix, a: Matrix, next_a: Matrix, next_b: Matrix
+) -> None:
     """By the packed block. Between tiles, it fetches what comes next."""
+    if pairs:
+        a = paired(part_of(scratch, ROUNDED, 0), a)
     depth, tiles = a.width, ceiling(out.rows, TILE_ROWS) * ceiling(out.width, TILE_WIDTH)
     a_lines = ceiling(next_a.rows * ceiling(next_a.width, LINE), tiles)
     b_lines = ceiling(next_b.rows * ceiling(next_b.width, LINE), tiles)
@@ -101,13 +127,13 @@ def multiply_band(scratch: Row, out: Matrix, start: Matrix, a: Matrix, next_a: M
             result, earlier = block(out, r, rows, c, width), block(start, r, start.rows, c, width)
             panel = panel_at(scratch, depth, c, width)
             if rows < TILE_ROWS or width < TILE_WIDTH:
-                multiply(result, earlier, strip, panel)
+                multiply(pairs, result, earlier, strip, panel)
             elif a.step == 1:  # made anew, so that the compiler knows the step
-                whole_tile(result, earlier, matrix_at(strip[0], 0, rows, depth, a.stride), panel)
+                whole_tile(pairs, result, earlier, matrix_at(strip[0], 0, rows, depth, a.stride), panel)
             elif c == 0:
-                flipped_tile(result, earlier, strip, panel, dense)
+                flipped_tile(pairs, result, earlier, strip, panel, dense)
             else:
-                flipped_tile(result, earlier, dense, panel)
+                flipped_tile(pairs, result, earlier, dense, panel)
 
 
 @function
@@ -119,8 +145,9 @@ def block_bounds(b: Matrix, number: int, layers: int, pieces: int) -> tuple[int,
 
 
 @function
-def multiply_blocks(scratch: Row, out: Matrix, start: Matrix, a: Matrix, b: Matrix) -> None:
-    layers = max(ceiling(a.width, DEPTH if a.step == 1 else FLIPPED_DEPTH), 1)
+def multiply_blocks(scratch: Row, pairs: int, out: Matrix, start: Matrix, a: Matrix, b: Matrix) -> None:
+    deepest = DEPTH if a.step == 1 else FLIPPED_DEPTH
+    layers = max(ceiling(a.width, 2 * deepest if pairs else deepest), 1)
     pieces, bands = ceiling(out.width, WIDTH), ceiling(out.rows, BAND)
     late = min(bands, LATE_BANDS)
     for number in range(pieces * layers):
@@ -128,7 +155,10 @@ def multiply_blocks(scratch: Row, out: Matrix, start: Matrix, a: Matrix, b: Matr
         next_k, next_depth, next_c, next_width = block_bounds(b, number + 1, layers, pieces)
         next_b = as_stored(block(b, next_k, next_depth, next_c, next_width))
         earlier = out if k else start
-        pack_block(scratch, block(b, k, depth, c, width))
+        if pairs:
+            pack_pairs(scratch, block(b, k, depth, c, width))
+        else:
+            pack_block(scratch, block(b, k, depth, c, width))
         for band in range(bands):
             r, left = band * BAND, out.rows - band * BAND
             if left > BAND:
@@ -138,6 +168,7 @@ def multiply_blocks(scratch: Row, out: Matrix, start: Matrix, a: Matrix, b: Matr
             first, stop = split(next_b.rows, band - bands + late, late, 1) if band >= bands - late else (0, 0)
             multiply_band(
                 scratch,
+                pairs,
                 block(out, r, min(BAND, left), c, width),
                 block(earlier, r, earlier.rows, c, width),
                 block(a, r, min(BAND, left), k, depth),
@@ -185,7 +216,7 @@ def multiply_swapped(scratch: Row, out: Matrix, start: Matrix, a: Matrix, weight
                     ahead = matrix_at(weights[c + r + TILE_ROWS], p * pace * depth, depth, pace, pace)
                     streaming_tile(tile, nothing, strip, panel, ahead)
                 else:
-                    multiply(tile, nothing, strip, panel)
+                    multiply(0, tile, nothing, strip, panel)
         transpose(result, block(swapped, 0, width, 0, padded))
         for r in range(out.rows):
             target = part_of(out[r], c, width)
@@ -193,15 +224,25 @@ def multiply_swapped(scratch: Row, out: Matrix, start: Matrix, a: Matrix, weight
                 store(target, i, load_whole(result[r], i) + load(start[r], c + i))
 
 
+@function
+def threads_across(rows: int, width: int, threads: int) -> int:
+    """The columns of the grid whose busiest thread is done first. Packing and reading count as a rim on its block."""
+    best, least = 1, math.inf
+    for across in range(1, threads + 1):
+        most_rows = round_up(ceiling(rows, threads // across), TILE_ROWS)
+        most_columns = min(round_up(ceiling(width, across), TILE_WIDTH), width)
+        cost = (most_rows + 16) * (most_columns + 32)
+        if cost < least:
+            best, least = across, cost
+    return best
+
+
 @Kernel
-def matmul(thread: Thread, out: Matrix, a: Matrix, b: Matrix, bias: Row, add: bool) -> None:
-    few = out.rows <= FEW_ROWS and a.step == 1 and b.stride == 1 and swapped_scratch(a) <= SCRATCH
-    across = 1  # of a grid of threads in which each packs and reads little
-    for choice in range(2, thread.pool_size + 1):
-        if thread.pool_size % choice == 0 and (few or 2 * out.rows * choice * across <= out.width * thread.pool_size):
-            across = choice
+def matmul(thread: Thread, out: Matrix, a: Matrix, b: Matrix, bias: Row, add: bool, pairs: bool) -> None:
+    few = out.rows <= FEW_ROWS and a.step == 1 and b.stride == 1 and swapped_scratch(a) <= SCRATCH and not pairs
+    across = thread.pool_size if few else threads_across(out.rows, out.width, thread.pool_size)
     r, r_stop = split(out.rows, thread.id // across, thread.pool_size // across, TILE_ROWS)
-    c, c_stop = split(out.width, thread.id % across, across, TILE_WIDTH)
+    c, c_stop = split(out.width, thread.id % across, across, LANES if few else TILE_WIDTH)
     rows, width = r_stop - r, c_stop - c
     if rows == 0 or width == 0:
         return
@@ -213,15 +254,16 @@ def matmul(thread: Thread, out: Matrix, a: Matrix, b: Matrix, bias: Row, add: bo
     elif few:
         multiply_swapped(thread.scratch, out, start, a, flipped(b))
     else:
-        multiply_blocks(thread.scratch, out, start, a, b)
+        multiply_blocks(thread.scratch, pairs, out, start, a, b)
 
 
 @Kernel
-def matmul_by_depth(thread: Thread, out: Matrix, partial: Matrix, a: Matrix, b: Matrix) -> None:
+def matmul_by_depth(thread: Thread, out: Matrix, partial: Matrix, a: Matrix, b: Matrix, pairs: bool) -> None:
     """For a small result: the first thread adds its part to `out`, and each other fills a row of `partial`."""
     k, stop = split(a.width, thread.id, thread.pool_size, 1)
     start = out
     if thread.id:
         out = matrix_at(partial[thread.id - 1], 0, out.rows, out.width, out.width)
         start = block(out, 0, 0, 0, 0)
-    multiply_blocks(thread.scratch, out, start, block(a, 0, a.rows, k, stop - k), block(b, k, stop - k, 0, b.width))
+    a, b = block(a, 0, a.rows, k, stop - k), block(b, k, stop - k, 0, b.width)
+    multiply_blocks(thread.scratch, pairs, out, start, a, b)

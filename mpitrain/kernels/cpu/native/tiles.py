@@ -1,10 +1,14 @@
 """Matmuls of blocks that lie in cache, unrolled so that their sums stay in registers."""
 
+from collections.abc import Callable
+from functools import partial
+
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from mpitrain.kernels.cpu.native.arrays import (
+    INDEX,
     LINE,
     MATRIX,
     ROW,
@@ -20,6 +24,7 @@ from mpitrain.kernels.cpu.native.arrays import (
     store,
     store_whole,
 )
+from mpitrain.kernels.cpu.native.bfloat16 import add_pair_products
 from mpitrain.kernels.cpu.native.simd import (
     F32,
     FUSE,
@@ -63,6 +68,7 @@ def emit_tile(
     flipped: bool = False,
     copy: Code = None,
     ahead: Code = None,
+    add: Callable[..., None] = add_product,
 ) -> None:
     """out = start + a @ b for the operands in that order. No `vectors` means a part of one.
 
@@ -93,7 +99,7 @@ def emit_tile(
         for address, totals in zip(addresses, sums, strict=True):
             value = splat(builder, builder.load(address))
             for total, b_vector in zip(totals, b_vectors, strict=True):
-                add_product(builder, total, value, b_vector)
+                add(builder, total, value, b_vector)
 
     unrolled = I64(0)
     if unroll:
@@ -112,16 +118,26 @@ def emit_tile(
         put(builder, row_of(builder, out, r), column, builder.load(total))
 
 
-@define(types.none, MATRIX, MATRIX, MATRIX, MATRIX)
-def whole_tile(builder: Code, *operands: Code) -> None:
-    emit_tile(builder, operands, TILE_ROWS, TILE_VECTORS, unroll=True)
+def emit_both(builder: Code, pairs: Code, emit: Callable[..., None]) -> None:
+    """A tile for operands that hold pairs of bfloat16s, and one for floats."""
+    with builder.if_else(builder.icmp_signed("!=", pairs, I64(0))) as (with_pairs, with_floats):
+        with with_pairs:
+            emit(add=add_pair_products)
+        with with_floats:
+            emit(add=add_product)
 
 
-@define(types.none, MATRIX, MATRIX, MATRIX, MATRIX)
-@define(types.none, MATRIX, MATRIX, MATRIX, MATRIX, MATRIX)
-def flipped_tile(builder: Code, *operands: Code) -> None:
+@define(types.none, INDEX, MATRIX, MATRIX, MATRIX, MATRIX)
+def whole_tile(builder: Code, pairs: Code, *operands: Code) -> None:
+    emit_both(builder, pairs, partial(emit_tile, builder, operands, TILE_ROWS, TILE_VECTORS, unroll=True))
+
+
+@define(types.none, INDEX, MATRIX, MATRIX, MATRIX, MATRIX)
+@define(types.none, INDEX, MATRIX, MATRIX, MATRIX, MATRIX, MATRIX)
+def flipped_tile(builder: Code, pairs: Code, *operands: Code) -> None:
     """A whole tile of a transposed `a`. A fifth operand gets a dense copy of `a`, for next to nothing."""
-    emit_tile(builder, operands[:4], TILE_ROWS, TILE_VECTORS, True, True, *operands[4:])
+    tile = partial(emit_tile, builder, operands[:4], TILE_ROWS, TILE_VECTORS, True, True, *operands[4:])
+    emit_both(builder, pairs, tile)
 
 
 @define(types.none, MATRIX, MATRIX, MATRIX, MATRIX, MATRIX)
@@ -130,8 +146,8 @@ def streaming_tile(builder: Code, *operands: Code) -> None:
     emit_tile(builder, operands[:4], TILE_ROWS, 2, unroll=True, ahead=operands[4])
 
 
-@define(types.none, MATRIX, MATRIX, MATRIX, MATRIX)
-def any_tile(builder: Code, *operands: Code) -> None:
+@define(types.none, INDEX, MATRIX, MATRIX, MATRIX, MATRIX)
+def any_tile(builder: Code, pairs: Code, *operands: Code) -> None:
     """Up to TILE_ROWS rows, of either whole vectors or less than one."""
     _, rows, width, _, _ = fields(builder, operands[0])
     done = builder.append_basic_block()
@@ -140,13 +156,13 @@ def any_tile(builder: Code, *operands: Code) -> None:
         for count in range(1, TILE_ROWS + 1):
             builder.position_at_end(builder.append_basic_block())
             switch.add_case(vectors * TILE_ROWS + count, builder.block)
-            emit_tile(builder, operands, count, vectors)
+            emit_both(builder, pairs, partial(emit_tile, builder, operands, count, vectors))
             builder.branch(done)
     builder.position_at_end(done)
 
 
 @function
-def multiply(out: Matrix, start: Matrix, a: Matrix, b: Matrix) -> None:
+def multiply(pairs: int, out: Matrix, start: Matrix, a: Matrix, b: Matrix) -> None:
     """out = start + a @ b, at any size. A `start` without rows counts as zero, and `a` may be flipped."""
     r = 0
     while r < out.rows:
@@ -158,7 +174,7 @@ def multiply(out: Matrix, start: Matrix, a: Matrix, b: Matrix) -> None:
             if width > LANES:
                 width -= width % LANES
             result, earlier = block(out, r, rows, c, width), block(start, r, start.rows, c, width)
-            any_tile(result, earlier, block(a, r, rows, 0, a.width), block(b, 0, a.width, c, width))
+            any_tile(pairs, result, earlier, block(a, r, rows, 0, a.width), block(b, 0, a.width, c, width))
             c += width
         r += rows
 
