@@ -1,6 +1,6 @@
-"""How long a save holds training up: in the background, as a plain save, and in another version of mpitrain.
+"""How long a save holds training up: in the background, and as a plain save.
 
-    python benchmarks/checkpoint.py [--ranks N] [--preset small] [--folder DIR] [--against SOURCE_TREE]
+    python benchmarks/checkpoint.py [--ranks N] [--preset small] [--folder DIR]
 
 The pause is the time between the step before a save and the step after it. The loss also counts what the steps
 beside the writing are slowed by: it is the time from one save to the next, less as many undisturbed steps. The first
@@ -18,11 +18,9 @@ import time
 from pathlib import Path
 from statistics import median
 
-ROOT = Path(__file__).resolve().parent.parent
-
 
 def train_and_time(corpus: str, out: str, settings: str) -> None:
-    """On each rank. It uses only what every version has."""
+    """On each rank."""
     import mpitrain
     from mpitrain.comm import world
     from mpitrain.training.step import Stepper
@@ -45,11 +43,11 @@ def prepare(folder: Path) -> Path:
     pairs = "".join(f"the word {index} here\tdas Wort {index} hier\n" for index in range(2000))
     (folder / "pairs.tsv").write_text(pairs)
     command = ["prepare", "--out", folder / "corpus.h5", "--pairs", folder / "pairs.tsv", "--vocab-size", 300]
-    subprocess.run([sys.executable, "-m", "mpitrain", *map(str, command)], check=True, capture_output=True, cwd=ROOT)
+    subprocess.run([sys.executable, "-m", "mpitrain", *map(str, command)], check=True, capture_output=True)
     return folder / "corpus.h5"
 
 
-def measure(args: argparse.Namespace, corpus: Path, tree: Path, changes: dict) -> tuple[list[float], list[float], int]:
+def measure(args: argparse.Namespace, corpus: Path, changes: dict) -> tuple[list[float], list[float], int]:
     """Each save's pause and loss, and the size of a checkpoint."""
     every = args.save_every
     settings = {
@@ -65,7 +63,7 @@ def measure(args: argparse.Namespace, corpus: Path, tree: Path, changes: dict) -
     with tempfile.TemporaryDirectory(dir=args.folder) as out:
         launcher = ["mpiexec", "-n", str(args.ranks)] if args.ranks > 1 else []
         command = [*launcher, sys.executable, __file__, "--rank", str(corpus), out, json.dumps(settings | changes)]
-        done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tree)}, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stderr)
         size = max(path.stat().st_size for path in Path(out).glob("checkpoints/*.h5"))
@@ -94,7 +92,6 @@ def spread(values: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()), help="on the disk to measure")
-    parser.add_argument("--against", type=Path, help="the source tree of another version")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--zero", type=int, default=0)
     parser.add_argument("--preset", default="small")
@@ -105,14 +102,11 @@ def main() -> None:
     )
     parser.add_argument("--saves", type=int, default=3)
     args = parser.parse_args()
-    variants = {"background": (ROOT, {})}
-    if args.against:
-        variants[str(args.against)] = args.against, {}
-    variants["plain"] = ROOT, {"layout.async_save": False}
+    variants = {"background": {}, "plain": {"layout.async_save": False}}
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         corpus = prepare(Path(folder))
-        for name, (tree, changes) in variants.items():
-            (first, *pauses), (_, *losses), size = measure(args, corpus, tree, changes)
+        for name, changes in variants.items():
+            (first, *pauses), (_, *losses), size = measure(args, corpus, changes)
             print(f"{name}: first pause {first:.3f} s; then pause {spread(pauses)}, loss {spread(losses)}", flush=True)
     plain = [plain_write_seconds(args.folder, size) for _ in range(3)]
     print(f"writing and syncing {size / 1e6:,.0f} MB from one process: {spread(plain)}")

@@ -1,10 +1,11 @@
-"""The recipe jobs/gsm8k.toml here and in Transformers with PEFT: the same start, batches and rates, in float32.
+"""The recipe jobs/gsm8k.toml here and in Transformers with PEFT: the same start, batches and rates.
 
     python benchmarks/finetuning.py race --data DIR    # seconds a step and peak memory, in alternating rounds
     python benchmarks/finetuning.py loss --data DIR    # the loss on the test answers, before and after
 
 The data folder holds gsm8k/{train,test}.jsonl. Each contender is a process of its own. The peer runs `padded`, as
-Transformers' Trainer does by default, or `packed` into one row with no padding.
+Transformers' Trainer does by default, or `packed` into one row with no padding. In bfloat16 its frozen weights have
+that type, and its adapters stay in float32 under autocast.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+from tuning import add_precision, tcmalloc
 
 from mpitrain.config import Config, changed, read_recipe
 
@@ -61,6 +63,7 @@ def ours(args):
             result["valid"].append(metrics["valid_loss"])
 
     flags = {"init": args.work / "start", "threads": args.threads, "eval_every": args.steps if args.validate else 0}
+    flags["precision"] = args.precision
     with tempfile.TemporaryDirectory() as out:
         mpitrain.train(RECIPE, data=args.work / "corpus.h5", out=out, callbacks=[Watch()], device="cpu", **flags)
     return result
@@ -76,7 +79,7 @@ def peer(args):
 
     torch.set_num_threads(args.threads)
     train, corpus = CONFIG.train, Corpus(args.work / "corpus.h5")
-    model = peft.AutoPeftModelForCausalLM.from_pretrained(args.work / "start", is_trainable=True, dtype=torch.float32)
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(args.work / "start", is_trainable=True, dtype=args.precision)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     adam = {"betas": (train.beta1, train.beta2), "eps": train.epsilon, "weight_decay": train.weight_decay}
     optimizer = torch.optim.AdamW(trained, fused=True, **adam)
@@ -92,8 +95,9 @@ def peer(args):
             mask = pad(torch.ones_like(ids).split(lengths), batch_first=True)
             inputs = {"input_ids": pad(ids.split(lengths), batch_first=True), "attention_mask": mask}
             labels = pad(labels.split(lengths), batch_first=True, padding_value=IGNORED)
-        logits = model(**inputs, use_cache=False).logits
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+        with torch.autocast("cpu", torch.bfloat16, enabled=args.precision == "bfloat16"):
+            logits = model(**inputs, use_cache=False).logits
+            return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
 
     def validate():
         if args.validate:
@@ -127,13 +131,15 @@ def contend(args):
     (args.work / f"{args.contender}.json").write_text(json.dumps(result))
 
 
-def child(args, *words):
+def child(args, *words, preload=""):
     flags = ["--data", args.data, "--work", args.work, "--threads", args.threads, "--answers", args.answers]
-    subprocess.run(map(str, [sys.executable, __file__, *words, *flags]), check=True, stdout=subprocess.DEVNULL)
+    command = ["env", f"LD_PRELOAD={preload}", sys.executable, __file__, *words, *flags, "--precision", args.precision]
+    subprocess.run(map(str, command), check=True, stdout=subprocess.DEVNULL)
 
 
 def run(args, contender, steps, *flags):
-    child(args, "contend", "--contender", contender, "--steps", steps, *flags)
+    preload = "" if contender == "mpitrain" else tcmalloc()
+    child(args, "contend", "--contender", contender, "--steps", steps, *flags, preload=preload)
     result = json.loads((args.work / f"{contender}.json").read_text())
     return result | {"seconds": float(np.diff(result["ends"]).mean())}  # the first step warms up
 
@@ -170,6 +176,7 @@ def main():
     parser.add_argument("--peers", nargs="+", choices=["padded", "packed"], default=["padded", "packed"])
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     parser.add_argument("--validate", action="store_true", help=argparse.SUPPRESS)
+    add_precision(parser)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         args.work = args.work or Path(scratch)

@@ -15,6 +15,7 @@ from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch_peer import PADDING, SIZES, Residual, Translator, choose_batches
+from tuning import restart_with_tcmalloc
 
 KINDS = ("DDP", "FSDP, weights kept", "FSDP")
 
@@ -75,4 +76,5 @@ def main():
 
 
 if __name__ == "__main__":
+    restart_with_tcmalloc()
     main()

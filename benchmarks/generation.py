@@ -1,9 +1,10 @@
-"""Greedy generation for a batch of GSM8K questions, against Transformers' `generate`, in float32.
+"""Greedy generation for a batch of GSM8K questions, against Transformers' `generate`.
 
     python benchmarks/generation.py --data FOLDER
 
 Both run in this process, in alternating rounds, with the same threads. Transformers gets all prompts as one batch,
-padded on the left. The time covers text in to text out, and not loading.
+padded on the left. The time covers text in to text out, and not loading. mpitrain decodes in float32, its default,
+whatever the peer's precision.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from tuning import add_precision, restart_with_tcmalloc
 
 import mpitrain
 
@@ -22,7 +24,7 @@ import mpitrain
 def load_transformers(args):
     torch.set_num_threads(args.threads)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, padding_side="left")
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=args.precision)
 
     def generate(questions, tokens):
         chats = [[{"role": "user", "content": question}] for question in questions]
@@ -47,6 +49,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
+    add_precision(parser)
     args = parser.parse_args()
     with open(args.data / "gsm8k" / "test.jsonl", encoding="utf-8") as file:
         questions = [json.loads(line)["question"] for line in itertools.islice(file, args.prompts)]
@@ -68,4 +71,5 @@ def main():
 
 
 if __name__ == "__main__":
+    restart_with_tcmalloc()
     main()

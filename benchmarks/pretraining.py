@@ -1,9 +1,10 @@
-"""Times full training steps of a published language model here and in Transformers, eager and compiled, in float32.
+"""Times full training steps of a published language model here and in Transformers, eager and compiled.
 
     python benchmarks/pretraining.py --data DIR    # DIR holds shakespeare/input.txt
 
 The three take turns, a step each, from the same weights and on the same batches. As torchtitan does, the compiled peer
-compiles each layer, and the head with its loss. Both peers have fused attention and fused AdamW.
+compiles each layer, and the head with its loss. Both peers have fused attention and fused AdamW, and in
+bfloat16 they use autocast.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from statistics import median
 import numpy as np
 import torch
 import transformers
+from tuning import add_precision, restart_with_tcmalloc
 
 import mpitrain
 from mpitrain.config import Config, changed
@@ -26,8 +28,9 @@ WARM_UP = 1
 
 
 class Peer:
-    def __init__(self, name, train, compiled):
+    def __init__(self, name, train, compiled, precision):
         self.train = train
+        self.autocast = torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16")
         self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
         adam = {"betas": (train.beta1, train.beta2), "eps": train.epsilon, "weight_decay": train.weight_decay}
         self.optimizer = torch.optim.AdamW(self.model.parameters(), train.lr, fused=True, **adam)
@@ -41,7 +44,8 @@ class Peer:
 
     def step(self, batch):
         inputs, labels = (torch.tensor(ids.astype(np.int64)) for ids in (batch.inputs, batch.labels))
-        loss = self.loss(self.model.model(inputs[None], use_cache=False).last_hidden_state[0], labels)
+        with self.autocast:
+            loss = self.loss(self.model.model(inputs[None], use_cache=False).last_hidden_state[0], labels)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.train.clip)
         self.optimizer.step()
@@ -52,8 +56,8 @@ class Peer:
 class Turns:
     """A callback that gives the peers their turn after each of mpitrain's steps."""
 
-    def __init__(self, name, corpus, config):
-        self.peers = {mode: Peer(name, config.train, mode == "compiled") for mode in ("eager", "compiled")}
+    def __init__(self, args, corpus, config):
+        self.peers = {mode: Peer(args.model, config.train, mode == "compiled", args.precision) for mode in args.modes}
         self.batches = training_batches([Corpus(corpus)], config)
         self.position = self.batches.first
         self.seconds = defaultdict(list)
@@ -78,6 +82,8 @@ def main():
     parser.add_argument("--length", type=int, default=2048, help="a step is one sequence of this length")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
+    add_precision(parser)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     train = {"steps": WARM_UP + args.rounds, "batch_tokens": args.length, "lr": 1e-5, "warmup": 0, "decay": "constant"}
@@ -92,8 +98,8 @@ def main():
     settings = {f"train.{key}": value for key, value in train.items()} | {"data.window": args.length}
     with tempfile.TemporaryDirectory() as work:
         corpus = mpitrain.prepare(Path(work, "text.h5"), text=args.data / "shakespeare/input.txt", vocab=args.model)
-        turns = Turns(args.model, corpus, changed(Config(), settings))
-        flags = {"init": args.model, "threads": args.threads, "device": "cpu"}
+        turns = Turns(args, corpus, changed(Config(), settings))
+        flags = {"init": args.model, "threads": args.threads, "device": "cpu", "precision": args.precision}
         mpitrain.train(data=corpus, out=Path(work, "run"), settings=settings, callbacks=[turns], **flags)
     seconds = {name: np.array(times[WARM_UP:]) for name, times in turns.seconds.items()}
     for name, times in seconds.items():
@@ -103,4 +109,5 @@ def main():
 
 
 if __name__ == "__main__":
+    restart_with_tcmalloc()
     main()

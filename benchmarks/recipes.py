@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import mean
 
 from training import MPITRAIN, OWN_PEER, WARMUP, logged_steps, run, summary
+from tuning import add_precision, tcmalloc
 
 from mpitrain.config import read_recipe
 
@@ -29,7 +30,8 @@ def texts(args):
 def ours(args, name):
     shutil.rmtree(args.work / "run", ignore_errors=True)
     files = [JOBS / f"{name}.toml", "--data", args.work / f"{name}.h5", "--out", args.work / "run"]
-    run(*MPITRAIN, "train", *files, "--steps", WARMUP + args.steps, "--threads", 1, "--device", "cpu")
+    flags = ["--steps", WARMUP + args.steps, "--threads", 1, "--device", "cpu", "--precision", args.precision]
+    run(*MPITRAIN, "train", *files, *flags)
     seconds = mean(step["seconds"] for step in logged_steps(args)[WARMUP:] if "loss" in step)
     return seconds * read_recipe(JOBS / f"{name}.toml")["train.steps"] / 60
 
@@ -37,7 +39,8 @@ def ours(args, name):
 def pytorch(args, *flags):
     recipe = read_recipe(JOBS / "multi30k.toml")
     sizes = ["--model", "tiny", "--batch-tokens", recipe["train.batch_tokens"], "--steps", args.steps]
-    done = run(sys.executable, OWN_PEER, *texts(args), "--vocab", args.work / "pieces.model", *sizes, *flags)
+    peer = ["env", f"LD_PRELOAD={tcmalloc()}", sys.executable, OWN_PEER, "--precision", args.precision]
+    done = run(*peer, *texts(args), "--vocab", args.work / "pieces.model", *sizes, *flags)
     speed = json.loads(done.stdout.splitlines()[-1])["tokens_per_second"]
     return recipe["train.steps"] * recipe["train.batch_tokens"] / speed / 60
 
@@ -48,6 +51,7 @@ def main():
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="also time compiled PyTorch")
+    add_precision(parser)
     args = parser.parse_args()
     contenders = {name: partial(ours, args, name) for name in PIECES} | {"eager PyTorch": partial(pytorch, args)}
     if args.compile:

@@ -31,9 +31,10 @@ from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+from tuning import add_precision, tcmalloc
 
 from mpitrain.config.presets import PRESETS
-from mpitrain.kernels import Attention, Segments
+from mpitrain.kernels import Attention, Segments, host_kernels
 from mpitrain.kernels.cpu import CpuKernels
 
 MPITRAIN = [sys.executable, "-m", "mpitrain"]
@@ -64,8 +65,8 @@ def texts(args):
 
 
 def prepare(args):
-    run(*MPITRAIN, "prepare", *texts(args), "--vocab-size", VOCAB, "--out", args.work / "corpus.h5")
     if not (args.work / "pieces.model").exists():
+        run(*MPITRAIN, "prepare", *texts(args), "--vocab-size", VOCAB, "--out", args.work / "corpus.h5")
         run(*MPITRAIN, "inspect", args.work / "corpus.h5", "--save-vocab", args.work / "pieces.model")
 
 
@@ -83,7 +84,9 @@ def logged_steps(args):
 
 def mpitrain(args, ranks, threads=1):
     launcher = ["mpiexec", "-n", ranks] if ranks > 1 else []
-    log = run(*launcher, *train_command(args, WARMUP + args.steps, threads=threads)).stderr
+    log = run(
+        *launcher, *train_command(args, WARMUP + args.steps, threads=threads), "--precision", args.precision
+    ).stderr
     steps = [step for step in logged_steps(args) if "seconds" in step][WARMUP:]
     speed = sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
     return Result(speed, int(re.search(r"Peak memory[^\d]*([\d,]+) MiB", log)[1].replace(",", "")))
@@ -94,10 +97,13 @@ def pytorch(args, script, *flags):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     sizes = ["--model", args.preset, "--batch-tokens", TOKENS, "--steps", args.steps, "--warmup", WARMUP]
+    sizes += ["--precision", args.precision]
     command = [sys.executable, script, *texts(args), "--vocab", args.work / "pieces.model", *sizes, *flags]
     world = ["WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={port}", "OMP_NUM_THREADS=1"]
     with ThreadPoolExecutor() as pool:
-        first, _ = pool.map(lambda rank: run("env", *world, f"RANK={rank}", *command), range(2))
+        first, _ = pool.map(
+            lambda rank: run("env", f"LD_PRELOAD={tcmalloc()}", *world, f"RANK={rank}", *command), range(2)
+        )
     result = json.loads(first.stdout.splitlines()[-1])
     return Result(result["tokens_per_second"], result["peak_rss_mib"])
 
@@ -124,10 +130,10 @@ def matmul_limit(args, size=2048):
 
     def rate(matmul):
         a, b, out = np.random.default_rng(0).random((3, size, size), np.float32)
-        return 2 * size**3 / median(seconds_of(partial(matmul, out, a, b)) for _ in range(7))
+        return 2 * size**3 / median(seconds_of(partial(matmul, out, a, b)) for _ in range(5))
 
     blas = [lambda out, a, b: np.matmul(a, b, out)] * 2
-    ours = [CpuKernels(1).matmul for _ in range(2)]
+    ours = [host_kernels(args.precision).matmul for _ in range(2)]
     with ThreadPoolExecutor() as pool:
         return Result(max(sum(pool.map(rate, cores)) for cores in (blas, ours)) / flops_per_token(args.preset))
 
@@ -178,7 +184,7 @@ def random_matrix(kernels, rows, columns):
 
 def matmuls(args):
     """On one core, the three matmuls that each matrix of the preset takes part in."""
-    kernels, model, rows = CpuKernels(1), PRESETS[args.preset].model, 1024
+    kernels, model, rows = host_kernels(args.precision), PRESETS[args.preset].model, 1024
     matrix = partial(random_matrix, kernels)
     for outputs in model.width, 3 * model.width, model.ffn_width, VOCAB:
         x, weight, y = matrix(rows, model.width), matrix(outputs, model.width), matrix(rows, outputs)
@@ -270,6 +276,7 @@ def main():
     parser.add_argument("--steps", type=int, default=8, help="timed in each run")
     parser.add_argument("--peer", type=Path, action="append", help="scripts with torch_peer.py's flags and output")
     parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
+    add_precision(parser)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         args.work = args.work or Path(temporary)

@@ -17,6 +17,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from peers import CTranslate2, Transformers
 from sacrebleu import corpus_bleu
+from tuning import restart_with_tcmalloc
 
 import mpitrain
 from mpitrain.comm import world
@@ -88,4 +89,5 @@ def main():
 
 
 if __name__ == "__main__":
+    restart_with_tcmalloc()
     main()
