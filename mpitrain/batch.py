@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 import numpy as np
 
 SLACK = 1.1
 """How much larger than a typical step one may be before it takes more micro-batches."""
-SECOND_PASS = 1 << 30
-"""Added to the global token index of a repeated row, which gives it dropout masks of its own."""
 
 
 def offsets_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -85,8 +83,6 @@ class Batch:
     first_source_index: int = 0
     first_target_index: int = 0
     """The global token index of each side's first row: its place in the step's whole batch, which decides dropout."""
-    is_doubled: bool = False
-    """The second half of the examples repeats the first, for R-Drop's two passes."""
 
     def __len__(self) -> int:
         return len(self.target_offsets) - 1
@@ -96,28 +92,14 @@ class Batch:
         """The rows that carry loss."""
         return int(np.count_nonzero(self.labels >= 0))
 
-    def doubled(self) -> Batch:
-        return replace(
-            self,
-            source=np.tile(self.source, 2),
-            source_offsets=offsets_of(np.tile(np.diff(self.source_offsets), 2)),
-            inputs=np.tile(self.inputs, 2),
-            labels=np.tile(self.labels, 2),
-            target_offsets=offsets_of(np.tile(np.diff(self.target_offsets), 2)),
-            is_doubled=True,
-        )
-
     def source_indices(self) -> Annotated[np.ndarray, "source_rows"]:
-        return self._token_indices(self.first_source_index, len(self.source))
+        return self.token_indices(self.first_source_index, len(self.source))
 
     def target_indices(self) -> Annotated[np.ndarray, "target_rows"]:
-        return self._token_indices(self.first_target_index, len(self.labels))
+        return self.token_indices(self.first_target_index, len(self.labels))
 
-    def _token_indices(self, first: int, rows: int) -> np.ndarray:
-        if not self.is_doubled:
-            return first + np.arange(rows)
-        once = first + np.arange(rows // 2)
-        return np.concatenate([once, once + SECOND_PASS])
+    def token_indices(self, first: int, rows: int) -> np.ndarray:
+        return first + np.arange(rows)
 
     def cut(self, start: int, stop: int) -> Batch:
         source = self.source_offsets[start : stop + 1]

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 
 from mpitrain.config.kinds import Amount, Positive, PositiveAmount, Rule
-from mpitrain.cost.tracing import KernelCall
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels, host_kernels
+from mpitrain.kernels.work import KernelCall
 
 SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([KMGT])(I?B)?|B)?")
 Size = Annotated[str, Rule('a size such as "80GB"', lambda value: SIZE.fullmatch(value.strip().upper()))]

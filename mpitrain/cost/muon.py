@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from mpitrain.config import Layout
-from mpitrain.cost.tracing import Collective, KernelCall
 from mpitrain.cost.workload import Stage, Workload
+from mpitrain.kernels.work import KernelCall
 from mpitrain.optim.muon import NEWTON_SCHULZ_STEPS
+from mpitrain.parallel.tracing import Collective
 
 WORKING_COPIES = 5
 """Of the largest matrix, at one time."""

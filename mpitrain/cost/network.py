@@ -10,8 +10,8 @@ from typing import NamedTuple
 from mpitrain.comm import selection
 from mpitrain.config import Layout
 from mpitrain.cost.cluster import Cluster
-from mpitrain.cost.tracing import Axis, Collective
 from mpitrain.cost.workload import Workload
+from mpitrain.parallel.tracing import Axis, Collective
 
 STATE_AXES = ("shard", "replicate")
 """They carry weights and gradients, which lie in the communicator's own memory."""

@@ -12,16 +12,17 @@ import numpy as np
 from mpitrain.config import Layout
 from mpitrain.cost import muon
 from mpitrain.cost.cluster import Cluster
-from mpitrain.cost.dry_run import PASSES, UnitTrace
 from mpitrain.cost.network import CommTime, Network, Topology
 from mpitrain.cost.simulator import simulate
-from mpitrain.cost.tracing import Collective, KernelCall, Part, PassTrace
 from mpitrain.cost.traffic import after_the_passes, gradient_sync
 from mpitrain.cost.workload import Stage, Workload, seen_by_units
+from mpitrain.kernels.work import KernelCall
 from mpitrain.model import Bucket
+from mpitrain.parallel.dry_run import PASSES, UnitTrace
 from mpitrain.parallel.flat_buffers import FlatBuffer
 from mpitrain.parallel.loading import PIECE
 from mpitrain.parallel.schedules import Action, actions_of, last_kind
+from mpitrain.parallel.tracing import Collective, Part, PassTrace
 
 FORWARD, BACKWARD = PASSES.index("forward"), PASSES.index("backward")
 
@@ -129,7 +130,7 @@ class StepTimeModel:
         def price() -> np.ndarray:
             traces = self.workload.kind_traces(layout, examples)
             of_kinds = np.array([[self._pass_seconds(layout, trace, name) for name in PASSES] for trace in traces])
-            return of_kinds[self.workload.kinds(layout)[1]]
+            return of_kinds[self.workload.model(layout).kinds[1]]
 
         return self.workload.cached((self, seen_by_units(layout), self._sharding(layout), examples), price)
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from mpitrain.comm import selection
 from mpitrain.config import Layout
 from mpitrain.cost import muon
-from mpitrain.cost.dry_run import PASSES
 from mpitrain.cost.network import Topology
-from mpitrain.cost.tracing import Collective
 from mpitrain.cost.workload import Stage, Workload
 from mpitrain.cost.zero_trace import zero_collectives
+from mpitrain.parallel.dry_run import PASSES
 from mpitrain.parallel.flat_buffers import FlatBuffer
+from mpitrain.parallel.tracing import Collective
 
 AGREEMENTS = (
     Collective("world", "all_reduce", 16),  # The loss and the gradient norm.

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
+
 from mpitrain.batch import Lengths, Rows
 from mpitrain.config import Layout, ModelConfig, TrainConfig
-from mpitrain.cost.dry_run import UnitTrace, collated, dry_run, typical_batch
 from mpitrain.kernels import Kernels
-from mpitrain.model import PackedBatch, Transformer, Unit
+from mpitrain.losses import loss_of
+from mpitrain.model import PackedBatch, Transformer
+from mpitrain.parallel.dry_run import UnitTrace, collated, dry_run, model_flops, typical_batch
 from mpitrain.parallel.flat_buffers import FlatBuffer, fuse, holders
 from mpitrain.parallel.mesh import zero_shards
 from mpitrain.parallel.partition import partition
@@ -85,7 +88,8 @@ class Workload:
 
     def model(self, layout: Layout) -> Transformer:
         def build() -> Transformer:
-            return Transformer(self.config, tensor_ranks=layout.tp, tiles=layout.tiles, train=self.train)
+            loss = loss_of(self.config, self.train) if self.train else None
+            return Transformer(self.config, tensor_ranks=layout.tp, tiles=layout.tiles, train=self.train, loss=loss)
 
         return self.cached(("model", layout.tp, layout.tiles), build)
 
@@ -93,10 +97,11 @@ class Workload:
         """The indices of each pipeline chunk's units."""
 
         def divide() -> list[range]:
-            sizes = map(len, partition(self.model(layout), layout, self.lengths))
-            return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
+            units = range(len(self.model(layout).units))
+            spans = partition(self.config, self.train, layout, self.lengths, self.kernels.on_device)
+            return [units[span] for span in spans]
 
-        return self.cached(("chunks", layout.tp, layout.tiles, layout.chunks, layout.cuts), divide)
+        return self.cached(("chunks", layout.chunks, layout.cuts), divide)
 
     def cuts(self, layout: Layout) -> tuple[int, ...]:
         return layout.cuts or tuple(chunk.start for chunk in self.chunks(layout)[1:])
@@ -141,58 +146,31 @@ class Workload:
 
     def micro_batch(self, layout: Layout, examples: int) -> tuple[PackedBatch, int]:
         def pack() -> tuple[PackedBatch, int]:
-            return self._packed(layout, examples, self.lengths)
+            return collated(self.model(layout), typical_batch(examples, self.lengths), self.kernels, layout)
 
         return self.cached(("micro-batch", layout.cp, layout.sequence_parallel and layout.tp, examples), pack)
-
-    def _packed(self, layout: Layout, examples: int, lengths: Lengths) -> tuple[PackedBatch, int]:
-        batch = typical_batch(examples, lengths)
-        passes_twice = self.train and self.train.consistency  # R-Drop
-        return collated(self.kernels, layout, batch.doubled() if passes_twice else batch)
-
-    def kinds(self, layout: Layout) -> tuple[list[Unit], list[int]]:
-        """The first unit of each kind, in the model's order; and for every unit, which of those stands for it."""
-
-        def sort() -> tuple[list[Unit], list[int]]:
-            units = self.model(layout).units
-            numbers: dict[Hashable, int] = {}
-            indices = [numbers.setdefault(unit.kind, len(numbers)) for unit in units]
-            return [units[indices.index(number)] for number in numbers.values()], indices
-
-        return self.cached(("kinds", layout.tp, layout.tiles), sort)
 
     def kind_traces(self, layout: Layout, examples: int) -> list[UnitTrace]:
         """A micro-batch of this many examples, through one unit of each kind."""
 
         def trace() -> list[UnitTrace]:
             batch, _ = self.micro_batch(layout, examples)
-            return dry_run(self.kinds(layout)[0], batch, self.kernels, layout, self.train)
+            return dry_run(self.model(layout), batch, self.kernels, layout, self.train)
 
         return self.cached(("traces", seen_by_units(layout), examples), trace)
 
     def traces(self, layout: Layout, examples: int) -> list[UnitTrace]:
         """The same, for every unit."""
         of_kinds = self.kind_traces(layout, examples)
-        return [of_kinds[index] for index in self.kinds(layout)[1]]
-
-    # Model FLOPs, as in the PaLM paper: what training needs, with nothing computed twice.
+        return [of_kinds[index] for index in self.model(layout).kinds[1]]
 
     @cached_property
-    def _flops_a_row(self) -> Rows:
-        """For a row of the encoder, one of the decoder, and one that carries loss."""
-        layout = Layout()
-        source, target = (round(length * self.lengths.spread) for length in self.lengths[:2])
-        batch, _ = self._packed(layout, 1, Lengths(source, target))
-        kinds, indices = self.kinds(layout)
-        traces = dry_run(kinds, batch, self.kernels, layout, self.train)
-        *units, head = (traces[index] for index in indices)
-        flops = {"encoder": 0.0, "decoder": 0.0}
-        for trace in units:
-            flops[trace.unit.stack] += trace.model_flops
-        return Rows(flops["encoder"] / max(source, 1), flops["decoder"] / target, head.model_flops / target)
+    def _flops_a_row(self) -> np.ndarray:
+        return model_flops(self.config, self.train, self.lengths).sum(axis=0)
 
     def model_flops(self, rows: Rows) -> float:
-        return sum(count * flops for count, flops in zip(rows, self._flops_a_row, strict=True))
+        """For MFU: what training on these rows needs."""
+        return float(self._flops_a_row @ rows)
 
     def step_flops(self) -> float:
         return self.model_flops(self.lengths.rows(self.examples))

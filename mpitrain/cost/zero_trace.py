@@ -9,11 +9,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from mpitrain.config import Layout
-from mpitrain.cost.dry_run import PASSES
-from mpitrain.cost.tracing import BucketUse, Collective, TracingGroup, TracingKernels, bytes_of, meta_array
 from mpitrain.cost.workload import Stage, Workload
+from mpitrain.kernels.work import bytes_of
 from mpitrain.parallel.data_parallel import ParameterBuffers
+from mpitrain.parallel.dry_run import PASSES
 from mpitrain.parallel.schedules import last_kind
+from mpitrain.parallel.tracing import BucketUse, Collective, TracingGroup, TracingKernels, meta_array
 from mpitrain.parallel.zero import GatheredWeights, ScatteredGradients
 
 SAMPLED = 3
@@ -75,7 +76,8 @@ def pool_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
     """What the pools of unsharded buffers end up holding."""
     if workload.zero(layout) < 2:
         return 0
-    units, kinds = workload.model(layout).units, workload.kinds(layout)[1]
+    units = workload.model(layout).units
+    _, kinds = workload.model(layout).kinds
     flat_of = {bucket: flat for flat in stage.flats for bucket in flat.offsets}
 
     of_kind = defaultdict(list)

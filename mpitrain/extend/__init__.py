@@ -1,6 +1,7 @@
-"""Add a learning-rate schedule, a loss term or a sublayer from your own file. See docs/extending.md.
+"""Add a learning-rate schedule, a loss, a loss term or a sublayer from your own file. See docs/extending.md.
 
     @extend.schedule("name")    def rate(step, config) -> float                       train.schedule = "name"
+    @extend.loss("name")        class Loss(extend.SequenceLoss)                       train.loss = "name"
     @extend.loss_term("name")   def term(log_z, log_p) -> (value, dlog_z, dlog_p)     train.loss_terms = ["name"]
     @extend.sublayer("name")    class Layer(extend.Sublayer)                          model.sublayers = ["name"]
 
@@ -9,10 +10,22 @@
 
 from mpitrain.extend.checking import check
 from mpitrain.extend.loading import load
-from mpitrain.model.extensions import LOSS_TERMS, SCHEDULES, SUBLAYERS, Context, Sublayer, Weight
+from mpitrain.model.extensions import LOSS_TERMS, LOSSES, SCHEDULES, SUBLAYERS, Context, SequenceLoss, Sublayer, Weight
 
 schedule = SCHEDULES.register
+loss = LOSSES.register
 loss_term = LOSS_TERMS.register
 sublayer = SUBLAYERS.register
 
-__all__ = ["Context", "Sublayer", "Weight", "check", "load", "loss_term", "schedule", "sublayer"]
+__all__ = [
+    "Context",
+    "SequenceLoss",
+    "Sublayer",
+    "Weight",
+    "check",
+    "load",
+    "loss",
+    "loss_term",
+    "schedule",
+    "sublayer",
+]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mpitrain.config import Config, ModelConfig, changed
+from mpitrain.config import Config, ModelConfig, TrainConfig, changed
 from mpitrain.errors import InputError
 from mpitrain.kernels import host_kernels
-from mpitrain.model.extensions import LOSS_TERMS, SUBLAYERS, Context
+from mpitrain.losses.sequence import BySequence
+from mpitrain.model.extensions import LOSS_TERMS, LOSSES, SUBLAYERS, Context
 
 STEP = 1e-6
 TOLERANCE = 1e-5
@@ -19,16 +22,19 @@ LENGTHS = (5, 1, 7)
 
 
 def check(name: str, settings: Mapping[str, Any] | None = None) -> None:
-    """Raises an error that names the fault, if the loss term or sublayer of this name has one.
+    """Raises an error that names the fault, if the loss, loss term or sublayer of this name has one.
 
-    `settings`, such as `{"model.width": 64}`, change the small model that a sublayer is built for.
+    `settings`, such as `{"model.width": 64}`, change the small run that it is built for.
     """
-    if name not in LOSS_TERMS.entries and name not in SUBLAYERS.entries:
-        raise InputError(f"no loss term or sublayer is registered as {name!r}")
+    if not any(name in kind.entries for kind in (LOSSES, LOSS_TERMS, SUBLAYERS)):
+        raise InputError(f"no loss, loss term or sublayer is registered as {name!r}")
+    config = changed(Config(), SMALL_MODEL | dict(settings or {}))
+    if name in LOSSES.entries:
+        check_loss(dataclasses.replace(config.train, loss=name))
     if name in LOSS_TERMS.entries:
         check_loss_term(name)
     if name in SUBLAYERS.entries:
-        SublayerCheck(name, changed(Config(), SMALL_MODEL | dict(settings or {})).model).run()
+        SublayerCheck(name, config.model).run()
 
 
 def close(first: Any, second: Any) -> bool:
@@ -48,6 +54,22 @@ def check_gradient(what: str, objective: Callable[[], float], x: np.ndarray, dx:
     expected = (above - below) / (2 * STEP)
     if not close(given, expected):
         raise InputError(f"{what} is wrong: it gives a slope of {given:.6g}, and finite differences {expected:.6g}")
+
+
+def check_loss(train: TrainConfig) -> None:
+    loss = BySequence(train)
+    for length in LENGTHS:
+        log_p = -np.random.default_rng(length).uniform(0.05, 6, length)
+        results = loss.compute(log_p)
+        if not np.array_equal(results, loss.compute(log_p)):
+            raise InputError(f"the loss {train.loss!r} must give one finite result for one input")
+        check_gradient(
+            f"the derivative of the loss {train.loss!r}", partial(value_of, loss, log_p), log_p, results[:, 0]
+        )
+
+
+def value_of(loss: BySequence, log_p: np.ndarray) -> float:
+    return loss.compute(log_p)[0, 1]
 
 
 def check_loss_term(name: str) -> None:

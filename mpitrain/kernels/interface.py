@@ -411,11 +411,13 @@ class Kernels(ABC):
         lse: Annotated[Accum, "rows"],
         labels: Annotated[Index, "rows"],
         first: int,
-        smoothing: float,
-        vocab: int,
+        coefficients: Annotated[Accum, "rows|1 3"],
         scale: Annotated[Accum, "1"],
     ) -> None:
-        """Replaces the logits by scale[0] times the smoothed loss's gradient; zeros for NO_LABEL."""
+        """Replaces a row's logits by scale[0] * (a * softmax + b * one_hot + c); by zeros for NO_LABEL.
+
+        `coefficients` has a, b and c for each row, or once for all.
+        """
 
     @abstractmethod
     def top(
@@ -455,13 +457,13 @@ class Kernels(ABC):
         logits: Annotated[Float, "rows vocab"],
         labels: Annotated[Index, "rows"],
         smoothing: float,
+        coefficients: Annotated[Accum, "rows|1 3"],
         scale: Annotated[Accum, "1"],
     ) -> None:
         """The loss over a whole vocabulary. It replaces the logits by their gradient; `stats` is scratch."""
-        vocab = logits.shape[1]
         self.logit_statistics(stats[0], logits, labels, 0)
-        self.loss(losses, lse, stats, labels, smoothing, vocab)
-        self.loss_backward(logits, lse, labels, 0, smoothing, vocab, scale)
+        self.loss(losses, lse, stats, labels, smoothing, logits.shape[1])
+        self.loss_backward(logits, lse, labels, 0, coefficients, scale)
 
     def bias_activate_backward(
         self,

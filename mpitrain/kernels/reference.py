@@ -251,10 +251,11 @@ class ReferenceKernels(Kernels):
         losses[...] = np.stack([smoothed, plain], axis=1) * (labels != NO_LABEL)[:, None]
 
     def loss_backward(
-        self, logits: Array, lse: Array, labels: Array, first: int, smoothing: float, vocab: int, scale: Array
+        self, logits: Array, lse: Array, labels: Array, first: int, coefficients: Array, scale: Array
     ) -> None:
-        gradient = np.exp(wide(logits) - lse[:, None]) - smoothing / vocab
-        gradient[held(labels, first, logits.shape[1])] -= 1 - smoothing
+        a, b, c = wide(coefficients).T[:, :, None]
+        one_hot = labels[:, None] == first + np.arange(logits.shape[1])
+        gradient = a * np.exp(wide(logits) - lse[:, None]) + b * one_hot + c
         logits[...] = gradient * (labels != NO_LABEL)[:, None] * scale[0]
 
     def top(self, values: Array, columns: Array, logits: Array) -> None:

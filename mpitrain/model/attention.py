@@ -124,13 +124,6 @@ class AttentionLayer(TensorParallelSublayer):
             own = work.hooks.reduce_scatter_keys_values(dgathered, key_sequences, work.scratch)
             work.kernels.copy(dkeys_values, own)
 
-    def multiplications(self, source: float, target: float) -> float:
-        queries = source if self.stack == "encoder" else target
-        keys = target / 2 if self.causal else source
-        if 0 < self.window < target:
-            keys = self.window * (1 - self.window / (2 * target))
-        return super().multiplications(source, target) + 2 * queries * keys * self.heads * self.config.head_size
-
 
 class SelfAttention(AttentionLayer):
     def __init__(
@@ -260,6 +253,3 @@ class CrossAttention(AttentionLayer):
             work, weights, self.own_buckets, dencoder_output, dkeys_values, encoder_output, saved_linear, add=True
         )
         return dqueries
-
-    def multiplications(self, source: float, target: float) -> float:
-        return super().multiplications(source, target) + source * self.key_value.multiplications

@@ -11,7 +11,7 @@ from mpitrain.model import extensions
 from mpitrain.model.packed_batch import Stack
 from mpitrain.model.parameters import Initializer, Parameter, Views
 from mpitrain.model.spec import ModelSpec
-from mpitrain.model.sublayer import EncoderOutput, Hidden, Sublayer
+from mpitrain.model.sublayer import EncoderOutput, Hidden, ResidualUnit
 from mpitrain.model.workspace import Workspace
 
 RESERVED = ("norm", "post_norm", "branch")
@@ -29,7 +29,7 @@ def parameter_of(unit: str, extension: str, key: str, weight: extensions.Weight)
     return Parameter(f"{unit}.{key}", key, tuple(map(int, weight.shape)), initializer)
 
 
-class CustomSublayer(Sublayer):
+class CustomSublayer(ResidualUnit):
     replayable = False
 
     def __init__(self, spec: ModelSpec, name: str, stack: Stack, index: int, extension: str) -> None:
@@ -84,7 +84,3 @@ class CustomSublayer(Sublayer):
             result = self.layer.backward(self.context(work, work.scratch), weights, gradients | dropped, dy, saved)
             self.store(dx, result, "backward")
         return dx
-
-    def multiplications(self, source: float, target: float) -> float:
-        rows = source if self.stack == "encoder" else target
-        return rows * sum(parameter.size for parameter in self.parameters)

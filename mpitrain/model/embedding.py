@@ -1,28 +1,14 @@
-"""Token and position embeddings. The vocabulary is split over tensor ranks, and on each into tiles."""
+"""Token and position embeddings."""
 
 from __future__ import annotations
 
 from mpitrain.model.norm import Norm, SavedNorm
 from mpitrain.model.packed_batch import Stack
-from mpitrain.model.parameters import ZEROS, Bucket, Initializer, Parameter, Shard
+from mpitrain.model.parameters import Bucket, Initializer, Parameter
 from mpitrain.model.spec import ModelSpec
+from mpitrain.model.token_table import TokenTable
 from mpitrain.model.unit import Activations, Unit
 from mpitrain.model.workspace import Workspace
-
-
-def vocabulary_tiles(spec: ModelSpec, name: str, tiles: int) -> tuple[Bucket, ...]:
-    """This rank's parts of a table with a row for each token or, for a name that ends in "bias", a number."""
-    config = spec.config
-    shape: tuple[int, ...] = (config.vocab_size, config.width)
-    initializer = Initializer("normal", 0.02 if config.initial_weights == "gpt2" else config.width**-0.5)
-    if name.endswith("bias"):
-        shape = (config.vocab_size,)
-        initializer = ZEROS
-    buckets = []
-    for tile in range(tiles):
-        shard = Shard(spec.tensor.part * tiles + tile, spec.tensor.parts * tiles)
-        buckets.append(spec.table(f"{name}.{tile}", Parameter(name, "table", shape, initializer, axis=0, shard=shard)))
-    return tuple(buckets)
 
 
 def first_token(tile: Bucket) -> int:
@@ -30,17 +16,17 @@ def first_token(tile: Bucket) -> int:
 
 
 class Embedding(Unit):
-    def __init__(self, spec: ModelSpec, stack: Stack, index: int, tiles: tuple[Bucket, ...]) -> None:
+    def __init__(self, spec: ModelSpec, stack: Stack, index: int, table: TokenTable) -> None:
         super().__init__(spec, f"{stack}.embedding", stack, index)
         config = spec.config
-        self.tiles = tiles
-        self.shared = tiles
+        self.table = table
+        self.shared = table.buckets
         self.scale = config.width**0.5 if config.scale_embeddings else 1.0
         self.positions = None
         if config.positions == "learned":
             shape = (config.context, config.width)
-            table = Parameter(f"{stack}.positions.weight", "table", shape, Initializer("normal", 0.02))
-            self.positions = spec.table(f"{stack}.positions", table)
+            learned = Parameter(f"{stack}.positions.weight", "table", shape, Initializer("normal", 0.02))
+            self.positions = spec.table(f"{stack}.positions", learned)
             self.shared += (self.positions,)
         self.norm = None
         if config.embedding_norm:
@@ -53,9 +39,10 @@ class Embedding(Unit):
         sequences = work.batch.sequences(self.stack)
         arena = work.keep if self.norm else work.scratch
         x = arena.zeros(len(sequences), self.config.width)
-        for tile in self.tiles:
-            with work.weights(tile) as weights:
-                kernels.embed(x, weights["table"], sequences.tokens, first_token(tile), self.scale)
+        for tile in self.table.tiles:
+            with self.table.terms(work.weights, tile) as terms:
+                for term in terms:
+                    kernels.embed(x, term.values, sequences.tokens, term.first_token, self.scale)
         # Each token's row is zero on all tensor ranks but one.
         x = work.hooks.reduce_from_tensor_parallel_region(x, sequences, arena)
 
@@ -85,9 +72,10 @@ class Embedding(Unit):
         if self.positions and not self.positions.frozen:
             with work.gradients(self.positions) as gradients:
                 kernels.embed_backward(gradients["table"], dx, sequences.segments.positions[sequences.own], 0, 1.0)
-        if not self.tiles[0].frozen:
+        if self.table.trains:
             dx = work.hooks.copy_to_tensor_parallel_region(dx, sequences, work.scratch)
-            for tile in self.tiles:
-                with work.gradients(tile) as gradients:
-                    kernels.embed_backward(gradients["table"], dx, sequences.tokens, first_token(tile), self.scale)
+            for tile in self.table.tiles:
+                with self.table.terms(work.gradients, tile) as terms:
+                    for term in terms:
+                        kernels.embed_backward(term.values, dx, sequences.tokens, term.first_token, self.scale)
         return Activations(None, gradient.encoder_output)

@@ -1,4 +1,4 @@
-"""What users add from their own files, by name: schedules, loss terms and sublayers. `mpitrain.extend` is its face.
+"""What users add from their own files, by name: schedules, losses and sublayers. `mpitrain.extend` is its face.
 
 Settings and checkpoints hold only the names, so opening a file never runs code.
 """
@@ -70,12 +70,26 @@ class Sublayer(ABC):
         """Adds to the `gradients` in place, and returns the gradient of `x`."""
 
 
+class SequenceLoss(ABC):
+    """A training loss that is a function of one whole sequence. It replaces the cross-entropy."""
+
+    metrics: tuple[str, ...] = ()
+    """The names of further numbers that `compute` returns, for the log."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self.config = config
+
+    @abstractmethod
+    def compute(self, log_p: Annotated[np.ndarray, "tokens"]) -> tuple[Any, ...]:
+        """From its labels' log-probabilities: the sequence's loss, the derivative by `log_p`, and each metric."""
+
+
 Schedule = Callable[[int, TrainConfig], float]
 LossTerm = Callable[[np.ndarray, np.ndarray], tuple[Any, Any, Any]]
 T = TypeVar("T")
 
 
-class Registry(Generic[T]):
+class Extensions(Generic[T]):
     def __init__(self, setting: str, what: str, taken: tuple[str, ...] = ()) -> None:
         self.setting = setting
         self.what = what
@@ -105,9 +119,10 @@ class Registry(Generic[T]):
         return self.entries[name]
 
 
-SCHEDULES: Registry[Schedule] = Registry("train.schedule", "schedule")
-LOSS_TERMS: Registry[LossTerm] = Registry("train.loss_terms", "loss term")
-SUBLAYERS: Registry[type[Sublayer]] = Registry(
+SCHEDULES: Extensions[Schedule] = Extensions("train.schedule", "schedule")
+LOSS_TERMS: Extensions[LossTerm] = Extensions("train.loss_terms", "loss term")
+LOSSES: Extensions[type[SequenceLoss]] = Extensions("train.loss", "loss")
+SUBLAYERS: Extensions[type[Sublayer]] = Extensions(
     "model.sublayers", "sublayer", taken=("attention", "cross_attention", "feed_forward")
 )
 

@@ -99,11 +99,6 @@ class Linear:
     def bias(self, spec: ModelSpec, projection: str, first: str, outputs: int) -> Parameter:
         raise NotImplementedError
 
-    @property
-    def multiplications(self) -> int:
-        """For each row."""
-        return sum(parameter.largest_size for parameter in self.parameters if len(parameter.shape) == 2)
-
     def forward(
         self, work: Workspace, weights: Views, x: Annotated[Float, "rows inputs"], arena: Arena
     ) -> tuple[Annotated[Float, "rows outputs"], SavedLinear]:

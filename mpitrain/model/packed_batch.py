@@ -39,8 +39,8 @@ class PackedBatch:
     cross: Segments
     """The segments of cross-attention, from the decoder's rows to the encoder's."""
     labels: Annotated[Index, "decoder_rows"] = None
-    losses: Annotated[Accum, "decoder_rows 2"] = None
-    """Where the head leaves each row's training loss and its plain cross-entropy."""
+    metrics: Annotated[Accum, "decoder_rows metrics"] = None
+    """Where the head leaves the loss and its other metrics. Only a column's sum has a meaning."""
 
     def sequences(self, stack: Stack) -> Sequences:
         return self.encoder if stack == "encoder" else self.decoder

@@ -1,4 +1,4 @@
-"""The fixed tables behind sinusoidal, rotary and relative positions."""
+"""The fixed tables behind sinusoidal, rotary and relative positions, and other constants."""
 
 from collections.abc import Callable, Hashable
 from typing import Annotated, Any, NamedTuple
@@ -86,6 +86,10 @@ class PositionTables:
     def relative(self, causal: bool) -> Annotated[Index, "2*relative_distance+1"]:
         config = self.config
         return self._table(relative_buckets, np.int32, config.relative_buckets, config.relative_distance, causal)
+
+    def constants(self, *row: float) -> Annotated[Accum, "1 count"]:
+        """Unlike an upload, this can be asked for while a CUDA graph is recorded."""
+        return self._table(np.atleast_2d, self.kernels.sum_dtype, row)
 
     def _table(self, make: Callable[..., np.ndarray], dtype: Any, *arguments: Any) -> Array:
         if (key := (make, *arguments)) not in self.made:

@@ -9,9 +9,13 @@ from fnmatch import fnmatchcase
 from mpitrain.config import ModelConfig, TrainConfig
 from mpitrain.model.parameters import Bucket, Parameter, Shard
 
+NEW_ROWS = ".new_rows"
+"""Ends the name of what is learnt for a frozen table's last rows, and added to them."""
 
-def is_lora_factor(name: str) -> bool:
-    return name.endswith((".lora_a.weight", ".lora_b.weight"))
+
+def is_adapter(name: str) -> bool:
+    """Whether a parameter changes a frozen one, into which an export merges it."""
+    return name.endswith((".lora_a.weight", ".lora_b.weight", NEW_ROWS))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +25,9 @@ class ModelSpec:
     train: TrainConfig
 
     def is_frozen(self, name: str) -> bool:
-        if self.train.lora_rank and not is_lora_factor(name):
+        if name.endswith(NEW_ROWS):
+            return False
+        if self.train.lora_rank and not is_adapter(name):
             return True
         return any(fnmatchcase(name, pattern) for pattern in self.train.freeze)
 

@@ -26,7 +26,7 @@ class SavedSublayer(NamedTuple):
     post_norm: SavedNorm | None
 
 
-class Sublayer(Unit):
+class ResidualUnit(Unit):
     """pre-norm:   x + dropout(branch(norm(x)))
     post-norm:  norm(x + dropout(branch(x)))
     sandwich:   x + dropout(post_norm(branch(norm(x))))
@@ -107,6 +107,9 @@ class Sublayer(Unit):
         return gradient
 
 
+Sublayer = ResidualUnit
+
+
 class SavedBranch(NamedTuple):
     x: Hidden
     column_parallel: SavedLinear
@@ -116,7 +119,7 @@ class SavedBranch(NamedTuple):
     row_parallel: SavedLinear
 
 
-class TensorParallelSublayer(Sublayer):
+class TensorParallelSublayer(ResidualUnit):
     """Its branch is a column-parallel layer, a core that is local to a tensor rank, and a row-parallel layer."""
 
     may_overwrite_dy = False
@@ -190,7 +193,3 @@ class TensorParallelSublayer(Sublayer):
         dx = work.scratch.take(*dy.shape)
         self.column_parallel.backward(work, weights, self.own_buckets, dx, dprojected, x, saved.column_parallel)
         return work.hooks.reduce_from_tensor_parallel_region(dx, sequences, work.scratch)  # the all-reduce
-
-    def multiplications(self, source: float, target: float) -> float:
-        rows = source if self.stack == "encoder" else target
-        return rows * (self.column_parallel.multiplications + self.row_parallel.multiplications)

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from functools import cached_property
 
 from mpitrain.config import ModelConfig, TrainConfig
-from mpitrain.model import extensions
 from mpitrain.model.attention import CrossAttention, SelfAttention, relative_bias
 from mpitrain.model.custom_sublayer import CustomSublayer
-from mpitrain.model.embedding import Embedding, vocabulary_tiles
+from mpitrain.model.embedding import Embedding
 from mpitrain.model.feed_forward import FeedForward
 from mpitrain.model.head import Head
+from mpitrain.model.loss import Loss
 from mpitrain.model.packed_batch import Stack
-from mpitrain.model.parameters import Bucket, Parameter, Shard
+from mpitrain.model.parameters import Parameter, Shard
 from mpitrain.model.spec import ModelSpec
 from mpitrain.model.stack_end import Bridge
-from mpitrain.model.sublayer import Sublayer
+from mpitrain.model.sublayer import ResidualUnit
+from mpitrain.model.token_table import TokenTable
 from mpitrain.model.unit import Unit
 
 
 class Transformer:
-    """The model as one of `tensor_ranks` sees it. `train` adds LoRA's adapters and loss terms, and freezes weights."""
+    """The model as one of `tensor_ranks` sees it. `train` adds adapters and freezes weights."""
 
     def __init__(
         self,
@@ -30,30 +32,28 @@ class Transformer:
         tensor_ranks: int = 1,
         tiles: int = 1,
         train: TrainConfig | None = None,
+        loss: Loss | None = None,
     ) -> None:
         self.config = config
         self.units: list[Unit] = []
         spec = ModelSpec(config, Shard(tensor_rank, tensor_ranks), train or TrainConfig())
-        if spec.train.schedule:
-            extensions.SCHEDULES.find(spec.train.schedule)  # so that a missing one is refused before the first step
 
-        tokens = vocabulary_tiles(spec, "embedding.weight", tiles)
+        tokens = TokenTable(spec, "embedding", tiles)
         if config.is_encoder_decoder:
             self._add_stack(spec, "encoder", config.encoder_layers, tokens)
             self.units.append(Bridge(spec, "bridge", "encoder", len(self.units)))
         self._add_stack(spec, "decoder", config.decoder_layers, tokens)
-        outputs = tokens if config.tied_embeddings else vocabulary_tiles(spec, "head.weight", tiles)
-        biases = vocabulary_tiles(spec, "head.bias", tiles) if config.head_bias else ()
-        self.head = Head(spec, len(self.units), outputs, biases)
+        outputs = tokens if config.tied_embeddings else TokenTable(spec, "head", tiles)
+        self.head = Head(spec, len(self.units), outputs, loss)
         self.units.append(self.head)
 
         for unit in self.units:
             if not all(bucket.frozen for bucket in unit.buckets):
                 break
-            if isinstance(unit, Sublayer):
+            if isinstance(unit, ResidualUnit):
                 unit.needs_backward = unit.saves = False
 
-    def _add_stack(self, spec: ModelSpec, stack: Stack, layers: int, tokens: tuple[Bucket, ...]) -> None:
+    def _add_stack(self, spec: ModelSpec, stack: Stack, layers: int, tokens: TokenTable) -> None:
         units = self.units
         bias = relative_bias(spec, stack)
         units.append(Embedding(spec, stack, len(units), tokens))
@@ -64,6 +64,13 @@ class Transformer:
             units.append(FeedForward(spec, f"{stack}.{layer}.feed_forward", stack, len(units)))
             for extension in spec.config.sublayers:
                 units.append(CustomSublayer(spec, f"{stack}.{layer}.{extension}", stack, len(units), extension))
+
+    @cached_property
+    def kinds(self) -> tuple[list[Unit], list[int]]:
+        """The first unit of each kind, in the model's order; and for every unit, which of those stands for it."""
+        numbers: dict[Hashable, int] = {}
+        indices = [numbers.setdefault(unit.kind, len(numbers)) for unit in self.units]
+        return [self.units[indices.index(number)] for number in numbers.values()], indices
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:

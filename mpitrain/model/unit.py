@@ -74,7 +74,3 @@ class Unit(ABC):
     @abstractmethod
     def backward(self, work: Workspace, gradient: Activations, saved: Any) -> Activations:
         """Adds to the weights' gradients and returns the input's. May overwrite `gradient`."""
-
-    def multiplications(self, source: float, target: float) -> float:
-        """How many this rank's forward pass takes for one example of these lengths."""
-        return 0.0

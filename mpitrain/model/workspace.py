@@ -15,8 +15,8 @@ from mpitrain.model.parameters import Bucket, Views
 from mpitrain.model.positions import PositionTables
 
 
-class ParameterBuffers(Protocol):
-    """Views are valid inside the block only: under ZeRO they are gathered for it. Blocks may nest."""
+class Lender(Protocol):
+    """Lends weights and gradients. Views are valid inside the block only, since ZeRO gathers them for it."""
 
     def weights(self, bucket: Bucket) -> AbstractContextManager[Views]: ...
 
@@ -44,6 +44,12 @@ class Hooks:
 
     def all_gather_over_tensor_ranks(self, x: Array, arena: Arena, /) -> Array:
         """Joins the tensor ranks' arrays along the first axis."""
+        return x
+
+    def all_gather_over_context_ranks(
+        self, x: Annotated[Accum, "rows/cp columns"], sequences: Sequences, arena: Arena, /
+    ) -> Annotated[Accum, "rows columns"]:
+        """The rows lie as attention's keys do."""
         return x
 
     def all_gather_keys_values(
@@ -79,7 +85,7 @@ def merged(blocks: Sequence[AbstractContextManager[Views]]) -> Iterator[Views]:
 @dataclass
 class Workspace:
     kernels: Kernels
-    buffers: ParameterBuffers
+    buffers: Lender
     hooks: Hooks
     tables: PositionTables
     batch: PackedBatch

@@ -11,6 +11,7 @@ import numpy as np
 from mpitrain import storage
 from mpitrain.config import TrainConfig
 from mpitrain.kernels import Accum
+from mpitrain.model.extensions import SCHEDULES
 from mpitrain.optim.groups import check_patterns
 from mpitrain.optim.offload import state_arrays
 from mpitrain.parallel.engine import Engine
@@ -30,6 +31,8 @@ class State(NamedTuple):
 class Optimizer(ABC):
     def __init__(self, engine: Engine, config: TrainConfig) -> None:
         check_patterns(config, engine.model.trained_shapes)
+        if config.schedule:
+            SCHEDULES.find(config.schedule)  # so that a missing one is refused before the first step
         self.engine = engine
         self.config = config
         self.kernels = engine.kernels

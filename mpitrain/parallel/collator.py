@@ -73,6 +73,7 @@ class Collator:
     context: Shard
     sequence: Shard
     """The tensor group under sequence parallelism; else a group of one."""
+    metrics: int = 1
     least: LeastShape = NO_FILLER
 
     def collate(self, batch: Batch) -> PackedBatch:
@@ -84,7 +85,7 @@ class Collator:
             decoder=self._sequences(batch.inputs, target, batch.target_indices()),
             cross=self._segments(queries=target, keys=source),
             labels=self.arena.put(target.own(batch.labels, filler=NO_LABEL)),
-            losses=self.arena.take(len(target.positions), 2, dtype=kernels.sum_dtype),
+            metrics=self.arena.take(len(target.positions), self.metrics, dtype=kernels.sum_dtype),
         )
 
     def _sequences(self, tokens: np.ndarray, split: ContextSplit, token_indices: np.ndarray) -> Sequences:

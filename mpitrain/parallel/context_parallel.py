@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from mpitrain.batch import offsets_of, ranges
-from mpitrain.kernels import Float, Kernels
+from mpitrain.kernels import Accum, Float, Kernels
 from mpitrain.kernels.arena import Arena
 from mpitrain.model import Hooks, Sequences
 from mpitrain.model.parameters import Shard
@@ -56,6 +56,11 @@ def split_sequences(offsets: np.ndarray, context: Shard, kernels: Kernels, least
 
 class ContextParallelHooks(Hooks):
     context: Group
+
+    def all_gather_over_context_ranks(self, x: Accum, sequences: Sequences, arena: Arena) -> Accum:
+        if not sequences.context_rows:
+            return x
+        return all_gather_rows(self.context, x, sequences.context_rows, arena, arena.kernels.sum_dtype)
 
     def all_gather_keys_values(
         self, unit: str, keys_values: Annotated[Float, "rows/cp 2*keys/tp"], sequences: Sequences, arena: Arena

@@ -15,6 +15,7 @@ from mpitrain.config import Layout, ModelConfig, TrainConfig
 from mpitrain.data.examples import UnreadBatch
 from mpitrain.errors import InputError
 from mpitrain.kernels import Array, Kernels
+from mpitrain.losses import loss_of
 from mpitrain.model import PackedBatch, Transformer
 from mpitrain.model.parameters import Shard
 from mpitrain.model.workspace import StepContext
@@ -63,8 +64,10 @@ class Engine:
         self.lengths = lengths
         self.training = training
         self.mesh = mesh = Mesh(comm, layout)
-        self.model = Transformer(config, mesh.tensor.rank, layout.tp, layout.tiles, training)
-        chunks = partition(self.model, layout, lengths)
+        self.loss = loss_of(config, training or TrainConfig())
+        self.model = Transformer(config, mesh.tensor.rank, layout.tp, layout.tiles, training, self.loss)
+        spans = partition(config, training, layout, lengths, kernels.on_device)
+        chunks = [self.model.units[span] for span in spans]
         self.buffers = ParameterBuffers(chunks, mesh, kernels, layout, training=training is not None)
         self.executor = Executor(self.model, chunks, mesh, self.buffers, kernels, layout)
         self.timeline = self.executor.timeline
@@ -72,6 +75,7 @@ class Engine:
             arena=HostArena(kernels),
             context=Shard(mesh.context.rank, layout.cp),
             sequence=Shard(mesh.tensor.rank, layout.tp) if layout.sequence_parallel else Shard(),
+            metrics=len(self.loss.metrics),
         )
         self.squared_norm = kernels.empty(1, np.float64)
 
@@ -89,15 +93,9 @@ class Engine:
 
     def pack(self, batch: Batch, micro_batches: int) -> StepBatch:
         """This rank's part of a training batch that every rank has whole. A `DataLoader` reads only that part."""
-        parts = self.for_training(self._own_parts(batch, micro_batches))
+        parts = map(self.loss.expand, self._own_parts(batch, micro_batches))
         rows = Rows(len(batch.source), len(batch.labels), batch.tokens)
         return StepBatch([self.collator.collate(part) for part in parts], rows)
-
-    def for_training(self, micro_batches: list[Batch]) -> list[Batch]:
-        """R-Drop passes every example twice, in one micro-batch."""
-        if self.training is not None and self.training.consistency:
-            return [part.doubled() for part in micro_batches]
-        return micro_batches
 
     def _own_parts(self, batch: Batch | UnreadBatch, micro_batches: int) -> list[Batch]:
         rows = batch.source_offsets + batch.target_offsets
@@ -115,16 +113,15 @@ class Engine:
             self.buffers.finish_gradient_sync()
             self.executor.channel.flush()
 
-    def all_reduce_loss_and_gradient_norm(self) -> tuple[float, float]:
-        """The loss, summed over the batch's tokens, and the norm. Every rank gets the same, and so decides alike."""
+    def all_reduce_metrics_and_gradient_norm(self) -> tuple[dict[str, float], float]:
+        """The loss's metrics, summed over the batch, and the norm. Every rank gets the same, and so decides alike."""
         with self.timeline.span("gradient norm"):
             self.kernels.replay((self, "gradient norm"), self._sum_squares)
             # The one place in a step where the host waits for the device.
-            losses, squared_norm = self.kernels.download_all(self.executor.losses, self.squared_norm)
-            smoothed_loss, _ = losses.sum(axis=0, dtype=np.float64)
-            sums = np.array([smoothed_loss, squared_norm[0]])
+            metrics, squared_norm = self.kernels.download_all(self.executor.metrics, self.squared_norm)
+            sums = np.append(metrics.sum(axis=0, dtype=np.float64), squared_norm)
             self.comm.all_reduce(sums)
-        return float(sums[0]), math.sqrt(sums[1])
+        return dict(zip(self.loss.metrics, sums[:-1].tolist(), strict=True)), math.sqrt(sums[-1])
 
     def _sum_squares(self) -> None:
         self.kernels.copy(self.squared_norm, None)
@@ -140,14 +137,14 @@ class Engine:
 
     def mean_loss(self, batches: Iterable[Batch | UnreadBatch], micro_batches: int) -> tuple[float, int]:
         """Nats a token, unsmoothed and without dropout; and the number of tokens."""
-        losses = np.zeros(2)
+        loss = np.zeros(1)
         tokens = 0
         for batch in batches:
             self.executor.score([self.collator.collate(part) for part in self._own_parts(batch, micro_batches)])
-            losses += self.executor.summed_losses()
+            loss += self.kernels.download(self.executor.metrics)[:, 0].sum(dtype=np.float64)
             tokens += batch.tokens
-        self.comm.all_reduce(losses)
-        return float(losses[1]) / max(tokens, 1), tokens
+        self.comm.all_reduce(loss)
+        return float(loss[0]) / max(tokens, 1), tokens
 
     def weight(self, name: str) -> np.ndarray:
         """Collective. A whole logical weight, as the matmuls see it."""

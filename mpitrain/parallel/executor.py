@@ -6,9 +6,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Annotated, Any, TypeVar
 
 from mpitrain.config import Layout
 from mpitrain.kernels import Accum, Kernels
@@ -70,14 +68,14 @@ class Executor:
         self.scratch = Arena(kernels)
         self.spare: list[Arena] = []
         self.alternating = [Arena(kernels), Arena(kernels)]
-        self.loss_arena = Arena(kernels)
-        self.losses: Accum = None
-        """[rows, 2]: the smoothed and the plain loss of each row of the last batch that this rank counts."""
-        self.losses_filled = 0
+        self.metrics_arena = Arena(kernels)
+        self.metrics: Annotated[Accum, "rows metrics"] = None
+        """What the head recorded for the last batch, on the ranks that count it."""
+        self.metrics_filled = 0
 
     def forward_backward(self, micro_batches: Sequence[PackedBatch], training: StepContext) -> None:
-        """Leaves the losses and the gradients, whose sync it has started."""
-        self._clear_losses(micro_batches)
+        """Leaves the metrics and the gradients, whose sync it has started."""
+        self._clear_metrics(micro_batches)
         self.buffers.zero_gradients()
         actions = actions_of(self.mesh.pipeline.rank, self.layout, len(micro_batches))
         completed = self._completed_gradients(actions)
@@ -96,8 +94,8 @@ class Executor:
                     self._finish(states.pop((micro, chunk)).work, chunk)
 
     def score(self, micro_batches: Sequence[PackedBatch]) -> None:
-        """Forward passes alone, without dropout. Leaves the losses."""
-        self._clear_losses(micro_batches)
+        """Forward passes alone, without dropout. Leaves the metrics."""
+        self._clear_metrics(micro_batches)
         for action in actions_of(self.mesh.pipeline.rank, self.layout, len(micro_batches)):
             if action.kind == "forward":
                 work = self._load(micro_batches[action.micro], training=None)
@@ -106,10 +104,6 @@ class Executor:
                     self.model.head.score(work, activations.hidden)
                 self._finish(work, action.chunk)
         self.channel.flush()
-
-    def summed_losses(self) -> np.ndarray:
-        """This rank's part of the last batch's loss, smoothed and plain. It waits for the device."""
-        return self.kernels.download(self.losses).sum(axis=0, dtype=np.float64)
 
     def infer(self, work: Workspace, wanted: Callable[[Unit], bool], observe: Observer | None = None) -> Activations:
         """A forward pass through the wanted units. Where the head is, it returns the input of the logits.
@@ -140,18 +134,18 @@ class Executor:
             work.batch = uploaded(batch, work.keep)
         return work
 
-    def _clear_losses(self, micro_batches: Sequence[PackedBatch]) -> None:
+    def _clear_metrics(self, micro_batches: Sequence[PackedBatch]) -> None:
         counts = self.has_head and self.mesh.tensor.rank == 0
         rows = sum(len(batch.decoder) for batch in micro_batches) if counts else 0
-        self.loss_arena.clear()
-        self.losses = self.loss_arena.take(rows, 2, dtype=self.kernels.sum_dtype)
-        self.losses_filled = 0
+        self.metrics_arena.clear()
+        self.metrics = self.metrics_arena.take(rows, micro_batches[0].metrics.shape[1], dtype=self.kernels.sum_dtype)
+        self.metrics_filled = 0
 
     def _finish(self, work: Workspace, chunk: int) -> None:
         if chunk == len(self.chunks) - 1 and self.mesh.tensor.rank == 0:
-            start = self.losses_filled
-            self.losses_filled += len(work.batch.losses)
-            self.kernels.copy(self.losses[start : self.losses_filled], work.batch.losses)
+            start = self.metrics_filled
+            self.metrics_filled += len(work.batch.metrics)
+            self.kernels.copy(self.metrics[start : self.metrics_filled], work.batch.metrics)
         self.release(work)
 
     # The passes

@@ -52,7 +52,7 @@ class DataLoader:
     def _take(self, position: Position) -> BatchShard:
         replicas = self.engine.mesh.loaders
         shard = self.batches.take_shard(position, self.batch_tokens, self.micro_batches, replicas, self.most_rows)
-        return shard._replace(micro_batches=self.engine.for_training(shard.micro_batches))
+        return shard._replace(micro_batches=list(map(self.engine.loss.expand, shard.micro_batches)))
 
     def _read(self) -> StepBatch:
         with self.engine.timeline.span("data"):

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from mpitrain.batch import Lengths
-from mpitrain.config import Layout
-from mpitrain.model import Transformer, Unit
+from mpitrain.config import Layout, ModelConfig, TrainConfig
+from mpitrain.parallel.dry_run import model_flops
 
 
 def balanced_cuts(costs: Sequence[float], chunks: int) -> tuple[int, ...]:
@@ -28,8 +28,13 @@ def balanced_cuts(costs: Sequence[float], chunks: int) -> tuple[int, ...]:
     return tuple(cuts[:0:-1])
 
 
-def partition(model: Transformer, layout: Layout, lengths: Lengths) -> list[list[Unit]]:
+def partition(
+    config: ModelConfig, train: TrainConfig | None, layout: Layout, lengths: Lengths, on_device: bool
+) -> list[slice]:
+    """Each chunk's units. Unless the layout names its cuts, the chunks get near-equal FLOPs in a dry run."""
     cuts = layout.cuts
     if not cuts and layout.chunks > 1:
-        cuts = balanced_cuts([unit.multiplications(*lengths[:2]) for unit in model.units], layout.chunks)
-    return [model.units[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(model.units)])]
+        # A device makes logits for every row.
+        rows = (lengths._replace(loss_share=1.0) if on_device else lengths).rows(examples=1)
+        cuts = balanced_cuts((model_flops(config, train, lengths) @ rows).tolist(), layout.chunks)
+    return [slice(start, stop) for start, stop in itertools.pairwise([0, *cuts, None])]

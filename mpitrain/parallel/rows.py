@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from mpitrain.comm import Communicator
 from mpitrain.kernels import Float
@@ -13,11 +13,11 @@ Group = Communicator | BetweenGraphs
 
 
 def all_gather_rows(
-    group: Group, x: Annotated[Float, "rows/ranks width"], rows: tuple[int, ...], arena: Arena
+    group: Group, x: Annotated[Float, "rows/ranks width"], rows: tuple[int, ...], arena: Arena, dtype: Any = None
 ) -> Annotated[Float, "rows width"]:
     width = x.shape[1]
     first = sum(rows[: group.rank])
-    out = arena.take(sum(rows), width)
+    out = arena.take(sum(rows), width, dtype=dtype)
     own = out[first : first + len(x)]
     arena.kernels.copy(own, x)
     group.all_gather(out, own, counts=[count * width for count in rows])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
-import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -14,28 +13,24 @@ from typing import Any
 
 import numpy as np
 
+from mpitrain.batch import Lengths
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout, ModelConfig, TrainConfig
 from mpitrain.cost.cluster import KernelRate
-from mpitrain.cost.dry_run import typical_batch
 from mpitrain.cost.fitting import DEVICE_TOKENS, HOST_TOKENS
-from mpitrain.cost.tracing import KernelCall, describe_call
 from mpitrain.cost.workload import Workload
 from mpitrain.kernels import Kernels
+from mpitrain.kernels.work import BOOKKEEPING, FUSIONS, KernelCall, describe_call
 from mpitrain.model import Transformer
 from mpitrain.model.workspace import StepContext
 from mpitrain.optim import make_optimizer
+from mpitrain.parallel.dry_run import typical_batch
 from mpitrain.parallel.engine import Engine
-from mpitrain.parallel.partition import Lengths
 
 Sample = tuple[KernelCall, float]
 RUN_SECONDS = 1.0
 """The most that one micro-batch should take."""
 REPEATS = 3
-UNTIMED = (
-    *("empty", "capacity", "row_stride", "address"),
-    *("download", "download_all", "synchronize", "between_graphs", "drop_graphs"),
-)
 HOST_PARAMETERS, DEVICE_PARAMETERS = 24 << 20, 512 << 20
 BYTES_A_PARAMETER = 64
 """Four times its state, which leaves space for activations."""
@@ -43,11 +38,6 @@ BYTES_A_PARAMETER = 64
 
 class TimedKernels:
     """Kernels whose calls are timed. The Python that leads up to a call counts as part of it."""
-
-    # A fused kernel is priced as the plain ones that it stands for.
-    adamw_ranges = Kernels.adamw_ranges
-    cross_entropy = Kernels.cross_entropy
-    bias_activate_backward = Kernels.bias_activate_backward
 
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
@@ -62,8 +52,10 @@ class TimedKernels:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self.kernels, name)
-        if not callable(member) or name in UNTIMED:
+        if not callable(member) or name in BOOKKEEPING:
             return member
+        if name in FUSIONS:
+            return partial(getattr(Kernels, name), self)
 
         def timed(*arguments: Any, **options: Any) -> None:
             member(*arguments, **options)
@@ -122,7 +114,7 @@ class TimedTraining:
 
     def step(self, tokens: int, lengths: Lengths) -> list[Sample]:
         engine, config = self.engine, self.engine.model.config
-        shorter = min(1.0, tokens / lengths.target, config.context / max(lengths))
+        shorter = min(1.0, tokens / lengths.target, config.context / max(lengths.source, lengths.target))
         lengths = Lengths(lengths.source * shorter, max(lengths.target * shorter, 1))
         batch = typical_batch(max(1, round(tokens / lengths.target)), lengths)
         for ids in (batch.source, batch.inputs):
@@ -134,7 +126,7 @@ class TimedTraining:
         with np.errstate(all="ignore"):
             engine.forward_backward(packed, self.context)
             engine.finish_gradient_sync()
-            engine.all_reduce_loss_and_gradient_norm()
+            engine.all_reduce_metrics_and_gradient_norm()
             self.optimizer.step(lr=0.0, number=1, gradient_scale=1.0)
         packing += sum(seconds for call, seconds in self.timed.samples if call.kernel == "upload")
         others = [sample for sample in self.timed.samples if sample[0].kernel != "upload"]
@@ -167,15 +159,16 @@ def measured(alone: Communicator, workload: Workload, config: ModelConfig, token
 
 def fitted_rate(samples: list[Sample]) -> KernelRate:
     """Least squares with no term below zero. Long calls count for more, as they do in a step."""
+    from scipy.optimize import nnls  # Here, since it is slow to import and only a calibration needs it.
+
     seconds = np.array([max(seconds, 1e-9) for _, seconds in samples])
     terms = np.array([(1, call.flops, call.nbytes) for call, _ in samples]) / np.sqrt(seconds)[:, None]
     scales = np.maximum(terms.max(axis=0), 1e-300)
-    fits = []
-    for used in itertools.product((0, 1), repeat=3):
-        rate = np.linalg.lstsq(terms / scales * used, np.sqrt(seconds), rcond=1e-9)[0] * used / scales
-        if (rate >= 0).all() and (rate[1] > 0 or not terms[:, 1].any()):
-            fits.append((float(np.square(terms @ rate - np.sqrt(seconds)).sum()), KernelRate(*(rate + 0.0).tolist())))
-    return min(fits)[1]
+    rate, _ = nnls(terms / scales, np.sqrt(seconds))
+    if terms[:, 1].any() and not rate[1]:  # Without a price on FLOPs, a larger model's matmuls would seem free.
+        rate[:2], _ = nnls((terms / scales)[:, :2], np.sqrt(seconds))
+        rate[2] = 0
+    return KernelRate(*(rate / scales).tolist())
 
 
 def kernel_rates(comm: Communicator, workload: Workload, limit: int) -> dict[str, KernelRate]:

@@ -130,7 +130,7 @@ def new_config(changes: Changes, corpus: Corpus, origin: SavedModel | None) -> C
     if not origin.vocabulary.fits(corpus.vocabulary):
         raise InputError(f"{corpus.path} has another vocabulary than the model; prepare it with --vocab MODEL")
     grown = {"model.vocab_size": max(origin.model.vocab_size, corpus.vocabulary.size)}
-    inherited = tuning.inherited_settings(origin, changes)
+    inherited = tuning.inherited_settings(origin, changes, corpus.vocabulary.size)
     base = changed(dataclasses.replace(base, model=origin.model), FINE_TUNING | grown | inherited)
     config = fitted(changed(base, changes), corpus)
     allowed: dict[str, object] = {"model.family": config.model.family}

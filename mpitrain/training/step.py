@@ -52,8 +52,9 @@ class Stepper:
             engine.forward_backward(batch, self.context)
             self.loader.prefetch()
             engine.finish_gradient_sync()
-            loss_sum, scaled_norm = engine.all_reduce_loss_and_gradient_norm()
-        loss = loss_sum / batch.tokens
+            sums, scaled_norm = engine.all_reduce_metrics_and_gradient_norm()
+        means = {name: total / batch.tokens for name, total in sums.items()}
+        loss = means["loss"]
         norm = scaled_norm / loss_scale
 
         overflow = loss_scale > 1 and math.isfinite(loss) and not math.isfinite(norm)
@@ -74,7 +75,7 @@ class Stepper:
         progress.tokens_seen += batch.tokens
         metrics = {
             "step": step,
-            "loss": loss,
+            **means,
             "grad_norm": None if overflow else norm,
             "lr": lr,
             "tokens": batch.tokens,

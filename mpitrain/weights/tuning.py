@@ -10,28 +10,34 @@ from typing import Any
 import numpy as np
 
 from mpitrain.comm import Communicator
-from mpitrain.config import Changes, Config, to_changes
+from mpitrain.config import Changes, Config
 from mpitrain.console import Console
 from mpitrain.errors import InputError
 from mpitrain.model import Parameter, Transformer, extensions, lora
 from mpitrain.model.parameters import Box
-from mpitrain.model.spec import is_lora_factor
+from mpitrain.model.spec import NEW_ROWS, is_adapter
 from mpitrain.weights.checkpoint import Checkpoint
 from mpitrain.weights.huggingface.families import family_of, nearest_family
 from mpitrain.weights.opening import BaseRecord, base_of, digest_of, is_partial
 from mpitrain.weights.saved import SavedModel
 from mpitrain.weights.tuned import Reader, Tuned, starting_reader
 
-LORA_SETTINGS = ("train.lora_rank", "train.lora_alpha", "train.lora_dropout", "train.lora_targets")
+ADAPTER_SETTINGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "first_new_token")
 
 
-def inherited_settings(origin: SavedModel, changes: Changes) -> dict[str, Any]:
-    """The defaults that --init brings: adapters go on training, unless `--lora 0` asks to merge them."""
+def inherited_settings(origin: SavedModel, changes: Changes, vocabulary_size: int = 0) -> dict[str, Any]:
+    """The defaults that --init brings. Adapters go on training, unless `--lora 0` asks to merge them.
+
+    The tokens that a corpus's vocabulary has beyond the model's are learnt, whatever is frozen.
+    """
+    defaults: dict[str, Any] = {}
     if isinstance(origin, Tuned) and origin.factors and changes.get("train.lora_rank") != 0:
-        return {key: value for key, value in to_changes(origin.config).items() if key in LORA_SETTINGS}
-    if changes.get("train.lora_rank") and nearest_family(origin.model).model_type == "gpt2":
-        return {"train.lora_targets": (lora.QKV, "output", "up", "down")}  # the only ones that PEFT can load
-    return {}
+        defaults = {f"train.{name}": getattr(origin.config.train, name) for name in ADAPTER_SETTINGS}
+    elif changes.get("train.lora_rank") and nearest_family(origin.model).model_type == "gpt2":
+        defaults = {"train.lora_targets": (lora.QKV, "output", "up", "down")}  # the only ones that PEFT can load
+    if vocabulary_size and vocabulary_size > origin.vocabulary.size and not defaults.get("train.first_new_token"):
+        defaults["train.first_new_token"] = origin.vocabulary.size
+    return defaults
 
 
 def examples(near: str, names: Iterable[str]) -> str:
@@ -64,6 +70,8 @@ def check_settings(config: Config, model: Transformer) -> None:
             raise InputError(f"train.lora_targets: {target!r} names no projection; this model has {kinds}")
     if config.model.is_encoder_decoder and train.eval_every and train.eval_sentences:
         extensions.check_decoding(config.model)  # now, and not at the first validation
+    if train.first_new_token >= shape.vocab_size:
+        raise InputError(f"train.first_new_token counts from 0, so it ends at {shape.vocab_size - 1}")
     if not model.trained_shapes:
         raise InputError("train.freeze leaves no parameter to train")
 
@@ -78,12 +86,14 @@ def continue_adapters(config: Config, model: Transformer, origin: Tuned) -> Read
             f"--init goes on training the adapters of {origin.description}, so their rank "
             f"({origin.config.train.lora_rank}), alpha and targets stay. For new ones, start from its merged export."
         )
-    if origin.base is None or origin.base.model != origin.model:
-        raise InputError(f"{origin.description} has frozen weights that no base holds; export it, and start there")
+    learnt = {name: p.shape for name, p in origin.parameters.items() if name.endswith(NEW_ROWS)}
+    if origin.base is None or origin.base.model != origin.model or not learnt.items() <= model.shapes.items():
+        raise InputError(f"{origin.description} has weights that its base lacks; export it, and start there")
     read_rest = starting_reader(origin.base, config.train.seed)
 
     def read(parameter: Parameter, box: Box) -> np.ndarray:
-        return origin.read_unmerged(parameter, box) if is_lora_factor(parameter.name) else read_rest(parameter, box)
+        goes_on = is_adapter(parameter.name) and parameter.name in origin.parameters
+        return origin.read_unmerged(parameter, box) if goes_on else read_rest(parameter, box)
 
     return read
 
@@ -98,18 +108,21 @@ def starting_weights(
     base = origin
     read = starting_reader(origin, train.seed)
     if train.lora_rank and isinstance(origin, Tuned) and origin.factors:
-        if any(parameter.frozen and is_lora_factor(name) for name, parameter in model.parameters.items()):
+        if any(parameter.frozen and is_adapter(name) for name, parameter in model.parameters.items()):
             raise InputError("train.freeze cannot freeze adapters that come from --init; export them merged first")
         base = origin.base
         read = continue_adapters(config, model, origin)
     if train.lora_rank and base is None:
-        console.say("WARNING: without --init, --lora adapts a model whose frozen weights are random.")
+        raise InputError("--lora adapts a trained model; name it with --init")
     if base is None or not (train.lora_rank or train.freeze):
         return read, None
     held = Transformer(base.model).shapes
-    frozen = [p for name, p in model.parameters.items() if p.frozen and not is_lora_factor(name)]
-    if added := [p.name for p in frozen if held.get(p.name) != p.shape]:
-        console.say(f"WARNING: {added[0]} is frozen, so what this run adds there keeps its starting values.")
+    frozen = [p for name, p in model.parameters.items() if p.frozen and not is_adapter(name)]
+    if added := [p.name for p in frozen if p.name not in held]:
+        raise InputError(
+            f"{added[0]} is new and would be frozen, so it would never learn. "
+            "Leave it out of train.freeze; with --lora, name the other weights in train.freeze instead."
+        )
     console.say(f"Checkpoints will hold only what trains. They need {base.source}, so keep it.")
     return read, BaseRecord(source=base.source, digest=digest_of(comm, base))
 

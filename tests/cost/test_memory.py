@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from mpitrain.config import PRESETS, Layout, TrainConfig
 from mpitrain.console import Console
 from mpitrain.cost import fitting, limits, peak_memory, zero_trace
-from mpitrain.cost.dry_run import typical_batch
 from mpitrain.cost.fitting import default_micro_batches
 from mpitrain.cost.peak_memory import memory_of
 from mpitrain.cost.workload import Workload
@@ -20,6 +19,7 @@ from mpitrain.kernels import host_kernels
 from mpitrain.kernels.arena import HEADROOM
 from mpitrain.model.workspace import StepContext
 from mpitrain.optim import make_optimizer
+from mpitrain.parallel.dry_run import typical_batch
 from mpitrain.parallel.engine import Engine
 from mpitrain.parallel.partition import Lengths
 from mpitrain.plan.kernel_rates import TimedKernels

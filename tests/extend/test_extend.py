@@ -59,7 +59,7 @@ def registered(monkeypatch):
     extend.schedule("triangle")(lambda step, config: config.lr * min(step, 4 - step) / 2)
 
 
-@pytest.mark.parametrize("name", ["sublayer.py", "z_loss.py"])
+@pytest.mark.parametrize("name", ["sublayer.py", "z_loss.py", "loss.py"])
 def test_an_example_is_short_and_passes_its_check(name, capsys):
     assert len((EXAMPLES / name).read_text().splitlines()) < 80
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
@@ -91,7 +91,7 @@ def test_a_sublayer_that_mixes_tokens_matches_one_process(comm, solo, corpora, c
 @pytest.mark.parametrize("name", ["decoder.0.periodic", "decoder.0.shift", "head"])
 def test_gradients_inside_the_model(name, tiles, monkeypatch):
     config = changed(Config(model=tiny.model_config("marian")), {"model.sublayers": ["periodic", "shift"]}).model
-    units = Transformer(config, tiles=tiles, train=TrainConfig(loss_terms=("z_loss", "focal"))).units
+    units = test_gradients.model_of(config, tiles, loss_terms=("z_loss", "focal")).units
     test_gradients.assert_gradients(next(unit for unit in units if unit.name == name), monkeypatch)
 
 
@@ -241,7 +241,7 @@ def test_bad_names_files_and_rates(tmp_path):
     for attempt, message in [
         (lambda: extend.sublayer("attention"), "built-in"),
         (lambda: extend.sublayer(Shift), "needs a name"),
-        (lambda: extend.check("nothing"), "no loss term or sublayer"),
+        (lambda: extend.check("nothing"), "no loss, loss term or sublayer"),
         (lambda: extend.load(tmp_path / "absent.py"), "no extension file"),
         (lambda: extensions.learning_rate(TrainConfig(schedule="triangle"), 5), "gives step 5 the learning rate -"),
     ]:

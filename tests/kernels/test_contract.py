@@ -300,11 +300,12 @@ def test_loss(agree, rows, vocab, parts, smoothing):
         kernels.loss(make.blank_sums(rows, 2), lse, stats, labels, smoothing, vocab)
         scale = make.array([0.7], kernels.sum_dtype)
         for part in range(parts):
-            kernels.loss_backward(logits[part], lse, labels, edges[part], smoothing, vocab, scale)
+            kernels.loss_backward(logits[part], lse, labels, edges[part], make.sums(rows if part else 1, 3), scale)
 
 
 @cases("rows, vocab", [(0, 16), (3, 2), (5, 9001)])
-def test_cross_entropy(agree, rows, vocab):
+@cases("for_each_row", FLAGS)
+def test_cross_entropy(agree, rows, vocab, for_each_row):
     @agree
     def _(kernels, make):
         labels = make.random.integers(0, vocab, rows)
@@ -312,7 +313,8 @@ def test_cross_entropy(agree, rows, vocab):
         losses, lse = make.blank_sums(rows, 2), make.blank_sums(rows)
         stats = kernels.empty(rows * 4, kernels.sum_dtype).reshape(1, rows, 4)  # scratch, which a fusion may leave
         logits, scale = make.values(rows, vocab + 8, scale=3)[:, :vocab], make.array([0.7], kernels.sum_dtype)
-        kernels.cross_entropy(losses, lse, stats, logits, make.indices(labels), 0.1, scale)
+        coefficients = make.sums(rows if for_each_row else 1, 3)
+        kernels.cross_entropy(losses, lse, stats, logits, make.indices(labels), 0.1, coefficients, scale)
 
 
 @cases("width", [5, 1000])

@@ -68,7 +68,9 @@ def test_arrays_that_native_code_would_misread_are_refused(cpu):
 def test_the_exponential_is_accurate_to_the_last_places(cpu):
     logits = np.linspace(-80, 0, 100_001, dtype=np.float32)[None]
     expected = np.exp(logits.astype(float))
-    cpu.loss_backward(logits, np.zeros(1, np.float32), np.array([5], np.int32), 6, 0.0, 1, np.ones(1))
+    cpu.loss_backward(
+        logits, np.zeros(1, np.float32), np.array([5], np.int32), 6, np.eye(1, 3, dtype=np.float32), np.ones(1)
+    )
     np.testing.assert_allclose(logits, expected, rtol=5e-7)
 
 

@@ -15,6 +15,7 @@ from mpitrain.weights.huggingface import export, export_adapter
 from mpitrain.weights.opening import open_model
 from tests import tiny
 from tests.model.runs import SP, assert_layout_matches, assert_same, ids, train
+from tests.parallel.steps import first_ranks
 
 SILENT = Console(False)
 LORA = {"train.lora_rank": 3, "train.lora_dropout": 0.1}
@@ -81,6 +82,47 @@ def test_a_frozen_weight_stays_and_is_not_stored(solo, corpora, base_of, tmp_pat
         frozen = name.startswith("encoder.")
         assert np.array_equal(values, start[name]) == frozen or name.endswith("key.bias")
         assert [f"{group}/{name}" not in stored for group in ("weights", "first_moment")] == [frozen, frozen]
+
+
+@pytest.fixture(scope="module")
+def with_symbols(solo, corpora, tmp_path_factory):
+    """A corpus in which every document has two tokens that the bases lack."""
+    folder = tmp_path_factory.mktemp("symbols")
+    (folder / "text.txt").write_text("The cat<a> sat<b>. " * 20)
+    text = folder / "text.txt"
+    options = {"text": text, "valid_text": text, "vocab": corpora.text, "symbols": ["<a>", "<b>"]}
+    return mpitrain.prepare(folder / "text.h5", comm=solo, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "tuning", "ranks", "layout"),
+    [
+        ("llama", {"lora_rank": 2}, 1, {"tiles": 3}),
+        ("gpt2", {"freeze": ["embedding.*"]}, 4, {"tp": 2, "pp": 2, **SP, "micro_batches": 2}),
+        ("gpt2", {"lora_rank": 2}, 2, {"zero": 3, "tiles": 2}),
+    ],
+    ids=ids,
+)
+def test_new_symbols_are_learnt_and_merged_whatever_is_frozen(
+    comm, solo, corpora, base_of, with_symbols, common_path, family, tuning, ranks, layout
+):
+    base, data = comm.on_root(lambda: (base_of(family), with_symbols))
+    settings = tuning | {"data": data, "init": base, "eval_every": 3}
+    with first_ranks(comm, ranks) as group:
+        if group:
+            tiny.train(group, corpora, common_path / "run", family, layout, **settings)
+    if comm.rank > 0:
+        return
+    run = tiny.train(solo, corpora, common_path / "alone", family, **settings)
+    assert_same(common_path / "run", run)
+    stored = open_checkpoint(run).file
+    tables = ["embedding"] if family == "gpt2" else ["embedding", "head"]
+    for table in tables:
+        assert f"weights/{table}.weight" not in stored.datasets
+        assert np.abs(stored.read(f"weights/{table}.new_rows")).max(axis=1).min() > 1e-3
+    merged = tiny.train(solo, corpora, common_path / "merged", family, data=data, init=run, lora_rank=0, eval_every=3)
+    last = tiny.records(run, "valid_loss")[-1]["valid_loss"]
+    assert tiny.records(merged, "valid_loss")[0]["valid_loss"] == pytest.approx(last, rel=1e-12)
 
 
 def test_a_frozen_weight_costs_no_matmul(solo, corpora, base_of, tmp_path, monkeypatch):
@@ -167,6 +209,7 @@ def test_an_export_never_replaces_the_base(solo, corpora, base_of, tmp_path):
         ({"freeze": ["encoder"]}, "'encoder' matches no parameter's whole name; the nearest are encoder"),
         ({"freeze": ["*"]}, "leaves no parameter to train"),
         ({"lora_rank": 2, "lora_targets": ["gate_proj"]}, "'gate_proj' names no projection; this model has query"),
+        ({"lora_rank": 2}, "name it with --init"),
         ({"lora_targets": ["query"]}, "need a rank"),
         ({"model.full_attention_layers": [0]}, "need a model.sliding_window"),
         ({"model.full_attention_layers": [2], "model.sliding_window": 3}, "so it ends at 1"),

@@ -11,6 +11,7 @@ from mpitrain.config import TrainConfig
 from mpitrain.kernels import NO_LABEL
 from mpitrain.kernels.arena import Arena
 from mpitrain.kernels.reference import ReferenceKernels
+from mpitrain.losses import loss_of
 from mpitrain.model import Activations, Hooks, Transformer, Workspace
 from mpitrain.model.parameters import Shard
 from mpitrain.model.positions import PositionTables
@@ -25,6 +26,7 @@ VARIANTS = {
     "windows": ("llama", {"qk_norm": True, "sliding_window": 3, "sliding_rotary_base": 20.0}, {}),
     "embedding-norm": ("marian", {"embedding_norm": True, "positions": "learned"}, {}),
     "lora": ("t5", {}, {"lora_rank": 3}),
+    "new-rows": ("llama", {}, {"lora_rank": 1, "first_new_token": 12, "tiles": 3}),
     "lora-qkv": ("gpt2", {}, {"lora_rank": 2, "lora_targets": ("c_attn", "down"), "freeze": ("*down.lora_a*",)}),
     "frozen": ("marian", {}, {"freeze": ("*.key.weight", "*.value.bias", "*.norm.weight", "embedding.*", "*.up.*")}),
 }
@@ -51,22 +53,28 @@ def workspace(unit, rng):
     source, inputs, labels = (rng.integers(config.vocab_size, size=ends[-1]) for ends in (sources, targets, targets))
     labels[[0, 5, 6]] = NO_LABEL
     batch = Batch(source, sources, inputs, labels, targets)
-    rows = Collator(Arena(kernels), Shard(), Shard()).collate(batch.doubled() if getattr(unit, "alpha", 0) else batch)
+    loss = getattr(unit, "loss", None) or loss_of(config, TrainConfig())
+    rows = Collator(Arena(kernels), Shard(), Shard(), len(loss.metrics)).collate(loss.expand(batch))
     rates = TrainConfig(dropout=0.2, attention_dropout=0.2, activation_dropout=0.2, lora_dropout=0.2)
     training = StepContext(rates, np.array([5], np.uint64), np.ones(1))
     store, tables = PlainStore(unit, rng), PositionTables(config, kernels)
     return Workspace(kernels, store, Hooks(), tables, rows, Arena(kernels), Arena(kernels), training)
 
 
+def model_of(config, tiles=1, **train):
+    train = TrainConfig(**train)
+    return Transformer(config, tiles=tiles, train=train, loss=loss_of(config, train))
+
+
 def cases():
     for family in FAMILIES:
         for tiles in (1, 3):
-            for unit in Transformer(model_config(family), tiles=tiles).units:
-                if ".1." not in unit.name and (tiles == 1 or hasattr(unit, "tiles")):
+            for unit in model_of(model_config(family), tiles).units:
+                if ".1." not in unit.name and (tiles == 1 or unit.name.endswith(("embedding", "head"))):
                     yield pytest.param(unit, id=f"{family}-{unit.name}-{tiles}")
     for name, (family, shape, train) in VARIANTS.items():
         config = dataclasses.replace(model_config(family), **shape)
-        for unit in Transformer(config, train=TrainConfig(**train)).units:
+        for unit in model_of(config, **train).units:
             if ".1." not in unit.name and unit.needs_backward:
                 yield pytest.param(unit, id=f"{name}-{unit.name}")
 
@@ -77,7 +85,7 @@ def test_backward_matches_finite_differences(unit, monkeypatch):
 
 
 def assert_gradients(unit, monkeypatch):
-    monkeypatch.setattr("mpitrain.model.head.FEWEST_ROWS", 7)
+    monkeypatch.setattr("mpitrain.model.output_layer.FEWEST_ROWS", 7)
     rng = np.random.default_rng(0)
     work = workspace(unit, rng)
     shapes = activation_rows(unit, work.batch)
@@ -91,7 +99,7 @@ def assert_gradients(unit, monkeypatch):
         out, kept = unit.forward(work, activations)
         if unit.name == "head":  # its backward pass makes the loss
             unit.backward(dataclasses.replace(work, buffers=PlainStore(unit, rng, work.buffers)), cotangent, kept)
-            return work.batch.losses[:, 0].sum()
+            return work.batch.metrics[:, 0].sum()
         return sum(np.vdot(part, weight) for part, weight in zip(out, cotangent, strict=True) if part is not None)
 
     gradient = unit.backward(work, Activations(*(None if part is None else part.copy() for part in cotangent)), saved)

@@ -73,10 +73,10 @@ class Steps:
         scale = np.array([1 / batch.tokens], engine.kernels.sum_dtype)
         engine.forward_backward(batch, StepContext(self.config.train, np.array([self.done], np.uint64), scale))
         engine.finish_gradient_sync()
-        sums = engine.all_reduce_loss_and_gradient_norm()
+        sums, norm = engine.all_reduce_metrics_and_gradient_norm()
         self.optimizer.step(lr=lr, number=self.done, gradient_scale=gradient_scale)
         engine.all_gather_weights()
-        return sums
+        return sums["loss"], norm
 
     def weights(self):
         return {name: self.optimizer.weight(name) for name in self.engine.model.shapes}

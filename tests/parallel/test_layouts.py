@@ -133,6 +133,8 @@ def test_layout_across_nodes_matches_one_process(comm, solo, shared, common_path
     settings = settings | VALIDATED
     kind = settings.pop("corpus", None)
     data = comm.on_root(lambda: other_corpora(solo, shared, common_path, kind))
+    if "lora_rank" in settings:
+        settings["init"] = comm.on_root(lambda: tiny.train(solo, shared, common_path / "base", family, steps=1))
     with first_ranks(comm, ranks) as group:
         if group:
             nodes = on_pretend_nodes(group, 2)

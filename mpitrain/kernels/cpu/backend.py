@@ -247,14 +247,24 @@ class CpuKernels(Kernels):
         self.run("loss", 1, losses, lse, stats.reshape(len(stats), 4 * len(lse)), labels, smoothing, vocab)
 
     def loss_backward(
-        self, logits: Array, lse: Array, labels: Array, first: int, smoothing: float, vocab: int, scale: Array
+        self, logits: Array, lse: Array, labels: Array, first: int, coefficients: Array, scale: Array
     ) -> None:
-        self.run("loss_backward", self.parts(logits.size), logits, lse, labels, first, smoothing, vocab, scale[0])
+        self.run("loss_backward", self.parts(logits.size), logits, lse, labels, first, coefficients, scale[0])
 
     def cross_entropy(
-        self, losses: Array, lse: Array, stats: Array, logits: Array, labels: Array, smoothing: float, scale: Array
+        self,
+        losses: Array,
+        lse: Array,
+        stats: Array,
+        logits: Array,
+        labels: Array,
+        smoothing: float,
+        coefficients: Array,
+        scale: Array,
     ) -> None:
-        self.run("cross_entropy", self.parts(logits.size), losses, lse, logits, labels, smoothing, scale[0])
+        self.run(
+            "cross_entropy", self.parts(logits.size), losses, lse, logits, labels, smoothing, coefficients, scale[0]
+        )
 
     def top(self, values: Array, columns: Array, logits: Array) -> None:
         if not 0 < values.shape[1] <= logits.shape[1]:

@@ -177,10 +177,10 @@ def head(kernels: Kernels, make: RandomArrays) -> Calls:
     yield "logit_statistics", [stats]
     kernels.loss(losses, lse, stats, labels, 0.1, VOCAB)
     yield "loss", [losses, lse]
-    kernels.loss_backward(logits, lse, labels, 0, 0.1, VOCAB, make.sums(1))
+    kernels.loss_backward(logits, lse, labels, 0, make.sums(4, 3), make.sums(1))
     yield "loss_backward", [logits]
     logits = make.values(4, VOCAB)
-    kernels.cross_entropy(losses, lse, stats, logits, labels, 0.1, make.sums(1))
+    kernels.cross_entropy(losses, lse, stats, logits, labels, 0.1, make.sums(1, 3), make.sums(1))
     yield "cross_entropy", [losses, lse, logits]
 
 

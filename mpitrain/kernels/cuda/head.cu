@@ -39,15 +39,16 @@ DEVICE Statistics row_statistics(const Real* row, int width, int label_column) {
   return {overall, spread, across_block(total, Sum{}, shared), chosen};
 }
 
-DEVICE void store_gradient(Real* row, int width, int label, int first, float lse, float even_share, float label_share,
+// The row becomes factor * (a * softmax + b * one_hot + c).
+DEVICE void store_gradient(Real* row, int width, int label, int first, float lse, const float* coefficients,
                            float factor) {
+  const float a = coefficients[0], b = coefficients[1], c = coefficients[2];
   sweep_row(row, width, [&](auto size, int column) {
     constexpr int N = decltype(size)::value;
     Floats<N> x = {};
     if (label != NO_LABEL) {
       x = load<N>(row + column);
-      EACH(j, N)
-        x[j] = (fast_exp(x[j] - lse) - even_share - (column + j == label - first ? label_share : 0.f)) * factor;
+      EACH(j, N) x[j] = (a * fast_exp(x[j] - lse) + c + (column + j == label - first ? b : 0.f)) * factor;
     }
     store(row + column, x);
   });
@@ -77,13 +78,15 @@ KERNEL(THREADS) loss(float* losses, float* lse, const float* stats, const int* l
 }
 
 KERNEL(THREADS) loss_backward(Matrix logits, const float* lse, const int* labels, int width, int first,
-                              float even_share, float label_share, const float* scale) {
+                              const float* coefficients, int coefficient_rows, const float* scale) {
   const int index = gridDim.x - 1 - blockIdx.x;  // the rows that logit_statistics read last are still cached
-  store_gradient(logits.row(index), width, labels[index], first, lse[index], even_share, label_share, *scale);
+  if (coefficient_rows > 1) coefficients += 3 * i64(index);
+  store_gradient(logits.row(index), width, labels[index], first, lse[index], coefficients, *scale);
 }
 
 KERNEL(FUSED_THREADS) cross_entropy(float* losses, float* lse, float* stats, Matrix logits, const int* labels,
-                                    int vocab, float smoothing, const float* scale) {
+                                    int vocab, float smoothing, const float* coefficients, int coefficient_rows,
+                                    const float* scale) {
   const i64 index = blockIdx.x;
   const int label = labels[index];
   const Statistics own = row_statistics(logits.row(index), vocab, label);
@@ -92,7 +95,8 @@ KERNEL(FUSED_THREADS) cross_entropy(float* losses, float* lse, float* stats, Mat
     lse[index] = own.lse();
     own.store_losses(losses + 2 * index, label != NO_LABEL, smoothing, vocab);
   }
-  store_gradient(logits.row(index), vocab, label, 0, own.lse(), smoothing / vocab, 1 - smoothing, *scale);
+  if (coefficient_rows > 1) coefficients += 3 * index;
+  store_gradient(logits.row(index), vocab, label, 0, own.lse(), coefficients, *scale);
 }
 
 // Larger for a better candidate, and never 0. As in NumPy's sort, NaN comes last and -0 equals 0.

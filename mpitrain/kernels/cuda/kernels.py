@@ -215,13 +215,11 @@ class DeviceKernels(Kernels):
         self.launch("head.loss", blocks(rows), losses, lse, stats, labels, parts, rows, float(smoothing), int(vocab))
 
     def loss_backward(
-        self, logits: Array, lse: Array, labels: Array, first: int, smoothing: float, vocab: int, scale: Array
+        self, logits: Array, lse: Array, labels: Array, first: int, coefficients: Array, scale: Array
     ) -> None:
         rows, width = logits.shape
-        even_share, label_share = float(smoothing / vocab), float(1 - smoothing)
-        self.launch(
-            "head.loss_backward", rows, Matrix(logits), lse, labels, width, int(first), even_share, label_share, scale
-        )
+        weights = coefficients, len(coefficients), scale
+        self.launch("head.loss_backward", rows, Matrix(logits), lse, labels, width, int(first), *weights)
 
     def top(self, values: Array, columns: Array, logits: Array) -> None:
         rows, width = logits.shape
@@ -245,22 +243,20 @@ class DeviceKernels(Kernels):
         )
 
     def cross_entropy(
-        self, losses: Array, lse: Array, stats: Array, logits: Array, labels: Array, smoothing: float, scale: Array
+        self,
+        losses: Array,
+        lse: Array,
+        stats: Array,
+        logits: Array,
+        labels: Array,
+        smoothing: float,
+        coefficients: Array,
+        scale: Array,
     ) -> None:
         rows, vocab = logits.shape
-        self.launch(
-            "head.cross_entropy",
-            rows,
-            losses,
-            lse,
-            stats,
-            Matrix(logits),
-            labels,
-            vocab,
-            float(smoothing),
-            scale,
-            threads=CROSS_ENTROPY_THREADS,
-        )
+        arguments = losses, lse, stats, Matrix(logits), labels, vocab, float(smoothing)
+        weights = coefficients, len(coefficients), scale
+        self.launch("head.cross_entropy", rows, *arguments, *weights, threads=CROSS_ENTROPY_THREADS)
 
     def bias_activate_backward(
         self, dx: Array, dbias: Array, dy: Array, x: Array, kind: str, dropout: Dropout | None

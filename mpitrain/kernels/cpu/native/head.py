@@ -58,30 +58,37 @@ def loss(
         set_losses(losses[r], labels[r], joined, chosen, total / vocab, smoothing)
 
 
+@inline
+def row_coefficients(coefficients: Matrix, r: int, label: int, scale: float) -> tuple[float, float, float]:
+    own = coefficients[min(r, coefficients.rows - 1)]
+    weight = np.float32(0) if label < 0 else scale
+    return weight * own[0], weight * own[1], weight * own[2]
+
+
 @Kernel
 def loss_backward(
-    thread: Thread,
-    logits: Matrix,
-    lse: Row,
-    labels: Indices,
-    first: int,
-    smoothing: float,
-    vocab: int,
-    scale: float,
+    thread: Thread, logits: Matrix, lse: Row, labels: Indices, first: int, coefficients: Matrix, scale: float
 ) -> None:
     for r in own_range(thread, logits.rows):
-        row, joined, weight = logits[r], lse[r], np.float32(0) if labels[r] < 0 else scale
-        floor = np.float32(weight * smoothing / vocab)
+        row, joined = logits[r], lse[r]
+        of_softmax, of_label, floor = row_coefficients(coefficients, r, labels[r], scale)
         for c in range(0, row.size, LANES):
             prefetch(row, c + 512)
-            store(row, c, exp(load(row, c) - joined) * weight - floor)
+            store(row, c, exp(load(row, c) - joined) * of_softmax + floor)
         if 0 <= labels[r] - first < row.size:
-            row[labels[r] - first] -= weight * (1 - smoothing)
+            row[labels[r] - first] += of_label
 
 
 @Kernel
 def cross_entropy(
-    thread: Thread, losses: Matrix, lse: Row, logits: Matrix, labels: Indices, smoothing: float, scale: float
+    thread: Thread,
+    losses: Matrix,
+    lse: Row,
+    logits: Matrix,
+    labels: Indices,
+    smoothing: float,
+    coefficients: Matrix,
+    scale: float,
 ) -> None:
     """The three kernels above in one visit to each row, and with one exponential for each logit."""
     for r in own_range(thread, logits.rows):
@@ -95,11 +102,11 @@ def cross_entropy(
             spread += share
         lse[r] = joined = peak + math.log(np.float64(lane_sum(spread)))
         set_losses(losses[r], label, joined, chosen, total / row.size, smoothing)
-        weight = np.float32(0) if label < 0 else scale
-        factor, floor = weight / lane_sum(spread), np.float32(weight * smoothing / row.size)
+        of_softmax, of_label, floor = row_coefficients(coefficients, r, label, scale)
+        factor = of_softmax / lane_sum(spread)
         for c in range(0, row.size, LANES):
-            store(row, c, load(row, c) * factor - floor)
-        row[max(label, 0)] -= weight * (1 - smoothing)
+            store(row, c, load(row, c) * factor + floor)
+        row[max(label, 0)] += of_label
 
 
 @inline

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, rel_entr
 
-from mpitrain.config import TrainConfig
 from mpitrain.kernels import NO_LABEL
-from mpitrain.model import Activations, Transformer
+from mpitrain.model import Activations
 from tests import tiny
 from tests.model import test_gradients
 from tests.model.runs import SP, assert_layout_matches, assert_same, ids, train
@@ -15,7 +14,7 @@ R_DROP = {"train.consistency": 5}
 
 
 def head(tiles):
-    return Transformer(tiny.model_config("marian"), tiles=tiles, train=TrainConfig(consistency=5.0)).head
+    return test_gradients.model_of(tiny.model_config("marian"), tiles, consistency=5.0).head
 
 
 @pytest.mark.parametrize("tiles", [1, 3])
@@ -36,7 +35,7 @@ def test_the_loss_is_half_of_the_papers():
     cross_entropies = -(0.9 * at_label + 0.1 * log_p.mean(axis=1)).sum()
     p, q = np.split(np.exp(log_p), 2)
     paper = cross_entropies + 5 / 2 * (rel_entr(p, q).sum() + rel_entr(q, p).sum())
-    assert work.batch.losses[:, 0].sum() == pytest.approx(paper / 2, rel=1e-12)
+    assert work.batch.metrics[:, 0].sum() == pytest.approx(paper / 2, rel=1e-12)
 
 
 def test_the_two_passes_differ_by_their_dropout_alone(solo, corpora, tmp_path):

@@ -5,25 +5,26 @@ So the models of memory, time and traffic follow the units wherever they go, and
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.batch import Batch, Lengths
-from mpitrain.config import Layout, TrainConfig
-from mpitrain.cost.tracing import PassTrace, TracingBuffers, TracingGroup, TracingKernels, bytes_of, meta_array
-from mpitrain.kernels import Array, Kernels
+from mpitrain.batch import Batch, Lengths, Rows
+from mpitrain.config import Layout, ModelConfig, TrainConfig
+from mpitrain.kernels import NO_LABEL, Array, Kernels
 from mpitrain.kernels.arena import Arena
-from mpitrain.model import Activations, PackedBatch, Unit, Workspace
-from mpitrain.model.head import Head
+from mpitrain.kernels.work import bytes_of
+from mpitrain.losses import loss_of
+from mpitrain.model import Activations, PackedBatch, Transformer, Unit, Workspace
 from mpitrain.model.parameters import Shard
 from mpitrain.model.workspace import StepContext
 from mpitrain.parallel import passes
 from mpitrain.parallel.collator import Collator
 from mpitrain.parallel.hooks import MeshHooks
 from mpitrain.parallel.schedules import last_kind
+from mpitrain.parallel.tracing import PassTrace, TracingBuffers, TracingGroup, TracingKernels, meta_array
 
 PASSES = ("forward", "backward", "weights")
 """The kinds of a schedule's actions."""
@@ -37,12 +38,6 @@ class UnitTrace(NamedTuple):
     backward: PassTrace
     weights: PassTrace
     """The weight gradients that the schedule defers, if any."""
-
-    @property
-    def model_flops(self) -> float:
-        """One of the five matmuls in attention's backward pass repeats the forward scores, and so does not count."""
-        calls = self.forward.calls + self.backward.calls + self.weights.calls
-        return sum(call.flops * 4 / 5 if call.kernel == "attend_backward" else call.flops for call in calls)
 
 
 class NoTables:
@@ -62,23 +57,25 @@ class IndexArena(Arena):
 
 def typical_batch(examples: int, lengths: Lengths) -> Batch:
     source_offsets, target_offsets = np.rint(np.outer(lengths[:2], np.arange(examples + 1))).astype(np.int64)
-    targets = np.zeros(target_offsets[-1], np.int32)
-    return Batch(np.zeros(source_offsets[-1], np.int32), source_offsets, targets, targets, target_offsets)
+    inputs, labels = np.zeros((2, target_offsets[-1]), np.int32)
+    labels[: round((1 - lengths.loss_share) * len(labels))] = NO_LABEL
+    return Batch(np.zeros(source_offsets[-1], np.int32), source_offsets, inputs, labels, target_offsets)
 
 
-def collated(kernels: Kernels, layout: Layout, batch: Batch) -> tuple[PackedBatch, int]:
-    """As the first rank of its groups packs it; and the bytes that it takes."""
+def collated(model: Transformer, batch: Batch, kernels: Kernels | None, layout: Layout) -> tuple[PackedBatch, int]:
+    """As the first rank of its groups packs it for the model's loss; and the bytes that it takes."""
     tracing: Any = TracingKernels(kernels)
     arena = IndexArena(tracing)
     sequence = Shard(0, layout.tp) if layout.sequence_parallel else Shard()
-    packed = Collator(arena, context=Shard(0, layout.cp), sequence=sequence).collate(batch)
-    return packed, arena.used
+    loss = model.head.loss
+    collator = Collator(arena, Shard(0, layout.cp), sequence, metrics=len(loss.metrics) if loss else 1)
+    return collator.collate(loss.expand(batch) if loss else batch), arena.used
 
 
 def dry_run(
-    units: Sequence[Unit], batch: PackedBatch, kernels: Kernels, layout: Layout, train: TrainConfig | None
+    model: Transformer, batch: PackedBatch, kernels: Kernels | None, layout: Layout, train: TrainConfig | None
 ) -> list[UnitTrace]:
-    """One micro-batch through these units. Without `train` it is scored, and there is no backward pass."""
+    """One micro-batch through one unit of each kind. Without `train` it is scored, and there is no backward pass."""
     tracing: Any = TracingKernels(kernels)
     tensor: Any = TracingGroup(tracing, "tensor", layout.tp)
     context: Any = TracingGroup(tracing, "context", layout.cp)
@@ -91,7 +88,7 @@ def dry_run(
         batch=batch,
         keep=Arena(tracing),
         scratch=Arena(tracing),
-        training=StepContext(train, meta_array(1, np.uint64), meta_array(1, kernels.sum_dtype)) if train else None,
+        training=StepContext(train, meta_array(1, np.uint64), meta_array(1, tracing.sum_dtype)) if train else None,
         dry_run=True,
     )
 
@@ -105,18 +102,35 @@ def dry_run(
 
     traces, saved = [], {}
     activations = Activations()
-    for unit in units:
+    for unit in model.kinds[0]:
         traces.append(UnitTrace(unit, bytes_of(*activations), PassTrace(), PassTrace(), PassTrace()))
         with recording(traces[-1].forward):
             activations, saved[unit] = passes.forward(unit, work, activations, layout.recompute and bool(train))
-            if isinstance(unit, Head) and not train:
-                unit.score(work, activations.hidden)
+            if unit is model.head and not train:
+                model.head.score(work, activations.hidden)
     gradient = Activations()
     for trace in reversed(traces) if train else ():
         work.deferred = [] if last_kind(layout) == "weights" else None
         with recording(trace.backward):
             gradient = passes.backward(trace.unit, work, gradient, saved[trace.unit], layout.recompute)
         with recording(trace.weights):
-            for accumulate in work.deferred or ():
-                accumulate()
+            passes.weight_gradients(work.deferred or ())
     return traces
+
+
+def model_flops(config: ModelConfig, train: TrainConfig | None, lengths: Lengths) -> Annotated[np.ndarray, "units 3"]:
+    """What each unit needs for a row of each kind in `Rows`, with nothing computed twice, as in the PaLM paper."""
+    model = Transformer(config, train=train, loss=loss_of(config, train) if train else None)
+    source = round(lengths.source * lengths.spread)
+    target = max(round(lengths.target * lengths.spread), 1)
+    batch, _ = collated(model, typical_batch(1, Lengths(source, target)), None, Layout())
+    of_kinds = []
+    for trace in dry_run(model, batch, None, Layout(), train):
+        flops = sum(call.model_flops for call in trace.forward.calls + trace.backward.calls)
+        if trace.unit is model.head:
+            of_kinds.append(Rows(0, 0, flops / target))
+        elif trace.unit.stack == "decoder":
+            of_kinds.append(Rows(0, flops / target, 0))
+        else:
+            of_kinds.append(Rows(flops / max(source, 1), 0, 0))
+    return np.array(of_kinds)[model.kinds[1]]

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mpitrain.kernels import Array, Attention, Kernels, Segments
+from mpitrain.kernels import Array, Kernels
+from mpitrain.kernels.work import FUSIONS, KernelCall, bytes_of, describe_call, itemsize
 from mpitrain.model import Bucket
 from mpitrain.model.parameters import Views
 
@@ -17,14 +19,6 @@ Axis = Literal["tensor", "context", "shard", "replicate", "loaders", "tie", "cop
 """A group of the mesh. ZeRO shards over `shard`, and the ranks with the same shard make up `replicate`. The ranks of
 a `copy` together hold their stage's weights once."""
 Part = Literal["weights", "gradients"]
-MATMULS_OF_ATTENTION = {"attend": 2, "attend_backward": 5}
-
-
-class KernelCall(NamedTuple):
-    kernel: str
-    flops: float
-    nbytes: float
-    """Of its operands."""
 
 
 class Collective(NamedTuple):
@@ -60,70 +54,32 @@ class MetaArray(np.ndarray):
         pass
 
 
-def _itemsize(dtype: np.dtype) -> int:
-    return (dtype[0].base if dtype.names else dtype).itemsize
-
-
 def meta_array(count: int, dtype: Any) -> Array:
-    no_elements_of = [("of", f"u{_itemsize(np.dtype(dtype))}", (0,))]
+    no_elements_of = [("of", f"u{itemsize(np.dtype(dtype))}", (0,))]
     return np.empty(count, no_elements_of).view(MetaArray)
 
 
-def bytes_of(*values: Any) -> int:
-    """Of the arrays among these, real or meta."""
-    return sum(value.size * _itemsize(value.dtype) for value in values if getattr(value, "ndim", 0))
-
-
-def attended_pairs(segments: Segments, attention: Attention, download: Callable[[Array], np.ndarray]) -> float:
-    if not attention.causal:
-        _, queries, _, keys = download(segments.table).astype(np.int64).T
-        return float(queries @ keys)
-    keys = download(segments.positions).astype(np.int64) + 1
-    return float((np.minimum(keys, attention.window) if attention.window else keys).sum())
-
-
-def describe_call(
-    kernel: str, arguments: tuple[Any, ...], download: Callable[[Array], np.ndarray] = np.asarray
-) -> KernelCall:
-    """The work in a kernel's call, on real or meta arrays."""
-    flops = 0.0
-    nbytes = bytes_of(*arguments)
-    if kernel == "matmul":
-        out, left = arguments[:2]
-        flops = 2.0 * out.size * left.shape[1]
-    elif kernel in MATMULS_OF_ATTENTION:
-        segments, attention = arguments[-2:]
-        width = arguments[0].shape[1]
-        flops = 2.0 * MATMULS_OF_ATTENTION[kernel] * width * attended_pairs(segments, attention, download)
-    elif kernel in ("embed", "embed_backward"):  # The table's other rows are not touched.
-        rows = arguments[0] if kernel == "embed" else arguments[1]
-        nbytes = 2 * bytes_of(rows)
-    return KernelCall(kernel, flops, nbytes)
-
-
 class TracingKernels:
-    """Notes each call in `trace`. Of the real `kernels` it takes only types and sizes."""
+    """Notes each call in `trace`. It takes its types and sizes from real kernels, or else has plain ones."""
 
+    dtype = sum_dtype = np.dtype(np.float32)
+    on_device = Kernels.on_device
+    head_elements = Kernels.head_elements
+    capacity = Kernels.capacity
+    row_stride = Kernels.row_stride
+    download = Kernels.download
     empty = staticmethod(meta_array)
-    # A fused kernel is priced as the plain ones that it stands for.
-    adamw_ranges = Kernels.adamw_ranges
-    cross_entropy = Kernels.cross_entropy
-    bias_activate_backward = Kernels.bias_activate_backward
 
-    def __init__(self, kernels: Kernels) -> None:
-        self.dtype = kernels.dtype
-        self.sum_dtype = kernels.sum_dtype
-        self.on_device = kernels.on_device
-        self.head_elements = kernels.head_elements
-        self.capacity = kernels.capacity
-        self.row_stride = kernels.row_stride
+    def __init__(self, like: Kernels | None = None) -> None:
         self.trace = PassTrace()
+        for name in ("dtype", "sum_dtype", "on_device", "head_elements", "capacity", "row_stride") if like else ():
+            setattr(self, name, getattr(like, name))
 
     def __getattr__(self, kernel: str) -> Callable[..., None]:
         def note(*arguments: Any, **options: Any) -> None:
             self.trace.calls.append(describe_call(kernel, (*arguments, *options.values())))
 
-        return note
+        return partial(getattr(Kernels, kernel), self) if kernel in FUSIONS else note
 
 
 class TracingBuffers:

@@ -1,0 +1,89 @@
+"""The work in each kernel's call: its FLOPs and the bytes that it moves. Plans, MFU and pipelines all rest on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpitrain.kernels.interface import Array
+
+Download = Callable[[Array], np.ndarray]
+Work = Callable[[Sequence[Any], Download], tuple[float, float]]
+"""From a call's arguments to its FLOPs and bytes."""
+
+
+class KernelCall(NamedTuple):
+    kernel: str
+    flops: float
+    nbytes: float
+
+    @property
+    def model_flops(self) -> float:
+        """One of the five matmuls in attention's backward pass repeats the forward scores, and so does not count."""
+        return self.flops * 4 / 5 if self.kernel == "attend_backward" else self.flops
+
+
+def itemsize(dtype: np.dtype) -> int:
+    """A meta array's type is a record that names the real one, and takes no memory."""
+    return (dtype[0].base if dtype.names else dtype).itemsize
+
+
+def bytes_of(*values: Any) -> int:
+    """Counts the arrays among the values, real or meta."""
+    return sum(value.size * itemsize(value.dtype) for value in values if getattr(value, "ndim", 0))
+
+
+def streaming(arguments: Sequence[Any], download: Download) -> tuple[float, float]:
+    return 0.0, bytes_of(*arguments)
+
+
+def product(arguments: Sequence[Any], download: Download) -> tuple[float, float]:
+    out, left = arguments[:2]
+    return 2.0 * out.size * left.shape[1], bytes_of(*arguments)
+
+
+def lookup(rows_at: int, arguments: Sequence[Any], download: Download) -> tuple[float, float]:
+    """The table's other rows are not touched."""
+    return 0.0, 2 * bytes_of(arguments[rows_at])
+
+
+def attention(matmuls: int, arguments: Sequence[Any], download: Download) -> tuple[float, float]:
+    """Counts only the pairs that the mask lets through."""
+    segments, settings = arguments[-2:]
+    if settings.causal:
+        keys = download(segments.positions).astype(np.int64) + 1
+        pairs = (np.minimum(keys, settings.window) if settings.window else keys).sum()
+    else:
+        _, queries, _, keys = download(segments.table).astype(np.int64).T
+        pairs = queries @ keys
+    return 2.0 * matmuls * arguments[0].shape[1] * float(pairs), bytes_of(*arguments)
+
+
+STREAMING = (
+    *("upload", "copy", "add", "scale", "sum_rows", "residual", "residual_backward", "activate", "activate_backward"),
+    *("norm", "norm_backward", "head_norm", "head_norm_backward", "rotate"),
+    *("logit_statistics", "loss", "loss_backward", "top", "sum_squares", "adamw"),
+)
+WORK: dict[str, Work] = dict.fromkeys(STREAMING, streaming) | {
+    "matmul": product,
+    "embed": partial(lookup, 0),
+    "embed_backward": partial(lookup, 1),
+    "attend": partial(attention, 2),
+    "attend_backward": partial(attention, 5),
+}
+FUSIONS = ("cross_entropy", "bias_activate_backward", "adamw_ranges")
+"""Each is priced as the plain kernels that define it."""
+BOOKKEEPING = (
+    *("empty", "capacity", "row_stride", "address", "download", "download_all"),
+    *("replay", "between_graphs", "drop_graphs", "synchronize"),
+)
+"""The methods of `Kernels` that compute nothing."""
+
+
+def describe_call(kernel: str, arguments: Sequence[Any], download: Download = np.asarray) -> KernelCall:
+    if kernel not in WORK:
+        raise LookupError(f"the work of the kernel {kernel!r} is unknown; add it to kernels/work.py")
+    return KernelCall(kernel, *WORK[kernel](arguments, download))
