@@ -1,15 +1,15 @@
 """Where a mesh's groups lie on the nodes, and what their collectives cost there.
 
-`comm.selection` says which algorithm runs, and its hops and bytes. This module only puts prices on them.
+`collectives` says which algorithm runs, and its hops and bytes. This module only puts prices on them.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from mpitrain.comm import selection
 from mpitrain.config import Layout
 from mpitrain.cost.cluster import Cluster
+from mpitrain.cost.collectives import Phase, phases
 from mpitrain.cost.workload import Workload
 from mpitrain.parallel.tracing import Axis, Collective
 
@@ -54,9 +54,9 @@ class Topology:
             together = -(-size // 2)
         return Spread(-(-size // together), together)
 
-    def stages(self, collective: Collective) -> list[selection.Stage]:
+    def phases(self, collective: Collective) -> list[Phase]:
         spread = self.spreads[collective.axis]
-        return selection.stages(
+        return phases(
             collective.name,
             collective.nbytes,
             nodes=spread.nodes,
@@ -97,12 +97,12 @@ class Network:
     def time(self, collective: Collective) -> CommTime:
         if collective not in self._known:
             total = CommTime()
-            for stage in self.topology.stages(collective):
-                link = self.cluster.between_nodes if stage.between_nodes else self.cluster.inside_node
+            for phase in self.topology.phases(collective):
+                link = self.cluster.between_nodes if phase.between_nodes else self.cluster.inside_node
                 assert link is not None
                 gb_per_s = (link.state_gb_per_s if collective.axis in STATE_AXES else 0) or link.gb_per_s
-                sharers = self.topology.ranks_per_node if stage.between_nodes else 1
-                seconds = stage.hops * link.microseconds / 1e6 + sharers * stage.bytes / gb_per_s / 1e9
+                sharers = self.topology.ranks_per_node if phase.between_nodes else 1
+                seconds = phase.hops * link.microseconds / 1e6 + sharers * phase.bytes / gb_per_s / 1e9
                 total = total.plus(CommTime(seconds, seconds * link.overlap))
             self._known[collective] = total
         return self._known[collective]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from mpitrain.comm import selection
 from mpitrain.config import Layout
 from mpitrain.cost import muon
+from mpitrain.cost.collectives import traffic_of, transfer
 from mpitrain.cost.network import Topology
 from mpitrain.cost.workload import Stage, Workload
 from mpitrain.cost.zero_trace import zero_collectives
@@ -75,14 +75,14 @@ def _stage_traffic(workload: Workload, layout: Layout, topology: Topology, numbe
         # A chunk sends activations to the next one, and their gradient to the one before.
         for chunk in range(number, layout.chunks, layout.pp):
             for neighbour in {chunk - 1, chunk + 1} - {-1, layout.chunks}:
-                transfer = selection.transfer(traces[chunks[max(chunk, neighbour)].start].input_bytes)
-                messages += count * transfer.messages
-                sent += count * transfer.bytes
-                link_bytes += count * transfer.bytes * topology.crossing_ranks(number, neighbour % layout.pp)
+                message = transfer(traces[chunks[max(chunk, neighbour)].start].input_bytes)
+                messages += count * message.messages
+                sent += count * message.bytes
+                link_bytes += count * message.bytes * topology.crossing_ranks(number, neighbour % layout.pp)
 
     for collective, count in collectives.items():
-        parts = topology.stages(collective)
-        traffic = selection.traffic_of(parts)
+        parts = topology.phases(collective)
+        traffic = traffic_of(parts)
         messages += count * traffic.messages
         sent += count * traffic.bytes
         link_bytes += count * topology.ranks_per_node * sum(part.bytes for part in parts if part.between_nodes)

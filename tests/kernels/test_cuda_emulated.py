@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mpitrain
+from mpitrain import extend
 from mpitrain.comm import device_path
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels.cuda import CudaKernels, sources
@@ -16,8 +17,11 @@ from tests.comm.test_device import LOGGED
 from tests.kernels.emulator import Fault, emulated_kernels
 from tests.kernels.emulator.runs import FEATURES, SMALL, curve, write_pairs
 from tests.kernels.emulator.streams import StreamedEmulator
+from tests.launch import ROOT
 
 pytestmark = pytest.mark.slow
+for example in ("z_loss", "loss"):
+    extend.load(ROOT / f"examples/{example}.py")
 
 T5 = {"model.positions": "relative", "model.norm": "rms", "model.biases": False, "model.gated": True}
 T5 |= {"model.scale_logits": True}
@@ -70,9 +74,13 @@ def train(corpus, solo, tmp_path):
         ("bfloat16", T5 | {"train.attention_dropout": 0.1, "train.activation_dropout": 0.1}, 3e-2),
         ("float16", ROTARY, 1e-2),
         *(pytest.param("bfloat16", changes, 3e-2, id=name) for name, changes in FEATURES.items()),
+        pytest.param("float32", {"train.consistency": 1.0, "train.loss_terms": ["z_loss"]}, 1e-4, id="r-drop"),
+        pytest.param("float32", {"train.loss": "hardest", "layout.tiles": 2}, 1e-4, id="sequence loss"),
     ],
 )
 def test_emulated_training_follows_the_reference(train, monkeypatch, precision, changes, tolerance):
+    if "train.lora_rank" in changes:
+        changes = changes | {"train.init": train("base", steps=1), "train.first_new_token": 20}
     expected, kernels = curve(train("reference", changes, precision="float64")), emulated_kernels(precision)
     monkeypatch.setattr("mpitrain.parallel.devices.cuda_kernels", lambda *_: kernels)
     np.testing.assert_allclose(curve(train("emulated", changes, device="cuda")), expected, rtol=tolerance)

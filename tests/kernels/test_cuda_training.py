@@ -56,6 +56,8 @@ def test_the_gpu_follows_the_reference(train, precision):
 @pytest.mark.parametrize("feature", FEATURES)
 def test_a_feature_gives_float64s_curve(train, feature):
     flags = " ".join(f"--set={key}={value}" for key, value in FEATURES[feature].items())
+    if feature == "lora":
+        flags += f" --init {train('one')[0]}"
     precision = "bfloat16" if DEVICE == "cuda" else "float32"
     expected, _ = train(f"{feature}-float64", flags, device="cpu", precision="float64")
     run, _ = train(feature, flags, precision=precision)

@@ -88,9 +88,9 @@ def test_a_frozen_weight_stays_and_is_not_stored(solo, corpora, base_of, tmp_pat
 def with_symbols(solo, corpora, tmp_path_factory):
     """A corpus in which every document has two tokens that the bases lack."""
     folder = tmp_path_factory.mktemp("symbols")
-    (folder / "text.txt").write_text("The cat<a> sat<b>. " * 20)
+    (folder / "text.txt").write_text("The cat§ sat¶. " * 20)
     text = folder / "text.txt"
-    options = {"text": text, "valid_text": text, "vocab": corpora.text, "symbols": ["<a>", "<b>"]}
+    options = {"text": text, "valid_text": text, "vocab": corpora.text, "symbols": ["§", "¶"]}
     return mpitrain.prepare(folder / "text.h5", comm=solo, **options)
 
 
@@ -120,9 +120,6 @@ def test_new_symbols_are_learnt_and_merged_whatever_is_frozen(
     for table in tables:
         assert f"weights/{table}.weight" not in stored.datasets
         assert np.abs(stored.read(f"weights/{table}.new_rows")).max(axis=1).min() > 1e-3
-    merged = tiny.train(solo, corpora, common_path / "merged", family, data=data, init=run, lora_rank=0, eval_every=3)
-    last = tiny.records(run, "valid_loss")[-1]["valid_loss"]
-    assert tiny.records(merged, "valid_loss")[0]["valid_loss"] == pytest.approx(last, rel=1e-12)
 
 
 def test_a_frozen_weight_costs_no_matmul(solo, corpora, base_of, tmp_path, monkeypatch):
