@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mpitrain.errors import InputError
-from mpitrain.slurm import queries
+from mpitrain.slurm import notes, queries
 from mpitrain.slurm.arrays import for_task, tasks_of
 from mpitrain.slurm.script import LABEL
 from mpitrain.slurm.submission import log_name, script_copy
 
-SCRIPT_BYTES = 1 << 16
+READ_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class KnownJob:
     reason: str = ""
     """Why it waits."""
     log: Path | None = None
+    cause_note: Path | None = None
     submitted: float = 0.0
 
     @property
@@ -34,7 +35,24 @@ class KnownJob:
 
     @property
     def is_running(self) -> bool:
-        return bool(self.state) and self.state not in {*queries.WAITING, *queries.ENDED, "COMPLETING"}
+        return self.state in queries.RUNNING
+
+    @property
+    def other_state(self) -> str | None:
+        """The word to show for a job that neither waits, runs nor has ended here: `suspended`, or Slurm's own."""
+        if self.state in queries.SUSPENDED:
+            return "suspended"
+        if not self.state or self.state in queries.WAITING | queries.RUNNING | queries.CLOSING | queries.ENDED:
+            return None
+        return self.state
+
+    def cause(self) -> str | None:
+        """Why it failed; "" if it began and gave no reason, and None if it has not begun, or ended well."""
+        try:
+            with open(self.cause_note or "", encoding="utf-8", errors="replace") as note:
+                return note.readline(READ_BYTES).strip().removeprefix("mpitrain: ")
+        except OSError:
+            return None
 
     def last_state(self) -> str:
         """Also asks the accounts, which outlast the queue."""
@@ -72,12 +90,13 @@ class Jobs:
         number = script.stem.removeprefix("mpitrain-")
         try:
             with script.open(encoding="utf-8") as file:
-                label = json.loads(file.read(SCRIPT_BYTES).partition(f"\n{LABEL}")[2].partition("\n")[0])
+                label = json.loads(file.read(READ_BYTES).partition(f"\n{LABEL}")[2].partition("\n")[0])
             submitted = script.stat().st_mtime
             for task in tasks_of(label["array"]) if label["array"] else [None]:
                 job = self.find(number if task is None else f"{number}_{task}")
                 log = script.parent / log_name(label["log"], number, task)
                 run = Path(os.path.realpath(script.parent / for_task(label["run"], task)))
-                yield run, replace(job, log=log, submitted=submitted)
+                cause_note = script.parent / notes.cause_name(job.id)
+                yield run, replace(job, log=log, cause_note=cause_note, submitted=submitted)
         except (OSError, ValueError, KeyError, TypeError, InputError):
             return  # The script is gone, does not train, or was edited.

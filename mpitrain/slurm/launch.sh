@@ -2,21 +2,23 @@
 # Work that can be continued, such as train, is warned before the job's end, is requeued once it has saved, and
 # starts again in this allocation if a rank dies or a node is lost. The files $note* are shared with the ranks.
 launch() {
-  local note start earlier_steps pid="" status position outcome="" cancelled="" restarted=""
+  local note start first="" earlier_steps pid="" status position outcome="" cancelled="" restarted=""
   local last_fault="" furthest=-1 faults=0 lost_before=${MPITRAIN_LOST_NODES:-}
   export SLURM_EXPORT_ENV=ALL # Under SBATCH_EXPORT=NONE, srun would give the ranks an empty environment.
   # A container or a job step may have a /tmp of its own, but it sees the working folder.
   note=$(mktemp "$PWD/.mpitrain-XXXXXX" 2>/dev/null || mktemp) || return
   : >"$note.warnings"
+  local cause=${MPITRAIN_CAUSE_NOTE:-/dev/null}
   trap 'mpitrain_warn SIGUSR1' USR1
   trap 'mpitrain_warn SIGUSR2' USR2
   trap 'cancelled=yes; mpitrain_warn SIGTERM' TERM INT
   while [[ -z $outcome ]]; do
     : >"$note.position" >"$note.final"
+    : >"$cause" || true
     earlier_steps=$(mpitrain_steps)
     mpitrain_choose_launcher
     # Launchers read words such as ":" and "--mca" wherever they stand, so the command goes as one word.
-    MPITRAIN_REQUEUE_NOTE=$note "${start[@]}" bash -c "exec $(LC_ALL=C printf '%q ' "$@")" </dev/null &
+    MPITRAIN_REQUEUE_NOTE=$note "${start[@]}" bash -c "${first}exec $(LC_ALL=C printf '%q ' "$@")" </dev/null &
     pid=$!
     while kill -0 "$pid" 2>/dev/null; do wait "$pid" || true; done # Each signal ends a wait.
     wait "$pid" && status=0 || status=$?
@@ -26,6 +28,7 @@ launch() {
   done
   trap : USR1 USR2 TERM INT
   rm -f "$note" "$note".{warnings,position,final}
+  [[ $status != 0 && $outcome != requeue ]] || rm -f "${MPITRAIN_CAUSE_NOTE:-}"
   if [[ $outcome == requeue ]]; then
     mpitrain_requeue
     status=75
@@ -39,7 +42,13 @@ launch() {
 mpitrain_choose_launcher() {
   if [[ ${LAUNCHER:-mpirun} != srun ]]; then
     # mpirun starts one daemon a node through srun, which must not confine it to one rank's cores.
-    start=(env -u SLURM_CPUS_PER_TASK -u SLURM_TRES_PER_TASK mpirun --bind-to none)
+    start=(env -u SLURM_CPUS_PER_TASK -u SLURM_TRES_PER_TASK)
+    if [[ -n ${SLURM_JOB_GPUS:-} && -n ${CUDA_VISIBLE_DEVICES:-} ]]; then
+      # Hydra would give every node this one's GPUs. Slurm sets the others', but mpirun may start these ranks itself.
+      start+=(-u CUDA_VISIBLE_DEVICES)
+      printf -v first '[[ $(uname -n) != %q ]] || export CUDA_VISIBLE_DEVICES=%q; ' "$(uname -n)" "$CUDA_VISIBLE_DEVICES"
+    fi
+    start+=(mpirun --bind-to none)
     return
   fi
   start=(srun --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})
@@ -95,9 +104,9 @@ mpitrain_judge_fault() {
   faults=$((faults + 1))
   if [[ $position == "$last_fault" ]]; then
     echo "mpitrain: the ranks died twice after $position, so another start would not help." \
-      "Too little memory is the usual cause: see the messages above, and \`mpitrain plan\`." >&2
+      "Too little memory is the usual cause: see the job's log, and \`mpitrain plan\`." | tee "$cause" >&2
   elif ((faults > 3)); then
-    echo "mpitrain: the ranks died $faults times without getting further, last after $position." >&2
+    echo "mpitrain: the ranks died $faults times without getting further, last after $position." | tee "$cause" >&2
   else
     echo "The ranks died after $position. Starting again on ${SLURM_JOB_NUM_NODES:-1} node(s)." >&2
     last_fault=$position
@@ -143,13 +152,16 @@ mpitrain_answering() {
   fi
 }
 
+# One task of an array has the array's own id, which to Slurm's commands means all the tasks.
+mpitrain_job() {
+  echo "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_JOB_ID:+_$SLURM_ARRAY_TASK_ID}"
+}
+
 mpitrain_steps() {
-  timeout 30 squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format=%i 2>/dev/null | grep -E "\.[0-9]+$" || true
+  timeout 30 squeue --noheader --steps --jobs="$(mpitrain_job)" --format=%i 2>/dev/null | grep -E "\.[0-9]+$" || true
 }
 
 mpitrain_requeue() {
-  local job=$SLURM_JOB_ID
-  [[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID # Not the whole array.
-  echo "Requeueing job $job." >&2
-  scontrol requeue "$job" || echo "Slurm refused; submit the job again to continue." >&2
+  echo "Requeueing job $(mpitrain_job)." >&2
+  scontrol requeue "$(mpitrain_job)" || echo "Slurm refused; submit the job again to continue." >&2
 }

@@ -7,6 +7,9 @@ all the files, so a rank that can open one has shown that it shares it.
     NOTE.warnings   the names of the signals that the script has had
     NOTE.position   not empty: rank 0 reads the warnings, and the work, which can be continued, has come this far
     NOTE.final      not empty: the ranks were cancelled, or one ended in a traceback
+
+A job that `submit` queued to train has one more, which outlasts it unless it succeeds or is requeued. Its first line
+says why the job failed, since a job can fail before it has a run folder, or without leaving a word there.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ import time
 from pathlib import Path
 
 VARIABLE = "MPITRAIN_REQUEUE_NOTE"
+CAUSE_VARIABLE = "MPITRAIN_CAUSE_NOTE"
 POLL_SECONDS = 0.5
 CLOSING_SECONDS = 10.0
 POSITION_BYTES = 40
@@ -34,6 +38,19 @@ def ask_for_requeue() -> None:
 
 def forbid_restart() -> None:
     _write(".final", "final\n")
+
+
+def cause_name(job: str) -> str:
+    return f".mpitrain-{job}.cause"
+
+
+def record_cause(message: str) -> None:
+    """The first cause stays, since later failures follow from it. Does nothing outside such a job."""
+    with contextlib.suppress(KeyError, OSError):
+        path = Path(os.environ[CAUSE_VARIABLE])
+        if not path.stat().st_size:
+            with path.open("a", encoding="utf-8", errors="backslashreplace") as note:
+                note.write(f"{message.strip()}\n")
 
 
 class Listener:

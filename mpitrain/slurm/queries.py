@@ -7,7 +7,12 @@ import subprocess
 from collections.abc import Sequence
 
 ANSWER_SECONDS = 15
-WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD"}
+WAITING = {"PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+RUNNING = {"CONFIGURING", "RESIZING", "RUNNING", "SIGNALING"}
+CLOSING = {"COMPLETING", "STAGE_OUT"}
+"""The script has ended, but processes may be left."""
+SUSPENDED = {"STOPPED", "SUSPENDED"}
+"""Its processes are held, and will go on where they are."""
 ENDED = {
     "BOOT_FAIL",
     "CANCELLED",

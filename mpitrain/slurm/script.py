@@ -11,6 +11,7 @@ import sys
 from importlib import resources
 from pathlib import Path
 
+from mpitrain.slurm import notes
 from mpitrain.slurm.arrays import TASK
 from mpitrain.slurm.request import JobRequest, Option
 
@@ -64,6 +65,8 @@ def write_script(request: JobRequest, folder: Path) -> str:
     if tools := own_mpi():
         lines.append(f'export PATH={quoted(str(tools))}:"$PATH"')
     lines.append(f"cd {quoted(str(folder))} || exit")
+    if request.run:
+        lines.append(f'export {notes.CAUSE_VARIABLE}="$PWD/{notes.cause_name("$(mpitrain_job)")}"')
     words = map(quoted_for_array if request.array_spec else quoted, request.command)
     lines.append(" ".join(["launch", *words]))
     return "\n".join(lines) + "\n"

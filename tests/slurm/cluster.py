@@ -9,8 +9,11 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+
+import pytest
 
 from tests.launch import ENVIRONMENT
 from tests.resilience.runs import wait_for
@@ -55,10 +58,12 @@ def configuration(folder):
         "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
         "MailProg": "/bin/true",
         "ReturnToService": 2,
+        "GresTypes": "gpu",
     }
     lines = [f"{name}={value}" for name, value in settings.items()]
     lines += [
-        f"NodeName={name} NodeAddr=127.0.0.1 Port={port} CPUs=16 RealMemory=64000" for name, port in NODES.items()
+        f"NodeName={name} NodeAddr=127.0.0.1 Port={port} CPUs=16 RealMemory=64000 Gres=gpu:2"
+        for name, port in NODES.items()
     ]
     return "\n".join([*lines, "PartitionName=all Nodes=ALL Default=YES", ""])
 
@@ -110,6 +115,8 @@ class Cluster:
         folder = self.folder
         self.connect()
         (folder / "slurm.conf").write_text(configuration(folder))
+        # Slurm numbers any devices that it is told are GPUs.
+        (folder / "gres.conf").write_text("Name=gpu File=/dev/full\nName=gpu File=/dev/zero\n")
         (folder / "hosts").write_text(f"127.0.0.1 localhost {socket.gethostname()} {' '.join(NODES)}\n")
         if int(re.search(r"\d+", self.run("slurmd", "-V").stdout)[0]) > 22:
             (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
@@ -200,3 +207,16 @@ class Cluster:
         facts = wait_for(over, seconds=240, pause=0.3, explain=lambda: self.log(job))
         assert facts["JobState"] == state, self.log(job)
         return facts
+
+
+@contextlib.contextmanager
+def running_cluster():
+    if reason := why_not():
+        pytest.skip(reason)
+    with tempfile.TemporaryDirectory(prefix="slurm-") as folder:  # sockets need short paths
+        cluster = Cluster(Path(folder))
+        try:
+            cluster.start()
+            yield cluster
+        finally:
+            cluster.stop()

@@ -7,7 +7,6 @@ import re
 import shutil
 import signal
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from mpitrain.slurm import notes
 from tests import tiny
 from tests.launch import ROOT
 from tests.resilience import runs
-from tests.slurm.cluster import NODES, PATH, Cluster, why_not
+from tests.slurm.cluster import NODES, PATH, running_cluster
 
 pytestmark = pytest.mark.cluster
 TRAINING = {"steps": 100, "eval_every": 40, "save_every": 0}
@@ -32,15 +31,8 @@ TWO_NODES = ("--nodes=2", "--ntasks-per-node=1")
 
 @pytest.fixture(scope="module")
 def slurm():
-    if reason := why_not():
-        pytest.skip(reason)
-    with tempfile.TemporaryDirectory(prefix="slurm-") as folder:  # sockets need short paths
-        cluster = Cluster(Path(folder))
-        try:
-            cluster.start()
-            yield cluster
-        finally:
-            cluster.stop()
+    with running_cluster() as cluster:
+        yield cluster
 
 
 def train_cpu(slurm, corpora, run, *options, launcher="mpirun", **changes):
@@ -154,6 +146,39 @@ def test_other_mpis_are_warned_save_and_requeue(slurm, corpora, left_alone, tmp_
     assert first["versions"]["mpi"].startswith(library) and first["hosts"] == list(NODES)
     assert f"SIGUSR1 after step {second['step']}," in slurm.log(job)
     assert runs.outcome(run) == runs.outcome(left_alone)
+
+
+@pytest.mark.parametrize("environment", [lambda folder: {}, mpich, intel_mpi], ids=["Open MPI", "MPICH", "Intel MPI"])
+def test_each_node_keeps_its_own_gpus(slurm, tmp_path, environment):
+    variables = environment(tmp_path / "mpi")
+    other = slurm.sbatch("--nodelist=alder", "--gpus-per-node=1", "--wrap=sleep 200", cwd=tmp_path)
+    runs.wait_for(lambda: slurm.show(other)["JobState"] == "RUNNING", pause=0.3)
+    rank = "bash", "-c", 'echo "$CUDA_VISIBLE_DEVICES" > "$(uname -n)"'
+    options = "--nodes=2", "--gpus-per-node=1", "--launcher=mpirun"
+    slurm.finish(slurm.submit(*options, "--", *rank, cwd=tmp_path, env=variables))
+    slurm.run("scancel", other)
+    slurm.finish(other, "CANCELLED")
+    assert [(tmp_path / node).read_text() for node in NODES] == ["1\n", "0\n"]
+
+
+def test_a_fault_in_one_task_of_an_array_spares_the_others(slurm, tmp_path):
+    """The last task has the array's own id. Its sibling's step begins after its own, and ends after its fault."""
+    rank = """
+        if [[ $SLURM_JOB_ID == "$SLURM_ARRAY_JOB_ID" ]]; then
+            touch began; until [[ -e sibling ]]; do sleep 0.1; done; exit 1
+        fi
+        touch sibling; until [[ -e over ]]; do sleep 0.1; done
+    """
+    script = tmp_path / "array.sbatch"
+    script.write_text(f"""#!/bin/bash
+        source <({sys.executable} -m mpitrain.slurm)
+        [[ $SLURM_JOB_ID == "$SLURM_ARRAY_JOB_ID" ]] || until [[ -e began ]]; do sleep 0.1; done
+        LAUNCHER=srun launch bash -c "$1"
+    """)
+    array = slurm.sbatch("--array=0-1", script, rank, cwd=tmp_path)
+    slurm.finish(f"{array}_1", "FAILED")
+    (tmp_path / "over").touch()
+    slurm.finish(f"{array}_0")
 
 
 @pytest.mark.parametrize("launcher", ["mpirun", "srun"])

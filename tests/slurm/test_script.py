@@ -6,13 +6,17 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from mpitrain.slurm import allocation
+from mpitrain.slurm.jobs import Jobs, KnownJob
 from tests.resilience.runs import wait_for
 from tests.slurm.conftest import read
 
 NOTE = '"$MPITRAIN_REQUEUE_NOTE"'
+TASK = {"SLURM_ARRAY_JOB_ID": "41", "SLURM_ARRAY_TASK_ID": "3"}
 LISTEN = f"echo step 1 > {NOTE}.position; touch ready; until [[ -s {NOTE}.warnings ]]; do sleep 0.02; done"
 
 
@@ -60,7 +64,7 @@ def test_a_warning_needs_no_launcher_that_passes_signals_on(start, program, numb
     program("mpirun", '"${@:3}"; exit')  # Like Intel's, it would die of a signal.
     note = f"echo requeue > {NOTE}" if progress else ":"
     rank = f"{LISTEN}; cp {NOTE}.warnings heard; {note}; : > {NOTE}.position; exit {status}"
-    job = start("bash", "-c", rank, SLURM_ARRAY_JOB_ID="41", SLURM_ARRAY_TASK_ID="3")
+    job = start("bash", "-c", rank, **TASK)
     wait_for(lambda: os.path.exists("ready"))
     job.send_signal(number)
     assert end_of(job)[:2] == (status, requeued)
@@ -124,8 +128,49 @@ def test_a_traceback_ends_the_job_at_once(start):
 def test_lost_nodes_are_found_and_left_out(start, program, dead, fates, requeued):
     program("scontrol", 'if [[ $1 == show ]]; then printf "n%s\\n" {1..40}; else echo "$@" > requeued; fi')
     program("srun", f'! [[ "$*" =~ [=,]({dead})[,\\ ] ]]')
-    allocation = {"SLURM_JOB_NODELIST": "n[1-40]", "SLURM_JOB_NUM_NODES": "40", "SLURM_TASKS_PER_NODE": "4(x40)"}
-    assert end_of(start(*dying(*fates), SLURM_JOB_CPUS_PER_NODE="8(x40)", **allocation))[1] == requeued
+    nodes = {"SLURM_JOB_NODELIST": "n[1-40]", "SLURM_JOB_NUM_NODES": "40", "SLURM_TASKS_PER_NODE": "4(x40)"}
+    assert end_of(start(*dying(*fates), SLURM_JOB_CPUS_PER_NODE="8(x40)", **nodes))[1] == requeued
     left = ",".join(f"n{number}" for number in range(1, 41) if number not in (7, 33))
     second = f"{left}/152/4(x38)/ n33 n7" if "|" in dead else "//4(x40)/"
     assert read("starts").splitlines() == ["//4(x40)/", second][: len(fates)]
+
+
+CAUSES = r'from mpitrain.slurm.notes import record_cause; record_cause("no é\nmore"); record_cause("later")'
+RECORD = f"{sys.executable} -c '{CAUSES}'"
+
+
+@pytest.mark.parametrize(
+    ("rank", "cause"),
+    [
+        (f"{RECORD}; exit 2", "no é"),
+        ("exit 1", ""),
+        (f"{RECORD}; echo step 5 > {NOTE}.position; exit 1", "the ranks died twice after step 5"),
+        (f"{RECORD}; echo requeue > {NOTE}; exit 75", None),
+        ("exit 0", None),
+    ],
+)
+def test_a_job_that_trains_leaves_the_cause_of_its_failure(start, program, rank, cause):
+    program("mpirun", rank)
+    job = start("train", "--data", "c.h5", "--out", "r{task}", options=["--array=3"], **TASK)
+    job.communicate(timeout=30)
+    ((known,),) = Jobs(Path()).by_run.values()
+    assert (known.cause() and known.cause().partition(",")[0]) == cause
+
+
+@pytest.mark.parametrize(
+    ("states", "meaning"),
+    [
+        ("PENDING REQUEUED REQUEUE_HOLD REQUEUE_FED RESV_DEL_HOLD SPECIAL_EXIT", (True, False, None, True)),
+        ("RUNNING CONFIGURING RESIZING SIGNALING", (False, True, None, False)),
+        ("COMPLETING STAGE_OUT", (False, False, None, False)),
+        ("COMPLETED CANCELLED TIMEOUT", (False, False, None, True)),
+        ("SUSPENDED STOPPED", (False, False, "suspended", False)),
+        ("REVOKED", (False, False, "REVOKED", False)),
+        ("YET_TO_BE_INVENTED", (False, False, "YET_TO_BE_INVENTED", False)),
+    ],
+)
+def test_each_state_of_a_job_has_its_meaning(program, states, meaning):
+    for state in states.split():
+        program("squeue", f"echo 41 {state}")
+        job = KnownJob("41", state)
+        assert (job.is_waiting, job.is_running, job.other_state, allocation.has_ended("41")) == meaning
