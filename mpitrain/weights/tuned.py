@@ -10,9 +10,10 @@ from typing import Protocol
 
 import numpy as np
 
-from mpitrain.config import Config, TrainConfig
+from mpitrain.config import Config
 from mpitrain.model import Parameter, Transformer, lora
 from mpitrain.model.parameters import Box, Initializer
+from mpitrain.model.spec import NEW_ROWS
 from mpitrain.weights.saved import SavedModel
 
 Reader = Callable[[Parameter, Box], np.ndarray]
@@ -78,7 +79,7 @@ class Tuned:
         self.spec = trained.spec
         self.description = trained.description
         self.step = trained.step
-        self.parameters = Transformer(self.model, train=shaping(self.config.train)).parameters
+        self.parameters = Transformer(self.model, train=self.config.train).parameters
         self.factors = lora.factors(self.parameters)
         self._read_frozen = starting_reader(base, self.config.train.seed)
 
@@ -97,8 +98,21 @@ class Tuned:
         read = self._read_frozen if self.parameters[parameter.name].frozen else self.trained.read
         return read(parameter, box)
 
+    def _with_new_rows(self, values: np.ndarray, box: Box, new_rows: Parameter) -> np.ndarray:
+        rows, columns = box
+        first = self.config.train.first_new_token
+        start = max(rows.start, first)
+        merged = values.astype(np.float64)
+        if start < rows.stop:
+            merged[start - rows.start :] += self.trained.read(
+                new_rows, (slice(start - first, rows.stop - first), columns)
+            )
+        return merged
+
     def read(self, parameter: Parameter, box: Box) -> np.ndarray:
         values = self.read_unmerged(parameter, box)
+        if new_rows := self.parameters.get(parameter.name.removesuffix(".weight") + NEW_ROWS):
+            return self._with_new_rows(values, box, new_rows)
         if parameter.name not in self.factors:
             return values
         a, b = self.factors[parameter.name]
@@ -110,8 +124,3 @@ class Tuned:
             read_a, read_b = (self._read_frozen if factor.frozen else term.read for factor in (a, b))
             merged += (scale * read_b(b, (rows, rank)).astype(np.float64)) @ read_a(a, (rank, columns))
         return merged
-
-
-def shaping(train: TrainConfig) -> TrainConfig:
-    """Without the extensions that only training needs, so that a model opens without their file."""
-    return dataclasses.replace(train, schedule="", loss_terms=())

@@ -16,6 +16,7 @@ from mpitrain.console import Console
 from mpitrain.errors import InputError
 from mpitrain.model import Parameter, Transformer, lora
 from mpitrain.model.parameters import Box
+from mpitrain.model.spec import NEW_ROWS
 from mpitrain.storage import wait_until_visible
 from mpitrain.weights.huggingface.families import choose_family
 from mpitrain.weights.huggingface.family import Json, Stored
@@ -25,7 +26,7 @@ from mpitrain.weights.huggingface.pretrained import Places, Pretrained, find_pla
 from mpitrain.weights.huggingface.tensors import Tensors
 from mpitrain.weights.huggingface.tokenizer import read_tokenizer
 from mpitrain.weights.saved import SavedModel
-from mpitrain.weights.tuned import Tuned, shaping
+from mpitrain.weights.tuned import Tuned
 
 if TYPE_CHECKING:
     from mpitrain.comm import Communicator
@@ -64,7 +65,7 @@ def modules_of(model: ModelConfig) -> dict[str, list[str]]:
 
 def adapter_tensors(config: Config) -> dict[str, Stored]:
     """By PEFT's names."""
-    factors = lora.factors(Transformer(config.model, train=shaping(config.train)).parameters)
+    factors = lora.factors(Transformer(config.model, train=config.train).parameters)
     tensors = {}
     for module, projections in modules_of(config.model).items():
         pairs = [factors[name] for projection in projections if (name := f"{projection}.weight") in factors]
@@ -94,7 +95,8 @@ class AdapterWeights:
     def __init__(self, tuned: Tuned) -> None:
         base = tuned.base
         train = tuned.config.train
-        if base is None or base.model != tuned.model:
+        has_new_rows = any(name.endswith(NEW_ROWS) for name in tuned.parameters)
+        if base is None or base.model != tuned.model or has_new_rows:
             reason = "did not start from --init" if base is None else "has tokens or sublayers that its base lacks"
             raise InputError(f"{tuned.description} {reason}, so it is no adapter of a model; leave out --adapter")
         if len(tuned.terms) > 1:
