@@ -14,8 +14,8 @@ from tqdm import tqdm
 LOG_SECONDS = 10.0
 LAUNCHERS = ("mpiexec", "mpirun", "orterun", "prte")
 Advance = Callable[..., None]
-CONTROLS = re.compile("[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069\\ud800-\\udfff]")
-"""All control characters but tab and line feed, those that reorder text, and the bytes of a name that is not UTF-8."""
+CONTROLS = re.compile("[\\x00-\\x08\\x0a-\\x1f\\x7f-\\x9f\\u2028\\u2029\\u202a-\\u202e\\u2066-\\u2069\\ud800-\\udfff]")
+"""All control characters but tab, those that reorder text, and the bytes of a name that is not UTF-8."""
 
 
 def printable(text: str) -> str:
@@ -45,10 +45,11 @@ class Console:
     def __init__(self, speaks: bool) -> None:
         self.speaks = speaks
 
-    def say(self, text: str) -> None:
+    def say(self, *lines: str) -> None:
+        """A line feed inside a line is spelt out, so that no name can forge a line of the log."""
         if self.speaks and sys.stderr:
             with contextlib.suppress(OSError, ValueError):  # A log that is closed or full is no reason to lose work.
-                tqdm.write(printable(text), file=sys.stderr)
+                tqdm.write("\n".join(map(printable, lines)), file=sys.stderr)
                 sys.stderr.flush()
 
     def warn(self, text: str) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mpitrain.cli import options, parse
-from mpitrain.config import PRESETS, Config, Layout, changed, read_recipe, to_toml
+from mpitrain.config import PRESETS, Config, Layout, changed, read_recipe, stored, to_toml
 from mpitrain.config.recipes import over_recipe
 from mpitrain.errors import InputError
 from mpitrain.model import Transformer
@@ -79,6 +79,17 @@ def test_a_recipe_that_cannot_be_read_gets_one_message(tmp_path, text, message):
 )
 def test_a_time_limit_is_written_as_for_slurm(text, seconds):
     assert slurm_seconds(changed(Config(), {"train.time_limit": text}).train.time_limit) == seconds
+
+
+def test_none_and_a_documented_zero_unset_what_a_recipe_gives(tmp_path):
+    (recipe := tmp_path / "recipe.toml").write_text("[train]\nlr = 1\nwarmup = 0\n[data]\nwindow = 9")
+    assert over_recipe(recipe, {"train.lr": None, "data.window": "0"}) == {"train.warmup": 0}
+
+
+def test_a_stored_run_keeps_its_values_when_a_default_changes(monkeypatch):
+    monkeypatch.setattr(stored, "Config", lambda: changed(Config(), {"train.optimizer": "muon", "train.lr": 9}))
+    train = stored.stored_config({"train.lr": 0.5}).train
+    assert (train.optimizer, train.lr) == ("adamw", 0.5)
 
 
 def test_steps_over_a_recipes_epochs_win_and_the_other_way_round(tmp_path):

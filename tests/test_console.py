@@ -7,8 +7,8 @@ from mpitrain.console import Console
 
 
 def test_control_characters_stay_text(capsys):
-    Console(True).say("a\x1b[2Jb\x07\r\x9b\u202e\udce9 ü\t中\n→")
-    assert capsys.readouterr().err == "a\\x1b[2Jb\\x07\\r\\x9b\\u202e\\udce9 ü\t中\n→\n"
+    Console(True).say("a\x1b[2Jb\x07\r\x9b\u202e\udce9 ü\t中\n→", "second")
+    assert capsys.readouterr().err == "a\\x1b[2Jb\\x07\\r\\x9b\\u202e\\udce9 ü\t中\\n→\nsecond\n"
 
 
 @pytest.mark.parametrize("state", ["closed at the start", "closed later"])

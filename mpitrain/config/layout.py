@@ -4,17 +4,18 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from mpitrain.config.kinds import Positive, between
+from mpitrain.config.marks import Mark, marked
 
 MOST_RANKS = 1 << 20
 
 
 @dataclass(frozen=True)
 class Layout:
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = marked("auto", Mark.UNSEARCHED)
     """Where to compute."""
-    precision: Literal["auto", "float64", "float32", "bfloat16", "float16"] = "auto"
-    """By default float32 on a CPU and bfloat16 on a GPU. [CPUs](cpu.md#bfloat16) says what else is fast there."""
-    threads: Annotated[int, between(0, 4096)] = 0
+    precision: Literal["auto", "float64", "float32", "bfloat16", "float16"] = marked("auto", Mark.UNSEARCHED)
+    """By default float32 on a CPU and bfloat16 on a GPU."""
+    threads: Annotated[int, between(0, 4096)] = marked(0, Mark.UNSEARCHED)
     """Threads of each rank; 0 shares the cores out."""
     tp: Annotated[int, between(1, MOST_RANKS)] = 1
     """Tensor parallelism: ranks that split each layer."""
@@ -40,13 +41,13 @@ class Layout:
     """Activation checkpointing: keeps only each unit's input, and repeats its forward pass in the backward one."""
     offload: Literal["none", "host", "disk"] = "none"
     """Where master weights and optimizer state live between updates."""
-    offload_folder: str = ""
+    offload_folder: str = marked("", Mark.UNSEARCHED)
     """For `offload = "disk"`: a folder on a local disk; by default `TMPDIR`."""
-    async_save: bool = True
+    async_save: bool = marked(True, Mark.UNSEARCHED)
     """Saves in the background, from a copy of the optimizer's state, if the memory holds one."""
     tiles: Annotated[int, between(1, 4096)] = 1
     """Parts of the embedding and head, so that ZeRO never gathers them whole."""
-    auto: bool = False
+    auto: bool = marked(False, Mark.UNSEARCHED)
     """Lets the planner choose (`--layout auto`)."""
 
     @property

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from mpitrain.config.kinds import Amount, Count, Positive, PositiveAmount, between
+from mpitrain.config.marks import Mark, marked
 from mpitrain.errors import InputError
 
 MOST_LAYERS = 1024
@@ -27,7 +28,7 @@ class ModelConfig:
     """0 is width / heads."""
     ffn_width: Annotated[int, between(1, MOST_WIDTH)] = 256
     """Hidden width of the feed-forward layers."""
-    vocab_size: Annotated[int, between(0, 1 << 24)] = 0
+    vocab_size: Annotated[int, between(0, 1 << 24)] = marked(0, Mark.ZERO_UNSETS)
     """Rows of the embedding; 0 is the vocabulary's size."""
     context: Annotated[int, between(1, 1 << 24)] = 1024
     """The longest sequence: the number of learned positions, if they are learned."""

@@ -1,12 +1,14 @@
 """Reads, checks and applies changes to settings, whether they come from TOML, flags or Python."""
 
 import dataclasses
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import tomli_w
 
+from mpitrain.config.marks import Mark, marks_of
 from mpitrain.config.settings import Config
 from mpitrain.config.toml import checked_value, nearest, read_toml
 from mpitrain.errors import InputError
@@ -14,11 +16,16 @@ from mpitrain.errors import InputError
 Changes = Mapping[str, Any]
 """New values by "section.key"."""
 
-KINDS = {
-    f"{section.name}.{setting.name}": setting.type
+FIELDS = {
+    f"{section.name}.{setting.name}": (section, setting)
     for section in dataclasses.fields(Config)
     for setting in dataclasses.fields(section.type)  # type: ignore[arg-type]
 }
+KINDS = {key: setting.type for key, (_, setting) in FIELDS.items()}
+
+
+def keys_with(mark: Mark) -> set[str]:
+    return {key for key, (section, setting) in FIELDS.items() if mark in marks_of(section) | marks_of(setting)}
 
 
 def kind_of(key: str) -> Any:
@@ -54,14 +61,21 @@ def flattened(tables: Mapping[str, Any]) -> dict[str, Any]:
 def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
     tables = read_toml(path, "the recipe")
     try:
-        return checked(flattened(tables))
+        recipe = checked(flattened(tables))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    if recipe.get("train.init") and "model.width" in recipe:  # A run's own config.toml spells its preset out.
+        recipe["train.preset"] = ""
+    return recipe
 
 
 def over_recipe(recipe: str | os.PathLike[str] | None, changes: Changes) -> dict[str, Any]:
-    """The recipe's settings, and these over them. A number of steps replaces a number of epochs that lies under it."""
-    changes = checked(changes)
+    """The settings that are given: the recipe's, and these over them. None unsets one.
+
+    A number of steps replaces a number of epochs that lies under it.
+    """
+    unset = {key for key, value in changes.items() if value is None and kind_of(key)}
+    changes = checked({key: value for key, value in changes.items() if key not in unset})
     if "train.steps" in changes and changes.get("train.epochs"):
         raise InputError("give the run's length as --steps or as --epochs, not both")
     merged: dict[str, Any] = {}
@@ -69,11 +83,18 @@ def over_recipe(recipe: str | os.PathLike[str] | None, changes: Changes) -> dict
         if "train.steps" in layer:
             merged["train.epochs"] = 0.0
         merged |= layer
-    return merged
+    unset |= {key for key in keys_with(Mark.ZERO_UNSETS) if merged.get(key) == 0}
+    return {key: value for key, value in merged.items() if key not in unset}
 
 
 def to_changes(config: Config) -> dict[str, Any]:
     return flattened(dataclasses.asdict(config))
+
+
+def values_with(config: Config, mark: Mark) -> dict[str, Any]:
+    """As JSON gives them back."""
+    keys = keys_with(mark)
+    return json.loads(json.dumps({key: value for key, value in to_changes(config).items() if key in keys}))
 
 
 def to_toml(config: Config) -> str:
@@ -84,3 +105,8 @@ def differences(old: Config, new: Config) -> dict[str, str]:
     """For each setting that differs, a phrase that says how."""
     before, after = to_changes(old), to_changes(new)
     return {key: f"{key} from {before[key]!r} to {after[key]!r}" for key in before if before[key] != after[key]}
+
+
+def changes_to(old: Config, new: Config, keys: Collection[str]) -> str:
+    """A phrase for the changes to these settings; empty if there is none."""
+    return ", ".join(phrase for key, phrase in differences(old, new).items() if key in keys)

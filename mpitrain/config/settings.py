@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from mpitrain.config.kinds import Amount, Count, Duration, PositiveAmount, Rule, Share, between
 from mpitrain.config.layout import Layout
+from mpitrain.config.marks import Mark, marked
 from mpitrain.config.model import ModelConfig
 
 MOST_STEPS = 10**12
@@ -18,12 +19,12 @@ Weight = Annotated[float, Rule("above 0 and at most 1e18", lambda value: 0 < val
 class DataConfig:
     corpora: tuple[str, ...] = ()
     """The corpus, or several that share a vocabulary."""
-    weights: tuple[Weight, ...] = ()
+    weights: tuple[Weight, ...] = marked((), Mark.PACE)
     """Each corpus's share of a batch; by default, its share of the data."""
-    temperature: Annotated[float, between(0.1, 1000)] = 1.0
+    temperature: Annotated[float, between(0.1, 1000)] = marked(1.0, Mark.PACE)
     """Each corpus's share is raised to the power 1 / temperature, which favours small ones; 5 is usual."""
-    window: Annotated[int, between(0, 1 << 24)] = 0
-    """The sequence length for a corpus of text; by default `model.context`, or a smaller batch."""
+    window: Annotated[int, between(0, 1 << 24)] = marked(0, Mark.FIXED | Mark.PLANNED | Mark.ZERO_UNSETS)
+    """The sequence length for a corpus of text; by default what the model reads, or a smaller batch."""
     isolate_documents: bool = False
     """In packed text, attention stays inside a document, and its positions start at 0."""
     subword_dropout: Share = 0.0
@@ -36,27 +37,27 @@ class TrainConfig:
     """One of `tiny`, `small`, `base`, `big` and `gpt2`; by default `tiny`, or `gpt2` for a corpus of text."""
     init: str = ""
     """A model whose shape and weights a new run starts from."""
-    seed: Count = 1
+    seed: Count = marked(1, Mark.FIXED)
     """Decides the initial weights, the order of examples and dropout."""
-    steps: Annotated[int, between(1, MOST_STEPS)] = 2000
-    """Optimizer steps in all."""
-    epochs: Annotated[float, between(0, 1_000_000)] = 0.0
+    steps: Annotated[int, between(1, MOST_STEPS)] = marked(2000, Mark.RATE)
+    """Optimizer steps in all. A run from `--init` takes 3 epochs by default."""
+    epochs: Annotated[float, between(0, 1_000_000)] = marked(0.0, Mark.PACE)
     """Above 0, passes over the data, which then decide the number of steps."""
-    batch_tokens: Annotated[int, between(1, MOST_BATCH_TOKENS)] = 4096
+    batch_tokens: Annotated[int, between(1, MOST_BATCH_TOKENS)] = marked(4096, Mark.PACE | Mark.PLANNED)
     """Real target tokens in one step, over all ranks. Of conversations, only those that carry loss count."""
-    optimizer: Literal["adamw", "muon"] = "adamw"
+    optimizer: Literal["adamw", "muon"] = marked("adamw", Mark.FIXED | Mark.PLANNED)
     """Muon updates the layers' matrices, and leaves embeddings, the head and vectors to AdamW."""
-    lr: Amount = 0.003
-    """The peak learning rate."""
+    lr: Amount = marked(0.003, Mark.RATE)
+    """The peak learning rate. With `--init` the default is 5e-5, or 2e-4 for LoRA."""
     lr_scale: Mapping[str, Amount] = field(default_factory=dict, hash=False)
     """Multipliers of the learning rate, by patterns of parameter names such as `encoder.*`. The last match counts."""
-    warmup: Steps = 400
-    """Steps over which the rate rises to its peak."""
-    decay: Literal["inverse-sqrt", "cosine", "constant", "linear", "wsd"] = "inverse-sqrt"
-    """The rate's schedule after the warm-up."""
-    final_lr: Amount = 0.0
+    warmup: Steps = marked(400, Mark.RATE)
+    """Steps over which the rate rises to its peak. By default at most half the run, or a tenth with `--init`."""
+    decay: Literal["inverse-sqrt", "cosine", "constant", "linear", "wsd"] = marked("inverse-sqrt", Mark.RATE)
+    """The rate's schedule after the warm-up. With `--init` the default is `linear`."""
+    final_lr: Amount = marked(0.0, Mark.RATE)
     """Where `cosine` ends, at the last step; `linear` and `wsd` would reach it one step later."""
-    cooldown: Annotated[float, Rule("above 0 and at most 1", lambda value: 0 < value <= 1)] = 0.2
+    cooldown: Annotated[float, Rule("above 0 and at most 1", lambda value: 0 < value <= 1)] = marked(0.2, Mark.RATE)
     """Under `wsd`, the last share of the steps, over which the rate falls linearly."""
     schedule: str = ""
     """The name of a learning-rate schedule from `mpitrain.extend`, which replaces `warmup` and `decay`."""
@@ -80,23 +81,23 @@ class TrainConfig:
     """Dropout on attention weights."""
     activation_dropout: Share = 0.0
     """Dropout inside the feed-forward layers."""
-    consistency: Amount = 0.0
+    consistency: Amount = marked(0.0, Mark.PLANNED)
     """R-Drop's alpha: each example passes twice, and the loss gains the two passes' KL divergence; 0 is off."""
-    loss: str = ""
+    loss: str = marked("", Mark.PLANNED)
     """The name of a loss from `mpitrain.extend`, which replaces the cross-entropy."""
     loss_terms: tuple[str, ...] = ()
     """Names of terms from `mpitrain.extend` that are added to each token's training loss."""
-    freeze: tuple[str, ...] = ()
+    freeze: tuple[str, ...] = marked((), Mark.FIXED | Mark.PLANNED)
     """Patterns of the names of parameters that do not train, such as `encoder.*`."""
-    first_new_token: Count = 0
+    first_new_token: Count = marked(0, Mark.FIXED | Mark.PLANNED)
     """Above 0, the rows of this token and all later ones train even in a frozen embedding or head. `--init` sets it."""
-    lora_rank: Annotated[int, between(0, 4096)] = 0
+    lora_rank: Annotated[int, between(0, 4096)] = marked(0, Mark.FIXED | Mark.PLANNED)
     """Above 0, the model is frozen, and low-rank adapters of this rank train (LoRA)."""
-    lora_alpha: Amount = 0.0
+    lora_alpha: Amount = marked(0.0, Mark.FIXED)
     """An adapter's output is scaled by alpha / rank; 0 is twice the rank."""
     lora_dropout: Share = 0.0
     """Dropout on the adapters' inputs."""
-    lora_targets: tuple[str, ...] = ()
+    lora_targets: tuple[str, ...] = marked((), Mark.FIXED | Mark.PLANNED)
     """The projections that get adapters, as `query` or PEFT's `q_proj`; by default all."""
     eval_every: Steps = 500
     """Steps between validations, with one more at the last step; 0 turns validation off."""
@@ -107,7 +108,7 @@ class TrainConfig:
     bleu_tokenizer: str = ""
     """sacreBLEU's tokenizer for validation; by default one that suits the script of each corpus's references."""
     best_by: str = "loss"
-    """What picks the best checkpoint: `loss`, `bleu`, `mean_loss`, `mean_bleu`, or a key that a callback adds."""
+    """What picks the best checkpoint: the mean `loss` or `bleu` over the corpora, or a key that a callback adds."""
     patience: Count = 0
     """Finishes after this many validations in a row without a better score; 0 never does."""
     save_every: Steps = 500
@@ -115,12 +116,12 @@ class TrainConfig:
     save_minutes: Amount = 30.0
     """Minutes after which a checkpoint is due in any case; 0 turns this off."""
     keep: Count = 5
-    """How many of the newest checkpoints are kept, beside the best; 0 keeps all."""
-    time_limit: Duration = ""
+    """How many of the newest checkpoints are kept, beside the best and the finished ones; 0 keeps all."""
+    time_limit: Duration = marked("", Mark.ONE_START)
     """Saves and exits with status 75 before this much time has passed. It holds for one start."""
     timeout: PositiveAmount = 600.0
     """Seconds that a rank waits for others before the watchdog ends the job."""
-    profile: bool = False
+    profile: bool = marked(False, Mark.ONE_START)
     """Writes a timeline for Perfetto to `RUN/profile.json`, and prints where the time goes. It holds for one start."""
     peak_teraflops: Amount = 0.0
     """One rank's peak rate, for the MFU in the log. With 0, a CPU's rate is measured, and a GPU shows no MFU."""
@@ -131,6 +132,6 @@ class TrainConfig:
 @dataclass(frozen=True)
 class Config:
     data: DataConfig = DataConfig()
-    model: ModelConfig = ModelConfig()
+    model: ModelConfig = marked(ModelConfig(), Mark.FIXED | Mark.PLANNED)
     train: TrainConfig = TrainConfig()
-    layout: Layout = Layout()
+    layout: Layout = marked(Layout(), Mark.ONE_START)

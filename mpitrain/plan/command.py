@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from mpitrain.batch import Lengths
 from mpitrain.comm import Communicator, launcher, world
-from mpitrain.config import PRESETS, Changes, Config, Layout, changed, preset_named
+from mpitrain.config import Changes, Config, Layout, preset_named
 from mpitrain.config.layout import MOST_RANKS
 from mpitrain.config.recipes import over_recipe
 from mpitrain.console import Console
@@ -15,19 +16,22 @@ from mpitrain.cost.cluster import Cluster, parse_size
 from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
 from mpitrain.parallel.devices import choose_kernels
-from mpitrain.parallel.partition import Lengths
 from mpitrain.placement import default_threads
 from mpitrain.plan.calibration import calibrate
 from mpitrain.plan.cluster_files import read_cluster, to_toml
 from mpitrain.plan.planner import Scenario, best_layouts, given_in, usable_memory
 from mpitrain.plan.summary import as_record
-from mpitrain.resolve.setup import FINE_TUNING, Setup, check_fit, fitted, new_config, with_steps_of_epochs
+from mpitrain.resolve.defaults import Facts, Origin, resolve
+from mpitrain.resolve.setup import Setup, check_fit, facts_of, origin_of, with_length
+from mpitrain.system import outputs
 from mpitrain.system.files import write_whole
 from mpitrain.weights.huggingface.folder import is_adapter
 from mpitrain.weights.opening import is_ours, open_model, open_shape
-from mpitrain.weights.tuning import inherited_settings
 
 SENTENCE_TOKENS = 32
+FINE_TUNING_STEPS = 1000
+"""These two stand in for what only a corpus can tell."""
+CALIBRATION = outputs.OutputKind("calibration", lambda path: read_cluster(str(path)).source == "measured")
 
 
 @dataclass(frozen=True)
@@ -40,56 +44,46 @@ class Request:
     save_calibration: str | None = None
 
 
-def fine_tuning_config(changes: Changes, corpora: list[Corpus], comm: Communicator, console: Console) -> Config:
-    """Of a Hugging Face model, only config.json is needed."""
-    if changes.get("train.preset"):
-        raise InputError("give a preset or a model to start from (--init), not both")
+def planned_origin(changes: Changes, corpora: list[Corpus], comm: Communicator, console: Console) -> Origin:
+    """A Hugging Face model needs only its config.json."""
     name = changes["train.init"]
-    defaults: dict[str, Any] = dict(FINE_TUNING)
     if comm.ask_root(lambda: is_ours(name) or is_adapter(Path(name))):  # Its adapters may go on training.
-        origin = open_model(comm, name, console)
-        model = origin.model
-        defaults |= inherited_settings(origin, changes)
-    else:
-        model = open_shape(comm, name, console)
-    defaults["model.vocab_size"] = max([model.vocab_size, *(corpus.vocabulary.size for corpus in corpora)])
-    preset = PRESETS["tiny" if model.is_encoder_decoder else "gpt2"]
-    return changed(replace(preset, model=model), defaults | dict(changes))
+        return origin_of(open_model(comm, name, console), changes, corpora)
+    model = open_shape(comm, name, console)
+    return Origin(model, window=model.context, settings={})
 
 
-def described_config(changes: Changes) -> Config:
-    """With no corpus and no model, the settings must say what they would."""
-    if not changes.get("model.vocab_size"):
+def described_config(changes: Changes, origin: Origin | None) -> Config:
+    """With no corpus, the model or the settings must say what it would."""
+    if not (origin or changes.get("model.vocab_size")):
         raise InputError(
             "name the corpus with --data or a model with --init, or describe the model with --set model.vocab_size=N"
         )
-    name = changes.get("train.preset") or ("gpt2" if changes.get("model.encoder_layers") == 0 else "tiny")
-    return changed(preset_named(name), changes)
+    if changes.get("train.epochs"):
+        raise InputError("--epochs needs the corpus: name it with --data, or give --steps")
+    model = origin.model if origin else preset_named(changes.get("train.preset") or "tiny").model
+    translates = changes.get("model.encoder_layers", model.encoder_layers) > 0
+    length = {"train.steps": FINE_TUNING_STEPS} if origin else {}
+    return resolve({**length, **changes}, Facts(translates, not translates, vocabulary_size=0, origin=origin))
 
 
 def assumed_lengths(config: Config) -> Lengths:
     if config.model.is_encoder_decoder:
         return Lengths(SENTENCE_TOKENS, SENTENCE_TOKENS)
-    return Lengths(0, config.data.window or min(config.model.context, config.train.batch_tokens))
+    return Lengths(0, config.data.window)
 
 
 def scenario_of(changes: Changes, comm: Communicator | None, console: Console) -> Scenario:
     """As `train` would settle it, but without reading all of the corpus or any weights."""
     paths = changes.get("data.corpora", ())
     corpora = [Corpus(path, comm) for path in paths]
-    if changes.get("train.init"):
-        config = fine_tuning_config(changes, corpora, comm or world(), console)
-    elif corpora:
-        config = new_config(changes, max(corpora, key=lambda corpus: corpus.vocabulary.size), None)
-    else:
-        config = described_config(changes)
+    origin = planned_origin(changes, corpora, comm or world(), console) if changes.get("train.init") else None
     if not corpora:
-        if config.train.epochs:
-            raise InputError("--epochs needs the corpus: name it with --data, or give --steps")
+        config = described_config(changes, origin)
         return Scenario(config, assumed_lengths(config), given_in(changes))
-    config = fitted(config, corpora[0])
+    config = resolve(changes, facts_of(corpora, origin))
     check_fit(config, corpora)
-    return Scenario.of(with_steps_of_epochs(comm, Setup(config, corpora, [])), changes)
+    return Scenario.of(with_length(comm, Setup(config, corpora, [])), changes)
 
 
 def measured_here(comm: Communicator, scenario: Scenario, request: Request, console: Console) -> Cluster:
@@ -139,6 +133,8 @@ def plan(request: Request, changes: Changes) -> dict[str, Any] | None:
     comm = None if request.cluster and launcher.launch().size == 1 else world()
     console = Console(comm is None or comm.rank == 0)
     changes = over_recipe(request.recipe, changes)
+    if comm and (output := request.save_calibration):
+        comm.ask_root(lambda: outputs.check(output, CALIBRATION, filter(None, [request.recipe]), "--save-calibration"))
     asked_limit = None if request.memory is None else parse_size(request.memory)
     scenario = scenario_of(changes, comm, console)
     known = read_cluster(request.cluster) if request.cluster else measured_here(world(), scenario, request, console)
@@ -149,7 +145,7 @@ def plan(request: Request, changes: Changes) -> dict[str, Any] | None:
 
     def search() -> dict[str, Any]:
         if request.save_calibration:
-            write_whole(Path(request.save_calibration), to_toml(known).encode())
+            write_whole(request.save_calibration, to_toml(known).encode())
         limit = usable_memory(cluster) if asked_limit is None else asked_limit
         candidates = best_layouts(scenario, cluster, limit)
         return as_record(scenario, cluster, limit, candidates, notes=assumptions(scenario, known, cluster))

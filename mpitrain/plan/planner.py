@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mpitrain.batch import Batch
-from mpitrain.config import Changes, Config, Layout, TrainConfig
+from mpitrain.batch import Batch, Lengths
+from mpitrain.config import Changes, Config, Layout, Mark, TrainConfig, keys_with
 from mpitrain.config.flags import LAYOUT
 from mpitrain.cost.cluster import Cluster, parse_size
 from mpitrain.cost.fitting import default_micro_batches, holds_snapshot
@@ -19,13 +19,12 @@ from mpitrain.cost.workload import Workload
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels
 from mpitrain.parallel.mesh import check_layout, obstacle
-from mpitrain.parallel.partition import Lengths
 from mpitrain.plan.search import Candidate, Search
 from mpitrain.resolve.setup import Setup
 
 SHOWN = 6
 MORE_NODES = (2, 4, 8, 16, 32, 64)
-NOT_SEARCHED = {"device", "precision", "threads", "offload_folder", "async_save", "auto"}
+NOT_SEARCHED = {key.removeprefix("layout.") for key in keys_with(Mark.UNSEARCHED)}
 
 
 @dataclass(frozen=True)
@@ -38,21 +37,19 @@ class Scenario:
     """The layout's settings that the user has fixed."""
     read_batch: Callable[[], Batch] | None = None
     """Reads a sample of a step's batch, if there is a corpus."""
-    loss_share: float = 1.0
 
     @staticmethod
     def of(setup: Setup, changes: Changes) -> Scenario:
         return Scenario(
             config=setup.config,
-            lengths=setup.lengths(),
+            lengths=setup.batches().lengths(),
             given=given_in(changes),
             read_batch=partial(setup.batches().sample, setup.config.train.batch_tokens),
-            loss_share=setup.loss_share(),
         )
 
     def workload(self, kernels: Kernels, ranks: int = 1, ranks_per_node: int = 1) -> Workload:
         model, train = self.config.model, self.config.train
-        return Workload(model, train, train.batch_tokens, self.lengths, kernels, ranks, ranks_per_node, self.loss_share)
+        return Workload(model, train, train.batch_tokens, self.lengths, kernels, ranks, ranks_per_node)
 
     def search(self, cluster: Cluster, limit: int) -> Search:
         workload = self.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)

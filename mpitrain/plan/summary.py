@@ -25,7 +25,7 @@ def as_record(
     train = scenario.config.train
     workload = scenario.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)
     model = workload.model(Layout())
-    step_flops = workload.model_flops_per_token() * workload.examples * workload.lengths.target * workload.loss_share
+    step_flops = workload.step_flops()
 
     def of_candidate(candidate: Candidate) -> Record:
         layout, time, memory = candidate
@@ -38,8 +38,7 @@ def as_record(
             "days": time.seconds * train.steps / SECONDS_A_DAY,
             "dp": workload.replicas(layout),
             "seconds": time._asdict(),
-            # Programs read this key as it was first spelt.
-            "bytes": {name.replace("optimizer", "optimiser"): size for name, size in memory._asdict().items()},
+            "bytes": memory._asdict(),
             "traffic": step_traffic(workload, layout)._asdict(),
         }
 
@@ -48,6 +47,9 @@ def as_record(
         "trained_parameters": model.trained_parameter_count,
         "batch_tokens": train.batch_tokens,
         "steps": train.steps,
+        "source_length": scenario.lengths.source,
+        "target_length": scenario.lengths.target,
+        "precision": cluster.rank.precision,
         "cluster": cluster.name,
         "source": cluster.source,
         "nodes": cluster.nodes,
@@ -76,8 +78,10 @@ def heading(plan: Record) -> list[str]:
         basis, peak = "rates measured on", "the measured matmul rate"
     else:
         basis, peak = "data-sheet figures, never measured, for", "the data sheet's peak"
+    lengths = " + ".join(f"{plan[side]:,.0f}" for side in ("source_length", "target_length") if plan[side])
     return [
-        f"{model}; {counted(plan['steps'], 'step')} of {plan['batch_tokens']:,} tokens.",
+        f"{model}; {counted(plan['steps'], 'step')} of {plan['batch_tokens']:,} tokens, "
+        f"in sequences of about {lengths}, in {plan['precision']}.",
         f"{counted(plan['nodes'], 'node')} x {counted(plan['ranks_per_node'], 'rank')}, "
         f"with {readable(plan['memory_bytes'])} for each rank.",
         f"Simulated from {basis} {plan['cluster']}.",

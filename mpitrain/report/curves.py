@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpitrain.config import Config, to_changes
-from mpitrain.config.recipes import flattened
-from mpitrain.config.toml import read_toml
+from mpitrain.config import to_changes
 from mpitrain.errors import InputError
 from mpitrain.run.files import METRICS, STARTS
+from mpitrain.run.migration import settings_of
 from mpitrain.run.records import Record, read_records
 
 MOST_POINTS = 400
 MOST_CURVES = 64
-NOT_DRAWN = {"step", "tokens", "tokens_seen", "seconds", "epoch"}
+NOT_DRAWN = {"step", "tokens", "tokens_seen", "seconds", "epoch", "source_rows", "target_rows"}
 
 
 class Point(NamedTuple):
@@ -83,7 +81,7 @@ def values_of(record: Record) -> Iterator[tuple[str, Any]]:
                 yield f"valid_{score}: {name}", scores.get(score)
 
 
-class Run:
+class RunHistory:
     def __init__(self, path: Path) -> None:
         if not (path / METRICS).is_file():
             raise InputError(f"{path} is not a run: it has no {METRICS}")
@@ -119,9 +117,6 @@ class Run:
             self.sampled = record
 
     def settings(self) -> dict[str, Any]:
-        """By "section.key", and empty if they cannot be read. A setting that is newer than the run has its default."""
-        with contextlib.suppress(InputError):
-            given = flattened(read_toml(self.path / "config.toml", "the settings"))
-            defaults = to_changes(Config())
-            return {key: list(value) if isinstance(value, tuple) else value for key, value in defaults.items()} | given
-        return {}
+        """By "section.key", and empty if they cannot be read."""
+        config = settings_of(self.path)
+        return to_changes(config) if config else {}

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from mpitrain.errors import InputError
 from mpitrain.report.charts import Line, chart
-from mpitrain.report.curves import Run
+from mpitrain.report.curves import RunHistory
+from mpitrain.system import outputs
 from mpitrain.system.files import write_whole
 
 COLORS = ("#2b7bd6", "#e0701a", "#1f9e6b", "#c7457f", "#8465c9", "#a8900f", "#1ba3b5", "#888888")
@@ -33,7 +34,7 @@ SCORES = ("loss", "valid_loss", "valid_bleu", *MEANS)
 TOKEN_UNITS = {"tokens": 1, "thousands of tokens": 1e3, "millions of tokens": 1e6, "billions of tokens": 1e9}
 TIME_UNITS = {"seconds in steps": 1.0, "minutes in steps": 60, "hours in steps": 3600, "days in steps": 86400}
 OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="mpitrain">'
-Colored = Sequence[tuple[Run, str]]
+Colored = Sequence[tuple[RunHistory, str]]
 
 
 class Markup(str):
@@ -56,13 +57,14 @@ def table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     return f"<table>{row('th', headings)}{''.join(row('td', cells) for cells in rows)}</table>"
 
 
-def legend(run: Run, color: str) -> Markup:
+def legend(run: RunHistory, color: str) -> Markup:
     return Markup(f'<span style="color:{color}">■</span> {escape(str(run.path))}')
 
 
 def overview(runs: Colored) -> str:
-    def row(run: Run, color: str) -> list[object]:
-        losses, bleus = run.curves.get("valid_loss"), run.curves.get("valid_bleu")
+    def row(run: RunHistory, color: str) -> list[object]:
+        losses = run.curves.get("mean_loss") or run.curves.get("valid_loss")
+        bleus = run.curves.get("mean_bleu") or run.curves.get("valid_bleu")
         return [
             legend(run, color),
             f"{run.now.step:,}",
@@ -104,7 +106,7 @@ def title_of(key: str) -> str:
 
 
 def charts(runs: Colored, keys: Iterable[str], axis: Axis) -> str:
-    def line(run: Run, color: str, key: str) -> Line:
+    def line(run: RunHistory, color: str, key: str) -> Line:
         points = [(getattr(point, axis.field) / axis.unit, point.value) for point in run.curves[key].points()]
         restarts = [(getattr(point, axis.field) / axis.unit, step) for step, point in run.restarts.items()]
         return Line(str(run.path), color, points, restarts)
@@ -116,7 +118,7 @@ def charts(runs: Colored, keys: Iterable[str], axis: Axis) -> str:
     return '<div class="charts">' + "\n".join(figures) + "</div>"
 
 
-def details(run: Run) -> str:
+def details(run: RunHistory) -> str:
     starts = (
         [str(start.get("time", "")).replace("T", " "), start["step"], start.get("job") or "", start.get("summary", "")]
         for start in run.starts
@@ -133,7 +135,7 @@ def details(run: Run) -> str:
 
 
 def page(paths: Sequence[Path]) -> str:
-    runs = list(zip(map(Run, paths), itertools.cycle(COLORS)))
+    runs = list(zip(map(RunHistory, paths), itertools.cycle(COLORS)))
     keys = list(dict.fromkeys([*CHARTS, *(key for run, _ in runs for key in run.curves)]))
     if not any(key.startswith("valid_loss: ") for key in keys):  # The mean of one corpus says nothing new.
         keys = [key for key in keys if key not in MEANS]
@@ -159,13 +161,16 @@ def page(paths: Sequence[Path]) -> str:
     return "\n".join(parts)
 
 
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(OPENING)) == OPENING.encode()
+
+
 def write_report(paths: Sequence[Path], out: Path) -> None:
     try:
+        withheld = outputs.check(out, outputs.OutputKind("report", is_report), paths)
         text = page(paths)
-        if out.is_file() and out.suffix.lower() not in (".html", ".htm"):
-            with out.open("rb") as old:
-                if old.read(len(OPENING)) not in (b"", OPENING.encode()):
-                    raise InputError(f"{out} exists and is no report; choose another --out")
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-    write_whole(out, text.encode("utf-8", "replace"))
+    with outputs.withholding(withheld):
+        write_whole(out, text.encode("utf-8", "replace"))

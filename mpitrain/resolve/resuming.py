@@ -11,26 +11,39 @@ from pathlib import Path
 from typing import Any
 
 from mpitrain.comm import Communicator
-from mpitrain.config import Changes, Config, Layout, changed
+from mpitrain.config import Changes, Config, Mark, changed, changes_to, keys_with, values_with
 from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels.cuda import gpu_count, has_driver
-from mpitrain.run.files import STARTS
-from mpitrain.run.records import last_records
+from mpitrain.resolve.defaults import preset_config
+from mpitrain.run.migration import last_start
 from mpitrain.weights.checkpoint import Checkpoint
 
-ONE_START = {"train.time_limit": "", "train.profile": False}
+START_ANEW = "Start a new run in another --out, with --init to keep the weights."
 
 
-def lasting_settings(checkpoint: Checkpoint) -> Config:
-    return changed(dataclasses.replace(checkpoint.config, layout=Layout()), ONE_START)
+def resumed_config(changes: Changes, corpora: list[Corpus], checkpoint: Checkpoint) -> Config:
+    """What is not given again stays as it was, but for the layout and the others that belong to one start."""
+    old = changed(checkpoint.config, values_with(Config(), Mark.ONE_START))
+    if [corpus.digest for corpus in corpora] != checkpoint.progress["corpora"]:
+        was = ", ".join(old.data.corpora)
+        raise InputError(f"the corpus is not the one that this run was trained on ({was}, as it was). {START_ANEW}")
+    config = old
+    if (preset := changes.get("train.preset")) and preset != old.train.preset:
+        model = preset_config(preset, old.model.is_encoder_decoder).model
+        config = dataclasses.replace(old, model=dataclasses.replace(model, vocab_size=old.model.vocab_size))
+    config = changed(config, changes)
+    fixed = keys_with(Mark.FIXED)
+    if not checkpoint.progress.get("base"):  # Where frozen weights come from another model, --init finds it again.
+        fixed.add("train.init")
+    if refused := changes_to(old, config, fixed):
+        raise InputError(f"a resumed run cannot change {refused}. {START_ANEW}")
+    return config
 
 
 def _places(name: str, index: int, run: Path) -> Iterator[str]:
     yield name
-    start = next(last_records(run / STARTS), {})
-    with contextlib.suppress(LookupError):  # Earlier releases did not record it.
-        recorded = start["corpora"][index]
+    for recorded in last_start(run).get("corpora", [])[index : index + 1]:
         yield recorded["absolute"]
         yield os.path.abspath(run / recorded["from_run"])
     folder = Path(os.path.abspath(run))

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from mpitrain.comm import Communicator
-from mpitrain.config import Changes, Config, Layout, changed, checked, differences, preset_named, to_changes
+from mpitrain.config import Changes, Config, Layout, Mark, changed, changes_to, keys_with, to_changes
 from mpitrain.console import Console
 from mpitrain.cost.limits import node_bytes
 from mpitrain.data.batches import Batches, training_batches
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
-from mpitrain.parallel.engine import typical_lengths
+from mpitrain.losses import loss_of
 from mpitrain.parallel.loading import Reader
-from mpitrain.parallel.partition import Lengths
 from mpitrain.resolve import resuming
+from mpitrain.resolve.defaults import Facts, Origin, resolve, warmup_of
 from mpitrain.resolve.epochs import steps_until
 from mpitrain.storage import wait_until_visible
 from mpitrain.version import __version__
@@ -26,22 +26,7 @@ from mpitrain.weights import tuning
 from mpitrain.weights.checkpoint import GROUPS, Checkpoint
 from mpitrain.weights.opening import BaseRecord, open_model
 from mpitrain.weights.saved import SavedModel
-
-FINE_TUNING = {"train.lr": 1e-4, "train.warmup": 100, "train.steps": 2000, "train.batch_tokens": 4096}
-FIXED = (
-    "model.",
-    "data.window",
-    "train.seed",
-    "train.optimizer",
-    "train.freeze",
-    "train.lora_rank",
-    "train.lora_alpha",
-    "train.lora_targets",
-)
-"""What a resumed run cannot change."""
-PACE = ("train.epochs", "train.batch_tokens", "data.weights", "data.temperature")
-"""What decides how many steps `train.epochs` takes."""
-START_ANEW = "Start a new run in another --out, with --init to keep the weights."
+from mpitrain.weights.spec import InferenceSpec, spec_for_run
 
 
 @dataclass(frozen=True)
@@ -54,6 +39,8 @@ class Setup:
     """The model of --init, or the checkpoint that the run resumes from."""
     base: BaseRecord | None = None
     """Where the frozen weights are, if checkpoints leave them out."""
+    longest_warmup: int | None = None
+    """The preset's warm-up, while the user has given none and it follows the run's length."""
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -63,6 +50,10 @@ class Setup:
             return own
         theirs = self.origin.vocabulary
         return own if own.size > theirs.size or (own.size == theirs.size and own.extras) else theirs
+
+    @property
+    def spec(self) -> InferenceSpec:
+        return spec_for_run(self.config, self.corpora, self.vocabulary, self.origin.spec if self.origin else None)
 
     def with_changes(self, changes: Changes) -> Setup:
         return dataclasses.replace(self, config=changed(self.config, changes))
@@ -88,75 +79,23 @@ class Setup:
     def batches(self) -> Batches:
         return self._batches
 
-    def lengths(self) -> Lengths:
-        """Of a typical example."""
-        return typical_lengths(self.batches().unread_sample(self.config.train.batch_tokens))
-
-    def loss_share(self) -> float:
-        """The part of the decoder's rows that carry loss, which in conversations is below 1."""
-        batch_tokens = self.config.train.batch_tokens
-        return batch_tokens / self.batches().rows(batch_tokens)
-
 
 def largest_vocabulary(corpora: Sequence[Corpus]) -> Vocabulary:
     """`prepare --symbols` may have appended tokens to some."""
     return max((corpus.vocabulary for corpus in corpora), key=lambda vocabulary: vocabulary.size)
 
 
-def preset_config(name: str, corpus: Corpus) -> Config:
-    if corpus.kind == "pairs":
-        return preset_named(name or "tiny")
-    # A translator's shape serves as a language model's too.
-    return changed(preset_named(name or "gpt2"), {"model.encoder_layers": 0, "train.label_smoothing": 0})
+def facts_of(corpora: Sequence[Corpus], origin: Origin | None) -> Facts:
+    kind = corpora[0].kind
+    return Facts(kind == "pairs", kind == "text", largest_vocabulary(corpora).size, origin)
 
 
-def fitted(config: Config, corpus: Corpus) -> Config:
-    """Fills in the settings that depend on the corpus."""
-    window = min(config.model.context, config.train.batch_tokens) if corpus.kind == "text" else 0
-    vocab_size = config.model.vocab_size or corpus.vocabulary.size
-    return changed(config, {"model.vocab_size": vocab_size, "data.window": config.data.window or window})
-
-
-def changes_to(old: Config, new: Config, prefixes: tuple[str, ...]) -> str:
-    """A phrase for the changes to settings whose keys start so; empty if there is none."""
-    return ", ".join(phrase for key, phrase in differences(old, new).items() if key.startswith(prefixes))
-
-
-def new_config(changes: Changes, corpus: Corpus, origin: SavedModel | None) -> Config:
-    """`corpus` is the one with the largest vocabulary."""
-    base = preset_config(changes.get("train.preset", ""), corpus)
-    if origin is None:
-        return fitted(changed(base, changes), corpus)
-    if not origin.vocabulary.fits(corpus.vocabulary):
-        raise InputError(f"{corpus.path} has another vocabulary than the model; prepare it with --vocab MODEL")
-    grown = {"model.vocab_size": max(origin.model.vocab_size, corpus.vocabulary.size)}
-    inherited = tuning.inherited_settings(origin, changes, corpus.vocabulary.size)
-    base = changed(dataclasses.replace(base, model=origin.model), FINE_TUNING | grown | inherited)
-    config = fitted(changed(base, changes), corpus)
-    allowed: dict[str, object] = {"model.family": config.model.family}
-    if config.model.sublayers[: len(base.model.sublayers)] == base.model.sublayers:  # Sublayers may be added.
-        allowed["model.sublayers"] = config.model.sublayers
-    if refused := changes_to(changed(base, allowed), config, ("model.",)):
-        raise InputError(f"a model from --init keeps its shape, but this changes {refused}")
-    return config
-
-
-def resumed_config(changes: Changes, corpora: list[Corpus], checkpoint: Checkpoint) -> Config:
-    """What is not given again stays as it was, but for the layout and the others that belong to one start."""
-    old = resuming.lasting_settings(checkpoint)
-    if [corpus.digest for corpus in corpora] != checkpoint.progress["corpora"]:
-        was = ", ".join(old.data.corpora)
-        raise InputError(f"the corpus is not the one that this run was trained on ({was}, as it was). {START_ANEW}")
-    base = old
-    preset = changes.get("train.preset", old.train.preset)
-    if preset != old.train.preset:
-        base = dataclasses.replace(old, model=preset_config(preset, corpora[0]).model)
-    config = fitted(changed(base, changes), corpora[0])
-    # Where frozen weights come from another model, --init says where that has moved to.
-    fixed = FIXED if checkpoint.progress.get("base") else (*FIXED, "train.init")
-    if refused := changes_to(old, config, fixed):
-        raise InputError(f"a resumed run cannot change {refused}. {START_ANEW}")
-    return config
+def origin_of(model: SavedModel, changes: Changes, corpora: Sequence[Corpus]) -> Origin:
+    for corpus in corpora:
+        if not model.vocabulary.fits(corpus.vocabulary):
+            raise InputError(f"{corpus.path} has another vocabulary than the model; prepare it with --vocab MODEL")
+    settings = tuning.inherited_settings(model, changes, largest_vocabulary(corpora).size if corpora else 0)
+    return Origin(model.model, model.spec.window, settings)
 
 
 def check_fit(config: Config, corpora: list[Corpus]) -> None:
@@ -174,9 +113,7 @@ def check_fit(config: Config, corpora: list[Corpus]) -> None:
         raise InputError(f"examples have up to {longest} tokens, but model.context is {model.context}")
     if train.best_by in ("bleu", "mean_bleu") and not (first.kind == "pairs" and train.eval_sentences):
         raise InputError(f"train.best_by = {train.best_by} needs a corpus of pairs, and train.eval_sentences above 0")
-    dropouts = (train.dropout, train.attention_dropout, train.activation_dropout, train.lora_dropout)
-    if train.consistency and not any(dropouts):
-        raise InputError("train.consistency compares two passes, which are equal without dropout; set --dropout")
+    loss_of(model, train)  # A loss that is missing, or cannot work, is refused before any work.
     if train.patience and not (train.eval_every and any(corpus.count("valid") for corpus in corpora)):
         raise InputError("train.patience needs a corpus with a validation set, and train.eval_every above 0")
 
@@ -205,27 +142,29 @@ def open_corpora(comm: Communicator, paths: Sequence[str]) -> list[Corpus]:
     return corpora
 
 
-def with_steps_of_epochs(comm: Communicator | None, setup: Setup, checkpoint: Checkpoint | None = None) -> Setup:
-    """Collective. Turns `train.epochs` into `train.steps`, which the schedule and the run's end go by."""
+def steps_of_epochs(comm: Communicator | None, setup: Setup, checkpoint: Checkpoint | None) -> int:
+    """Collective. The schedule and the run's end go by steps."""
     train = setup.config.train
-    if not train.epochs:
-        return setup
-    if checkpoint and not changes_to(checkpoint.config, setup.config, PACE):
-        return setup.with_changes({"train.steps": checkpoint.config.train.steps})
+    if checkpoint and not changes_to(checkpoint.config, setup.config, keys_with(Mark.PACE)):
+        return checkpoint.config.train.steps
     batches = setup.batches()
     position = checkpoint.progress["position"] if checkpoint else batches.first
     count = partial(steps_until, batches, position, train.batch_tokens, train.epochs)
-    remaining = comm.ask_root(count) if comm else count()
-    return setup.with_changes({"train.steps": remaining + (checkpoint.step if checkpoint else 0)})
+    return (comm.ask_root(count) if comm else count()) + (checkpoint.step if checkpoint else 0)
+
+
+def with_length(comm: Communicator | None, setup: Setup, checkpoint: Checkpoint | None = None) -> Setup:
+    """Collective."""
+    if setup.config.train.epochs:
+        setup = setup.with_changes({"train.steps": steps_of_epochs(comm, setup, checkpoint)})
+    if setup.longest_warmup is not None:
+        setup = setup.with_changes({"train.warmup": warmup_of(setup.config, setup.longest_warmup)})
+    return setup
 
 
 def settle(comm: Communicator, changes: Changes, checkpoint: Checkpoint | None, console: Console) -> Setup:
-    """Collective."""
-    with comm.together():
-        changes = checked(changes)
-    check_agreement(comm, {"their version of mpitrain": __version__} | changes)
-    if changes.get("train.init") and changes.get("train.preset"):
-        raise InputError("give a preset or a model to start from (--init), not both")
+    """Collective. `changes` are the settings that were given, as `over_recipe` returns them."""
+    check_agreement(comm, {"their version of mpitrain": __version__, **changes})
     if checkpoint:
         changes = resuming.completed(comm, changes, checkpoint)
     if not changes.get("data.corpora"):
@@ -233,10 +172,10 @@ def settle(comm: Communicator, changes: Changes, checkpoint: Checkpoint | None, 
     corpora = open_corpora(comm, changes["data.corpora"])
     origin: SavedModel | None = checkpoint
     if checkpoint:
-        config = resumed_config(changes, corpora, checkpoint)
+        config = resuming.resumed_config(changes, corpora, checkpoint)
     else:
         origin = open_model(comm, changes["train.init"], console) if changes.get("train.init") else None
-        config = new_config(changes, max(corpora, key=lambda corpus: corpus.vocabulary.size), origin)
+        config = resolve(changes, facts_of(corpora, origin_of(origin, changes, corpora) if origin else None))
     check_agreement(comm, to_changes(config))
     check_fit(config, corpora)
     readers: list[Reader]
@@ -246,4 +185,6 @@ def settle(comm: Communicator, changes: Changes, checkpoint: Checkpoint | None, 
     else:
         read_weights, base = tuning.starting_weights(comm, config, origin, console)
         readers = [read_weights]
-    return with_steps_of_epochs(comm, Setup(config, corpora, readers, origin, base), checkpoint)
+    longest_warmup = checkpoint.progress.get("longest_warmup") if checkpoint else config.train.warmup
+    setup = Setup(config, corpora, readers, origin, base, None if "train.warmup" in changes else longest_warmup)
+    return with_length(comm, setup, checkpoint)

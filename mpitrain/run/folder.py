@@ -14,14 +14,15 @@ from mpitrain.comm import Communicator
 from mpitrain.config import Config, to_toml
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError, StoppedEarly
-from mpitrain.run.files import ENDING, METRICS, STARTS, path_of, saved_steps
+from mpitrain.run.files import BASE, ENDING, FOLDER, METRICS, SETTINGS, STARTS, path_of, saved_steps
 from mpitrain.run.lock import RunLock
 from mpitrain.run.metrics_log import MetricsLog
-from mpitrain.run.progress import NotFiniteError, Progress
+from mpitrain.run.progress import DivergedError, NotFiniteError, Progress
 from mpitrain.run.provenance import end_record
 from mpitrain.run.records import Record, is_validation, read_records
 from mpitrain.run.tensorboard import EventWriter
 from mpitrain.storage import scratch_folder, wait_until_visible
+from mpitrain.system import outputs
 from mpitrain.system.files import discard, replacing, write_whole
 
 
@@ -49,7 +50,7 @@ class RunFolder:
         self.console = console
         self.path = path
         self.checkpoints = path_of(path, 0).parent
-        self.settings = path / "config.toml"
+        self.settings = path / SETTINGS
         self.metrics = path / METRICS
         self.starts = path / STARTS
         self.lock = RunLock(path, console)
@@ -66,6 +67,8 @@ class RunFolder:
             taken = [path for path in (self.settings, self.metrics, self.path / ENDING) if path.exists()]
             if taken and not (steps or self.starts.exists()):
                 raise InputError(f"{self.path} is not a run, and training would overwrite {taken[0]}")
+            if not steps and outputs.is_model(self.path):
+                raise InputError(f"{self.path} holds a model, which would hide the run; choose another --out")
             return steps
 
         self.found = self.comm.ask_root(look_at_the_run)
@@ -90,7 +93,7 @@ class RunFolder:
                 raise
             except BaseException as error:
                 # Rank 0 records what all ranks know. Any other failure may be known on this rank alone.
-                is_common = isinstance(error, NotFiniteError) or hasattr(error, "raised_on")
+                is_common = isinstance(error, NotFiniteError | DivergedError) or hasattr(error, "raised_on")
                 if self.comm.rank == 0 or not is_common:
                     kind = (
                         "" if isinstance(error, MpitrainError) else f"{type(error).__name__} on rank {self.comm.rank}: "
@@ -121,13 +124,31 @@ class RunFolder:
             discard(draft)
         write_records(self.starts, itertools.chain(read_records(self.starts), [start]))
         (self.path / ENDING).unlink(missing_ok=True)
+        if progress.base:
+            self._keep_base(Path(progress.base["source"]), is_new=not self.found)
         write_whole(self.settings, to_toml(config).encode())
         write_records(self.metrics, records_until(self.metrics, progress))
-        for damaged in (path_of(self.path, step) for step in self.found if step > progress.step):
-            aside = damaged.replace(damaged.with_suffix(".h5.damaged"))
-            self.console.say(f"The damaged checkpoint is now {aside}; delete it when you like.")
+        self.set_aside(after=progress.step, why="damaged")
         self._log = MetricsLog(self.metrics, events, self.lock.confirm)
         leave.callback(self._log.close)
+
+    def _keep_base(self, source: Path, is_new: bool) -> None:
+        """A base that is another run's checkpoint may be pruned, and this run's checkpoints are useless without it."""
+        kept = self.path / BASE
+        if source.parent.name != FOLDER or (kept.exists() and not is_new):
+            return
+        kept.unlink(missing_ok=True)
+        try:
+            kept.hardlink_to(source.resolve())
+        except OSError:  # It lies on another file system, or is another user's.
+            with replacing(kept) as copy, source.open("rb") as original:
+                shutil.copyfileobj(original, copy)
+
+    def set_aside(self, after: int, why: str) -> None:
+        """For rank 0. Later checkpoints get a name that no command takes."""
+        for path in (path_of(self.path, step) for step in saved_steps(self.path) if step > after):
+            aside = path.replace(path.with_suffix(f".h5.{why}"))
+            self.console.say(f"The {why} checkpoint is now {aside}; delete it when you like.")
 
     def record_end(self, state: str, step: int, cause: str = "") -> None:
         """For an end that all ranks know of."""

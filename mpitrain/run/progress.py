@@ -13,6 +13,10 @@ class NotFiniteError(MpitrainError):
     pass
 
 
+class DivergedError(MpitrainError):
+    pass
+
+
 @dataclass
 class Progress:
     """Every rank holds the same. A checkpoint stores it as JSON, so a new field needs a default."""
@@ -42,3 +46,26 @@ class Progress:
     """These two are what the last start computed with."""
     base: Mapping[str, Any] | None = None
     """The model that holds the frozen weights, which a checkpoint leaves out."""
+    longest_warmup: int | None = None
+    """The preset's warm-up, while the user has given none and it follows the run's length."""
+    ramp: dict[str, Any] | None = None
+    """The climb to a rate that was raised on resuming: `from_step`, `from_rate` and `to_step`."""
+    lowest_loss: float | None = None
+    is_healthy: bool = True
+    far_steps: int = 0
+    """These three tell a run that diverges."""
+    healthy_steps: list[int] = field(default_factory=list)
+    """The last checkpoint that was saved in health, after the best one of that time."""
+    finished_steps: list[int] = field(default_factory=list)
+    """Where the run has finished before, with its best checkpoints then. Their scores may have been reported."""
+
+    @property
+    def best_step(self) -> int | None:
+        return self.best["step"] if self.best else None
+
+    def results(self) -> list[int]:
+        """The checkpoints that stand for the run as it is now: its best, if it has one, and this one."""
+        return sorted({self.best_step or self.step, self.step})
+
+    def never_pruned(self) -> set[int | None]:
+        return {self.best_step, *self.healthy_steps, *self.finished_steps}

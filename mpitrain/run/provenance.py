@@ -14,11 +14,12 @@ from typing import Any
 from mpitrain.comm import Communicator
 from mpitrain.comm.loading import library
 from mpitrain.config import Config
+from mpitrain.run.migration import STARTS_FORMAT
 from mpitrain.run.records import Record
 from mpitrain.slurm import allocation
 from mpitrain.version import __version__
 
-VERSION = 1
+ENDING_FORMAT = 1
 PACKAGES = ("numpy", "scipy", "numba", "llvmlite", "mpi4py", "h5py", "sentencepiece", "sacrebleu")
 GPU_PACKAGES = ("cupy-cuda12x", "cupy-cuda13x")
 
@@ -45,7 +46,7 @@ def start_record(
     comm: Communicator, config: Config, run: Path, step: int, summary: str, plan: dict[str, Any] | None
 ) -> Record:
     return {
-        "format": VERSION,
+        "format": STARTS_FORMAT,
         "step": step,
         "steps": config.train.steps,
         "time": now(),
@@ -63,4 +64,11 @@ def start_record(
 
 def end_record(state: str, step: int, cause: str) -> Record:
     """`state` is finished, stopped or failed, and `step` the last one that was done."""
-    return {"format": VERSION, "state": state, "step": step, "cause": cause, "time": now(), "job": allocation.job()}
+    return {
+        "format": ENDING_FORMAT,
+        "state": state,
+        "step": step,
+        "cause": cause,
+        "time": now(),
+        "job": allocation.job(),
+    }

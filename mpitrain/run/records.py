@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mpitrain.run.files import ENDING
-
 Record = dict[str, Any]
 BLOCK_BYTES = 1 << 16
 
@@ -49,11 +47,11 @@ def last_records(path: Path) -> Iterator[Record]:
         yield from _parsed(_lines_backwards(path))
 
 
-def read_ending(run: Path) -> Record | None:
-    """How the last start ended: `state`, `step`, `cause`, `time`, `job`. None while it lasts, or after a kill."""
-    return next(read_records(run / ENDING), None)
-
-
 def is_validation(record: Record) -> bool:
     """Any other record of the metrics is a step's. No single key tells, since callbacks add their own."""
     return "valid_loss" in record and not record.keys() >= {"loss", "grad_norm", "lr", "tokens"}
+
+
+def mean_score(validation: Record, score: str) -> Any:
+    """The "loss" or "bleu" over all corpora. A record with no mean is of one corpus."""
+    return validation.get(f"mean_{score}", validation.get(f"valid_{score}"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import os
@@ -11,14 +10,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpitrain.config.toml import read_toml
 from mpitrain.errors import InputError
 from mpitrain.run.files import METRICS, STARTS
-from mpitrain.run.records import Record, last_records
+from mpitrain.run.migration import last_start
+from mpitrain.run.records import is_validation, last_records, mean_score
 from mpitrain.slurm.jobs import Jobs
 from mpitrain.status.state import state_of
 
 RECENT_RECORDS = 50
+MOST_RECORDS = 10_000
+"""How far back a validation is looked for."""
 
 
 @dataclass(frozen=True)
@@ -30,37 +31,32 @@ class RunStatus:
     step: int
     steps: int | None
     loss: float | None
+    valid_loss: float | None
+    valid_bleu: float | None
+    """These two are the last validation's means over the corpora."""
     tokens_per_second: float | None
     seconds_left: float | None
     job: str | None
     cause: str
 
 
-def number(record: Record, key: str) -> float | None:
-    value = record.get(key)
+def finite(value: object) -> float | None:
     return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
-def planned_steps(run: Path, start: Record) -> int | None:
-    steps = start.get("steps")
-    if steps is None:
-        with contextlib.suppress(InputError, KeyError, TypeError):
-            steps = read_toml(run / "config.toml", "the settings")["train"]["steps"]
-    return steps if isinstance(steps, int) else None
-
-
 def status_of(run: Path, jobs: Jobs) -> RunStatus | None:
-    start = next(last_records(run / STARTS), {})
+    start = last_start(run)
     recent = list(itertools.islice(last_records(run / METRICS), RECENT_RECORDS))
     step = (recent[0] if recent else start).get("step", 0)
-    steps = planned_steps(run, start)
-    state = state_of(run, start, step, steps, jobs)
+    steps = start.get("steps")
+    state = state_of(run, start, jobs)
     if state is None:
         return None
 
-    timed = [record for record in recent if number(record, "seconds")]
+    validation = next(filter(is_validation, itertools.islice(last_records(run / METRICS), MOST_RECORDS)), {})
+    timed = [record for record in recent if finite(record.get("seconds"))]
     seconds = sum(record["seconds"] for record in timed)
-    tokens = sum(number(record, "tokens") or 0 for record in timed)
+    tokens = sum(finite(record.get("tokens")) or 0 for record in timed)
     seconds_left = None
     if timed and steps is not None and state.name != "finished":
         seconds_left = max(steps - step, 0) * seconds / len(timed)
@@ -69,7 +65,9 @@ def status_of(run: Path, jobs: Jobs) -> RunStatus | None:
         state=state.name,
         step=step,
         steps=steps,
-        loss=number(timed[0], "loss") if timed else None,
+        loss=finite(timed[0].get("loss")) if timed else None,
+        valid_loss=finite(mean_score(validation, "loss")),
+        valid_bleu=finite(mean_score(validation, "bleu")),
         tokens_per_second=tokens / seconds if seconds else None,
         seconds_left=seconds_left,
         job=state.job,

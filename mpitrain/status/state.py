@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from mpitrain.errors import MpitrainError
-from mpitrain.run.files import path_of, saved_steps
+from mpitrain.run.files import saved_steps
 from mpitrain.run.lock import live_holder
-from mpitrain.run.records import Record, read_ending
+from mpitrain.run.migration import read_ending
+from mpitrain.run.records import Record
 from mpitrain.slurm.jobs import Jobs, KnownJob
-from mpitrain.weights.checkpoint import Checkpoint
 
 LOG_TAIL_BYTES = 1 << 16
 SUCCESS = ("Finished at step", "has already finished")
@@ -73,13 +73,6 @@ def seconds_of(start: Record) -> float:
     return 0.0
 
 
-def ran_out_of_patience(run: Path, step: int) -> bool:
-    with contextlib.suppress(MpitrainError):
-        checkpoint = Checkpoint(path_of(run, step))
-        return 0 < checkpoint.config.train.patience <= checkpoint.progress["since_best"]
-    return False
-
-
 def job_of(start: Record, submitted: list[KnownJob], jobs: Jobs) -> KnownJob | None:
     """The job that made this start, with its log if `submit` queued it."""
     if not start.get("job"):
@@ -93,7 +86,7 @@ def job_of(start: Record, submitted: list[KnownJob], jobs: Jobs) -> KnownJob | N
     return job
 
 
-def state_of(run: Path, start: Record, step: int, steps: int | None, jobs: Jobs) -> State | None:
+def state_of(run: Path, start: Record, jobs: Jobs) -> State | None:
     """`start` is the run's last, and empty if there was none. None for what is no run, and will not become one."""
     submitted = jobs.by_run.get(Path(os.path.realpath(run)), [])
     last_job = job_of(start, submitted, jobs)
@@ -125,10 +118,8 @@ def state_of(run: Path, start: Record, step: int, steps: int | None, jobs: Jobs)
         return None
 
     saved = max(saved_steps(run), default=None)
-    if steps is not None and saved is not None and saved >= steps:
+    if saved is not None and saved >= (start["steps"] or math.inf):
         return State("finished", last_id)
-    if "steps" not in start and saved == step:  # Version 0.1 recorded no ending.
-        return State("finished" if ran_out_of_patience(run, step) else "stopped", last_id)
     state = (last_job and state_of_ended(last_job)) or State("failed", last_id, "it was killed, or a rank crashed")
     kept = "there is no checkpoint" if saved is None else f"the last checkpoint is of step {saved}"
     return state._replace(cause=f"{state.cause.rstrip('.')}; {kept}")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from mpitrain.console import printable
 from mpitrain.status.runs import RunStatus
 
-HEADINGS = ("RUN", "STATE", "STEP", "LOSS", "TOKENS/S", "LEFT", "JOB", "NOTE")
-NUMBERS = ("STEP", "LOSS", "TOKENS/S", "LEFT")
+HEADINGS = ("RUN", "STATE", "STEP", "LOSS", "VALID", "BLEU", "TOKENS/S", "LEFT", "JOB", "NOTE")
+NUMBERS = ("STEP", "LOSS", "VALID", "BLEU", "TOKENS/S", "LEFT")
 
 
 def duration(seconds: float) -> str:
@@ -23,12 +23,14 @@ def cells(status: RunStatus) -> list[str]:
         status.state,
         f"{status.step}" if status.steps is None else f"{status.step}/{status.steps}",
         "-" if status.loss is None else f"{status.loss:.3f}",
+        "-" if status.valid_loss is None else f"{status.valid_loss:.3f}",
+        "-" if status.valid_bleu is None else f"{status.valid_bleu:.1f}",
         "-" if status.tokens_per_second is None else f"{status.tokens_per_second:,.0f}",
         "-" if status.seconds_left is None else duration(status.seconds_left),
         status.job or "-",
         status.cause,
     ]
-    return [printable(text.replace("\n", " ")) for text in texts]
+    return [printable(text) for text in texts]
 
 
 def table(statuses: Sequence[RunStatus]) -> str:

@@ -38,6 +38,11 @@ def _is_text(path: Path) -> bool:
 TEXT = OutputKind("text", _is_text)
 
 
+def is_model(folder: Path) -> bool:
+    """Whether the folder is marked as Hugging Face's model or adapter."""
+    return any((folder / mark).exists() for mark in OWN_FILES if mark.endswith("config.json"))
+
+
 def _own_files(folder: Path) -> list[Path]:
     """Empty unless the folder is a run or a model."""
     patterns = [pattern for mark, own in OWN_FILES.items() if (folder / mark).exists() for pattern in own]
@@ -85,23 +90,29 @@ def _withheld(sources: list[Path], place: Path) -> int:
     return withheld
 
 
+def privacy_of(inputs: Iterable[Name], output: Name) -> int:
+    """The permission bits that an output must lack, so as to be no more readable than what it is made from."""
+    place = next(above for above in Path(output).absolute().parents if above.is_dir())
+    return _withheld([file for name in inputs for file in _files_of(name)], place)
+
+
 def check(output: Name, kind: OutputKind, inputs: Iterable[Name], flag: str = "--out") -> int:
     """Refuses an output that cannot be written, or that would replace an input or something of another kind.
 
-    `inputs` are all that it is made from, as the user named them. Returns the permission bits that the output must
-    lack, so as to be no more readable than they are. Call it on one rank, and give the result to `withholding` on all.
+    `inputs` are all that it is made from, as the user named them. Returns `privacy_of` them.
+    Call it on one rank, and give the result to `withholding` on all.
     """
     if output == "-" or (is_stream(Path(output)) and not os.path.isdir(output)):
         return 0
     path = Path(output)
-    sources = [file for name in inputs if name != "-" for file in _files_of(name)]
+    inputs = [name for name in inputs if name != "-"]
     if path.exists():
-        _check_replacing(path, kind, flag, sources)
+        _check_replacing(path, kind, flag, [file for name in inputs for file in _files_of(name)])
     # A folder that is there is filled where it is; all else is made in the nearest folder above.
     place = next(above for above in (path, *path.absolute().parents) if above.is_dir())
     if not os.access(place, os.W_OK) or (path.is_file() and not os.access(path, os.W_OK)):
         raise InputError(f"cannot write {output}: it is read-only, or {place} is")
-    withheld = _withheld(sources, path.absolute().parent if path.is_dir() else place)
+    withheld = privacy_of(inputs, path)
     if path.is_file() and path.stat().st_mode & withheld:  # A file that is replaced passes its mode on.
         path.chmod(path.stat().st_mode & ~withheld)
     return withheld

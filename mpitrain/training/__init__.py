@@ -1,1 +1,1 @@
-"""The training loop and what surrounds it: optimiser, validation, metrics, checkpoints and stopping."""
+"""The training loop and what lies between its steps: validation, checkpoints and callbacks."""

@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from mpitrain.config import TrainConfig
+from mpitrain.config import TrainConfig, changes_to
 from mpitrain.data.corpus import Corpus
 from mpitrain.optim.lr_schedules import learning_rate
-from mpitrain.resolve.setup import Setup, changes_to
+from mpitrain.resolve.setup import Setup
+from mpitrain.training.milestones import SCORES
 from mpitrain.training.start import Start
 
 NOTICEABLE = 0.05
 """A smaller part of a batch or a rate is not worth a warning."""
-SHORT_RUN = 100
-"""In a longer one, a wasted step is not worth a warning."""
 BLEU_SETTINGS = ("train.eval_sentences", "train.eval_beam", "train.bleu_tokenizer")
 
 
@@ -33,35 +32,23 @@ def corpus_shares(setup: Setup) -> Iterator[str]:
         yield f"{corpus.path}: {size:,} {unit}, {share:.1%} of the examples taken, {passes:.3g} pass(es) an epoch."
 
 
-def best_checkpoint(setup: Setup) -> Iterator[str]:
-    train = setup.config.train
-    names = list(setup.validated_corpora())
-    if len(setup.corpora) == 1 or not (names and train.eval_every):
-        return
-    if train.best_by in ("mean_loss", "mean_bleu"):
-        yield f"The best checkpoint is chosen by {train.best_by}, over {', '.join(names)}."
-    elif train.best_by in ("loss", "bleu"):
-        others = f" train.best_by = mean_{train.best_by} would count {', '.join(names[1:])} too." if names[1:] else ""
-        yield f"The best checkpoint is chosen by the {train.best_by} of {names[0]} alone.{others}"
-
-
 def facts(start: Start) -> Iterator[str]:
     train = start.setup.config.train
+    if start.setup.origin and not start.earlier:
+        yield f"Starting from {start.setup.origin.description}."
     yield from corpus_shares(start.setup)
-    yield from best_checkpoint(start.setup)
+    names = list(start.setup.validated_corpora())
+    if len(start.setup.corpora) > 1 and names and train.eval_every and train.best_by in SCORES:
+        yield f"The best checkpoint is chosen by the mean {SCORES[train.best_by]} over {', '.join(names)}."
     if train.epochs:
         yield f"{train.epochs:g} epoch(s) end at step {train.steps:,}."
-    if train.steps > SHORT_RUN and wastes_last_step(train):
-        yield f"The rate falls to 0 at step {train.steps:,}, which changes no weight; train.final_lr sets its end."
-
-
-def wastes_last_step(train: TrainConfig) -> bool:
-    return train.lr > 0 and learning_rate(train, train.steps) == 0
+    if not (train.schedule or start.earlier):
+        yield f"Learning rate {train.lr:g}, {train.decay} after a warm-up of {train.warmup:,} step(s)."
+    if (ramp := start.progress.ramp) and ramp["to_step"] > start.progress.step:
+        yield f"The rate climbs from {ramp['from_rate']:.3g} to its new schedule by step {ramp['to_step']:,}."
 
 
 def schedule_warnings(train: TrainConfig) -> Iterator[str]:
-    if train.steps <= SHORT_RUN and wastes_last_step(train):
-        yield f"the last of {train.steps} steps has a learning rate of 0, and changes no weight. Set train.final_lr."
     if train.schedule:
         return
     if train.lr and train.warmup > train.steps:
@@ -79,20 +66,6 @@ def schedule_warnings(train: TrainConfig) -> Iterator[str]:
         )
     elif train.final_lr > train.lr:
         yield f"train.final_lr ({train.final_lr:g}) is above train.lr ({train.lr:g}), so the rate rises to the end."
-
-
-def rate_jump(start: Start) -> Iterator[str]:
-    """A schedule that ends at the last step is stretched by more steps, which nobody may have had in mind."""
-    step = start.progress.step
-    train = start.setup.config.train
-    if start.earlier is None or not 0 < step < train.steps or start.earlier.train.schedule != train.schedule:
-        return
-    before = learning_rate(start.earlier.train, step)
-    if start.earlier.train.lr == train.lr and not math.isclose(before, learning_rate(train, step), rel_tol=NOTICEABLE):
-        yield (
-            f"the schedule has changed: the learning rate jumps from {before:.3g} at step {step:,} "
-            f"to {learning_rate(train, step + 1):.3g} at step {step + 1:,}."
-        )
 
 
 def batch_warnings(setup: Setup) -> Iterator[str]:
@@ -143,7 +116,6 @@ def changed_scoring(start: Start) -> Iterator[str]:
 
 def warnings(start: Start) -> Iterator[str]:
     yield from schedule_warnings(start.setup.config.train)
-    yield from rate_jump(start)
     yield from batch_warnings(start.setup)
     yield from validation_warnings(start.setup)
     yield from changed_scoring(start)

@@ -14,6 +14,7 @@ from mpitrain.cost.fitting import fit_to_memory
 from mpitrain.cost.workload import Workload
 from mpitrain.errors import InputError, MpitrainError, StoppedEarly
 from mpitrain.kernels import Kernels
+from mpitrain.kernels.cpu.bfloat16 import measured_advice
 from mpitrain.optim import make_optimizer
 from mpitrain.parallel.devices import choose_kernels
 from mpitrain.parallel.engine import Engine
@@ -21,7 +22,8 @@ from mpitrain.parallel.mesh import check_layout
 from mpitrain.run.provenance import start_record
 from mpitrain.stopping.monitor import Stop, StopMonitor
 from mpitrain.stopping.signals import Signals
-from mpitrain.training import advice
+from mpitrain.system import outputs
+from mpitrain.training import advice, divergence
 from mpitrain.training.callbacks import Callbacks, Run, any_rank_has
 from mpitrain.training.milestones import SCORES
 from mpitrain.training.profile import Profiler
@@ -42,6 +44,7 @@ class Trainer:
         self.console = start.folder.console
         self.progress = start.progress
         self.milestones = start.milestones
+        self.vocab_size = config.model.vocab_size
         self.validator = Validator(engine, start.setup, self.console)
         self.validator.announce()
         self.throughput = Throughput(workload, config.train.peak_teraflops, self.console)
@@ -129,6 +132,10 @@ class Trainer:
             line = self.throughput.line(metrics)
             advance(self.progress.step, line)
             self.last_line = f"step {self.progress.step}/{self.milestones.config.steps}, {line}"
+        divergence.note_loss(self.progress, float(metrics["loss"]), self.vocab_size)
+        divergence.check(
+            self.progress, self.vocab_size, is_last_step=self.progress.step >= self.milestones.config.steps
+        )
         if follows_save:  # Only now is it known that the saved weights give a finite loss.
             self.saver.prune()
 
@@ -197,7 +204,7 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
     config = start.setup.config
     check_best_by(comm, config.train.best_by, callbacks)
     check_layout(config.model, config.layout, comm.size)
-    lengths, loss_share = comm.ask_root(lambda: (start.setup.lengths(), start.setup.loss_share()))
+    lengths = comm.ask_root(start.setup.batches().lengths)
     for fact in advice.facts(start):
         console.say(fact)
     for warning in advice.warnings(start):
@@ -205,6 +212,8 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
 
     kernels = choose_kernels(comm, config.layout, console)
     note_precision(start, kernels, console)
+    if console.speaks and (faster := measured_advice(kernels)):
+        console.say(faster)
     workload = Workload(
         config=config.model,
         train=config.train,
@@ -213,7 +222,6 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
         kernels=kernels,
         ranks=comm.size,
         ranks_per_node=comm.ranks_per_node,
-        loss_share=loss_share,
     )
     start.setup = start.setup.with_layout(fit_to_memory(comm, workload, config.layout, console))
     config = start.setup.config
@@ -223,7 +231,9 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
         console.say(summary)
         trainer = Trainer(engine, start, workload, signals, callbacks)
         record = partial(start_record, comm, config, folder.path, progress.step, summary, start.plan)
-        with folder.occupy(config, progress, record):
+        sources = [*config.data.corpora, *([start.setup.origin.source] if start.setup.origin else [])]
+        withheld = comm.ask_root(partial(outputs.privacy_of, sources, folder.path))
+        with outputs.withholding(withheld), folder.occupy(config, progress, record):
             if start.earlier:
                 console.say(f"Resuming after step {progress.step}.")
             trainer.run()

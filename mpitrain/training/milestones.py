@@ -7,11 +7,10 @@ from collections.abc import Collection, Iterable
 
 from mpitrain.resolve.setup import Setup
 from mpitrain.run.progress import NotFiniteError, Progress
-from mpitrain.run.records import Record, is_validation
+from mpitrain.run.records import Record, is_validation, mean_score
 
-SCORES = {"loss": "valid_loss", "bleu": "valid_bleu", "mean_loss": "mean_loss", "mean_bleu": "mean_bleu"}
-"""The keys of a validation's record that `train.best_by` has names for. Any other name is a callback's key."""
-LOWER_IS_BETTER = ("loss", "mean_loss")
+SCORES = {"loss": "loss", "bleu": "bleu", "mean_loss": "loss", "mean_bleu": "bleu"}
+"""The means over the corpora that `train.best_by` has names for. Any other name is a callback's key."""
 
 
 class Milestones:
@@ -19,10 +18,6 @@ class Milestones:
         self.config = setup.config.train
         self.progress = progress
         self.validates = bool(self.config.eval_every and setup.validated_corpora())
-
-    @property
-    def best_step(self) -> int | None:
-        return self.progress.best["step"] if self.progress.best else None
 
     @property
     def out_of_patience(self) -> bool:
@@ -42,19 +37,19 @@ class Milestones:
     def save_due(self) -> bool:
         step = self.progress.step
         every = self.config.save_every
-        return step == self.best_step or bool(every and step % every == 0)
+        return step == self.progress.best_step or bool(every and step % every == 0)
 
     def score(self, record: Record | None) -> float:
         """Higher is better. A record lacks a score if the run did not take it then."""
-        name = self.config.best_by
-        value = record.get(SCORES.get(name, name)) if record else None
+        name = SCORES.get(self.config.best_by)
+        value = mean_score(record or {}, name) if name else (record or {}).get(self.config.best_by)
         if not isinstance(value, int | float):
             return -math.inf
-        return -value if name in LOWER_IS_BETTER else value
+        return -value if name == "loss" else value
 
     def note_validation(self, record: Record) -> None:
         progress = self.progress
-        if not math.isfinite(record["valid_loss"] + record.get("mean_loss", 0)):
+        if not math.isfinite(mean_score(record, "loss")):
             raise NotFiniteError(f"the validation loss at step {progress.step} is not finite")
         progress.validated = progress.step
         if progress.step == 0:  # It only shows where a fine-tune starts from.
@@ -82,7 +77,7 @@ class Milestones:
     def ending(self) -> str:
         if self.out_of_patience and self.progress.step < self.config.steps:
             return (
-                f"The validation {self.config.best_by} has not improved on step {self.best_step} "
+                f"The validation {self.config.best_by} has not improved on step {self.progress.best_step} "
                 f"in {self.progress.since_best} validation(s). A larger train.patience goes on."
             )
         return f"A larger {'--epochs' if self.config.epochs else '--steps'} goes on."

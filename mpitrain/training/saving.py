@@ -16,11 +16,10 @@ from mpitrain.optim import Optimizer
 from mpitrain.resolve.setup import Setup
 from mpitrain.run.files import path_of, saved_steps
 from mpitrain.run.folder import RunFolder
-from mpitrain.run.progress import NotFiniteError, Progress
+from mpitrain.run.progress import DivergedError, NotFiniteError, Progress
 from mpitrain.storage import Piece
 from mpitrain.training.background import BackgroundThread, Snapshot
 from mpitrain.weights import checkpoint
-from mpitrain.weights.spec import spec_for_run
 
 SMALL_BYTES = 8 << 20
 """A smaller checkpoint is written in about the time that handing it to a thread would save."""
@@ -47,9 +46,7 @@ class Saver:
         self.config = setup.config
         self.corpora = setup.corpora
         self.vocabulary = setup.vocabulary
-        self.spec = spec_for_run(
-            setup.config, setup.corpora, setup.vocabulary, setup.origin.spec if setup.origin else None
-        )
+        self.spec = setup.spec
         self.folder = folder
         self.progress = progress
         self.saved = self.mark() if is_saved else None
@@ -80,6 +77,8 @@ class Saver:
             for corpus in self.corpora:
                 corpus.file.check_unchanged()
         self._agree()
+        if self.progress.is_healthy:
+            self.progress.healthy_steps = self.progress.results()
         pieces: Iterable[Piece] = self.optimizer.checkpoint_pieces()
         write = partial(self._write, progress=dataclasses.asdict(self.progress), began=began)
         if background and self.engine.layout.async_save and self.size >= SMALL_BYTES:
@@ -112,15 +111,16 @@ class Saver:
         self.seconds = max(self.seconds, time.monotonic() - began)
 
     def prune(self) -> None:
-        """Removes all but the newest and the best. Behind a save that is under way, it waits for that to succeed."""
+        """Removes old checkpoints. Behind a save that is under way, it waits for that to succeed."""
         if not self._has_begun_a_save:
             return
-        best = self.progress.best["step"] if self.progress.best else None
-        run, keep = self.folder.path, self.config.train.keep
+        spared = self.progress.never_pruned()
+        run = self.folder.path
+        keep = self.config.train.keep
 
         def remove_old_checkpoints() -> None:
             for step in saved_steps(run)[:-keep] if keep else ():
-                if step != best:
+                if step not in spared:
                     path_of(run, step).unlink(missing_ok=True)
 
         if self._thread:
@@ -170,19 +170,24 @@ class Saver:
     def explain(self, error: Exception) -> str:
         """The error's message, with what is safe and what to do. It says what the folder holds now."""
         self.close()
+        if isinstance(error, DivergedError):
+            after = max(self.progress.healthy_steps, default=0)
+            self.comm.ask_root(partial(self.folder.set_aside, after=after, why="diverged"))
         steps = [step for step in saved_steps(self.folder.path) if step <= self.progress.step]
         text = str(error) if str(error).endswith((".", "?")) else f"{error}."
         if steps:
             text += f" The last good checkpoint is {path_of(self.folder.path, steps[-1])}."
+        elif isinstance(error, DivergedError):
+            text += " No checkpoint was saved before that."
         elif self._verified or self.folder.found:
             text += f" No checkpoint is left in {self.folder.path}: those that were saved have been removed."
         else:
             text += " No checkpoint has been saved yet."
-        if isinstance(error, NotFiniteError):
+        if isinstance(error, NotFiniteError | DivergedError):
             text += " Run again with a lower --lr, a longer --warmup or --set train.clip=1"
             if self.engine.kernels.dtype == np.float16:
                 text += ", or with --precision bfloat16"
-            if len(steps) > 1:
+            if len(steps) > 1 and isinstance(error, NotFiniteError):
                 text += "; if it fails at once, delete that checkpoint to go back further"
             text += "."
         return text

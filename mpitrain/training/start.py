@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from mpitrain.comm import Communicator
-from mpitrain.config import Changes, Config, differences
+from mpitrain.config import Changes, Config, Mark, differences, keys_with, to_changes
 from mpitrain.console import Console
-from mpitrain.resolve.resuming import ONE_START
 from mpitrain.resolve.setup import Setup, settle
+from mpitrain.run import migration
 from mpitrain.run.folder import RunFolder, records_until
 from mpitrain.run.progress import Progress
 from mpitrain.training.milestones import Milestones
+from mpitrain.training.rate import begin_ramp
 from mpitrain.weights.checkpoint import Checkpoint
 from mpitrain.weights.choosing import newest
 
@@ -53,32 +54,32 @@ def settle_start(comm: Communicator, out: Path, changes: Changes, console: Conso
         position=setup.batches().first,
         validated=-1 if setup.config.train.init else 0,
         base=setup.base,
+        longest_warmup=setup.longest_warmup,
     )
     return Start(folder, setup, progress)
 
 
 def resumed_start(folder: RunFolder, setup: Setup, checkpoint: Checkpoint) -> Start:
+    earlier = checkpoint.config
     progress = Progress(**checkpoint.progress)
     # A base that has moved is recorded at once, so that the checkpoint opens without being told again.
-    start = Start(folder, setup, progress, earlier=checkpoint.config, is_saved=progress.base == setup.base)
+    start = Start(folder, setup, progress, earlier, is_saved=progress.base == setup.base)
     progress.base = setup.base
-    for key, phrase in differences(checkpoint.config, setup.config).items():
-        if not key.startswith(("layout.", *ONE_START)):
+    progress.longest_warmup = setup.longest_warmup
+    if progress.is_healthy:
+        progress.healthy_steps = progress.results()
+    if Milestones(setup.with_changes(to_changes(earlier)), progress).finished:
+        progress.finished_steps = sorted({*progress.finished_steps, *progress.results()})
+    for key, phrase in differences(earlier, setup.config).items():
+        if key not in keys_with(Mark.ONE_START):
             folder.console.say(f"From step {progress.step + 1}, changing {phrase}.")
+    begin_ramp(progress, earlier, setup.config)
     if "tokens_seen" not in checkpoint.progress:
-        batch_tokens = checkpoint.config.train.batch_tokens
-        progress.tokens_seen = folder.comm.ask_root(lambda: tokens_in_log(start, batch_tokens))
-    if setup.config.train.best_by != checkpoint.config.train.best_by:
+        count = partial(migration.tokens_seen, folder.path, progress.step, earlier.train.batch_tokens)
+        progress.tokens_seen = folder.comm.ask_root(count)
+    if setup.config.train.best_by != earlier.train.best_by:
         choose_best_again(start)
     return start
-
-
-def tokens_in_log(start: Start, batch_tokens: int) -> int:
-    """For a checkpoint of a release that did not count them. A step whose line is lost counts as a full batch."""
-    tokens = start.progress.step * batch_tokens
-    for record in records_until(start.folder.metrics, start.progress):
-        tokens += record.get("tokens", batch_tokens) - batch_tokens
-    return tokens
 
 
 def choose_best_again(start: Start) -> None:

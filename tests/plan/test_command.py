@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from mpitrain.cost.tracing import KernelCall
 
 from mpitrain.cli import parse
 from mpitrain.comm import launcher
-from mpitrain.config import PRESETS, Config, read_recipe
+from mpitrain.config import PRESETS, Config, Mark, read_recipe, values_with
 from mpitrain.cost.cluster import parse_size
-from mpitrain.cost.tracing import KernelCall
 from mpitrain.errors import InputError
 from mpitrain.model import Transformer
 from mpitrain.parallel.partition import Lengths
@@ -117,7 +117,7 @@ def test_a_fine_tuning_is_planned_from_config_json_alone(solo, corpora, tmp_path
         whole["parameters"] == whole["trained_parameters"] == 1000 * 64 + 2 * (4 * 64**2 + 3 * 64 * 128 + 2 * 64) + 64
     )
     assert lora["trained_parameters"] == 2 * 2 * (4 * (64 + 64) + 3 * (64 + 128))
-    assert lora["layouts"][0]["bytes"]["optimiser"] == 8 * lora["trained_parameters"]
+    assert lora["layouts"][0]["bytes"]["optimizer"] == 8 * lora["trained_parameters"]
 
 
 def test_planning_from_a_file_starts_no_mpi(launch, corpora):
@@ -189,7 +189,8 @@ def test_the_choice_of_a_released_run_is_kept(tmp_path):
     config = tiny.changed(Config(), {"model.width": 64})
 
     def kept(ranks):
-        conditions = automatic.conditions_of(config, ranks, 1, "CPU, float32, 2 threads")
+        conditions = {"ranks": ranks, "nodes": 1, "kernels": "CPU, float32, 2 threads"}
+        conditions["settings"] = values_with(config, Mark.PLANNED)
         return automatic.earlier_choice(tmp_path, Scenario(config, Lengths(1, 1), ()), conditions)
 
     assert kept(1).recompute and kept(2) is None

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mpitrain.errors import InputError
 from mpitrain.report.charts import ticks
-from mpitrain.report.curves import MOST_POINTS, Run
+from mpitrain.report.curves import MOST_POINTS, RunHistory
 from mpitrain.report.page import page, write_report
 from tests import tiny
 
@@ -91,7 +91,7 @@ def test_memory_does_not_grow_with_the_run(tmp_path):
     for count in (1000, 10_001):
         write_run(path := tmp_path / str(count), steps(count))
         tracemalloc.start()
-        points = Run(path).curves["loss"].points()
+        points = RunHistory(path).curves["loss"].points()
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.3 * peaks[0]
@@ -104,8 +104,11 @@ def test_a_report_overwrites_no_data(tmp_path):
     with pytest.raises(InputError, match="is not a run"):
         write_report([tmp_path], tmp_path / "report.html")
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
-    with pytest.raises(InputError, match="is no report"):
+    with pytest.raises(InputError, match="would overwrite the input"):
         write_report([tmp_path], tmp_path / "metrics.jsonl")
+    (tmp_path / "notes.html").write_text("<p>My own page")
+    with pytest.raises(InputError, match="is no report"):
+        write_report([tmp_path / "metrics.jsonl"], tmp_path / "notes.html")
 
 
 @given(st.lists(st.floats(0, 1e12).map(lambda value: round(value, 9)), min_size=1, max_size=2))

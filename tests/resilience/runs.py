@@ -31,8 +31,9 @@ def history(run):
 
 
 def outcome(run):
+    """All that is the same however often the run was stopped or extended. What it spares from pruning is not."""
     checkpoint = open_checkpoint(run)
-    return checkpoint.file.digest(), checkpoint.progress, history(run)
+    return checkpoint.file.digest(), checkpoint.progress | {"finished_steps": []}, history(run)
 
 
 def last_step(run):

@@ -41,7 +41,7 @@ def test_the_best_is_saved_and_kept_beside_the_newest(solo, corpora, tmp_path, m
     scripted(monkeypatch, [5, 4, 3, 3, 4, 5, 6, 7, 8])
     for steps in 5, 9:
         runs.train(solo, corpora, tmp_path, steps=steps, eval_every=1, save_every=4, keep=2)
-    assert saved_steps(tmp_path) == [3, 8, 9]
+    assert saved_steps(tmp_path) == [3, 5, 8, 9]  # It had finished at 5.
     assert open_checkpoint(tmp_path).progress["best"] == {"step": 3, "valid_loss": 3, "valid_bleu": None}
 
 
@@ -54,7 +54,7 @@ def test_patience_ends_a_run_for_good(solo, corpora, tmp_path, monkeypatch, caps
         assert f"has not improved on step {best}" in capsys.readouterr().err
         assert saved_steps(tmp_path) == [best, last]
     runs.train(solo, corpora, tmp_path, patience=3, **changes)
-    assert saved_steps(tmp_path) == [last + 1, last + 4]
+    assert saved_steps(tmp_path) == [best, last, last + 1, last + 4]
 
 
 def flip(data, place):
@@ -86,7 +86,7 @@ def test_a_damaged_one_never_displaces_a_whole_one(solo, corpora, tmp_path):
     runs.train(solo, corpora, tmp_path, steps=2)
     path_of(tmp_path, 50).write_bytes(b"")
     runs.train(solo, corpora, tmp_path, steps=4, keep=1)
-    assert saved_steps(tmp_path) == [4]
+    assert saved_steps(tmp_path) == [2, 4]
 
 
 def test_a_finished_or_refused_start_changes_nothing(solo, corpora, tmp_path, capsys):

@@ -57,6 +57,7 @@ def test_a_run_through_its_life(solo, corpora, capfd):
     assert row | {"tokens_per_second": 1} == {
         **{"run": "run", "state": "finished", "step": 3, "steps": 3, "job": None, "cause": ""},
         **{"loss": runs.history(Path("run"))[-1]["loss"], "tokens_per_second": 1, "seconds_left": None},
+        **{"valid_loss": None, "valid_bleu": None},
     }
 
     with pytest.raises(MpitrainError):
@@ -78,11 +79,11 @@ def test_runs_that_recorded_no_ending():
     write_run("runs/r2", step=4, saved=4)
     write_run("runs/r3\x1b[2J", step=6, saved=4, steps=10)
     assert table(statuses([])).splitlines() == [
-        "RUN             STATE      STEP   LOSS  TOKENS/S     LEFT  JOB  NOTE",
-        "runs/r2         stopped    4/10  2.000        20  0:03:00  -",
-        "runs/r3\\x1b[2J  failed     6/10  2.000        20  0:02:00  -    "
+        "RUN             STATE      STEP   LOSS  VALID  BLEU  TOKENS/S     LEFT  JOB  NOTE",
+        "runs/r2         stopped    4/10  2.000      -     -        20  0:03:00  -",
+        "runs/r3\\x1b[2J  failed     6/10  2.000      -     -        20  0:02:00  -    "
         "it was killed, or a rank crashed; the last checkpoint is of step 4",
-        "runs/r10        finished  10/10  2.000        20        -  -",
+        "runs/r10        finished  10/10  2.000      -     -        20        -  -",
     ]
     assert len(statuses([Path("runs"), Path("runs/r2")])) == 3
     assert duration(90061) == "1-01:01:01"

@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-import mpitrain
 from mpitrain.data.corpus import Corpus
 from mpitrain.parallel.timeline import Span
 from mpitrain.training import profile, throughput
@@ -16,7 +15,6 @@ from tests.training import runs
     ("family", "changes", "words"),
     [
         ("translator", {"warmup": 40}, "after 1 of 40 steps, the learning rate is 0.00025, 2.5% of the 0.01"),
-        ("translator", {"decay": "cosine", "steps": 3}, "the last of 3 steps has a learning rate of 0"),
         ("translator", {"final_lr": 0.001}, "train.final_lr (0.001) does nothing under train.decay = inverse-sqrt"),
         ("translator", {"decay": "cosine", "final_lr": 0.5}, "train.final_lr (0.5) is above train.lr (0.01)"),
         (
@@ -37,14 +35,6 @@ def test_settings_that_cannot_do_what_is_meant(solo, corpora, tmp_path, capsys, 
     runs.train(solo, corpora.of(family), tmp_path, family=family, **{"steps": 1, "warmup": 1} | changes)
     warnings = [line for line in capsys.readouterr().err.splitlines() if line.startswith("WARNING")]
     assert [words in line for line in warnings] == ([True] if words else [])
-
-
-@pytest.mark.parametrize("decay", ["cosine", "inverse-sqrt"])
-def test_extending_a_cosine_gives_the_old_and_the_new_rate(solo, corpora, tmp_path, capsys, decay):
-    runs.train(solo, corpora.pairs, tmp_path, steps=4, decay=decay)
-    mpitrain.train(comm=solo, out=tmp_path, steps=8)
-    jump = "the learning rate jumps from 0 at step 4 to 0.005 at step 5"
-    assert re.findall(r"the learning rate jumps.* at step 5", capsys.readouterr().err) == [jump] * (decay == "cosine")
 
 
 def test_idle_ranks_are_explained_and_not_called_slow(comm, corpora, common_path, capsys):

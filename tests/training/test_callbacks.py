@@ -11,7 +11,7 @@ import mpitrain
 from mpitrain.config import flags
 from mpitrain.errors import InputError
 from mpitrain.run.files import path_of, saved_steps
-from mpitrain.run.records import read_ending
+from mpitrain.run.migration import read_ending
 from mpitrain.weights.checkpoint import Checkpoint
 from mpitrain.weights.choosing import open_checkpoint
 from tests import tiny

@@ -48,9 +48,7 @@ def test_each_corpus_is_validated_on_an_even_sample(solo, corpora, others, tmp_p
     (record,) = tiny.records(tmp_path, "valid")
     pairs, chinese = record["valid"]["pairs"], record["valid"]["chinese"]
 
-    first_two = sacrebleu.corpus_bleu([answers[source] for source in sources[:2]], [references[:2]])
-    assert record["valid_bleu"] == pytest.approx(first_two.score) and first_two.score < 90
-    assert pairs["bleu"] == pytest.approx(100)  # Sentences 0 and 2 of 5.
+    assert record["valid_bleu"] == pairs["bleu"] == pytest.approx(100)  # Sentences 0 and 2 of 5.
     sample = [target for _, target in CHINESE[::4]]
     expected = sacrebleu.corpus_bleu([target[:-1] for target in sample], [sample], tokenize="zh")
     assert chinese["bleu"] == pytest.approx(expected.score) and expected.score > 80
@@ -60,7 +58,7 @@ def test_each_corpus_is_validated_on_an_even_sample(solo, corpora, others, tmp_p
         assert record[f"mean_{key}"] == pytest.approx((pairs[key] + chinese[key]) / 2)
     said = capsys.readouterr().err
     assert "chinese: an even sample of 2 of 8 sentences, beam 1, tokenizer zh" in said
-    assert "chosen by mean_bleu, over pairs, chinese" in said
+    assert "chosen by the mean bleu over pairs, chinese" in said
 
 
 def test_a_target_prefix_is_forced_and_not_scored(solo, corpora, tmp_path, monkeypatch):
@@ -88,7 +86,7 @@ def test_a_tokenizer_that_was_asked_for_is_used_or_refused(solo, others, tmp_pat
 def test_a_validation_set_in_the_second_corpus_alone_is_used(solo, corpora, others, tmp_path, capsys):
     runs.train(solo, [others.bare, corpora.pairs], tmp_path, steps=1, eval_every=1)
     assert list(tiny.records(tmp_path, "valid")[0]["valid"]) == ["pairs"]
-    assert "chosen by the loss of pairs alone" in capsys.readouterr().err
+    assert "chosen by the mean loss over pairs." in capsys.readouterr().err
 
 
 def test_temperature_sets_the_shares_that_are_shown_and_taken(solo, corpora, others, tmp_path, capsys):
@@ -109,7 +107,7 @@ def scripted(monkeypatch, **scores):
 
 def test_the_mean_chooses_the_best(solo, corpora, tmp_path, monkeypatch):
     scripted(monkeypatch, valid_loss=[1, 2, 3], mean_loss=[3, 2, 4])
-    runs.train(solo, corpora.pairs, tmp_path, eval_every=1, best_by="mean_loss", keep=1)
+    runs.train(solo, corpora.pairs, tmp_path, eval_every=1, keep=1)
     assert saved_steps(tmp_path) == [2, 3]
 
 

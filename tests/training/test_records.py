@@ -15,6 +15,7 @@ from mpitrain.errors import MpitrainError, StoppedEarly
 from mpitrain.run import records
 from mpitrain.run.folder import records_until, write_records
 from mpitrain.run.metrics_log import MetricsLog
+from mpitrain.run.migration import read_ending
 from mpitrain.run.progress import Progress
 from tests import tiny
 from tests.launch import ROOT
@@ -74,7 +75,7 @@ def test_a_steady_step_sends_no_pickle(comm, corpora, common_path, monkeypatch):
 
 def test_each_end_is_recorded_and_the_next_start_clears_it(solo, corpora, tmp_path):
     def ending():
-        end = records.read_ending(tmp_path)
+        end = read_ending(tmp_path)
         return end and (end["state"], end["step"], end["cause"])
 
     with pytest.raises(StoppedEarly):
@@ -86,7 +87,7 @@ def test_each_end_is_recorded_and_the_next_start_clears_it(solo, corpora, tmp_pa
     during = []
     runs.train(solo, corpora.pairs, tmp_path, [SimpleNamespace(on_step=lambda run, metrics: during.append(ending()))])
     assert during == [None] * 3 and ending() == ("finished", 3, "")
-    assert records.read_ending(tmp_path).keys() >= json.loads((ROOT / "tests/formats/end-v1.json").read_text()).keys()
+    assert read_ending(tmp_path).keys() >= json.loads((ROOT / "tests/formats/end-v1.json").read_text()).keys()
 
 
 def test_a_run_folder_whose_name_is_not_utf_8(solo, corpora, tmp_path):
