@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from mpitrain.comm import CommError, launcher
 from mpitrain.comm.supervision.aborting import say
+from mpitrain.slurm import notes
 
 START_SECONDS = 30
 SPEAKING_SECONDS = 3.0
@@ -14,6 +15,7 @@ SPEAKING_SECONDS = 3.0
 
 def end_job(message: str, status: int) -> NoReturn:
     """Ends all ranks with this status and one message, whether all of them call it or only some."""
+    notes.record_cause(message)
     launched = launcher.launch()
     started = "mpi4py.MPI" in sys.modules
     if not started and launched.size == 1:

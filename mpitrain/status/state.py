@@ -15,8 +15,6 @@ from mpitrain.run.migration import read_ending
 from mpitrain.run.records import Record
 from mpitrain.slurm.jobs import Jobs, KnownJob
 
-LOG_TAIL_BYTES = 1 << 16
-SUCCESS = ("Finished at step", "has already finished")
 SLURM_CAUSES = {
     "CANCELLED": "was cancelled",
     "PREEMPTED": "was pre-empted",
@@ -31,27 +29,9 @@ INTENDED = ("CANCELLED", "PREEMPTED")
 
 class State(NamedTuple):
     name: str
-    """running, queued, stopped, finished or failed."""
+    """running, queued, suspended, stopped, finished or failed; or a word of Slurm's that has no such meaning."""
     job: str | None = None
     cause: str = ""
-
-
-def last_words(log: Path | None) -> str | None:
-    """The error that a log ends with; "" if it ends well, and None if there is no log."""
-    try:
-        with open(log or "", "rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - LOG_TAIL_BYTES, 0))
-            lines = [line.strip() for line in file.read().decode(errors="replace").splitlines()]
-    except OSError:
-        return None
-    for line in reversed(lines):
-        if any(words in line for words in SUCCESS):
-            return ""
-        if line.startswith("Requeueing"):  # What came before belongs to an earlier allocation.
-            break
-        if line.startswith("mpitrain: "):
-            return line.removeprefix("mpitrain: ")
-    return f"it ended without a message; see {log}"
 
 
 def state_of_ended(job: KnownJob) -> State | None:
@@ -62,8 +42,8 @@ def state_of_ended(job: KnownJob) -> State | None:
         return State(name, job.id, f"job {job.id} {SLURM_CAUSES[slurm_state]}")
     if slurm_state == "COMPLETED":
         return None
-    if said := last_words(job.log):
-        return State("failed", job.id, said)
+    if (cause := job.cause()) is not None:
+        return State("failed", job.id, cause or f"it ended without a message; see {job.log}")
     return State("failed", job.id, f"job {job.id} failed; see its log") if slurm_state == "FAILED" else None
 
 
@@ -106,6 +86,8 @@ def state_of(run: Path, start: Record, jobs: Jobs) -> State | None:
         if job.is_running and not has_moved_on:
             return State("running", job.id, "starting")
     for job in candidates:
+        if job.other_state:
+            return State(job.other_state, job.id)
         if job.is_waiting:
             return State("queued", job.id, "" if job.reason == "None" else job.reason)
 

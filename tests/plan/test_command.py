@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mpitrain.cost.tracing import KernelCall
 
+from mpitrain.batch import Lengths
 from mpitrain.cli import parse
 from mpitrain.comm import launcher
 from mpitrain.config import PRESETS, Config, Mark, read_recipe, values_with
 from mpitrain.cost.cluster import parse_size
 from mpitrain.errors import InputError
+from mpitrain.kernels.work import KernelCall
 from mpitrain.model import Transformer
-from mpitrain.parallel.partition import Lengths
 from mpitrain.plan import automatic, kernel_rates
 from mpitrain.plan.cluster_files import BUILT_IN, read_cluster, to_toml
 from mpitrain.plan.command import Request, plan

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 
+from mpitrain.batch import Lengths
 from mpitrain.cli import options, parse
 from mpitrain.config import PRESETS, Config, Layout, changed
 from mpitrain.cost.cluster import Cluster, Link, Offload, Rank
 from mpitrain.cost.network import Network, Topology
 from mpitrain.cost.step_time import StepTimeModel
-from mpitrain.cost.tracing import Collective
 from mpitrain.errors import InputError
 from mpitrain.parallel.mesh import check_layout
-from mpitrain.parallel.partition import Lengths
+from mpitrain.parallel.tracing import Collective
 from mpitrain.plan.planner import Scenario, best_layouts, flags_of
 
 MIB, PLENTY = 1 << 20, 1 << 40

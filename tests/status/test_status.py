@@ -10,6 +10,7 @@ import pytest
 import mpitrain
 from mpitrain.cli import parse
 from mpitrain.errors import InputError, MpitrainError, StoppedEarly
+from mpitrain.slurm.notes import cause_name
 from mpitrain.status.runs import statuses
 from mpitrain.status.table import duration, table
 from tests.resilience import runs
@@ -100,7 +101,7 @@ def test_a_released_run_that_ran_out_of_patience_has_finished(solo, corpora):
 
 def test_an_array_before_it_has_any_folder(submit, queue):  # noqa: F811
     submit("--array", "0-4", "--", "train", "--data", "c.h5", "--out", "runs/{task}")
-    Path("mpitrain-41_0.log").write_text("mpitrain: there is no c.h5\nThe launcher's remarks\n")
+    Path(cause_name("41_0")).write_text("there is no c.h5\n")
     queue(("41_1", 43, "RUNNING"), ("41_2", 41, "PENDING"), ("41_3", 44, "CANCELLED"), ("41_4", 45, "OUT_OF_MEMORY"))
     assert [(status.run, status.state, status.job, status.cause) for status in statuses([])] == [
         ("runs/0", "failed", "41_0", "there is no c.h5"),
@@ -112,20 +113,21 @@ def test_an_array_before_it_has_any_folder(submit, queue):  # noqa: F811
     assert only("runs/2").state == "queued"
 
 
-def test_a_jobs_log_names_the_cause_of_a_crash(submit, queue):  # noqa: F811
+def test_a_job_records_the_cause_of_a_crash(submit, queue):  # noqa: F811
     submit("--", "train", "--data", "c.h5", "--out", "run")
     write_run("run", step=6, saved=4, steps=10, job="41")
     queue(("41", 41, "PENDING"))
     assert (only().state, only().job) == ("queued", "41")
     queue()
-    Path("mpitrain-41.log").write_text("mpitrain: the ranks died twice after step 6.\n")
+    Path(cause_name("41")).write_text("the ranks died twice after step 6.\n")
     assert only().cause == "the ranks died twice after step 6; the last checkpoint is of step 4"
     shutil.rmtree("run")
-    Path("mpitrain-41.log").write_text("mpitrain: stopped by SIGUSR1\nFinished at step 10\n")
+    Path(cause_name("41")).unlink()
     assert statuses([]) == []
 
 
-def test_status_starts_no_mpi(launch):
+def test_status_and_report_start_no_mpi_and_load_no_trainer(launch):
     write_run("run", step=1, saved=1)
-    code = "import sys; from mpitrain.cli import main; main(['status']); assert 'mpi4py.MPI' not in sys.modules"
+    code = "UNWANTED = {'mpi4py.MPI', 'mpitrain.training', 'mpitrain.model'}; import mpitrain.report.page; "
+    code += "import sys; from mpitrain.cli import main; main(['status']); assert not UNWANTED & set(sys.modules)"
     assert "stopped" in launch.python(0, "-c", code).stdout
