@@ -24,7 +24,7 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
 
 
-class Rows(NamedTuple):
+class BatchSize(NamedTuple):
     """The size of a batch."""
 
     source: float
@@ -52,8 +52,8 @@ class Lengths(NamedTuple):
         """In a typical step."""
         return max(1, int(token_budget * self.growth / self.loss_share / self.target + 1e-6))
 
-    def rows(self, examples: int) -> Rows:
-        return Rows(examples * self.source, examples * self.target, examples * self.target * self.loss_share)
+    def rows(self, examples: int) -> BatchSize:
+        return BatchSize(examples * self.source, examples * self.target, examples * self.target * self.loss_share)
 
     def most_stored_rows(self, token_budget: int) -> float:
         """A step with more source and target rows than this takes more micro-batches than the layout names."""

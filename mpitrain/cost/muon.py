@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import math
 
-from mpitrain.config import Layout
+from mpitrain.config import Layout, TrainConfig
 from mpitrain.cost.workload import Stage, Workload
 from mpitrain.kernels.work import KernelCall
+from mpitrain.model.parameter_groups import MUON, group_of
 from mpitrain.optim.muon import NEWTON_SCHULZ_STEPS
 from mpitrain.parallel.tracing import Collective
 
 WORKING_COPIES = 5
-"""Of the largest matrix, at one time."""
+"""So many copies of the largest matrix exist at one time."""
 
 
 def _matrices(workload: Workload, stage: Stage) -> list[tuple[int, ...]]:
     """Their logical shapes, dearest first; none under another optimizer."""
-    if not workload.train or workload.train.optimizer != "muon":
-        return []
     buckets = (bucket for flat in stage.trained for bucket in flat.offsets)
-    shapes = (parameter.shape for bucket in buckets for parameter in bucket.parameters if parameter.is_projection)
+    train = workload.train or TrainConfig()
+    shapes = (p.shape for bucket in buckets for p in bucket.parameters if group_of(train, p) == MUON)
     return sorted(shapes, key=lambda shape: math.prod(shape) * min(shape), reverse=True)
 
 
 def kernel_calls(workload: Workload, layout: Layout, stage: Stage) -> list[KernelCall]:
-    """Of the stage's first rank, which owns the dearest matrix of each round. Every rank clears and cuts each one."""
+    """The stage's first rank owns the dearest matrix of each round. Every rank clears and cuts each one."""
     matrices = _matrices(workload, stage)
     calls = [KernelCall("copy", 0, 3 * math.prod(shape) * workload.sum_size) for shape in matrices]
     for shape in matrices[:: workload.ranks // layout.pp]:

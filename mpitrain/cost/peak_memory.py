@@ -14,7 +14,6 @@ from mpitrain.model.attention import CrossAttention, SelfAttention
 from mpitrain.parallel.loading import PIECE
 from mpitrain.parallel.schedules import actions_of, last_kind
 from mpitrain.storage.writer import ROUND_BYTES
-from mpitrain.weights.checkpoint import GROUPS
 
 HOST_RUNTIME = 150 << 20
 """Python, MPI and the kernels' code."""
@@ -117,13 +116,20 @@ def validation_cache_bytes(workload: Workload, layout: Layout, stage: Stage) -> 
     return int(sentences * rows * 2 * config.key_heads // layout.tp * config.head_size * workload.weight_size)
 
 
+def optimizer_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
+    """A rank's moments and, in mixed precision, its master weights."""
+    masters = sum(flat.size for flat in stage.trained) if workload.weight_size != workload.sum_size else 0
+    return (masters + stage.moments) * workload.sum_size // workload.shards(layout)
+
+
 def checkpoint_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
     """What one rank of the stage writes."""
-    return len(GROUPS) * workload.sum_size * sum(flat.size for flat in stage.trained) // workload.data_ranks(layout)
+    elements = sum(flat.size for flat in stage.trained) + stage.moments
+    return elements * workload.sum_size // workload.data_ranks(layout)
 
 
 def snapshot_bytes(workload: Workload, layout: Layout) -> int:
-    """Of host memory, for a save in the background."""
+    """The host memory that a save in the background takes."""
     return max(checkpoint_bytes(workload, layout, stage) for stage in workload.stages(layout))
 
 
@@ -151,9 +157,8 @@ def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
     trained = sum(flat.size for flat in stage.trained)
     weights = sum(flat.size for flat in stage.flats) * workload.weight_size // (shards if zero == 3 else 1)
     gradients = trained * workload.sum_size // (shards if zero >= 2 else 1)
-    owned = trained // shards
-    has_master_weights = workload.weight_size != workload.sum_size
-    state_size = (3 if has_master_weights else 2) * workload.sum_size
+    state = optimizer_bytes(workload, layout, stage)
+    staged = min(state, state * PIECE // max(trained // shards, 1))
     offloads = layout.offload == "disk" or (layout.offload == "host" and on_device)
     pools = pool_bytes(workload, layout, stage)
     exchanged = pools + (weights if zero in (1, 2) else 0) + (gradients if zero == 1 else 0)
@@ -162,11 +167,11 @@ def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
     return Memory(
         weights=weights,
         gradients=gradients,
-        optimizer=(min(owned, PIECE) if offloads else owned) * state_size + muon.working_bytes(workload, stage),
+        optimizer=(staged if offloads else state) + muon.working_bytes(workload, stage),
         activations=0,
         buffers=pools,
         runtime=DEVICE_RUNTIME if on_device else HOST_RUNTIME + max(writing, network_bytes(workload, layout, stage)),
-        offloaded=owned * state_size if offloads else 0,
+        offloaded=state if offloads else 0,
         neighbours=neighbours_bytes(workload, layout, exchanged, reduced=0 if zero == 1 else gradients),
     )
 
@@ -204,7 +209,7 @@ def least_bytes(workload: Workload, layout: Layout) -> int:
 
 
 def memory_of(workload: Workload, layout: Layout) -> Memory:
-    """Of the rank that needs most. The layout must name its micro-batches."""
+    """What the fullest rank needs. The layout must name its micro-batches."""
     of_stages = zip(workload.stages(layout), footprints(workload, layout), in_flight(workload, layout), strict=True)
     return max(
         (stage_memory(workload, layout, stage, footprint, held) for stage, footprint, held in of_stages),

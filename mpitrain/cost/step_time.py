@@ -13,6 +13,7 @@ from mpitrain.config import Layout
 from mpitrain.cost import muon
 from mpitrain.cost.cluster import Cluster
 from mpitrain.cost.network import CommTime, Network, Topology
+from mpitrain.cost.peak_memory import optimizer_bytes
 from mpitrain.cost.simulator import simulate
 from mpitrain.cost.traffic import after_the_passes, gradient_sync
 from mpitrain.cost.workload import Stage, Workload, seen_by_units
@@ -102,7 +103,7 @@ class StepTimeModel:
         return CommTime().plus(travelling, share), share * copying
 
     def _pass_seconds(self, layout: Layout, unit_trace: UnitTrace, name: str) -> tuple[float, float]:
-        """Of computing, and of the communication that it does not hide."""
+        """The time of computing, and that of the communication which it does not hide."""
         trace: PassTrace = getattr(unit_trace, name)
         compute = self.workload.cached((self, trace), lambda: sum(map(self.cluster.seconds, trace.calls)))
         waited = self._comm_time(layout, trace.collectives).seconds
@@ -125,7 +126,7 @@ class StepTimeModel:
         return compute, waited + hidden.exposed(compute)
 
     def unit_seconds(self, layout: Layout, examples: int) -> Annotated[np.ndarray, "units passes 2"]:
-        """Of computing and of communication, for a micro-batch of this many examples."""
+        """The time of computing and that of communication, for a micro-batch of this many examples."""
 
         def price() -> np.ndarray:
             traces = self.workload.kind_traces(layout, examples)
@@ -215,7 +216,7 @@ class StepTimeModel:
         seconds += self._kernel_seconds("sum_squares", whole / workload.data_ranks(layout) * workload.sum_size, calls)
         seconds += self._kernel_seconds("copy", (owned if workload.zero(layout) >= 2 else whole) * workload.sum_size)
         seconds += sum(map(self.cluster.seconds, muon.kernel_calls(workload, layout, stage)))
-        moved_gb = 2 * owned * (3 if is_mixed else 2) * workload.sum_size * self.cluster.ranks_per_node / 1e9
+        moved_gb = 2 * optimizer_bytes(workload, layout, stage) * self.cluster.ranks_per_node / 1e9
         if layout.offload != "none" and workload.kernels.on_device and offload.host_gb_per_s:
             seconds += moved_gb / offload.host_gb_per_s
         if layout.offload == "disk" and offload.disk_gb_per_s:

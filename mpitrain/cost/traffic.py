@@ -28,7 +28,7 @@ class StepTraffic(NamedTuple):
     """In a step without validation or saving. What passes through a node's shared memory is no message."""
 
     messages: int
-    """Of the busiest rank. A call into one of MPI's or NCCL's own collectives counts as one."""
+    """Sent by the busiest rank. A call into one of MPI's or NCCL's own collectives counts as one."""
     bytes: int
     """Sent by the busiest rank."""
     link_bytes: int

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mpitrain.batch import Lengths, Rows
+from mpitrain.batch import BatchSize, Lengths
 from mpitrain.config import Layout, ModelConfig, TrainConfig
 from mpitrain.kernels import Kernels
 from mpitrain.losses import loss_of
 from mpitrain.model import PackedBatch, Transformer
+from mpitrain.model.parameter_groups import group_spans
 from mpitrain.parallel.dry_run import UnitTrace, collated, dry_run, model_flops, typical_batch
 from mpitrain.parallel.flat_buffers import FlatBuffer, fuse, holders
 from mpitrain.parallel.mesh import zero_shards
@@ -32,6 +33,8 @@ class Stage:
     """Indices of the model's units."""
     flats: list[FlatBuffer]
     trained: list[FlatBuffer]
+    moments: int
+    """The elements of the optimizer's state, without master weights."""
 
 
 def seen_by_units(layout: Layout) -> Hashable:
@@ -120,15 +123,20 @@ class Workload:
                 for flat in flats:
                     flat.stages = stages_of[next(iter(flat.offsets))]
                 trained = [flat for flat in flats if self.train and not flat.frozen]
-                stages.append(Stage(spans[stage :: layout.pp], flats, trained))
+                stages.append(Stage(spans[stage :: layout.pp], flats, trained, sum(map(self._moments, trained))))
             return stages
 
         return self.cached(("stages", layout.tp, layout.tiles, layout.pp, layout.chunks, layout.cuts, shards), divide)
 
+    def _moments(self, flat: FlatBuffer) -> int:
+        assert self.train is not None
+        spans = (each for bucket in flat.offsets for each in group_spans(self.train, bucket))
+        return sum(len(group.state) * (span.stop - span.start) for group, span in spans)
+
     # The batch
 
     def replica_examples(self, layout: Layout) -> int:
-        """Of the replica that has most."""
+        """The most that a replica has."""
         return -(-self.examples // self.replicas(layout))
 
     def largest_micro_batch(self, layout: Layout) -> int:
@@ -168,7 +176,7 @@ class Workload:
     def _flops_a_row(self) -> np.ndarray:
         return model_flops(self.config, self.train, self.lengths).sum(axis=0)
 
-    def model_flops(self, rows: Rows) -> float:
+    def model_flops(self, rows: BatchSize) -> float:
         """For MFU: what training on these rows needs."""
         return float(self._flops_a_row @ rows)
 

@@ -64,7 +64,7 @@ class MetaBuffers(ParameterBuffers):
 
 
 def zero_collectives(workload: Workload, layout: Layout, stage: Stage) -> list[Collective]:
-    """Of one micro-batch."""
+    """What one micro-batch gathers and scatters."""
     if workload.zero(layout) < 2:
         return []
     buffers = MetaBuffers(workload, layout, stage)

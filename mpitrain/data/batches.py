@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mpitrain.batch import Batch, Lengths, Rows, micro_batch_edges
+from mpitrain.batch import Batch, BatchSize, Lengths, micro_batch_edges
 from mpitrain.comm import Communicator
 from mpitrain.config import Config
 from mpitrain.data.corpus import Corpus
@@ -62,7 +62,7 @@ class BatchShard(NamedTuple):
     """One replica's part of a batch."""
 
     micro_batches: list[Batch]
-    rows: Rows
+    rows: BatchSize
     """The size of the whole batch. The loss is divided by its labelled rows."""
     position: Position
     """Where the next batch starts."""
@@ -200,7 +200,7 @@ class Batches:
         parts = [own.cut(start, stop) for start, stop in itertools.pairwise(edges)]
         if self.isolates:
             parts = [isolated(part, self.end_id) for part in parts]
-        return BatchShard(parts, Rows(*sizes.tolist()), index.next_position)
+        return BatchShard(parts, BatchSize(*sizes.tolist()), index.next_position)
 
     def _read(self, spans: np.ndarray) -> Batch:
         if len(self.sources) == 1:

@@ -22,11 +22,11 @@ import numpy as np
 Array: TypeAlias = Any
 """A NumPy or CuPy array. Signatures state its type and shape, as in `Annotated[Float, "rows width/tp"]`."""
 Float: TypeAlias = Array
-"""Of `Kernels.dtype`: activations, their gradients, and the weights that they are multiplied by."""
+"""An array of `Kernels.dtype`: activations, their gradients, and the weights that they are multiplied by."""
 Accum: TypeAlias = Array
-"""Of `Kernels.sum_dtype`: statistics, sums, master weights and the gradients of parameters."""
+"""An array of `Kernels.sum_dtype`: statistics, sums, master weights and the gradients of parameters."""
 Index: TypeAlias = Array
-"""Of int32."""
+"""An array of int32."""
 
 T = TypeVar("T")
 

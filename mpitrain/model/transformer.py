@@ -14,6 +14,7 @@ from mpitrain.model.feed_forward import FeedForward
 from mpitrain.model.head import Head
 from mpitrain.model.loss import Loss
 from mpitrain.model.packed_batch import Stack
+from mpitrain.model.parameter_groups import STORED, WEIGHTS, group_of
 from mpitrain.model.parameters import Parameter, Shard
 from mpitrain.model.spec import ModelSpec
 from mpitrain.model.stack_end import Bridge
@@ -35,8 +36,9 @@ class Transformer:
         loss: Loss | None = None,
     ) -> None:
         self.config = config
+        self.train = train or TrainConfig()
         self.units: list[Unit] = []
-        spec = ModelSpec(config, Shard(tensor_rank, tensor_ranks), train or TrainConfig())
+        spec = ModelSpec(config, Shard(tensor_rank, tensor_ranks), self.train)
 
         tokens = TokenTable(spec, "embedding", tiles)
         if config.is_encoder_decoder:
@@ -85,6 +87,16 @@ class Transformer:
     @property
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: parameter.shape for name, parameter in self.parameters.items() if not parameter.frozen}
+
+    @property
+    def checkpoint_shapes(self) -> dict[str, tuple[int, ...]]:
+        """A checkpoint's datasets: the weights that train, and their optimizer's state."""
+        return {
+            f"{array}/{name}": shape
+            for array in STORED
+            for name, shape in self.trained_shapes.items()
+            if array in (WEIGHTS, *group_of(self.train, self.parameters[name]).state)
+        }
 
     @property
     def parameter_count(self) -> int:

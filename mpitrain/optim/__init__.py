@@ -1,4 +1,4 @@
-"""Optimizers, their state, parameter groups and learning-rate schedules."""
+"""Optimizers, their state, and learning-rate schedules."""
 
 from mpitrain.config import TrainConfig
 from mpitrain.optim.adamw import AdamW

@@ -6,21 +6,18 @@ from collections.abc import Iterator
 
 from mpitrain.config import TrainConfig
 from mpitrain.kernels import Adam, AdamRange
-from mpitrain.model import Parameter
-from mpitrain.optim.groups import group_ranges
+from mpitrain.model.parameter_groups import ADAMW, FIRST_MOMENT, SECOND_MOMENT, WEIGHTS
 from mpitrain.optim.optimizer import Optimizer
+from mpitrain.optim.ranges import update_ranges
 from mpitrain.parallel.engine import Engine
 
 
 class AdamW(Optimizer):
     def __init__(self, engine: Engine, config: TrainConfig) -> None:
         super().__init__(engine, config)
-        self.groups = [(shard, group) for shard in self.shards for group in group_ranges(shard, config, self.takes)]
-        self.resident_ranges = None if self.state.offloaded else tuple(self._ranges())
-
-    def takes(self, parameter: Parameter) -> bool:
-        """Whether AdamW updates this parameter."""
-        return True
+        self.updated = [(shard, each) for shard in self.shards for each in update_ranges(shard, config, ADAMW)]
+        offloaded = any(arrays.offloaded for arrays in self.arrays.values())
+        self.resident_ranges = None if offloaded else tuple(self._ranges())
 
     def update(self, lr: float, number: int, gradient_scale: float) -> None:
         adam = Adam(
@@ -40,15 +37,15 @@ class AdamW(Optimizer):
 
     def _ranges(self) -> Iterator[AdamRange]:
         """Where the state is offloaded, a range is written back when the next one is asked for."""
-        for shard, group in self.groups:
-            for span, state in self.states(shard, group.span, write=True):
+        for shard, updated in self.updated:
+            for span, state in self.states(shard, updated.span, write=True):
                 local = shard.local(span)
                 yield AdamRange(
-                    master=state.master,
+                    master=state[WEIGHTS],
                     rounded=shard.weights[local] if self.mixed else None,
-                    first_moment=state.first_moment,
-                    second_moment=state.second_moment,
+                    first_moment=state[FIRST_MOMENT],
+                    second_moment=state[SECOND_MOMENT],
                     gradient=shard.gradient[local],
-                    decay_from=min(max(group.decay_from - span.start, 0), len(state.master)),
-                    lr_scale=group.lr_scale,
+                    decay_from=min(max(updated.decay_from - span.start, 0), len(state[WEIGHTS])),
+                    lr_scale=updated.lr_scale,
                 )

@@ -16,9 +16,10 @@ from mpitrain.config import TrainConfig
 from mpitrain.kernels import Accum, Float, Kernels
 from mpitrain.kernels.arena import Arena
 from mpitrain.model import Parameter
+from mpitrain.model.parameter_groups import FIRST_MOMENT, MUON, WEIGHTS, group_of
 from mpitrain.optim.adamw import AdamW
-from mpitrain.optim.groups import lr_scale
 from mpitrain.optim.optimizer import State
+from mpitrain.optim.ranges import lr_scale
 from mpitrain.parallel.engine import Engine
 from mpitrain.parallel.flat_buffers import BucketShard, clipped
 
@@ -30,7 +31,7 @@ ADAMW_RMS = 0.2
 """The update is scaled to about AdamW's root mean square, so that its rate and decay carry over (Liu and others)."""
 
 
-class Matrix(NamedTuple):
+class Projection(NamedTuple):
     parameter: Parameter
     shard: BucketShard
     offset: int
@@ -69,7 +70,7 @@ def newton_schulz(kernels: Kernels, arena: Arena, x: Annotated[Accum, "rows colu
 
 
 class Muon(AdamW):
-    """A matrix keeps its momentum as the first moment, and its second moment stays 0."""
+    """A matrix keeps its momentum as the first moment."""
 
     def __init__(self, engine: Engine, config: TrainConfig) -> None:
         super().__init__(engine, config)
@@ -79,10 +80,10 @@ class Muon(AdamW):
         order = mesh.replicate_group.rank * self.copy_group.size + self.copy_group.rank
         self.stage_group = mesh.sharing(mesh.pipeline.rank, order=order)
         matrices = [
-            Matrix(parameter, shard, offset)
+            Projection(parameter, shard, offset)
             for shard in self.shards
             for parameter, offset in zip(shard.bucket.parameters, shard.bucket.offsets, strict=True)
-            if parameter.is_projection
+            if group_of(config, parameter) == MUON
         ]
         # A round lasts as long as its dearest matrix, so matrices of like cost share one.
         matrices.sort(key=lambda matrix: -math.prod(matrix.parameter.shape) * min(matrix.parameter.shape))
@@ -90,9 +91,6 @@ class Muon(AdamW):
         self.rounds = [matrices[first : first + size] for first in range(0, len(matrices), size)]
         self.keep = Arena(self.kernels)
         self.scratch = Arena(self.kernels)
-
-    def takes(self, parameter: Parameter) -> bool:
-        return not parameter.is_projection
 
     def update(self, lr: float, number: int, gradient_scale: float) -> None:
         super().update(lr, number, gradient_scale)
@@ -121,14 +119,14 @@ class Muon(AdamW):
     def _take(self, arena: Arena, shape: tuple[int, ...]) -> Accum:
         return arena.take(*shape, dtype=self.kernels.sum_dtype)
 
-    def _owned(self, matrix: Matrix) -> Iterator[tuple[slice, slice, State]]:
+    def _owned(self, matrix: Projection) -> Iterator[tuple[slice, slice, State]]:
         """Each piece that this rank owns: its place in the flat box, its place in the shard, and its state."""
         parameter, shard, offset = matrix
         span = clipped(shard.owned, offset, offset + parameter.size)
         for piece, state in self.states(shard, span, write=True):
             yield slice(piece.start - offset, piece.stop - offset), shard.local(piece), state
 
-    def _advance_momentum(self, matrix: Matrix, gradient_scale: float, arena: Arena) -> Accum:
+    def _advance_momentum(self, matrix: Projection, gradient_scale: float, arena: Arena) -> Accum:
         """Returns the logical matrix of Nesterov directions, with zeros where other ranks hold it."""
         kernels, parameter = self.kernels, matrix.parameter
         box = self.scratch.zeros(*parameter.local_shape, dtype=kernels.sum_dtype)
@@ -137,9 +135,9 @@ class Muon(AdamW):
             gradient = self._take(self.scratch, direction.shape)
             kernels.copy(gradient, matrix.shard.gradient[local])
             kernels.scale(gradient, (1 - MOMENTUM) * gradient_scale)
-            kernels.scale(state.first_moment, MOMENTUM)
-            kernels.add(state.first_moment, gradient)
-            kernels.copy(direction, state.first_moment)
+            kernels.scale(state[FIRST_MOMENT], MOMENTUM)
+            kernels.add(state[FIRST_MOMENT], gradient)
+            kernels.copy(direction, state[FIRST_MOMENT])
             kernels.scale(direction, MOMENTUM)
             kernels.add(direction, gradient)
         whole = arena.zeros(*parameter.shape, dtype=kernels.sum_dtype)
@@ -147,14 +145,14 @@ class Muon(AdamW):
             kernels.copy(whole[parameter.box], box)
         return whole
 
-    def _apply(self, matrix: Matrix, direction: Annotated[Accum, "rows columns"], lr: float) -> None:
+    def _apply(self, matrix: Projection, direction: Annotated[Accum, "rows columns"], lr: float) -> None:
         kernels, parameter = self.kernels, matrix.parameter
         box = self._take(self.scratch, parameter.local_shape)
         kernels.copy(box, direction[parameter.box])
         for place, local, state in self._owned(matrix):
             change = box.reshape(-1)[place]
             kernels.scale(change, -lr * ADAMW_RMS * math.sqrt(max(parameter.shape)))
-            kernels.scale(state.master, 1 - lr * self.config.weight_decay)
-            kernels.add(state.master, change)
+            kernels.scale(state[WEIGHTS], 1 - lr * self.config.weight_decay)
+            kernels.add(state[WEIGHTS], change)
             if self.mixed:
-                kernels.copy(matrix.shard.weights[local], state.master)
+                kernels.copy(matrix.shard.weights[local], state[WEIGHTS])

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,21 +13,26 @@ import numpy as np
 from mpitrain import storage
 from mpitrain.config import TrainConfig
 from mpitrain.kernels import Accum
+from mpitrain.model import Bucket, Parameter
 from mpitrain.model.extensions import SCHEDULES
-from mpitrain.optim.groups import check_patterns
+from mpitrain.model.parameter_groups import STORED, WEIGHTS, ParameterGroup, group_of, group_spans
+from mpitrain.model.parameters import Box
 from mpitrain.optim.offload import state_arrays
+from mpitrain.optim.ranges import check_patterns
 from mpitrain.parallel.engine import Engine
-from mpitrain.parallel.flat_buffers import BucketShard
+from mpitrain.parallel.flat_buffers import BucketShard, clipped
 from mpitrain.parallel.loading import Reader, in_pieces, read_owned
-from mpitrain.weights.checkpoint import GROUPS
+
+State = dict[str, Accum]
+"""The master weights and the moments of a range, by their names in a checkpoint."""
 
 
-class State(NamedTuple):
-    """The state of one range of a bucket, in the order of a checkpoint's groups."""
+class StateRange(NamedTuple):
+    """An owned range of a bucket, and where it starts in its group's arrays."""
 
-    master: Accum
-    first_moment: Accum
-    second_moment: Accum
+    group: ParameterGroup
+    span: slice
+    offset: int
 
 
 class Optimizer(ABC):
@@ -39,13 +46,22 @@ class Optimizer(ABC):
         self.shards = engine.buffers.trained_shards
         self.mixed = self.kernels.dtype != self.kernels.sum_dtype
         """Whether there are master weights. If not, the weights are their own."""
-        self.offsets = {}
-        length = 0
+        self.ranges: dict[Bucket, list[StateRange]] = {shard.bucket: [] for shard in self.shards}
+        lengths: Counter[ParameterGroup] = Counter()
         for shard in self.shards:
-            self.offsets[shard.bucket] = length
-            length += len(shard.weights)
+            for group, whole in group_spans(config, shard.bucket):
+                span = clipped(whole, shard.owned.start, shard.owned.stop)
+                self.ranges[shard.bucket].append(StateRange(group, span, lengths[group]))
+                lengths[group] += span.stop - span.start
         with engine.comm.together():
-            self.state = state_arrays(self.kernels, engine.layout, arrays=3 if self.mixed else 2, length=length)
+            self.arrays = {
+                group: state_arrays(self.kernels, engine.layout, self.mixed + len(group.state), length)
+                for group, length in lengths.items()
+            }
+
+    def close(self) -> None:
+        for arrays in self.arrays.values():
+            arrays.close()
 
     def step(self, lr: float, number: int, gradient_scale: float) -> None:
         """Collective. Updates the owned weights from their gradients times `gradient_scale`. `number` counts from 1."""
@@ -58,10 +74,13 @@ class Optimizer(ABC):
 
     def states(self, shard: BucketShard, span: slice, write: bool) -> Iterator[tuple[slice, State]]:
         """The state of a range of a bucket, a piece at a time, since it may be offloaded."""
-        for piece in in_pieces(span, self.state.most):
-            local = shard.local(piece)
-            with self.state.open(self.offsets[shard.bucket] + local.start, local.stop - local.start, write) as arrays:
-                yield piece, State(*arrays) if self.mixed else State(shard.weights[local], *arrays)
+        for group, owned, offset in self.ranges[shard.bucket]:
+            store = self.arrays[group]
+            for piece in in_pieces(clipped(span, owned.start, owned.stop), store.most):
+                with store.open(offset + piece.start - owned.start, piece.stop - piece.start, write) as arrays:
+                    if not self.mixed:
+                        arrays = [shard.weights[shard.local(piece)], *arrays]
+                    yield piece, dict(zip((WEIGHTS, *group.state), arrays, strict=True))
 
     def _unique_states(self, shard: BucketShard) -> Iterator[tuple[slice, State]]:
         """In pieces small enough to pass through the host."""
@@ -73,24 +92,32 @@ class Optimizer(ABC):
         engine = self.engine
         engine.load(readers[0], [shard for shard in engine.buffers.shards if shard.gradient is None])
         with engine.comm.together(), engine.comm.working("loading the weights"):
-            pieces = read_owned(engine.mesh.replicate_group, self.shards, readers, self.kernels.sum_dtype)
+            own_readers = [partial(self._read, name, read) for name, read in zip(STORED, readers, strict=False)]
+            pieces = read_owned(engine.mesh.replicate_group, self.shards, own_readers, self.kernels.sum_dtype)
             for shard, span, values in pieces:
                 for piece, state in self.states(shard, span, write=True):
-                    for array, stored in zip(state, values, strict=False):
-                        self.kernels.upload(array, stored[piece.start - span.start : piece.stop - span.start])
+                    place = slice(piece.start - span.start, piece.stop - span.start)
+                    for name, stored in zip(STORED, values[:, place], strict=False):
+                        if name in state:
+                            self.kernels.upload(state[name], stored)
                     if self.mixed:
-                        self.kernels.copy(shard.weights[shard.local(piece)], state.master)
+                        self.kernels.copy(shard.weights[shard.local(piece)], state[WEIGHTS])
         engine.all_gather_weights()
 
+    def _read(self, name: str, read: Reader, parameter: Parameter, box: Box) -> np.ndarray:
+        if name in (WEIGHTS, *group_of(self.config, parameter).state):
+            return read(parameter, box)
+        return np.zeros([span.stop - span.start for span in box])
+
     def checkpoint_pieces(self) -> Iterator[storage.Piece]:
-        """Over all ranks, every trained tensor of every group once. A piece is valid until the next is asked for."""
+        """Over all ranks, each dataset of a checkpoint once. A piece is valid until the next is asked for."""
         self.engine.buffers.drop_buffers()
         for shard in self.shards:
             for span, state in self._unique_states(shard):
-                for group, array in zip(GROUPS, state, strict=True):
+                for name, array in state.items():
                     values = self.kernels.download(array)
                     for parameter, start, place in shard.bucket.pieces(span):
-                        yield f"{group}/{parameter.name}", parameter.box, start, values[place]
+                        yield f"{name}/{parameter.name}", parameter.box, start, values[place]
 
     def weight(self, name: str) -> np.ndarray:
         """Collective. A whole logical weight as a checkpoint would hold it, which in mixed precision is the master."""
@@ -98,6 +125,6 @@ class Optimizer(ABC):
             return self.engine.weight(name)
 
         def masters(shard: BucketShard) -> Iterator[tuple[slice, Accum]]:
-            return ((span, state.master) for span, state in self._unique_states(shard))
+            return ((span, state[WEIGHTS]) for span, state in self._unique_states(shard))
 
         return self.engine.assemble(name, masters)

@@ -35,7 +35,7 @@ class ContextSplit(NamedTuple):
 
 
 def split_sequences(offsets: np.ndarray, context: Shard, kernels: Kernels, least_rows: int = 0) -> ContextSplit:
-    """Of 2 n chunks of a sequence, rank i takes the i-th from each end, so that causal attention costs all alike."""
+    """A sequence has 2 n chunks. Rank i takes the i-th from each end, so that causal attention costs all alike."""
     rank, ranks = context
     lengths = np.diff(offsets)
     positions = ranges(np.zeros_like(lengths), lengths)

@@ -18,7 +18,7 @@ T = TypeVar("T")
 SAMPLED_MICRO_BATCHES = 32
 DEVIATIONS = 5
 MOST_FILLER = 0.1
-"""Of the median micro-batch. Where sizes vary more than that, more graphs cost less than more filler."""
+"""As a share of the median micro-batch. Where sizes vary more, more graphs cost less than more filler."""
 FILLER_SEGMENTS = 16
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.batch import Batch, Lengths, Rows
+from mpitrain.batch import Batch, BatchSize, Lengths
 from mpitrain.config import Layout, ModelConfig, TrainConfig
 from mpitrain.kernels import NO_LABEL, Array, Kernels
 from mpitrain.kernels.arena import Arena
@@ -119,7 +119,7 @@ def dry_run(
 
 
 def model_flops(config: ModelConfig, train: TrainConfig | None, lengths: Lengths) -> Annotated[np.ndarray, "units 3"]:
-    """What each unit needs for a row of each kind in `Rows`, with nothing computed twice, as in the PaLM paper."""
+    """What each unit needs for a row of each kind in `BatchSize`, with nothing computed twice, as in the PaLM paper."""
     model = Transformer(config, train=train, loss=loss_of(config, train) if train else None)
     source = round(lengths.source * lengths.spread)
     target = max(round(lengths.target * lengths.spread), 1)
@@ -128,9 +128,9 @@ def model_flops(config: ModelConfig, train: TrainConfig | None, lengths: Lengths
     for trace in dry_run(model, batch, None, Layout(), train):
         flops = sum(call.model_flops for call in trace.forward.calls + trace.backward.calls)
         if trace.unit is model.head:
-            of_kinds.append(Rows(0, 0, flops / target))
+            of_kinds.append(BatchSize(0, 0, flops / target))
         elif trace.unit.stack == "decoder":
-            of_kinds.append(Rows(0, flops / target, 0))
+            of_kinds.append(BatchSize(0, flops / target, 0))
         else:
-            of_kinds.append(Rows(flops / max(source, 1), 0, 0))
+            of_kinds.append(BatchSize(flops / max(source, 1), 0, 0))
     return np.array(of_kinds)[model.kinds[1]]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.batch import Batch, Lengths, Rows, micro_batch_edges
+from mpitrain.batch import Batch, BatchSize, Lengths, micro_batch_edges
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout, ModelConfig, TrainConfig
 from mpitrain.data.examples import UnreadBatch
@@ -32,7 +32,7 @@ class StepBatch(NamedTuple):
     """This rank's part of one step's batch."""
 
     micro_batches: list[PackedBatch]
-    rows: Rows
+    rows: BatchSize
     """The size of the batch over all ranks."""
     position: Any = None
     """Where in the corpora the next batch starts."""
@@ -94,7 +94,7 @@ class Engine:
     def pack(self, batch: Batch, micro_batches: int) -> StepBatch:
         """This rank's part of a training batch that every rank has whole. A `DataLoader` reads only that part."""
         parts = map(self.loss.expand, self._own_parts(batch, micro_batches))
-        rows = Rows(len(batch.source), len(batch.labels), batch.tokens)
+        rows = BatchSize(len(batch.source), len(batch.labels), batch.tokens)
         return StepBatch([self.collator.collate(part) for part in parts], rows)
 
     def _own_parts(self, batch: Batch | UnreadBatch, micro_batches: int) -> list[Batch]:

@@ -25,7 +25,7 @@ class Collective(NamedTuple):
     axis: Axis
     name: str
     nbytes: int
-    """Of the whole buffer."""
+    """The size of the whole buffer."""
     blocking: bool = True
 
 

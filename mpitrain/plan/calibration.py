@@ -16,6 +16,7 @@ from mpitrain.batch import Batch
 from mpitrain.comm import Communicator, selection
 from mpitrain.config import Layout
 from mpitrain.cost.cluster import Cluster, KernelRate, Link, Offload, Rank
+from mpitrain.cost.collectives import phases
 from mpitrain.cost.limits import USABLE, node_bytes, rank_limit
 from mpitrain.cost.workload import Workload
 from mpitrain.errors import MpitrainError
@@ -102,8 +103,8 @@ class LinkProbe:
         )
 
     def hops(self, nbytes: int) -> int:
-        """Of a blocking all-reduce, as the time model will count them."""
-        stages = selection.stages(
+        """Counted for a blocking all-reduce, as the time model will count them."""
+        parts = phases(
             "all_reduce",
             nbytes,
             nodes=1 if self.inside else self.members,
@@ -111,7 +112,7 @@ class LinkProbe:
             blocking=True,
             path="nccl" if self.kernels.on_device else "host",
         )
-        return sum(stage.hops for stage in stages)
+        return sum(part.hops for part in parts)
 
 
 def measured_link(comm: Communicator, kernels: Kernels, inside: bool) -> Link | None:

@@ -81,7 +81,7 @@ def halved(config: ModelConfig) -> ModelConfig:
 
 
 def specimen(config: ModelConfig, most: int) -> ModelConfig:
-    """Of at most so many parameters; and with enough layers to outgrow the caches, if the model does."""
+    """A model of at most so many parameters, with enough layers to outgrow the caches, if the model does."""
 
     def with_layers(config: ModelConfig, layers: int) -> ModelConfig:
         encoder, decoder = min(config.encoder_layers, layers), min(config.decoder_layers, layers)

@@ -19,7 +19,7 @@ from mpitrain.parallel.mesh import obstacle
 from mpitrain.parallel.partition import balanced_cuts
 
 THRIFT = 0.02
-"""Of two layouts, one with twice the memory must be 1.4% faster to win."""
+"""A layout that needs twice the memory of another must be 1.4% faster to win."""
 FEWEST_TOKENS, MOST_TOKENS = 64, 1 << 17
 """In the micro-batches that are tried, apart from those of one example."""
 TILES = 8

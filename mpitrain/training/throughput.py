@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import time
 
-from mpitrain.batch import Rows
+from mpitrain.batch import BatchSize
 from mpitrain.console import Console
 from mpitrain.cost.workload import Workload
 from mpitrain.kernels import Kernels
 from mpitrain.run.records import Record
 
 MEASURE_AFTER_SECONDS = 1.0
-"""Of training. A shorter run is not worth the few hundredths of a second that measuring takes."""
+"""A run that trains for less is not worth the few hundredths of a second that measuring takes."""
 SIZES = (512, 1024, 2048)
 LONG_ENOUGH_SECONDS = 0.002
 REPEATS = 10
@@ -49,7 +49,7 @@ class Throughput:
         self.seconds = 0.0
 
     def mfu(self, metrics: Record) -> float:
-        flops = self.workload.model_flops(Rows(metrics["source_rows"], metrics["target_rows"], metrics["tokens"]))
+        flops = self.workload.model_flops(BatchSize(metrics["source_rows"], metrics["target_rows"], metrics["tokens"]))
         return flops / metrics["seconds"] / (self.peak * self.workload.ranks)
 
     def line(self, metrics: Record) -> str:

@@ -13,6 +13,7 @@ from mpitrain import storage
 from mpitrain.config import Config, changed, to_changes
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.model import Parameter, Transformer
+from mpitrain.model.parameter_groups import STORED, WEIGHTS
 from mpitrain.model.parameters import Box
 from mpitrain.run.files import FOLDER
 from mpitrain.weights.spec import InferenceSpec, spec_of_old_run
@@ -21,8 +22,7 @@ if TYPE_CHECKING:
     from mpitrain.comm import Communicator
 
 VERSION = 3
-WEIGHTS = "weights"
-GROUPS = (WEIGHTS, "first_moment", "second_moment")
+GROUPS = STORED
 
 
 class Checkpoint:
@@ -67,14 +67,14 @@ def save(
     pieces: Iterable[storage.Piece],
     verify: bool = False,
 ) -> None:
-    """Collective. Over all ranks, `pieces` must cover every trained tensor of every group once."""
-    shapes = Transformer(config.model, train=config.train).trained_shapes
+    """Collective. Over all ranks, `pieces` must cover each of the model's `checkpoint_shapes` once."""
+    shapes = Transformer(config.model, train=config.train).checkpoint_shapes
     with storage.create(
         comm,
         path,
         kind="checkpoint",
         version=VERSION,
-        datasets={f"{group}/{name}": (shape, dtype) for group in GROUPS for name, shape in shapes.items()},
+        datasets={name: (shape, dtype) for name, shape in shapes.items()},
         attributes={"config": to_changes(config), "progress": progress, "spec": spec.to_json()},
         blobs={"vocabulary": vocabulary.to_bytes()},
         verify=verify,

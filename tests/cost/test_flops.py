@@ -2,7 +2,7 @@
 
 import pytest
 
-from mpitrain.batch import Rows
+from mpitrain.batch import BatchSize
 from mpitrain.config import Config, changed
 from mpitrain.cost.workload import Workload
 from mpitrain.data.batches import training_batches
@@ -44,4 +44,4 @@ def test_mfu_counts_the_flops_of_the_steps_real_rows(solo, corpora, family, corp
     workload = Workload(config.model, config.train, config.train.batch_tokens, engine.lengths, kernels.kernels)
     throughput = Throughput(workload, peak_teraflops=real / 1e12, console=None)
     assert throughput.mfu(metrics | {"seconds": 1.0}) == pytest.approx(1, rel=0.05)
-    assert workload.model_flops(Rows(0, 100, 10)) < workload.model_flops(Rows(0, 100, 100))
+    assert workload.model_flops(BatchSize(0, 100, 10)) < workload.model_flops(BatchSize(0, 100, 100))

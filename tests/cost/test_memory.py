@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mpitrain.batch import Lengths
 from mpitrain.config import PRESETS, Layout, TrainConfig
 from mpitrain.console import Console
 from mpitrain.cost import fitting, limits, peak_memory, zero_trace
@@ -21,9 +22,9 @@ from mpitrain.model.workspace import StepContext
 from mpitrain.optim import make_optimizer
 from mpitrain.parallel.dry_run import typical_batch
 from mpitrain.parallel.engine import Engine
-from mpitrain.parallel.partition import Lengths
 from mpitrain.plan.kernel_rates import TimedKernels
 from tests import tiny
+from tests.kernels.narrow import narrow_kernels
 
 GIB = 1 << 30
 TRAIN = TrainConfig(attention_dropout=0.1, eval_every=0)
@@ -52,7 +53,9 @@ def allocated(engine, train):
     return {
         "weights": buffers.all_weights.nbytes,
         "gradients": buffers.all_gradients.nbytes,
-        "optimizer": sum(array.nbytes for array in make_optimizer(engine, train).state.arrays),
+        "optimizer": sum(
+            array.nbytes for each in make_optimizer(engine, train).arrays.values() for array in each.arrays
+        ),
         "activations": sum(arena.capacity for arena in arenas) / HEADROOM,
         "pools": sum(buffer.nbytes for buffer in (*buffers.gathered.spare, *buffers.scattered.spare)),
     }
@@ -116,7 +119,7 @@ def test_the_model_equals_what_the_largest_rank_allocates(comm, family, ranks, l
         return
     model, train = changed_model(family, 96, decoder_layers=5), replace(TRAIN, **train)
     layout = Layout(**{"micro_batches": 4, "precision": "float64"} | layout)
-    kernels = host_kernels(layout.precision)
+    kernels = narrow_kernels(layout.precision)
     with stepped(group, model, layout, kernels, 16, train) as engine:
         everyone = group.gather_objects(allocated(engine, train))
     group.free()

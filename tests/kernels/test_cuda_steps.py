@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from mpitrain.batch import Batch, Lengths, Rows, micro_batch_edges, offsets_of
+from mpitrain.batch import Batch, BatchSize, Lengths, micro_batch_edges, offsets_of
 from mpitrain.config import PRESETS, changed
 from mpitrain.cost.peak_memory import memory_of
 from mpitrain.cost.workload import Workload
@@ -49,7 +49,7 @@ class RandomBatches:
         rows = batch.source_offsets + batch.target_offsets
         edges = micro_batch_edges(rows, rows[-1], 0, 1, micro_batches)
         parts = [batch.cut(edges[micro], edges[micro + 1]) for micro in range(micro_batches)]
-        return BatchShard(parts, Rows(len(batch.source), len(batch.labels), batch.tokens), step + 1)
+        return BatchShard(parts, BatchSize(len(batch.source), len(batch.labels), batch.tokens), step + 1)
 
     def epochs(self, position):
         return 0.0

@@ -120,6 +120,9 @@ def test_new_symbols_are_learnt_and_merged_whatever_is_frozen(
     for table in tables:
         assert f"weights/{table}.weight" not in stored.datasets
         assert np.abs(stored.read(f"weights/{table}.new_rows")).max(axis=1).min() > 1e-3
+    merged = tiny.train(solo, corpora, common_path / "merged", family, data=data, init=run, lora_rank=0, eval_every=3)
+    last = tiny.records(run, "valid_loss")[-1]["valid_loss"]
+    assert tiny.records(merged, "valid_loss")[0]["valid_loss"] == pytest.approx(last, rel=1e-12)
 
 
 def test_a_frozen_weight_costs_no_matmul(solo, corpora, base_of, tmp_path, monkeypatch):

@@ -4,11 +4,14 @@ import pytest
 from mpitrain.config import TrainConfig
 from mpitrain.errors import InputError
 from mpitrain.model import Bucket, Parameter
+from mpitrain.model.parameter_groups import ADAMW
 from mpitrain.model.parameters import ZEROS
 from mpitrain.optim import offload
-from mpitrain.optim.groups import group_ranges
+from mpitrain.optim.ranges import update_ranges
 from mpitrain.parallel.flat_buffers import BucketShard
+from mpitrain.weights.choosing import open_checkpoint
 from tests import tiny
+from tests.model.runs import assert_layout_matches
 from tests.parallel.steps import Steps, assert_close, first_ranks
 
 SCALES = {"encoder.*": 0.5, "*.key.*": 3.0, "embedding.weight": 0.0}
@@ -90,7 +93,7 @@ def test_a_replicated_matrix_decays_though_vectors_follow_it():
     bucket = Bucket("unit", [Parameter(name, name, shape, ZEROS, axis) for name, (shape, axis) in shapes.items()])
     whole = slice(0, bucket.size)
     decayed = np.zeros(bucket.size, bool)
-    for group in group_ranges(BucketShard(bucket, whole, whole, None, None), TrainConfig(), lambda _: True):
+    for group in update_ranges(BucketShard(bucket, whole, whole, None, None), TrainConfig(), ADAMW):
         decayed[group.decay_from : group.span.stop] = True
     found = {name: set(view.ravel()) for name, view in bucket.views(decayed).items()}
     assert found == {"norm": {False}, "replicated": {True}, "bias": {False}, "split": {True}}
@@ -99,3 +102,11 @@ def test_a_replicated_matrix_decays_though_vectors_follow_it():
 def test_a_pattern_that_matches_nothing_is_refused(solo):
     with pytest.raises(InputError, match=r"'encoder\.\*' matches no parameter"):
         Steps(solo, "llama", lr_scale={"encoder.*": 0.1})
+
+
+def test_muon_keeps_no_second_moment_for_a_matrix_and_resumes_in_another_layout(comm, solo, corpora, common_path):
+    settings = {"train.optimizer": "muon"}
+    assert_layout_matches(comm, solo, corpora, common_path, "gpt2", settings, 1, {"offload": "disk"})
+    stored = open_checkpoint(common_path / "run").file.datasets
+    assert {"first_moment/decoder.0.attention.key.weight", "second_moment/decoder.0.attention.key.bias"} < set(stored)
+    assert "second_moment/decoder.0.attention.key.weight" not in stored

@@ -5,14 +5,13 @@ import contextlib
 import numpy as np
 import pytest
 
-from mpitrain.batch import Batch, offsets_of
+from mpitrain.batch import Batch, Lengths, offsets_of
 from mpitrain.config import Config, changed
-from mpitrain.kernels import host_kernels
 from mpitrain.model.workspace import StepContext
 from mpitrain.optim import make_optimizer
 from mpitrain.parallel.engine import Engine
-from mpitrain.parallel.partition import Lengths
 from tests import tiny
+from tests.kernels.narrow import narrow_kernels
 
 VOCABULARY = 23
 
@@ -50,7 +49,7 @@ class Steps:
         layout = {"precision": "float64", "micro_batches": 2} | (layout or {})
         changes = tiny.settings(family, **train) | {f"layout.{key}": value for key, value in layout.items()}
         self.config = config = changed(Config(), changes | {"model.vocab_size": VOCABULARY})
-        kernels = host_kernels(config.layout.precision)
+        kernels = narrow_kernels(config.layout.precision)
         lengths = Lengths(4 * config.model.is_encoder_decoder, 5)
         self.engine = Engine(comm, config.model, config.layout, kernels, lengths, config.train)
         self.optimizer = make_optimizer(self.engine, config.train)
@@ -62,7 +61,7 @@ class Steps:
         return self
 
     def __exit__(self, *_):
-        self.optimizer.state.close()
+        self.optimizer.close()
         self.engine.close()
 
     def step(self, lr=0.01, gradient_scale=0.5, batch=None):

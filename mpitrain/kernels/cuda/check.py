@@ -12,7 +12,7 @@ from mpitrain.kernels.interface import NO_LABEL, Adam, AdamRange, Array, Attenti
 from mpitrain.kernels.reference import ReferenceKernels
 
 TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
-"""Of an array's largest value."""
+"""As a share of an array's largest value."""
 ROWS, WIDTH, HEAD_WIDTH, VOCAB = 70, 128, 64, 203
 
 Calls = Iterator[tuple[str, list[Array]]]

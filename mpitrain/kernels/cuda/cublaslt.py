@@ -70,7 +70,7 @@ SIGNATURES: dict[str, list[Any]] = {
 }
 
 
-class Library:
+class LtLibrary:
     def __init__(self, path: str) -> None:
         library = ctypes.CDLL(path)
         self.functions: dict[str, Callable[..., int]] = {}
@@ -98,7 +98,7 @@ class Library:
 class Plan:
     """A matmul's descriptors and algorithm. The choice is the library's first, never timed, so runs repeat."""
 
-    def __init__(self, library: Library, handle: c_void_p, gemm: Gemm, any_bias: int) -> None:
+    def __init__(self, library: LtLibrary, handle: c_void_p, gemm: Gemm, any_bias: int) -> None:
         def layout(x: MatrixLayout) -> c_void_p:
             return library.create(self, "MatrixLayout", TYPES[x.dtype.name], x.rows, x.columns, x.stride)
 
@@ -134,7 +134,7 @@ class Plan:
 class Multiplier:
     """Matmuls on one stream. `workspace` is the address of WORKSPACE_BYTES that outlive every graph."""
 
-    def __init__(self, library: Library, stream: int, workspace: int) -> None:
+    def __init__(self, library: LtLibrary, stream: int, workspace: int) -> None:
         self.library, self.stream, self.workspace = library, stream, workspace
         # Never destroyed: that waits for the device, and would ruin a capture that the garbage collector interrupts.
         self.handle = c_void_p()

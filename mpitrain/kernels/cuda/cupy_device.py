@@ -85,7 +85,7 @@ class CupyDevice(Device):
         self.multiprocessors = properties["multiProcessorCount"]
         self.shared_bytes = properties["sharedMemPerBlockOptin"]
         find_library("nvrtc")
-        library = cublaslt.Library(find_library("cublasLt"))
+        library = cublaslt.LtLibrary(find_library("cublasLt"))
 
         cupy.cuda.Device(index).use()
         self.stream = cupy.cuda.get_current_stream()

@@ -1,18 +1,19 @@
-"""Parameter groups: what an optimizer does differently from one parameter to the next."""
+"""Each parameter's learning rate and decay, and the ranges of a bucket in which they are alike."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from mpitrain.config import TrainConfig
 from mpitrain.errors import InputError
 from mpitrain.model import Parameter
+from mpitrain.model.parameter_groups import ParameterGroup, group_of
 from mpitrain.parallel.flat_buffers import BucketShard
 
 
-class GroupRange(NamedTuple):
+class UpdateRange(NamedTuple):
     """A range of a bucket that one kernel call can update."""
 
     span: slice
@@ -42,18 +43,19 @@ def check_patterns(config: TrainConfig, trained: Collection[str]) -> None:
             raise InputError(f"train.lr_scale: {pattern!r} matches no parameter that trains, such as {examples}")
 
 
-def group_ranges(shard: BucketShard, config: TrainConfig, wanted: Callable[[Parameter], bool]) -> Iterator[GroupRange]:
-    """Covers the wanted parameters of a shard's owned range with as few ranges as their order allows."""
+def update_ranges(shard: BucketShard, config: TrainConfig, group: ParameterGroup) -> Iterator[UpdateRange]:
+    """Covers a group's parameters in a shard's owned range with as few ranges as their order allows."""
     current = None
     for parameter, _, place in shard.bucket.pieces(shard.owned):
         span = slice(shard.owned.start + place.start, shard.owned.start + place.stop)
-        own = GroupRange(span, lr_scale(config, parameter), span.start if decays(parameter) else span.stop)
-        if current and wanted(parameter) and own.lr_scale == current.lr_scale and (own.decays or not current.decays):
+        own = UpdateRange(span, lr_scale(config, parameter), span.start if decays(parameter) else span.stop)
+        wanted = group_of(config, parameter) == group
+        if current and wanted and own.lr_scale == current.lr_scale and (own.decays or not current.decays):
             decay_from = current.decay_from if current.decays else own.decay_from
-            current = GroupRange(slice(current.span.start, span.stop), own.lr_scale, decay_from)
+            current = UpdateRange(slice(current.span.start, span.stop), own.lr_scale, decay_from)
             continue
         if current:
             yield current
-        current = own if wanted(parameter) else None
+        current = own if wanted else None
     if current:
         yield current
