@@ -55,7 +55,7 @@ class Event:
         self.synchronize = lambda: stream.synchronize(mark)
 
 
-class LtLibrary(cublaslt.Library):
+class LtLibrary(cublaslt.LtLibrary):
     def __init__(self, path, gpu):
         super().__init__(path)
         self.real, self.gpu = ctypes.CDLL(path), gpu
@@ -144,5 +144,5 @@ def emulate_driver(monkeypatch):
     }
     for name, value in stand_ins.items():
         monkeypatch.setattr(f"cupy.{name}", value)
-    monkeypatch.setattr(cupy_device.cublaslt, "LtLibrary", lambda path: Library(path, gpu))
+    monkeypatch.setattr(cupy_device.cublaslt, "LtLibrary", lambda path: LtLibrary(path, gpu))
     return properties
