@@ -10,7 +10,7 @@ from mpitrain.comm import Communicator
 from mpitrain.config import Layout
 from mpitrain.console import Console
 from mpitrain.cost.limits import host_limit, rank_limit
-from mpitrain.cost.peak_memory import HOST_RUNTIME, Memory, memory_of, readable, snapshot_bytes
+from mpitrain.cost.peak_memory import Memory, memory_of, readable, snapshot_bytes
 from mpitrain.cost.workload import Workload
 
 HOST_TOKENS, DEVICE_TOKENS = 1100, 32768
@@ -71,7 +71,7 @@ def holds_snapshot(workload: Workload, layout: Layout, host_bytes: int) -> bool:
     if layout.offload == "disk":  # That state is on the disk because the memory does not hold it.
         return False
     memory = memory_of(workload, layout)
-    on_host = HOST_RUNTIME + memory.offloaded if workload.kernels.on_device else memory.total
+    on_host = workload.host_runtime + memory.offloaded if workload.kernels.on_device else memory.total
     return on_host + snapshot_bytes(workload, layout) <= host_bytes
 
 

@@ -15,8 +15,6 @@ from mpitrain.parallel.loading import PIECE
 from mpitrain.parallel.schedules import actions_of, last_kind
 from mpitrain.storage.writer import ROUND_BYTES
 
-HOST_RUNTIME = 150 << 20
-"""Python, MPI and the kernels' code."""
 DEVICE_RUNTIME = 2 << 30
 """An allowance for a GPU's context, libraries and graphs."""
 
@@ -164,13 +162,14 @@ def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
     exchanged = pools + (weights if zero in (1, 2) else 0) + (gradients if zero == 1 else 0)
     # A checkpoint passes through a buffer, which is copied twice on its way into the file's order.
     writing = min(3 * ROUND_BYTES, 3 * checkpoint_bytes(workload, layout, stage) // 2)
+    host_runtime = workload.host_runtime + max(writing, network_bytes(workload, layout, stage))
     return Memory(
         weights=weights,
         gradients=gradients,
         optimizer=(staged if offloads else state) + muon.working_bytes(workload, stage),
         activations=0,
         buffers=pools,
-        runtime=DEVICE_RUNTIME if on_device else HOST_RUNTIME + max(writing, network_bytes(workload, layout, stage)),
+        runtime=DEVICE_RUNTIME if on_device else host_runtime,
         offloaded=state if offloads else 0,
         neighbours=neighbours_bytes(workload, layout, exchanged, reduced=0 if zero == 1 else gradients),
     )
@@ -190,7 +189,7 @@ def stage_memory(workload: Workload, layout: Layout, stage: Stage, footprint: Fo
         headroom = 1  # A host's pages cost nothing until they are touched.
         # The next batch is packed while this one is in use.
         inputs = 2 * packed_bytes * workload.replica_examples(layout) // examples
-        cache = max(cache - (state.runtime - HOST_RUNTIME), 0)  # A run validates and saves in turn.
+        cache = max(cache - (state.runtime - workload.host_runtime), 0)  # A run validates and saves in turn.
     return state._replace(
         activations=int(headroom * (held * footprint.kept + footprint.scratch + inputs)),
         buffers=state.buffers + int(headroom * (held + 1) * footprint.message) + cache,

@@ -23,6 +23,8 @@ from mpitrain.parallel.partition import partition
 from mpitrain.parallel.schedules import last_kind
 
 T = TypeVar("T")
+HOST_RUNTIME = 150 << 20
+"""Python, MPI and the kernels' code."""
 
 
 @dataclass(eq=False)
@@ -55,15 +57,15 @@ class Workload:
     """Only their types and sizes count; none is called."""
     ranks: int = 1
     ranks_per_node: int = 1
-    loss_share: float = 1.0
+    vocabulary_bytes: int = 0
+    """What the parsed tokenizer takes on the host."""
 
     def __post_init__(self) -> None:
-        if self.loss_share != 1:
-            self.lengths = self.lengths._replace(loss_share=self.loss_share)
         self.examples = self.lengths.examples(self.batch_tokens)
         self.weight_size = self.kernels.dtype.itemsize
         self.sum_size = self.kernels.sum_dtype.itemsize
         """The bytes of a gradient, a master weight or a moment."""
+        self.host_runtime = HOST_RUNTIME + self.vocabulary_bytes
         self._known: dict[Hashable, Any] = {}
 
     def cached(self, key: Hashable, work_out: Callable[[], T]) -> T:
@@ -182,6 +184,3 @@ class Workload:
 
     def step_flops(self) -> float:
         return self.model_flops(self.lengths.rows(self.examples))
-
-    def model_flops_per_token(self) -> float:
-        return self.step_flops() / self.lengths.rows(self.examples).labelled

@@ -133,7 +133,7 @@ class Profiler:
 
         def write_the_profile() -> None:
             write_trace(self.path, ranks)
-            self.console.say(summary(ranks, self.uneven))
+            self.console.say(*summary(ranks, self.uneven).splitlines())
             self.console.say(f"Open {self.path} in Perfetto for the timeline of {len(self.recorded)} steps.")
 
         self.comm.ask_root(write_the_profile)

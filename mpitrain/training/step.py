@@ -10,12 +10,12 @@ from mpitrain.config import Config
 from mpitrain.data.batches import BatchSource, Position
 from mpitrain.model.workspace import StepContext
 from mpitrain.optim import Optimizer
-from mpitrain.optim.lr_schedules import learning_rate
 from mpitrain.parallel.engine import Engine
 from mpitrain.parallel.loader import DataLoader
 from mpitrain.run.progress import NotFiniteError, Progress
 from mpitrain.run.records import Record
 from mpitrain.system.hashing import stable_hash
+from mpitrain.training.rate import rate_at
 from mpitrain.training.spikes import is_spike
 
 STEPS_TO_DOUBLE_SCALE = 2000
@@ -36,7 +36,7 @@ class Stepper:
         """Advances `progress`, and returns the step's metrics. Every rank decides from the same sums."""
         engine, config = self.engine, self.config
         step = progress.step + 1
-        lr = learning_rate(config, step)
+        lr = rate_at(config, progress, step)
         loss_scale = self.loss_scale(progress)
 
         # This rank's shard of the global batch, packed into micro-batches.

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mpitrain import storage
-from mpitrain.config import Config, changed, to_changes
+from mpitrain.config import Config, to_changes
+from mpitrain.config.stored import stored_config
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.model import Parameter, Transformer
 from mpitrain.model.parameter_groups import STORED, WEIGHTS
@@ -31,7 +32,7 @@ class Checkpoint:
         self.file = storage.open_file(path, "checkpoint", VERSION, comm)
         self.path = self.file.path
         self.source = str(self.path.absolute())
-        self.config = changed(Config(), self.file.attributes["config"])
+        self.config = stored_config(self.file.attributes["config"])
         self.progress: dict[str, Any] = self.file.attributes["progress"]
         self.step: int = self.progress["step"]
         self.model = self.config.model

@@ -3,12 +3,12 @@
 import pytest
 
 import mpitrain
+from mpitrain.batch import Lengths
 from mpitrain.comm import runtime
 from mpitrain.config import Config, changed, read_recipe
 from mpitrain.cost.traffic import step_traffic
 from mpitrain.cost.workload import Workload
 from mpitrain.kernels import host_kernels
-from mpitrain.parallel.partition import Lengths
 from tests import tiny
 from tests.comm.nodes import on_pretend_nodes
 

@@ -50,11 +50,9 @@ def test_products_cost_the_known_operations():
 def test_mfu_counts_what_the_model_needs_and_lora_needs_no_weight_gradients():
     kernels, text = cluster().idle_kernels(), scenario(window=512)
     matrices, pairs = 3 * (4 * 256**2 + 2 * 256 * 1024) + 8000 * 256, 513 / 2
-    assert text.workload(kernels).model_flops_per_token() == 6 * matrices + 3 * 12 * 256 * pairs
+    assert text.workload(kernels).step_flops() / 4096 == 6 * matrices + 3 * 12 * 256 * pairs
     lora = replace(text, config=changed(text.config, {"train.lora_rank": 1}))
-    assert lora.workload(kernels).model_flops_per_token() == pytest.approx(
-        4 * matrices + 3 * 12 * 256 * pairs, rel=0.02
-    )
+    assert lora.workload(kernels).step_flops() / 4096 == pytest.approx(4 * matrices + 3 * 12 * 256 * pairs, rel=0.02)
 
 
 def test_muons_iterations_are_shared_out_over_the_ranks():
