@@ -119,6 +119,8 @@ class Kernels(ABC):
     """For the log, such as "CPU, float32, 2 threads"."""
     on_device = False
     threads = 1
+    reads_bfloat16_weights = False
+    """Whether the forward kernels also take weights in bfloat16, and give the bits that they would in `dtype`."""
     head_elements = 1 << 22
     """How many logits the head should hold at a time."""
 

@@ -50,6 +50,7 @@ class ParameterBuffers:
 
         weights_group = shard_group if self.zero in (1, 2) else None
         gradients_group = shard_group if self.zero == 1 else mesh.replicate_group
+        self.may_narrow = kernels.reads_bfloat16_weights and not training and self.zero == 0
         self.all_weights, self.flat_weights = self._allocate(
             self.flats, kernels.dtype, weights_group, sharded=self.zero == 3
         )
@@ -74,12 +75,21 @@ class ParameterBuffers:
     ) -> tuple[Array, dict[FlatBuffer, Array]]:
         """One array, and each buffer's part of it. `group` exchanges it where it lies."""
         sizes = {flat: flat.size // flat.shards if sharded else flat.size for flat in flats}
-        whole = allocate(group if flats else None, self.kernels, sum(sizes.values()), dtype)
+        if self.may_narrow:  # Untouched pages cost nothing if the type changes, and loading writes all that is read.
+            whole = self.kernels.empty(sum(sizes.values()), dtype)
+        else:
+            whole = allocate(group if flats else None, self.kernels, sum(sizes.values()), dtype)
         parts, start = {}, 0
         for flat, size in sizes.items():
             parts[flat] = whole[start : start + size]
             start += size
         return whole, parts
+
+    def hold_weights_as(self, dtype: Any) -> None:
+        """Where `may_narrow` allows it. The weights must then be loaded."""
+        self.all_weights, self.flat_weights = self._allocate(self.flats, dtype, None, sharded=False)
+        self.weight_views = self._views(self.flat_weights)
+        self.shards = [shard for flat in self.flats for shard in self._bucket_shards(flat)]
 
     @staticmethod
     def _views(arrays: dict[FlatBuffer, Array]) -> dict[Bucket, Views]:

@@ -25,6 +25,7 @@ from mpitrain.parallel.executor import Executor
 from mpitrain.parallel.flat_buffers import BucketShard
 from mpitrain.parallel.loading import Reader, read_owned
 from mpitrain.parallel.mesh import Mesh, check_layout
+from mpitrain.parallel.narrow_weights import load_narrow
 from mpitrain.parallel.partition import partition
 
 
@@ -84,8 +85,10 @@ class Engine:
 
     def load(self, read: Reader, shards: Sequence[BucketShard] | None = None) -> None:
         """Collective. Reads the weights of these shards; by default, of all."""
-        shards = self.buffers.shards if shards is None else shards
         with self.comm.together(), self.comm.working("loading the weights"):
+            if self.buffers.may_narrow and load_narrow(self.buffers, read):
+                return
+            shards = self.buffers.shards if shards is None else shards
             for shard, span, values in read_owned(self.mesh.replicate_group, shards, [read], self.kernels.sum_dtype):
                 self.kernels.upload(shard.weights[shard.local(span)], values[0])
         flats = dict.fromkeys(self.buffers.flat_of[shard.bucket] for shard in shards)

@@ -48,7 +48,7 @@ def matmul_work(kernels, a, b):
     out, bias, (rows, depth) = zeros(len(a), b.shape[1]), zeros(b.shape[1]), a.shape
     in_turn(kernels, bias)
     parts = kernels.matmul_parts(rows, depth, b.shape[1])
-    kernels.run("matmul", parts, out, a[:, :1], b[:1], bias, False, False)
+    kernels.run("matmul", parts, out, a[:, :1], b[:1], bias, False, False, False)
     return by_thread(out) * depth
 
 

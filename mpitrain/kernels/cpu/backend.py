@@ -8,7 +8,7 @@ import numpy as np
 
 from mpitrain.kernels.cpu.library import Library
 from mpitrain.kernels.cpu.pool import Pool
-from mpitrain.kernels.cpu.target import KEY_BLOCK, QUERY_BLOCK, Target
+from mpitrain.kernels.cpu.target import Target
 from mpitrain.kernels.interface import Adam, Array, Attention, Dropout, Kernels, Segments
 from mpitrain.kernels.random import threshold
 
@@ -40,10 +40,19 @@ def pattern(segments: Segments, attention: Attention) -> tuple[Any, ...]:
         attention.head_width,
         attention.scale,
         attention.causal,
-        attention.bias,
+        wide(attention.bias),
         attention.buckets,
         attention.window or NO_WINDOW,
     )
+
+
+def wide(weight: Array) -> Array:
+    """For small weights, which are not worth a kernel that reads bfloat16."""
+    return weight.astype(np.float32) if is_narrow(weight) else weight
+
+
+def is_narrow(weight: Array | None) -> bool:
+    return weight is not None and weight.itemsize == 2 and weight.dtype.type.__name__ == "bfloat16"
 
 
 def flat(x: Array) -> bool:
@@ -57,13 +66,15 @@ class CpuKernels(Kernels):
     """
 
     dtype = sum_dtype = np.dtype(np.float32)
+    reads_bfloat16_weights = True
 
     def __init__(self, threads: int = 1, target: Target | None = None, bfloat16: bool = False) -> None:
         self.threads = threads
         self.bfloat16 = bfloat16
         self.precision = "bfloat16" if bfloat16 else "float32"
         self.description = f"CPU, {self.precision}{' products' * bfloat16}, {threads} thread{'s' * (threads != 1)}"
-        self.pool = Pool(Library.load(target or Target.host()), threads)
+        self.target = target or Target.host()
+        self.pool = Pool(Library.load(self.target), threads)
         self.run = self.pool.run
         self.partial_results = self.empty(PARTIAL_RESULTS, np.float32)
         self.spills = self.empty(0, np.float32)
@@ -111,13 +122,16 @@ class CpuKernels(Kernels):
         if not out.size:
             return
         parts = self.matmul_parts(rows, depth, width)
-        if parts > 1 and add and flat(out) and out.size * parts <= min(PARTIAL_RESULTS, (a.size + b.size) // 2):
+        narrow = is_narrow(b) and b.T.flags.c_contiguous and depth % 2 == 0
+        b = b.T.view(np.float32).T if narrow else wide(b)
+        small = flat(out) and out.size * parts <= min(PARTIAL_RESULTS, (a.size + b.size) // 2)
+        if parts > 1 and add and small and not narrow:
             # A weight's gradient: each thread takes the rows that it has in its cache already.
             partial = self.partial_results[: (parts - 1) * out.size].reshape(parts - 1, -1)
             self.run("matmul_by_depth", parts, out, partial, a, b, self.bfloat16)
             self.run("sum_rows", 1, out.reshape(1, -1), partial)
         else:
-            self.run("matmul", parts, out, a, b, bias, add, self.bfloat16)
+            self.run("matmul", parts, out, a, b, wide(bias), add, self.bfloat16, narrow)
 
     def sum_rows(self, dbias: Array, dy: Array) -> None:
         parts = self.parts(dy.size)
@@ -135,7 +149,7 @@ class CpuKernels(Kernels):
         epsilon: float,
         center: bool,
     ) -> None:
-        self.run("norm", self.parts(x.size), out, stats, x, weight, bias, epsilon, center)
+        self.run("norm", self.parts(x.size), out, stats, x, wide(weight), wide(bias), epsilon, center)
 
     def norm_backward(
         self,
@@ -156,7 +170,7 @@ class CpuKernels(Kernels):
         self.join(dbias, bias_sums)
 
     def residual(self, out: Array, x: Array | None, branch: Array, bias: Array | None, dropout: Dropout | None) -> None:
-        self.run("residual", self.parts(out.size), out, x, branch, bias, *mask(dropout))
+        self.run("residual", self.parts(out.size), out, x, branch, wide(bias), *mask(dropout))
 
     def residual_backward(self, dbranch: Array, dbias: Array | None, dy: Array, dropout: Dropout | None) -> None:
         parts = self.parts(dy.size)
@@ -171,13 +185,17 @@ class CpuKernels(Kernels):
         self.run("activate_backward", self.parts(x.size), dx, dy, x, ACTIVATIONS.index(kind), *mask(dropout))
 
     def embed(self, out: Array, table: Array, ids: Array, first: int, scale: float) -> None:
+        if is_narrow(table):  # Only the rows that are asked for are widened.
+            held = (first <= ids) & (ids < first + len(table))
+            table = wide(table[ids[held] - first])
+            ids, first = np.where(held, held.cumsum(dtype=np.int32) - 1, -1), 0
         self.run("embed", self.parts(out.size), out, table, ids, first, scale)
 
     def embed_backward(self, dtable: Array, dy: Array, ids: Array, first: int, scale: float) -> None:
         self.run("embed_backward", self.parts(dy.size), dtable, dy, ids, first, scale)
 
     def head_norm(self, out: Array, inverse_rms: Array, x: Array, weight: Array, epsilon: float) -> None:
-        self.run("head_norm", self.parts(x.size), out, inverse_rms, x, weight, epsilon)
+        self.run("head_norm", self.parts(x.size), out, inverse_rms, x, wide(weight), epsilon)
 
     def head_norm_backward(
         self, dx: Array, dweight: Array | None, dy: Array, x: Array, inverse_rms: Array, weight: Array
@@ -238,7 +256,8 @@ class CpuKernels(Kernels):
 
     def reserve_tiles(self, attention: Attention) -> None:
         """A bound on what `native.attention.tiles` carves."""
-        self.pool.reserve(5 * (KEY_BLOCK + QUERY_BLOCK) * (attention.head_width + 16 + QUERY_BLOCK))
+        queries, keys = self.target.attention_tile
+        self.pool.reserve(6 * (keys + queries) * (attention.head_width + 16 + queries))
 
     def logit_statistics(self, stats: Array, logits: Array, labels: Array | None, first: int) -> None:
         self.run("logit_statistics", self.parts(logits.size), stats, logits, labels, first)

@@ -20,7 +20,7 @@ def matmul_rates(kernels: CpuKernels) -> dict[str, float]:
     for _ in range(ROUNDS):
         for precision, times in seconds.items():
             began = time.perf_counter()
-            kernels.run("matmul", 1, out, x, weight.T, None, False, precision == "bfloat16")
+            kernels.run("matmul", 1, out, x, weight.T, None, False, precision == "bfloat16", False)
             times.append(time.perf_counter() - began)
     return {precision: 2 * SIZE**3 / min(times) for precision, times in seconds.items()}
 

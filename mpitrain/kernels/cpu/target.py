@@ -11,8 +11,6 @@ TARGET_VARIABLE = "_MPITRAIN_TARGET"
 
 SCRATCH = 1 << 18
 """Floats of private memory that every thread has at least."""
-QUERY_BLOCK, KEY_BLOCK = 48, 192
-"""Attention holds this many scores at a time."""
 
 
 class Target(NamedTuple):
@@ -39,6 +37,11 @@ class Target(NamedTuple):
     def has_bfloat16(self) -> bool:
         """Whether the kernels multiply bfloat16s with an instruction that is made for it."""
         return self.lanes == 16 and "+avx512bf16" in self.features.split(",")
+
+    @property
+    def attention_tile(self) -> tuple[int, int]:
+        """The queries and keys whose scores attention holds at a time. AVX-512 comes with larger caches."""
+        return (64, 384) if self.lanes == 16 else (48, 192)
 
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_all_targets()

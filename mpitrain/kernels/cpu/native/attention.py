@@ -44,6 +44,7 @@ from mpitrain.kernels.cpu.native.segments import (
 )
 from mpitrain.kernels.cpu.native.simd import (
     LANES,
+    TARGET,
     Vector,
     function,
     inline,
@@ -55,9 +56,9 @@ from mpitrain.kernels.cpu.native.simd import (
 from mpitrain.kernels.cpu.native.threads import Thread, round_up, split
 from mpitrain.kernels.cpu.native.tiles import multiply
 from mpitrain.kernels.cpu.native.transpose import transpose
-from mpitrain.kernels.cpu.target import KEY_BLOCK, QUERY_BLOCK
 from mpitrain.kernels.random import POSITION_BITS
 
+QUERY_BLOCK, KEY_BLOCK = TARGET.attention_tile
 # The rows of `Tiles.per_query`, which have a lane for each query.
 LAST_SEEN, LSE, FACTOR, KEY_LOW, KEY_HIGH = range(5)
 FEW_KEYS = 64

@@ -3,14 +3,28 @@
 A pair is two bfloat16s that are neighbours along the summed axis, in the bits of one float. So a matrix of pairs is
 moved, transposed and tiled like any other, at half the depth. Where AVX-512's bfloat16 instructions are missing,
 plain arithmetic gives the same bits, more slowly than float32.
+
+A weight matrix that is stored in bfloat16, or `narrow`, is such a matrix of pairs as it lies.
 """
 
 from llvmlite import ir
 
-from mpitrain.kernels.cpu.native.arrays import Matrix, Row, flipped, load, matrix_at, part_of, store_whole
+from mpitrain.kernels.cpu.native.arrays import (
+    INDEX,
+    ROW,
+    Matrix,
+    Row,
+    element,
+    flipped,
+    load,
+    matrix_at,
+    part_of,
+    store_whole,
+)
 from mpitrain.kernels.cpu.native.simd import (
     FUSE,
     I32,
+    I64,
     LANES,
     TARGET,
     VECTOR,
@@ -66,7 +80,7 @@ def pair_lanes(builder: Code, x: Code, y: Code) -> Code:
     return builder.bitcast(shuffle(builder, both, both, order), VECTOR.llvm)
 
 
-def widened(builder: Code, pairs: Code) -> list[Code]:
+def halves(builder: Code, pairs: Code) -> list[Code]:
     """The upper halves and the lower ones, as floats: the order in which the instruction adds them."""
     bits = reinterpret(builder, pairs)
     upper = builder.and_(bits, splat(builder, I32(-1 << 16)))
@@ -80,7 +94,7 @@ def add_pair_products(builder: Code, total: Code, x: Code, y: Code) -> None:
         operands = builder.bitcast(y, BFLOATS), builder.bitcast(x, BFLOATS)
         value = call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR.llvm, value, *operands)
     else:
-        for left, right in zip(widened(builder, x), widened(builder, y), strict=True):
+        for left, right in zip(halves(builder, x), halves(builder, y), strict=True):
             value = builder.fadd(value, builder.fmul(left, right, flags=FUSE), flags=FUSE)
     builder.store(value, total)
 
@@ -107,3 +121,34 @@ def paired(room: Row, a: Matrix) -> Matrix:
         for r in range(0, a.rows, LANES):
             store_whole(pairs[k], r, pairs_down(flipped(a), k, r))
     return flipped(pairs)
+
+
+def widen(builder: Code, bits: Code) -> Code:
+    return reinterpret(builder, builder.shl(builder.zext(bits, ir.VectorType(I32, LANES)), splat(builder, I32(16))))
+
+
+@define(VECTOR, ROW, INDEX)
+def load_whole_narrow(builder: Code, pairs: Code, i: Code) -> Code:
+    """As `load_whole`, from the i-th bfloat16 on."""
+    address = element(builder, pairs, builder.lshr(i, I64(1)))
+    return widen(builder, builder.load(builder.bitcast(address, ir.VectorType(I16, LANES).as_pointer()), align=4))
+
+
+@define(VECTOR, ROW, INDEX)
+def load_narrow(builder: Code, pairs: Code, i: Code) -> Code:
+    """As `load`, from the i-th bfloat16 on."""
+    bits = builder.bitcast(load(builder, pairs, builder.lshr(i, I64(1))), ir.VectorType(I16, 2 * LANES))
+    return widen(builder, shuffle(builder, bits, bits, list(range(LANES))))
+
+
+@function
+def widened(room: Row, pairs: Matrix) -> Matrix:
+    """The same values as floats, in `room`."""
+    width = 2 * pairs.width
+    floats, whole = matrix_at(room, 0, pairs.rows, width, round_up(width, LANES)), width - width % LANES
+    for r in range(pairs.rows):
+        for c in range(0, whole, LANES):
+            store_whole(floats[r], c, load_whole_narrow(pairs[r], c))
+        if whole < width:
+            store_whole(floats[r], whole, load_narrow(pairs[r], whole))
+    return floats

@@ -1,8 +1,9 @@
-"""Attention for a query or two a segment: each key's row is read once, where it lies, for all heads."""
+"""Attention for a query or two a segment: each key's row is read once, where it lies, for a thread's heads."""
 
 import math
 
 from mpitrain.kernels.cpu.native.arrays import (
+    LINE,
     Matrix,
     Row,
     load,
@@ -21,13 +22,14 @@ from mpitrain.kernels.cpu.native.segments import (
     bucket,
     first_visible,
     key_row,
+    own_rows,
     own_share,
     seen_until,
     segment_of,
     tasks_of,
 )
 from mpitrain.kernels.cpu.native.simd import LANES, inline, maximum, splat
-from mpitrain.kernels.cpu.native.threads import Thread, round_up
+from mpitrain.kernels.cpu.native.threads import Thread, ceiling, round_up
 
 
 @inline
@@ -49,33 +51,37 @@ def softmax_columns(scores: Matrix, lse: Row) -> None:
 @Kernel
 def attend_by_row(thread: Thread, out: Matrix, lse: Matrix, q: Matrix, k: Matrix, v: Matrix, pattern: Pattern) -> None:
     width, heads = pattern.head_width, lse.width
-    key_heads = k.width // width
-    group = heads // key_heads
-    for segment in tasks_of(own_share(thread, pattern, 1, 1)):  # So few queries are never divided.
+    group = heads * width // k.width
+    share = own_share(thread, pattern, 1, heads)
+    for segment in tasks_of(share):
         first_query, queries, first_key, keys = segment_of(pattern, segment)
+        # So few queries are never divided, so a share is of whole heads.
+        start, stop = own_rows(share, segment, 0, 0, heads * queries)
         for r in range(first_query, first_query + queries):
-            skipped, end = first_visible(pattern, r), seen_until(pattern, r, keys)
-            first, seen = first_key + skipped, max(end - skipped, 0)
-            scores = matrix_at(thread.scratch, 0, seen, heads, round_up(heads, LANES))
+            own = range(start // queries, stop // queries)
+            key_heads = range(own.start // group, ceiling(own.stop, group))
+            skipped = first_visible(pattern, r)
+            first, seen = first_key + skipped, max(seen_until(pattern, r, keys) - skipped, 0)
+            scores = matrix_at(thread.scratch, 0, seen, len(own), round_up(len(own), LANES))
             for j in range(seen):
                 row = key_row(pattern, first + j)
-                for c in range(0, v.width, 16):
+                for c in range(key_heads.start * width, key_heads.stop * width, LINE):
                     prefetch(v[row], c)
-                for key_head in range(key_heads):
+                for key_head in key_heads:
                     key = part_of(k[row], key_head * width, width)
-                    for head in range(key_head * group, (key_head + 1) * group):
-                        scores[j][head] = dot(part_of(q[r], head * width, width), key) * pattern.scale
+                    for head in range(max(key_head * group, own.start), min((key_head + 1) * group, own.stop)):
+                        scores[j][head - own.start] = dot(part_of(q[r], head * width, width), key) * pattern.scale
                 if pattern.bias.rows:
-                    add_scaled(scores[j], pattern.bias[bucket(pattern, skipped + j - pattern.positions[r])], 1.0)
-            softmax_columns(scores, lse[r])
-            for key_head in range(key_heads):
-                for head in range(key_head * group, (key_head + 1) * group):
-                    mixed = part_of(out[r], head * width, width)
-                    for c in range(0, width, 2 * LANES):
-                        left, right = splat(0.0), splat(0.0)
-                        for j in range(seen):
-                            value = part_of(v[key_row(pattern, first + j)], key_head * width, width)
-                            left += scores[j][head] * load(value, c)
-                            right += scores[j][head] * load(value, c + LANES)
-                        store(mixed, c, left)
-                        store(mixed, c + LANES, right)
+                    bias = pattern.bias[bucket(pattern, skipped + j - pattern.positions[r])]
+                    add_scaled(scores[j], part_of(bias, own.start, len(own)), 1.0)
+            softmax_columns(scores, part_of(lse[r], own.start, len(own)))
+            for head in own:
+                mixed, column = part_of(out[r], head * width, width), head // group * width
+                for c in range(0, width, 2 * LANES):
+                    left, right = splat(0.0), splat(0.0)
+                    for j in range(seen):
+                        value = part_of(v[key_row(pattern, first + j)], column, width)
+                        left += scores[j][head - own.start] * load(value, c)
+                        right += scores[j][head - own.start] * load(value, c + LANES)
+                    store(mixed, c, left)
+                    store(mixed, c + LANES, right)

@@ -4,6 +4,7 @@ A block of `b` is packed to lie in the second-level cache, and strips of `a` pas
 Unlike a general BLAS, this never packs `a` in a pass of its own, fetches the next blocks meanwhile, and adds
 the bias on the way out; all of which matters when one side is as small as a transformer's width.
 With `pairs`, both operands are rounded to bfloat16 on the way: `b` as it is packed, and `a` a band at a time.
+With `narrow`, `b` is a transposed matrix of bfloat16s, and gives the bits that its values would as floats.
 """
 
 import math
@@ -22,7 +23,7 @@ from mpitrain.kernels.cpu.native.arrays import (
     store,
     store_whole,
 )
-from mpitrain.kernels.cpu.native.bfloat16 import paired, pairs_down
+from mpitrain.kernels.cpu.native.bfloat16 import paired, pairs_down, widened
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.simd import LANES, function, inline, splat
 from mpitrain.kernels.cpu.native.threads import Thread, ceiling, round_up, split
@@ -51,8 +52,8 @@ SINGLE_ROWS, FEW_ROWS = 4, 160
 PANEL = 2 * LANES
 STRIP = (DEPTH + 1) * WIDTH
 """Where in scratch memory a strip of a transposed `a` lies, after the block of `b`."""
-ROUNDED = STRIP + DEPTH * LINE
-"""Where a band of `a`, or a panel of `b`, lies as pairs."""
+CONVERTED = STRIP + DEPTH * LINE
+"""Where a band of `a`, or a panel of `b`, lies once it is rounded or widened."""
 
 
 @inline
@@ -62,31 +63,24 @@ def panel_at(scratch: Row, depth: int, column: int, width: int) -> Matrix:
 
 
 @function
-def pack_block(scratch: Row, b: Matrix) -> None:
-    if b.step == 1:
-        for k in range(b.rows):
-            for c in range(0, b.width, TILE_WIDTH):
-                for i in range(0, TILE_WIDTH, LANES):
-                    store_whole(panel_at(scratch, b.rows, c, TILE_WIDTH)[k], i, load(b[k], c + i))
-    else:
-        for c in range(0, b.width, TILE_WIDTH):  # a panel may spill into the next, which is then written over
-            width = min(TILE_WIDTH, b.width - c)
-            transpose(panel_at(scratch, b.rows, c, width), flipped(block(b, 0, b.rows, c, width)))
+def pack_rows(scratch: Row, b: Matrix, pairs: int) -> None:
+    depth = ceiling(b.rows, 2) if pairs else b.rows
+    for k in range(depth):
+        for c in range(0, b.width, TILE_WIDTH):
+            target = panel_at(scratch, depth, c, TILE_WIDTH)[k]
+            for i in range(0, TILE_WIDTH, LANES):
+                store_whole(target, i, pairs_down(b, k, c + i) if pairs else load(b[k], c + i))
 
 
 @function
-def pack_pairs(scratch: Row, b: Matrix) -> None:
-    depth = ceiling(b.rows, 2)
-    if b.step == 1:
-        for k in range(depth):
-            for c in range(0, b.width, TILE_WIDTH):
-                for i in range(0, TILE_WIDTH, LANES):
-                    store_whole(panel_at(scratch, depth, c, TILE_WIDTH)[k], i, pairs_down(b, k, c + i))
-    else:
-        for c in range(0, b.width, TILE_WIDTH):
-            width = min(TILE_WIDTH, b.width - c)
-            columns = paired(part_of(scratch, ROUNDED, 0), flipped(block(b, 0, b.rows, c, width)))
-            transpose(panel_at(scratch, depth, c, width), columns)
+def pack_columns(scratch: Row, b: Matrix, pairs: int, narrow: int) -> None:
+    for c in range(0, b.width, TILE_WIDTH):  # a panel may spill into the next, which is then written over
+        columns = flipped(block(b, 0, b.rows, c, min(TILE_WIDTH, b.width - c)))
+        if pairs and not narrow:
+            columns = paired(part_of(scratch, CONVERTED, 0), columns)
+        elif narrow and not pairs:
+            columns = widened(part_of(scratch, CONVERTED, 0), columns)
+        transpose(panel_at(scratch, columns.width, c, columns.rows), columns)
 
 
 @inline
@@ -111,7 +105,7 @@ def multiply_band(
 ) -> None:
     """By the packed block. Between tiles, it fetches what comes next."""
     if pairs:
-        a = paired(part_of(scratch, ROUNDED, 0), a)
+        a = paired(part_of(scratch, CONVERTED, 0), a)
     depth, tiles = a.width, ceiling(out.rows, TILE_ROWS) * ceiling(out.width, TILE_WIDTH)
     a_lines = ceiling(next_a.rows * ceiling(next_a.width, LINE), tiles)
     b_lines = ceiling(next_b.rows * ceiling(next_b.width, LINE), tiles)
@@ -137,28 +131,28 @@ def multiply_band(
 
 
 @function
-def block_bounds(b: Matrix, number: int, layers: int, pieces: int) -> tuple[int, int, int, int]:
+def block_bounds(depth: int, width: int, number: int, layers: int, pieces: int) -> tuple[int, int, int, int]:
     """First row, depth, first column and width of one of b's near-equal blocks; empty after the last."""
-    k, k_stop = split(b.rows, number % layers, layers, LINE)
-    c, c_stop = split(b.width, number // layers, pieces, TILE_WIDTH)
+    k, k_stop = split(depth, number % layers, layers, LINE)
+    c, c_stop = split(width, number // layers, pieces, TILE_WIDTH)
     return k, k_stop - k if c < c_stop else 0, c, c_stop - c
 
 
 @function
-def multiply_blocks(scratch: Row, pairs: int, out: Matrix, start: Matrix, a: Matrix, b: Matrix) -> None:
+def multiply_blocks(scratch: Row, pairs: int, narrow: int, out: Matrix, start: Matrix, a: Matrix, b: Matrix) -> None:
     deepest = DEPTH if a.step == 1 else FLIPPED_DEPTH
     layers = max(ceiling(a.width, 2 * deepest if pairs else deepest), 1)
     pieces, bands = ceiling(out.width, WIDTH), ceiling(out.rows, BAND)
     late = min(bands, LATE_BANDS)
     for number in range(pieces * layers):
-        k, depth, c, width = block_bounds(b, number, layers, pieces)
-        next_k, next_depth, next_c, next_width = block_bounds(b, number + 1, layers, pieces)
-        next_b = as_stored(block(b, next_k, next_depth, next_c, next_width))
+        k, depth, c, width = block_bounds(a.width, out.width, number, layers, pieces)
+        next_k, next_depth, next_c, next_width = block_bounds(a.width, out.width, number + 1, layers, pieces)
+        next_b = as_stored(block(b, next_k >> narrow, next_depth >> narrow, next_c, next_width))
         earlier = out if k else start
-        if pairs:
-            pack_pairs(scratch, block(b, k, depth, c, width))
+        if b.step == 1 and not narrow:
+            pack_rows(scratch, block(b, k, depth, c, width), pairs)
         else:
-            pack_block(scratch, block(b, k, depth, c, width))
+            pack_columns(scratch, block(b, k >> narrow, depth >> narrow, c, width), pairs, narrow)
         for band in range(bands):
             r, left = band * BAND, out.rows - band * BAND
             if left > BAND:
@@ -178,21 +172,21 @@ def multiply_blocks(scratch: Row, pairs: int, out: Matrix, start: Matrix, a: Mat
 
 
 @function
-def multiply_single_rows(out: Matrix, start: Matrix, a: Matrix, weights: Matrix) -> None:
+def multiply_single_rows(narrow: int, out: Matrix, start: Matrix, a: Matrix, weights: Matrix) -> None:
     """By `weights` transposed, which are read once and where they lie."""
     for c in range(0, out.width, LANES):
-        others = block(weights, c, out.width - c, 0, a.width)
+        others = block(weights, c, out.width - c, 0, weights.width)
         for r in range(out.rows):
-            store(out[r], c, dots(a[r], others) + load(start[r], c))
+            store(out[r], c, dots(a[r], others, narrow) + load(start[r], c))
 
 
 @inline
 def swapped_scratch(a: Matrix) -> int:
-    return round_up(a.rows, PANEL) * (round_up(a.width, LANES) + 2 * BAND)
+    return (round_up(a.rows, PANEL) + TILE_ROWS) * (round_up(a.width, LANES) + 2 * BAND)
 
 
 @function
-def multiply_swapped(scratch: Row, out: Matrix, start: Matrix, a: Matrix, weights: Matrix) -> None:
+def multiply_swapped(scratch: Row, narrow: int, out: Matrix, start: Matrix, a: Matrix, weights: Matrix) -> None:
     """out.T = weights @ a.T, so that the few rows are packed, and the weights stream past once where they lie."""
     depth, panels, padded = a.width, ceiling(a.rows, PANEL), round_up(a.rows, PANEL)
     panel_size, nothing = round_up(depth, LANES) * PANEL, block(out, 0, 0, 0, 0)
@@ -203,12 +197,15 @@ def multiply_swapped(scratch: Row, out: Matrix, start: Matrix, a: Matrix, weight
         transpose(matrix_at(scratch, p * panel_size, depth, PANEL, PANEL), rows)
     swapped = matrix_at(scratch, panels * panel_size, BAND, padded, padded)
     result = matrix_at(scratch, panels * panel_size + BAND * padded, padded, BAND, BAND)
-    pace = ceiling(TILE_ROWS, panels)  # Floats a turn: all of a strip's tiles together fetch the next strip.
+    pace = ceiling(TILE_ROWS >> narrow, panels)  # Floats a turn: all of a strip's tiles together fetch the next strip.
     for c in range(0, out.width, BAND):
         width = min(BAND, out.width - c)
         for r in range(0, width, TILE_ROWS):
             count = min(TILE_ROWS, width - r)
-            strip = matrix_at(weights[c + r], 0, count, depth, weights.stride)
+            strip = block(weights, c + r, count, 0, weights.width)
+            if narrow:
+                strip = widened(result[padded], strip)
+            strip = matrix_at(strip[0], 0, count, depth, strip.stride)  # made anew, so that the compiler knows the step
             for p in range(panels):
                 tile = block(swapped, r, count, p * PANEL, PANEL)
                 panel = matrix_at(scratch, p * panel_size, depth, PANEL, PANEL)
@@ -238,7 +235,7 @@ def threads_across(rows: int, width: int, threads: int) -> int:
 
 
 @Kernel
-def matmul(thread: Thread, out: Matrix, a: Matrix, b: Matrix, bias: Row, add: bool, pairs: bool) -> None:
+def matmul(thread: Thread, out: Matrix, a: Matrix, b: Matrix, bias: Row, add: bool, pairs: bool, narrow: bool) -> None:
     few = out.rows <= FEW_ROWS and a.step == 1 and b.stride == 1 and swapped_scratch(a) <= SCRATCH and not pairs
     across = thread.pool_size if few else threads_across(out.rows, out.width, thread.pool_size)
     r, r_stop = split(out.rows, thread.id // across, thread.pool_size // across, TILE_ROWS)
@@ -250,11 +247,11 @@ def matmul(thread: Thread, out: Matrix, a: Matrix, b: Matrix, bias: Row, add: bo
     out, start = block(out, r, rows, c, width), block(start, r, start.rows, c, width if start.rows else 0)
     a, b = block(a, r, rows, 0, a.width), block(b, 0, b.rows, c, width)
     if few and rows <= SINGLE_ROWS:
-        multiply_single_rows(out, start, a, flipped(b))
+        multiply_single_rows(narrow, out, start, a, flipped(b))
     elif few:
-        multiply_swapped(thread.scratch, out, start, a, flipped(b))
+        multiply_swapped(thread.scratch, narrow, out, start, a, flipped(b))
     else:
-        multiply_blocks(thread.scratch, pairs, out, start, a, b)
+        multiply_blocks(thread.scratch, pairs, narrow, out, start, a, b)
 
 
 @Kernel
@@ -266,4 +263,4 @@ def matmul_by_depth(thread: Thread, out: Matrix, partial: Matrix, a: Matrix, b: 
         out = matrix_at(partial[thread.id - 1], 0, out.rows, out.width, out.width)
         start = block(out, 0, 0, 0, 0)
     a, b = block(a, 0, a.rows, k, stop - k), block(b, k, stop - k, 0, b.width)
-    multiply_blocks(thread.scratch, pairs, out, start, a, b)
+    multiply_blocks(thread.scratch, pairs, 0, out, start, a, b)

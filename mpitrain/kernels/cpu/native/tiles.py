@@ -24,7 +24,7 @@ from mpitrain.kernels.cpu.native.arrays import (
     store,
     store_whole,
 )
-from mpitrain.kernels.cpu.native.bfloat16 import add_pair_products
+from mpitrain.kernels.cpu.native.bfloat16 import add_pair_products, load_narrow, load_whole_narrow
 from mpitrain.kernels.cpu.native.simd import (
     F32,
     FUSE,
@@ -179,16 +179,30 @@ def multiply(pairs: int, out: Matrix, start: Matrix, a: Matrix, b: Matrix) -> No
         r += rows
 
 
-@define(VECTOR, ROW, MATRIX)
-def dots(builder: Code, x: Code, others: Code) -> Code:
-    """Lane i gets x . others[i]. Lanes beyond the last row repeat it."""
+@define(VECTOR, ROW, MATRIX, INDEX)
+def dots(builder: Code, x: Code, others: Code, narrow: Code) -> Code:
+    """Lane i gets x . others[i]. Lanes beyond the last row repeat it. The rows that follow are fetched meanwhile."""
     rows, sums, depth = rows_of(builder, others), zeros(builder, LANES), fields(builder, x)[1]
-    whole = builder.and_(depth, I64(-LANES))
-    for get, first, stop in (load_whole, I64(0), whole), (load, whole, depth):
-        with cgutils.for_range_slice(builder, first, stop, I64(LANES)) as (k, _):
-            value = get(builder, x, k)
+    whole, following = builder.and_(depth, I64(-LANES)), row_of(builder, others, I64(LANES))
+
+    def emit(get_whole: Callable[..., Code], get: Callable[..., Code], values_a_float: int) -> None:
+        with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (k, _):
+            fetched = builder.mul(k, I64(LANES // values_a_float))
+            for ahead in range(0, LANES * LANES // values_a_float, LINE):
+                prefetch(builder, following, builder.add(fetched, I64(ahead)))
+            value = load_whole(builder, x, k)
             for row, total in zip(rows, sums, strict=True):
-                add_product(builder, total, value, get(builder, row, k))
+                add_product(builder, total, value, get_whole(builder, row, k))
+        with builder.if_then(builder.icmp_signed("<", whole, depth)):
+            value = load(builder, x, whole)
+            for row, total in zip(rows, sums, strict=True):
+                add_product(builder, total, value, get(builder, row, whole))
+
+    with builder.if_else(builder.icmp_signed("!=", narrow, I64(0))) as (from_pairs, from_floats):
+        with from_pairs:
+            emit(load_whole_narrow, load_narrow, 2)
+        with from_floats:
+            emit(load_whole, load, 1)
     vectors = [builder.load(total) for total in sums]
     while span := len(vectors) // 2:
         vectors = [builder.fadd(*swap_blocks(builder, vectors[i], vectors[i + span], span)) for i in range(span)]

@@ -1,0 +1,22 @@
+"""For inference, weights that were published in bfloat16 stay so: the same results, from half the memory traffic."""
+
+import numpy as np
+
+from mpitrain.parallel.data_parallel import ParameterBuffers
+from mpitrain.parallel.loading import Reader, read_owned
+
+
+def load_narrow(buffers: ParameterBuffers, read: Reader) -> bool:
+    """Collective. Gives up at the first value that bfloat16 cannot hold, which all replicas meet together.
+
+    The values decide, and not a file's type: merging an adapter or averaging checkpoints may have changed them.
+    """
+    import ml_dtypes
+
+    buffers.hold_weights_as(ml_dtypes.bfloat16)
+    for shard, span, values in read_owned(buffers.mesh.replicate_group, buffers.shards, [read], np.dtype(np.float32)):
+        if (values.view(np.uint32) << 16).any():
+            buffers.hold_weights_as(buffers.kernels.dtype)
+            return False
+        shard.weights[shard.local(span)] = values[0]
+    return True
