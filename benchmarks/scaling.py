@@ -25,7 +25,6 @@ from mpitrain.data.batches import training_batches
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.synthetic import generate
 from mpitrain.kernels import host_kernels
-from mpitrain.parallel.engine import typical_lengths
 from mpitrain.storage.reader import StoredFile
 from mpitrain.weights.choosing import open_checkpoint
 
@@ -99,12 +98,12 @@ def count(comm, corpus, out, layout, settings, steps=2):
 def planned(comm, run):
     """The planner's traffic for a finished run, on these ranks."""
     config = open_checkpoint(run).config
-    sample = training_batches([Corpus(path) for path in config.data.corpora], config).sample(config.train.batch_tokens)
+    batches = training_batches([Corpus(path) for path in config.data.corpora], config)
     workload = Workload(
         config=config.model,
         train=config.train,
         batch_tokens=config.train.batch_tokens,
-        lengths=typical_lengths(sample),
+        lengths=batches.lengths(),
         kernels=host_kernels("float32"),
         ranks=comm.size,
         ranks_per_node=comm.ranks_per_node,
