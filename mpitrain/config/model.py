@@ -71,7 +71,7 @@ class ModelConfig:
     embedding_norm: bool = False
     """A norm on the sum of token and position embeddings."""
     activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "relu"
-    """Of the feed-forward layers."""
+    """The feed-forward layers' activation."""
     gated: bool = False
     """Multiplies the activation by a second projection, as in SwiGLU."""
     biases: bool = True
@@ -92,6 +92,8 @@ class ModelConfig:
     """Divides the head's input by the root of the width."""
     initial_weights: Literal["fan-in", "xavier", "gpt2"] = "fan-in"
     """Uniform within 1 / root(inputs); Xavier's uniform; or N(0, 0.02) with smaller residual projections."""
+    mup_base_width: Annotated[int, between(0, MOST_WIDTH)] = 0
+    """Above 0, muP: the best rate at this width is the best at any. Set `head_width` if heads keep their width."""
     sublayers: tuple[str, ...] = ()
     """Names of sublayers from `mpitrain.extend`, which follow each layer's feed-forward sublayer."""
     family: str = ""

@@ -101,7 +101,7 @@ class Adam:
 
 
 class AdamRange(NamedTuple):
-    """A flat range of parameters, as `Kernels.adamw` takes it, with a factor on the learning rate."""
+    """A flat range of parameters, as `Kernels.adamw` takes it, with factors on the learning rate and the decay."""
 
     master: Annotated[Accum, "count"]
     rounded: Annotated[Float, "count"] | None
@@ -110,6 +110,7 @@ class AdamRange(NamedTuple):
     gradient: Annotated[Accum, "count"]
     decay_from: int
     lr_scale: float = 1.0
+    decay_scale: float = 1.0
 
 
 class Kernels(ABC):
@@ -483,7 +484,9 @@ class Kernels(ABC):
     def adamw_ranges(self, ranges: tuple[AdamRange, ...], adam: Adam) -> None:
         """`adamw` on each range. Given the same tuple at every step, a device needs one launch and no set-up."""
         for each in ranges:
-            scaled = dataclasses.replace(adam, lr=adam.lr * each.lr_scale)
+            scaled = dataclasses.replace(
+                adam, lr=adam.lr * each.lr_scale, weight_decay=adam.weight_decay * each.decay_scale
+            )
             self.adamw(
                 each.master, each.rounded, each.first_moment, each.second_moment, each.gradient, scaled, each.decay_from
             )

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from typing import Annotated, NamedTuple
 
 from mpitrain.kernels import Accum, Attention, Float, Segments
+from mpitrain.model import mup
 from mpitrain.model.linear import ColumnParallelLinear, RowParallelLinear, SavedLinear
 from mpitrain.model.packed_batch import Sequences, Stack
 from mpitrain.model.parameters import ONES, Bucket, Initializer, Parameter, Views
@@ -33,7 +34,7 @@ def relative_bias(spec: ModelSpec, stack: Stack) -> tuple[Bucket, ...]:
         f"{stack}.relative_bias.weight",
         view="table",
         shape=(config.relative_buckets, config.heads),
-        initializer=Initializer("normal", config.width**-0.5),
+        initializer=Initializer("normal", mup.base_width(config) ** -0.5),
         axis=1,
         shard=spec.tensor,
     )
@@ -65,6 +66,7 @@ class AttentionLayer(TensorParallelSublayer):
         super().__init__(spec, name, stack, index, projections, output, core_parameters)
         self.heads = config.heads // spec.tensor.parts
         self.scale = (config.attention_scale_width or config.head_size) ** -0.5 if config.scale_attention else 1.0
+        self.scale *= mup.score_factor(config)
 
     def attention(self, work: Workspace, bias: Annotated[Float, "buckets heads/tp"]) -> Attention:
         token_indices = work.batch.sequences(self.stack).token_indices

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from mpitrain.model import mup
 from mpitrain.model.logits import Logits
 from mpitrain.model.loss import Loss, scored_rows
 from mpitrain.model.norm import SavedNorm
@@ -25,16 +26,18 @@ class Head(StackEnd):
         super().__init__(spec, "head", "decoder", index)
         self.output = OutputLayer(spec, table)
         self.shared = self.output.buckets
+        self.factor = mup.logit_factor(spec.config) * (spec.config.width**-0.5 if spec.config.scale_logits else 1.0)
+        """It multiplies the last hidden states."""
         self.loss = loss
         self.replayable = loss is None or loss.replayable
         self.tiles, self.buffer, self.chunks = self.output.tiles, self.output.buffer, self.output.chunks
 
     def scaled(self, work: Workspace, x: Hidden) -> Hidden:
-        if not self.config.scale_logits:
+        if self.factor == 1:
             return x
         out = work.keep.take(*x.shape)
         work.kernels.copy(out, x)
-        work.kernels.scale(out, self.config.width**-0.5)
+        work.kernels.scale(out, self.factor)
         return out
 
     def forward(self, work: Workspace, activations: Activations) -> tuple[Activations, SavedHead]:

@@ -14,7 +14,7 @@ from typing import Annotated, NamedTuple
 from mpitrain.config import ModelConfig
 from mpitrain.kernels import Float
 from mpitrain.kernels.arena import Arena
-from mpitrain.model import lora
+from mpitrain.model import lora, mup
 from mpitrain.model.packed_batch import Stack
 from mpitrain.model.parameters import ZEROS, Bucket, Initializer, Parameter, Views
 from mpitrain.model.spec import ModelSpec
@@ -39,7 +39,8 @@ def initializer_of(config: ModelConfig, outputs: int, inputs: int, row_parallel:
     if config.initial_weights == "xavier":
         return Initializer("uniform", math.sqrt(6 / (inputs + outputs)))
     # GPT-2 scales down the projections that add to the residual stream.
-    return Initializer("normal", 0.02 / math.sqrt(2 * config.decoder_layers) if row_parallel else 0.02)
+    deviation = 0.02 / math.sqrt(mup.growth(config))
+    return Initializer("normal", deviation / math.sqrt(2 * config.decoder_layers) if row_parallel else deviation)
 
 
 class Linear:
@@ -94,6 +95,7 @@ class Linear:
             axis=1 if self.row_parallel else 0,
             shard=spec.tensor,
             is_projection=True,
+            rate=mup.matrix_rate(spec.config, spec.train),
         )
 
     def bias(self, spec: ModelSpec, projection: str, first: str, outputs: int) -> Parameter:

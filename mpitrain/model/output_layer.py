@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
 from mpitrain.kernels import Float
-from mpitrain.model.parameters import ZEROS, round_up
+from mpitrain.model.parameters import ZEROS, Parameter, round_up
 from mpitrain.model.spec import ModelSpec
 from mpitrain.model.token_table import TableRows, TokenTable, tokens_of, vocabulary_tiles
 from mpitrain.model.workspace import Workspace
@@ -33,8 +33,8 @@ class OutputLayer:
         self.config = config
         self.table = table
         self.tiles = table.tiles
-        biases = len(self.tiles) if config.head_bias else 0
-        self.biases = vocabulary_tiles(spec, "head.bias", (config.vocab_size,), ZEROS, biases)
+        bias = Parameter("head.bias", "table", (config.vocab_size,), ZEROS, axis=0)
+        self.biases = vocabulary_tiles(spec, bias, len(self.tiles)) if config.head_bias else ()
         self.buckets = table.buckets + self.biases
         self.widest = self.tiles[0].parameters[0].largest_size // config.width
         self.is_whole = len(self.tiles) * spec.tensor.parts == 1

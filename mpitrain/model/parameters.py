@@ -61,6 +61,8 @@ class Parameter:
     in_tensor_parallel_region: bool = False
     """It is replicated, but each tensor rank computes only a partial sum of its gradient."""
     frozen: bool = False
+    rate: float = 1.0
+    """muP's factor on its learning rate. Its weight decay stays as it is."""
 
     @property
     def box(self) -> Box:

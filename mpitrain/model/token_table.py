@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Annotated, NamedTuple
 
 from mpitrain.kernels import Array
+from mpitrain.model import mup
 from mpitrain.model.parameters import ZEROS, Bucket, Initializer, Parameter, Shard, Views
 from mpitrain.model.spec import NEW_ROWS, ModelSpec
 
@@ -14,14 +16,9 @@ Lend = Callable[..., AbstractContextManager[Views]]
 """A workspace's `weights` or `gradients`."""
 
 
-def vocabulary_tiles(
-    spec: ModelSpec, name: str, shape: tuple[int, ...], initializer: Initializer, tiles: int
-) -> tuple[Bucket, ...]:
-    buckets = []
-    for tile in range(tiles):
-        shard = Shard(spec.tensor.part * tiles + tile, spec.tensor.parts * tiles)
-        buckets.append(spec.table(f"{name}.{tile}", Parameter(name, "table", shape, initializer, axis=0, shard=shard)))
-    return tuple(buckets)
+def vocabulary_tiles(spec: ModelSpec, whole: Parameter, tiles: int) -> tuple[Bucket, ...]:
+    shards = [Shard(spec.tensor.part * tiles + tile, spec.tensor.parts * tiles) for tile in range(tiles)]
+    return tuple(spec.table(f"{whole.name}.{tile}", replace(whole, shard=shard)) for tile, shard in enumerate(shards))
 
 
 def tokens_of(tile: Bucket) -> slice:
@@ -40,14 +37,19 @@ class TokenTable:
 
     def __init__(self, spec: ModelSpec, name: str, tiles: int) -> None:
         config = spec.config
-        initializer = Initializer("normal", 0.02 if config.initial_weights == "gpt2" else config.width**-0.5)
-        self.tiles = vocabulary_tiles(spec, f"{name}.weight", (config.vocab_size, config.width), initializer, tiles)
+        deviation = 0.02 if config.initial_weights == "gpt2" else mup.base_width(config) ** -0.5
+        factor = mup.table_factor(config)
+        initializer = Initializer("normal", deviation * factor)
+        whole = Parameter(
+            f"{name}.weight", "table", (config.vocab_size, config.width), initializer, axis=0, rate=factor
+        )
+        self.tiles = vocabulary_tiles(spec, whole, tiles)
         self.first_new = spec.train.first_new_token or config.vocab_size
         self.new_rows: tuple[Bucket, ...] = ()
         if self.tiles[0].frozen and self.first_new < config.vocab_size:
             # Every tensor rank holds them all, and computes the gradient of those in its own tiles.
             shape = (config.vocab_size - self.first_new, config.width)
-            rows = Parameter(name + NEW_ROWS, "new", shape, ZEROS, in_tensor_parallel_region=True)
+            rows = Parameter(name + NEW_ROWS, "new", shape, ZEROS, in_tensor_parallel_region=True, rate=factor)
             self.new_rows = (spec.table(rows.name, rows),)
         self.buckets = self.tiles + self.new_rows
         self.trains = not all(bucket.frozen for bucket in self.buckets)

@@ -47,5 +47,6 @@ class AdamW(Optimizer):
                     second_moment=state[SECOND_MOMENT],
                     gradient=shard.gradient[local],
                     decay_from=min(max(updated.decay_from - span.start, 0), len(state[WEIGHTS])),
-                    lr_scale=updated.lr_scale,
+                    lr_scale=updated.lr_scale * updated.rate,
+                    decay_scale=1 / updated.rate,
                 )

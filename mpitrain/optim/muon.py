@@ -151,7 +151,7 @@ class Muon(AdamW):
         kernels.copy(box, direction[parameter.box])
         for place, local, state in self._owned(matrix):
             change = box.reshape(-1)[place]
-            kernels.scale(change, -lr * ADAMW_RMS * math.sqrt(max(parameter.shape)))
+            kernels.scale(change, -lr * parameter.rate * ADAMW_RMS * math.sqrt(max(parameter.shape)))
             kernels.scale(state[WEIGHTS], 1 - lr * self.config.weight_decay)
             kernels.add(state[WEIGHTS], change)
             if self.mixed:

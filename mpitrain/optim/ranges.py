@@ -18,6 +18,8 @@ class UpdateRange(NamedTuple):
 
     span: slice
     lr_scale: float
+    rate: float
+    """A further factor, on the update but not on the decay."""
     decay_from: int
     """Where in the bucket weight decay starts; the range's end, if nothing in it decays."""
 
@@ -48,11 +50,12 @@ def update_ranges(shard: BucketShard, config: TrainConfig, group: ParameterGroup
     current = None
     for parameter, _, place in shard.bucket.pieces(shard.owned):
         span = slice(shard.owned.start + place.start, shard.owned.start + place.stop)
-        own = UpdateRange(span, lr_scale(config, parameter), span.start if decays(parameter) else span.stop)
+        factors = lr_scale(config, parameter), parameter.rate
+        own = UpdateRange(span, *factors, span.start if decays(parameter) else span.stop)
         wanted = group_of(config, parameter) == group
-        if current and wanted and own.lr_scale == current.lr_scale and (own.decays or not current.decays):
+        if current and wanted and factors == (current.lr_scale, current.rate) and (own.decays or not current.decays):
             decay_from = current.decay_from if current.decays else own.decay_from
-            current = UpdateRange(slice(current.span.start, span.stop), own.lr_scale, decay_from)
+            current = UpdateRange(slice(current.span.start, span.stop), *factors, decay_from)
             continue
         if current:
             yield current

@@ -409,7 +409,9 @@ def test_adamw_ranges(agree, sizes):
         def one_range(number, size):
             rounded = make.blank(size) if number % 2 == 0 else None
             second = make.array(np.ones(size), kernels.sum_dtype)
-            return AdamRange(make.sums(size), rounded, make.sums(size), second, make.sums(size), size // 2, 0.5**number)
+            return AdamRange(
+                make.sums(size), rounded, make.sums(size), second, make.sums(size), size // 2, 0.5**number, 1.5**number
+            )
 
         ranges = tuple(one_range(number, size) for number, size in enumerate(sizes))
         for step in 1, 2:

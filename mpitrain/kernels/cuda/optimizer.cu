@@ -33,11 +33,11 @@ struct Range {
   const float* gradient;
   i64 count, aligned, decay_from;
   int first_block, blocks;
-  float lr_scale;
+  float lr_scale, decay_scale;
 };
 
 DEVICE void update(const Range& range, const Adam& adam) {
-  const float step_size = adam.step_size * range.lr_scale, decay = adam.decay * range.lr_scale;
+  const float step_size = adam.step_size * range.lr_scale, decay = adam.decay * range.decay_scale;
   const i64 thread = grid_thread() - i64(range.first_block) * blockDim.x;
   sweep<4>(range.count, range.aligned, thread, i64(range.blocks) * blockDim.x, [&](auto size, i64 i) {
     constexpr int N = decltype(size)::value;

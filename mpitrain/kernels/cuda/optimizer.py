@@ -52,7 +52,8 @@ def range_struct(launch: Launcher, each: AdamRange, first_block: int) -> tuple:
         if x is not None and (x.dtype != dtype or x.size != each.master.size or not x.flags.c_contiguous):
             raise ValueError(f"AdamW needs {each.master.size} contiguous {dtype}, not {x.shape} {x.dtype}")
     bounds = sweep_bounds(launch, *arrays)
-    return *arrays, *bounds, np.int64(each.decay_from), first_block, grid_of(each), float(each.lr_scale)
+    scales = float(each.lr_scale), float(each.lr_scale * each.decay_scale)
+    return *arrays, *bounds, np.int64(each.decay_from), first_block, grid_of(each), *scales
 
 
 def adamw(launch: Launcher, each: AdamRange, adam: Adam) -> None:
