@@ -1,15 +1,22 @@
 import argparse
+import contextlib
 
 from mpitrain.cli import decoding, options
+from mpitrain.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    parser.add_argument("--out", required=True, action=options.Once, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--overwrite", action="store_true", help="replace another export there")
+    parser.add_argument("--adapter", action="store_true", help="write LoRA as a PEFT adapter, instead of merging it")
     parser.add_argument(
-        "--out", required=True, action=options.Once, metavar="DIR", help="a new or empty folder, or an earlier export"
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="of the weights; 16 bits can undo a small fine-tune (default float32)",
     )
     decoding.add_choice(parser)
-    parser.add_argument("--adapter", action="store_true", help="write LoRA as a PEFT adapter, instead of merging it")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -23,8 +30,12 @@ def run(args: argparse.Namespace) -> None:
     saved = open_model(comm, args.model, console, args.average, args.best, args.last)
     console.say(f"Model: {saved.description}")
     if args.adapter:
-        export_adapter(comm, saved, args.out, console)
+        export_adapter(comm, saved, args.out, console, dtype=args.dtype, overwrite=args.overwrite)
         return
-    # Only what was trained here has dropout rates.
-    config = None if saved.step is None else getattr(saved, "config", None)
-    export(comm, saved, args.out, console, config and config.train)
+    config = None if saved.step is None else getattr(saved, "config", None)  # Only what was trained here has one.
+    training = config.train if config else None
+    start = getattr(saved, "base", None)
+    if args.dtype != "float32" and training and training.init and not start:
+        with contextlib.suppress(InputError):  # If it is gone, the rounding is measured against the weights.
+            start = open_model(comm, training.init, console)
+    export(comm, saved, args.out, console, training, dtype=args.dtype, start=start, overwrite=args.overwrite)

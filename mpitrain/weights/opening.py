@@ -16,6 +16,7 @@ from mpitrain.weights.average import open_average
 from mpitrain.weights.checkpoint import Checkpoint
 from mpitrain.weights.choosing import open_checkpoint, split_step
 from mpitrain.weights.huggingface import adapters
+from mpitrain.weights.huggingface.family import QuantisedError
 from mpitrain.weights.huggingface.folder import ADAPTER_CONFIG, CONFIG, is_adapter, read_model
 from mpitrain.weights.huggingface.pretrained import fetch, open_pretrained
 from mpitrain.weights.saved import SavedModel
@@ -81,8 +82,9 @@ def open_model(
         base = open_model(comm, base_name, console, depth=depth + 1)
     except InputError as error:
         where = f"base_model_name_or_path in {folder / ADAPTER_CONFIG}"
-        raise InputError(f"the adapter {name} needs its base model {base_name} ({where}): {error}") from None
-    return Tuned(adapters.PeftAdapter(comm, name, folder, base, console), base)
+        cure = ". The unquantised original will do: name it there" if isinstance(error, QuantisedError) else ""
+        raise InputError(f"the adapter {name} needs its base model {base_name} ({where}): {error}{cure}") from None
+    return adapters.open_adapter(comm, name, folder, base, console)
 
 
 def open_shape(comm: Communicator, name: Name, console: Console) -> ModelConfig:

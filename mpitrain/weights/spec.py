@@ -32,6 +32,11 @@ class InferenceSpec:
     generation: Mapping[str, Any] = field(default_factory=dict)
     """How to search or sample, by the keys of Transformers' generation_config.json."""
 
+    @property
+    def only_direction(self) -> Direction:
+        """Empty if there are several."""
+        return self.directions[0] if len(self.directions) == 1 else Direction()
+
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 

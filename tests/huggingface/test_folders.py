@@ -1,6 +1,7 @@
 """Folders, names and what is refused. None of this needs PyTorch."""
 
 import dataclasses
+import hashlib
 import http.server
 import json
 import shutil
@@ -14,10 +15,11 @@ import pytest
 import mpitrain
 from mpitrain.cli import parse
 from mpitrain.config import PRESETS, ModelConfig
+from mpitrain.console import Console
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.model import Transformer
-from mpitrain.weights.huggingface import export, exporting, hub, open_pretrained
+from mpitrain.weights.huggingface import export, exporting, hub, open_pretrained, tensors
 from mpitrain.weights.opening import open_model, open_shape
 from mpitrain.weights.spec import InferenceSpec
 from tests import tiny
@@ -34,13 +36,15 @@ class Random:
         shape = {"width": 24, "head_width": 0, "heads": 12, "scale_embeddings": False}
         self.model = dataclasses.replace(tiny.model_config(family, self.vocabulary.size), **shape)
         self.spec = InferenceSpec(window=17, stop_ids=(0,))
+        self.digest = family
+        self.source = "random"
 
     def read(self, parameter, box):
         return dataclasses.replace(parameter, initializer=("normal", 0.5)).initial(1, box).astype(np.float32)
 
 
-def exported(comm, folder, family="gpt2"):
-    export(comm, Random(family), folder / "model", SILENT)
+def exported(comm, folder, family="gpt2", **options):
+    export(comm, Random(family), folder / "model", SILENT, **options)
     return folder / "model"
 
 
@@ -100,24 +104,71 @@ def test_export_names_the_setting_that_no_family_has(changes, named):
 
 def test_export_replaces_only_its_own_work(solo, tmp_path):
     folder = exported(solo, tmp_path)
-    exported(solo, tmp_path, "llama")
+    assert exported(solo, tmp_path) == folder
+    for other in ({"family": "llama"}, {"dtype": "float16"}):
+        with pytest.raises(InputError, match=r"holds another export.*--overwrite"):
+            exported(solo, tmp_path, **other)
+    with pytest.raises(InputError, match="is the model itself"):
+        export(solo, open_model(solo, folder, SILENT), folder, SILENT, overwrite=True)
+    exported(solo, tmp_path, "llama", overwrite=True)
     assert open_pretrained(solo, str(folder), SILENT).model.positions == "rotary"
 
     def refused(named):
         before = contents(tmp_path)
         with pytest.raises(InputError, match=named):
-            exported(solo, tmp_path)
+            exported(solo, tmp_path, overwrite=True)
         assert contents(tmp_path) == before
 
     (folder / "README.md").write_text("mine")
-    refused("README.md")
+    refused("is no export")
     (folder / "README.md").unlink()
     safetensors.save_file(safetensors.load_file(folder / "model.safetensors"), tmp_path / "trained elsewhere")
     (tmp_path / "trained elsewhere").replace(folder / "model.safetensors")
-    refused("model.safetensors")
+    refused("is no export")
     shutil.rmtree(folder)
     folder.write_text("a file")
     refused("cannot write")
+
+
+def test_an_export_is_as_private_as_its_source_and_its_folder(solo, tmp_path):
+    def others_may(path):
+        return path.stat().st_mode & 0o077
+
+    (tmp_path / "model").mkdir(mode=0o700)
+    assert not others_may(exported(solo, tmp_path))
+    source = exported(solo, tmp_path / "other")
+    (source / "model.safetensors").chmod(0o600)
+    export(solo, open_model(solo, source, SILENT), tmp_path / "copy", SILENT)
+    assert others_may(source) and not any(map(others_may, [tmp_path / "copy", *(tmp_path / "copy").iterdir()]))
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", 8), ("float16", 11)])
+def test_a_rounded_export_says_how_much_of_the_change_it_lost(solo, tmp_path, capsys, dtype, bits):
+    start, tuned = Random("llama"), Random("llama")
+    tuned.read = lambda parameter, box: start.read(parameter, box).astype(np.float64) + 0.001
+    export(solo, tuned, tmp_path / "rounded", Console(True), dtype=dtype, start=start)
+    again = open_pretrained(solo, str(tmp_path / "rounded"), SILENT)
+    parameters = Transformer(tuned.model).parameters.values()
+    exact, rounded = (np.concatenate([each.read(p, p.box).ravel() for p in parameters]) for each in (tuned, again))
+    np.testing.assert_allclose(rounded, exact, rtol=2.0**-bits, atol=1e-7)
+    lost = 100 * np.sqrt(np.mean(np.square(rounded - exact))) / 0.001
+    assert f"lost {lost:.3g}% of the change from the starting model" in capsys.readouterr().err
+    assert json.loads((tmp_path / "rounded/config.json").read_text())["dtype"] == dtype
+
+
+def test_a_file_is_hashed_once_for_each_version(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(tensors, "WORTH_CACHING", 0)
+    monkeypatch.setattr(tensors, "SETTLED_SECONDS", -1)
+    reads, real = [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda *arguments: reads.append(1) or real(*arguments))
+    for content in (b"one", b"another"):
+        (tmp_path / "weights").write_bytes(content)
+        assert {tensors.file_digest(tmp_path / "weights") for _ in range(3)} == {hashlib.sha256(content).hexdigest()}
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "blobs" / ("a" * 64)).symlink_to(tmp_path / "weights")
+    (tmp_path / "in the hub's cache").symlink_to(tmp_path / "blobs" / ("a" * 64))
+    assert (tensors.file_digest(tmp_path / "in the hub's cache"), len(reads)) == ("a" * 64, 2)
 
 
 @pytest.mark.parametrize("failing", ["write_whole", "publish"])
@@ -129,7 +180,7 @@ def test_a_failed_export_leaves_the_earlier_one(solo, tmp_path, monkeypatch, fai
     before = contents(tmp_path)
     monkeypatch.setattr(exporting, failing, full)
     with pytest.raises(MpitrainError, match="model: No space left"):
-        exported(solo, tmp_path, "llama")
+        exported(solo, tmp_path, "llama", overwrite=True)
     assert contents(tmp_path) == before
 
 
@@ -174,9 +225,9 @@ def test_import_names_what_it_does_not_support(solo, tmp_path, family, changes, 
 )
 def test_import_names_a_tensor_that_it_would_misread(solo, tmp_path, name, change, message):
     path = exported(solo, tmp_path, "marian") / "model.safetensors"
-    tensors = safetensors.load_file(path)
-    tensors[name] = np.ascontiguousarray(change(tensors.get(name, tensors["model.shared.weight"])))
-    safetensors.save_file(tensors, path)
+    stored = safetensors.load_file(path)
+    stored[name] = np.ascontiguousarray(change(stored.get(name, stored["model.shared.weight"])))
+    safetensors.save_file(stored, path)
     with pytest.raises(InputError, match=message):
         open_pretrained(solo, str(path.parent), SILENT)
 
@@ -210,7 +261,7 @@ def test_without_the_extra(solo, tmp_path, monkeypatch):
     folder = exported(solo, tmp_path)
     for name in ("safetensors", "huggingface_hub", "tokenizers"):
         monkeypatch.setitem(sys.modules, name, None)
-    for attempt, message in {str(folder): "", "runs/mistyped": "no folder runs/mistyped"}.items():
+    for attempt, message in {str(folder): "", "someone/mistyped": "no folder someone/mistyped"}.items():
         with pytest.raises(InputError, match=rf"{message}.*mpitrain\[hf\]"):
             open_pretrained(solo, attempt, SILENT)
 
@@ -226,8 +277,12 @@ def silent_hub(tmp_path, monkeypatch):
         yield server
 
 
-@pytest.mark.parametrize("name", ["", "./run", "/no/such/run", "runs/a/b", "my run", "run/"])
-def test_a_path_is_not_taken_for_a_name(solo, silent_hub, name):
+@pytest.mark.parametrize(
+    "name", ["", "./run", "/no/such/run", "runs/a/b", "my run", "run/", "runs/mistyped", "runs/gone@3"]
+)
+def test_a_path_is_not_taken_for_a_name(solo, silent_hub, tmp_path, monkeypatch, name):
+    (tmp_path / "runs").mkdir()
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="there is no run, checkpoint or model folder"):
         open_pretrained(solo, name, SILENT)
 
@@ -238,8 +293,8 @@ def test_a_name_that_the_hub_does_not_know(solo, silent_hub):
             self.send_error(404)
 
     threading.Thread(target=lambda: NotFound(*silent_hub.accept(), None), daemon=True).start()
-    with pytest.raises(InputError, match=r"no folder runs/mistyped, and .* no such model \(HTTP 404"):
-        open_pretrained(solo, "runs/mistyped", SILENT)
+    with pytest.raises(InputError, match=r"no folder someone/mistyped, and .* no such model \(HTTP 404"):
+        open_pretrained(solo, "someone/mistyped", SILENT)
 
 
 def test_a_node_without_a_network_uses_the_cache(solo, silent_hub, tmp_path):
@@ -257,7 +312,7 @@ def test_a_node_without_a_network_uses_the_cache(solo, silent_hub, tmp_path):
 def test_a_revision_is_taken_by_name_and_pinned(solo, silent_hub, tmp_path):
     repository = tmp_path / "cache/models--someone--model"
     for revision, family, commit in [("main", "gpt2", "0" * 40), ("step-1000", "llama", "1" * 40)]:
-        shutil.copytree(exported(solo, tmp_path, family), repository / "snapshots" / commit)
+        shutil.copytree(exported(solo, tmp_path, family, overwrite=True), repository / "snapshots" / commit)
         (repository / "refs").mkdir(exist_ok=True)
         (repository / "refs" / revision).write_text(commit)
         saved = open_model(solo, f"someone/model@{revision}", SILENT)

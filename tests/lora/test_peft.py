@@ -17,6 +17,7 @@ from tests import tiny
 from tests.huggingface import peer
 from tests.huggingface.ours import SILENT
 from tests.huggingface.peer import PAIRS, torch
+from tests.huggingface.test_folders import edit
 
 peft = pytest.importorskip("peft", reason="oracle: PEFT is not installed")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -108,15 +109,56 @@ def test_an_adapter_of_peft_is_a_model(solo, folder_of, tmp_path, name, settings
         assert peer.logit_error(solo, open_model(solo, tmp_path / folder, SILENT), model) < 1e-5
 
 
+TABLES = ["embed_tokens", "lm_head"]
+AMENDMENTS = {
+    "saved tables": {"modules_to_save": TABLES},
+    "saved head and norms": {"modules_to_save": ["lm_head", "norm"]},
+    "saved embedding": {"modules_to_save": ["embed_tokens"]},
+    "saved and still tied": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    "adapted tables": {"target_modules": ["q_proj", *TABLES]},
+    "adapted embedding alone": {"target_modules": ["embed_tokens"]},
+    "adapted and still tied": {"target_modules": ["q_proj", "embed_tokens"], "ensure_weight_tying": True},
+    "some rows": {"trainable_token_indices": [3, 300, 17]},
+    "biases": {"bias": "all"},
+    "more tokens": {"rows": 320},
+    "more tokens, saved": {"rows": 320, "modules_to_save": TABLES},
+}
+
+
+@pytest.mark.parametrize("name", ["llama3", "llama-biases"], ids=["untied", "tied"])
+@pytest.mark.parametrize("kind", AMENDMENTS)
+def test_an_adapter_with_more_than_projections(solo, folder_of, tmp_path, name, kind):
+    settings = {"r": 2, "target_modules": ["q_proj", "up_proj"], "task_type": "CAUSAL_LM"} | AMENDMENTS[kind]
+    torch.manual_seed(2)
+    base = peer.load(folder_of(name))
+    base.resize_token_embeddings(settings.pop("rows", 307), mean_resizing=False)
+    model = peft.get_peft_model(base, peft.LoraConfig(**settings)).eval()
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.data.normal_(0, 0.3)
+    model.save_pretrained(tmp_path)
+    assert peer.logit_error(solo, open_model(solo, tmp_path, SILENT), model, inputs=[2, 3, 17, 9, 5]) < 1e-5
+
+
+def test_a_fine_tune_starts_from_an_adapter_with_a_saved_head(solo, folder_of, tmp_path):
+    model = their_adapter(
+        folder_of("qwen3"), tmp_path / "adapter", init_lora_weights=False, modules_to_save=["lm_head"]
+    )
+    corpus = corpus_for(solo, folder_of("qwen3"), tmp_path)
+    run = train(solo, corpus, tmp_path / "run", tmp_path / "adapter", window=16, steps=1, lr=1e-9, lora_rank=2)
+    export(solo, open_model(solo, run, SILENT), tmp_path / "export", SILENT)
+    for folder in (run, tmp_path / "export"):
+        assert peer.logit_error(solo, open_model(solo, folder, SILENT), model) < 1e-5
+
+
 def test_what_an_adapter_cannot_be_is_named(solo, folder_of, tmp_path):
     their_adapter(folder_of("llama"), tmp_path / "good")
-    their_adapter(folder_of("llama"), tmp_path / "head", target_modules=["q_proj", "lm_head"])
-    with pytest.raises(InputError, match="the weights hold lm_head"):
-        open_model(solo, tmp_path / "head", SILENT)
+    quantised = shutil.copytree(folder_of("llama"), tmp_path / "quantised")
+    edit(quantised / "config.json", quantization_config={"load_in_4bit": True})
     for changes, message in [
         ({"use_dora": True}, "use_dora = true is not supported"),
         ({"peft_type": "IA3"}, 'peft_type = "IA3"'),
         ({"init_lora_weights": "pissa"}, 'init_lora_weights = "pissa"'),
+        ({"base_model_name_or_path": str(quantised)}, r"base_model_name_or_path.*unquantised original will do"),
         ({"r": 5}, r"has the shape \(4, 24\)"),
         ({"base_model_name_or_path": None}, "does not name its base model"),
         ({"base_model_name_or_path": "/no/such/base"}, "needs its base model /no/such/base"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 from collections.abc import Iterable
@@ -13,19 +14,30 @@ import numpy as np
 
 from mpitrain.config import Config, ModelConfig, changed
 from mpitrain.console import Console
+from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from mpitrain.model import Parameter, Transformer, lora
 from mpitrain.model.parameters import Box
 from mpitrain.model.spec import NEW_ROWS
 from mpitrain.storage import wait_until_visible
+from mpitrain.weights.huggingface.amendments import Amended, Amendments, find_amendments
 from mpitrain.weights.huggingface.families import choose_family
 from mpitrain.weights.huggingface.family import Json, Stored
-from mpitrain.weights.huggingface.folder import ADAPTER_CONFIG, has_tokenizer, read_json, reading, weight_files
+from mpitrain.weights.huggingface.folder import (
+    ADAPTER_CONFIG,
+    GENERATION,
+    has_tokenizer,
+    read_json,
+    reading,
+    weight_files,
+)
+from mpitrain.weights.huggingface.generation import read_spec
 from mpitrain.weights.huggingface.hub import pinned, split
 from mpitrain.weights.huggingface.pretrained import Places, Pretrained, find_places
 from mpitrain.weights.huggingface.tensors import Tensors
 from mpitrain.weights.huggingface.tokenizer import read_tokenizer
 from mpitrain.weights.saved import SavedModel
+from mpitrain.weights.spec import InferenceSpec, template_of
 from mpitrain.weights.tuned import Tuned
 
 if TYPE_CHECKING:
@@ -39,8 +51,6 @@ UNSUPPORTED = (
     "lora_bias",
     "rank_pattern",
     "alpha_pattern",
-    "modules_to_save",
-    "trainable_token_indices",
     "target_parameters",
     "layer_replication",
     "alora_invocation_tokens",
@@ -132,7 +142,7 @@ def read_adapter_config(folder: Path) -> Json:
     config = read_json(folder / ADAPTER_CONFIG)
     refused = [key for key in UNSUPPORTED if config.get(key)]
     with reading(folder / ADAPTER_CONFIG):
-        for key, allowed in {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": PLAIN_STARTS}.items():
+        for key, allowed in {"peft_type": ["LORA"], "init_lora_weights": PLAIN_STARTS}.items():
             if config.get(key, allowed[0]) not in allowed:
                 refused.insert(0, key)
         if refused:
@@ -148,7 +158,7 @@ def base_name(folder: Path) -> str:
     return f"{name}@{config['revision']}" if config.get("revision") and not Path(name).exists() else name
 
 
-def survey(folder: Path, model: ModelConfig) -> tuple[Config, Places]:
+def survey(folder: Path, model: ModelConfig) -> tuple[Config, Places, Amendments]:
     """The settings that give a model these adapters, and where their tensors lie. The file decides the targets."""
     theirs = read_adapter_config(folder)
     tensors = Tensors(folder, PREFIX)
@@ -158,7 +168,8 @@ def survey(folder: Path, model: ModelConfig) -> tuple[Config, Places]:
     }
     targets = [ours for module, ours in adapters.items() if f"{module}.lora_A.weight" in tensors]
     with reading(folder):
-        if not targets:
+        amendments = find_amendments(tensors, model, theirs)
+        if not (targets or amendments.factors):
             raise InputError(f"no tensor adapts a projection of the base model; the first is {min(tensors.stored)}")
         rank = theirs.get("r", 8)
         alpha = theirs.get("lora_alpha", 8)
@@ -171,8 +182,20 @@ def survey(folder: Path, model: ModelConfig) -> tuple[Config, Places]:
             "train.lora_targets": shortest_names(targets, adapters.values()),
         }
         config = changed(Config(model=model), settings)
-        what = f"an adapter of this base model's projections with this {ADAPTER_CONFIG}"
-        return config, find_places(tensors, adapter_tensors(config), what, unused=lambda name: False)
+        what = f"an adapter of this base model with this {ADAPTER_CONFIG}"
+        expected = adapter_tensors(config) if targets else {}
+        return config, find_places(tensors, expected, what, unused=amendments.names.__contains__), amendments
+
+
+def use_of(folder: Path, model: ModelConfig, base: SavedModel, console: Console) -> tuple[Vocabulary, InferenceSpec]:
+    """An adapter may bring new tokens, a chat template and settings. What it lacks is its base's."""
+    vocabulary = base.vocabulary
+    if has_tokenizer(folder):
+        vocabulary = read_tokenizer(folder, model, console, base.folder if isinstance(base, Pretrained) else None)
+    spec = read_spec(folder, model, vocabulary) if (folder / GENERATION).exists() else base.spec
+    own_template = template_of(vocabulary) if has_tokenizer(folder) else None
+    stop_ids = tuple(sorted(vocabulary.stop_ids.union(spec.stop_ids)))
+    return vocabulary, dataclasses.replace(spec, template=own_template or base.spec.template, stop_ids=stop_ids)
 
 
 class PeftAdapter:
@@ -181,26 +204,28 @@ class PeftAdapter:
     step = None
 
     def __init__(self, comm: Communicator, name: str, folder: Path, base: SavedModel, console: Console) -> None:
-        def look() -> tuple:
-            vocabulary = base.vocabulary
-            if has_tokenizer(folder):  # it may bring a chat template that the base lacks
-                base_folder = base.folder if isinstance(base, Pretrained) else None
-                vocabulary = read_tokenizer(folder, base.model, console, base_folder)
-            return *survey(folder, base.model), vocabulary, pinned(name, folder), weight_files(folder)
-
-        self.config, self._places, self.vocabulary, self.source, files = comm.on_root(look, bounded=True)
+        self.config, self.places, self.amendments = comm.ask_root(lambda: survey(folder, base.model))
+        self.vocabulary, self.spec = comm.ask_root(lambda: use_of(folder, self.amendments.model, base, console))
+        self.source = comm.ask_root(lambda: pinned(name, folder))
         self.description = f"the adapter {name} on {base.description}"
         self.model = base.model
-        self.spec = base.spec
-        for file in files:
+        self.scale = lora.scale_of(self.config.train)
+        for file in comm.ask_root(lambda: weight_files(folder)):
             wait_until_visible(comm, folder / file)
         with comm.together():
-            self._tensors = Tensors(folder, PREFIX)
+            self.tensors = Tensors(folder, PREFIX)
 
     @cached_property
     def digest(self) -> str:
-        return self._tensors.digest()
+        return self.tensors.digest()
 
     def read(self, parameter: Parameter, box: Box) -> np.ndarray:
-        name, stored = self._places[parameter.name]
-        return stored.read(partial(self._tensors.read, name), parameter.name, box)
+        name, stored = self.places[parameter.name]
+        return stored.read(partial(self.tensors.read, name), parameter.name, box)
+
+
+def open_adapter(comm: Communicator, name: str, folder: Path, base: SavedModel, console: Console) -> SavedModel:
+    """Collective."""
+    adapter = PeftAdapter(comm, name, folder, base, console)
+    adapted = Tuned(adapter, base) if adapter.places else base
+    return Amended(adapted, adapter) if adapter.amendments.names else adapted

@@ -32,6 +32,10 @@ IMMATERIAL = ("initial_weights", "family", "rotary_base", "relative_buckets", "r
 """Settings that change nothing in a family that does not map them."""
 
 
+class QuantisedError(InputError):
+    pass
+
+
 def attention(ours: str, theirs: str, *projections: str) -> dict[str, str]:
     """The names of an attention layer's query, key, value and output projections."""
     pairs = zip(("query", "key", "value", "output"), projections, strict=True)
@@ -132,7 +136,9 @@ class Family:
         if "sliding_window" in theirs:  # the one key whose null does not ask for the default
             given.setdefault("sliding_window", 0)
         theirs = self.complete({**self.defaults, **given})
-        for key, only in {"quantization_config": None, **self.required}.items():
+        if "quantization_config" in theirs:
+            raise QuantisedError("it has a quantization_config, and quantised weights are not supported")
+        for key, only in self.required.items():
             if theirs.get(key, only) != only:
                 raise InputError(f"{key} = {json.dumps(theirs[key])} is not supported, only {json.dumps(only)}")
         ours = dict(self.fixed)

@@ -20,6 +20,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS, PICKLED_ADAPTER = "adapter_model.safetensors", "adapter_model.bin"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 SPECIAL_TOKENS, CHAT_TEMPLATE = "special_tokens_map.json", "chat_template.jinja"
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 ADDED_TOKENS, TOKEN_IDS = "added_tokens.json", "vocab.json"
 MARIAN_FILES = ("source.spm", "target.spm", TOKEN_IDS)
 SENTENCEPIECE_FILES = ("spiece.model", "sentencepiece.bpe.model")
@@ -35,7 +36,7 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror or error}") from None
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, ArithmeticError) as error:

@@ -1,4 +1,4 @@
-"""A folder's `InferenceSpec`: from and to generation_config.json, and our own keys in config.json."""
+"""A folder's `InferenceSpec`: from and to generation_config.json, and keys of our own."""
 
 from __future__ import annotations
 
@@ -63,6 +63,8 @@ def read_generation(given: Json, vocabulary: Vocabulary, translates: bool) -> Js
         del given["begin_suppress_tokens"]
     if (given.get("forced_bos_token_id"),) == vocabulary.target_start:
         del given["forced_bos_token_id"]
+    if given.get("max_length") == 20:  # Older files spell out Transformers' default, which suits no model.
+        del given["max_length"]
     generation = {key: given[key] for key, neutral in NEUTRAL.items() if given.get(key) not in (None, neutral)}
     return {"do_sample": False} | generation
 
@@ -110,7 +112,7 @@ def generation_config(spec: InferenceSpec, vocabulary: Vocabulary, model: ModelC
     if not model.is_encoder_decoder:
         return generation
     generation.setdefault("begin_suppress_tokens", [vocabulary.end_id])
-    direction = spec.directions[0] if len(spec.directions) == 1 else Direction()
+    direction = spec.only_direction
     framing = Framing(vocabulary, direction)
     generation["decoder_start_token_id"] = framing.start_id
     if forced := [*framing.target_start, *vocabulary.encode_targets([direction.target_prefix.rstrip()])[0]]:

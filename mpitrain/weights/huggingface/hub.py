@@ -10,6 +10,7 @@ from mpitrain.weights.huggingface.folder import (
     ADAPTER_CONFIG,
     CONFIG,
     INDEX,
+    NAMED_TEMPLATES,
     SENTENCEPIECE_FILES,
     SMALL_FILES,
     TOKENIZER,
@@ -86,7 +87,7 @@ def download(name: str, console: Console, weights: bool) -> Path:
             raise MpitrainError(f"cannot download {name}: {reason} Run this again to go on.") from None
 
     console.say(f"Downloading {name} into {library('huggingface_hub.constants').HF_HUB_CACHE}")
-    folder = fetch([*SMALL_FILES, *(() if TOKENIZER in listed else SENTENCEPIECE_FILES)])
+    folder = fetch([*SMALL_FILES, NAMED_TEMPLATES, *(() if TOKENIZER in listed else SENTENCEPIECE_FILES)])
     if not adapter:
         read_model(folder)
     if not weights:

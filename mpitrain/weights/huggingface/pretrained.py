@@ -163,7 +163,7 @@ def open_pretrained(comm: Communicator, name: str, console: Console, folder: Pat
 
     `folder` is what `fetch` gave for the name, if it has been called.
     """
-    contents = comm.on_root(partial(survey, name, folder or fetch(comm, name, console), console), bounded=True)
+    contents = comm.ask_root(partial(survey, name, folder or fetch(comm, name, console), console))
     for file in contents.files:
         wait_until_visible(comm, contents.folder / file)
     with comm.together():

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,14 +16,21 @@ from typing import Any
 import numpy as np
 
 from mpitrain.errors import InputError
+from mpitrain.kernels.cpu.cache import cached
 from mpitrain.model.parameters import Box
+from mpitrain.system.hashing import stable_hash
 from mpitrain.weights.huggingface.extra import library
 from mpitrain.weights.huggingface.folder import is_adapter, no_weights, reading, weight_files
 from mpitrain.weights.huggingface.pickled import open_pickled
 
 FLOATS = ("F16", "BF16", "F32", "F64", "float16", "bfloat16", "float32", "float64")
 METADATA = {"format": "pt", "writer": "mpitrain"}
+DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 ROWS_AT_ONCE = 4096
+WORTH_CACHING = 1 << 24
+"""Bytes. A smaller file is hashed in about the time that a note of its digest takes."""
+SETTLED_SECONDS = 2.0
+"""A file that changed more recently could change again without its times showing it."""
 
 
 def open_safetensors(path: Path) -> Any:
@@ -56,12 +64,21 @@ def open_tensors(path: Path) -> Mapping[str, Any]:
 
 
 def file_digest(path: Path) -> str:
-    """SHA-256. The Hugging Face cache names a large file by it, which spares reading the file."""
-    blob = path.resolve()
-    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
-        return blob.name
-    with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    """SHA-256, computed once for each version of a file. The Hugging Face cache names a large file's blob by it."""
+    with reading(path):
+        blob = path.readlink() if path.is_symlink() else path
+        if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+            return blob.name
+        with path.open("rb") as file:
+
+            def digest() -> bytes:
+                return hashlib.file_digest(file, "sha256").hexdigest().encode()
+
+            status = os.fstat(file.fileno())
+            if status.st_size < WORTH_CACHING or time.time() - status.st_ctime < SETTLED_SECONDS:
+                return digest().decode()
+            version = (str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            return cached(f"digest-{stable_hash(*version):016x}", digest).decode()
 
 
 class Tensors:
@@ -100,18 +117,26 @@ class Tensors:
         return first == second or (self.shape(first) == self.shape(second) and all(same))
 
 
-def write_tensors(path: Path, shapes: Mapping[str, tuple[int, ...]], make: Callable[[str], np.ndarray]) -> None:
-    """As float32. The library's own writer needs all tensors in memory at once."""
-    header: dict[str, Any] = {"__metadata__": METADATA}
+def number_type(name: str) -> np.dtype:
+    library("ml_dtypes")
+    return np.dtype(name)
+
+
+def write_tensors(
+    path: Path, shapes: Mapping[str, tuple[int, ...]], make: Callable[[str], np.ndarray], dtype: str, digest: str
+) -> None:
+    """The library's own writer needs all tensors in memory at once. `digest` says which model they are."""
+    header: dict[str, Any] = {"__metadata__": METADATA | {"model": digest}}
     end = 0
     for name, shape in shapes.items():
-        start, end = end, end + 4 * math.prod(shape)
-        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+        start = end
+        end += number_type(dtype).itemsize * math.prod(shape)
+        header[name] = {"dtype": DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with path.open("xb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, shape in shapes.items():
-            file.write(np.ascontiguousarray(make(name), "<f4").reshape(shape).data)
+            file.write(np.ascontiguousarray(make(name), number_type(dtype)).reshape(shape).view(np.uint8).data)
         file.flush()
         os.fsync(file.fileno())

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from mpitrain.config import ModelConfig
 from mpitrain.console import Console
 from mpitrain.data.corpus import read_vocabulary
+from mpitrain.data.direction import LANGUAGE_CODE, Direction, Framing
 from mpitrain.data.vocabulary import MarianVocabulary, Vocabulary
 from mpitrain.errors import InputError
 from mpitrain.weights.huggingface.conversion import converted, from_published_pieces
@@ -21,6 +21,7 @@ from mpitrain.weights.huggingface.folder import (
     CONFIG,
     GENERATION,
     MARIAN_FILES,
+    NAMED_TEMPLATES,
     ORIGINAL,
     SENTENCEPIECE_FILES,
     SPECIAL_TOKENS,
@@ -32,6 +33,7 @@ from mpitrain.weights.huggingface.folder import (
     read_json,
     reading,
 )
+from mpitrain.weights.spec import InferenceSpec
 
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 KEPT = ("chat_template", "clean_up_tokenization_spaces", "model_max_length", "source_lang", "target_lang")
@@ -40,8 +42,6 @@ TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 MULTILINGUAL = ("NllbTokenizer", "MBartTokenizer", "MBart50Tokenizer")
 """The classes that take `src_lang`, and so are worth keeping in an export."""
 MULTILINGUAL_KEYS = ("tokenizer_class", "src_lang", "tgt_lang", "legacy_behaviour")
-LANGUAGE_CODE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}|__[a-z]{2,3}__")
-"""NLLB's, mBART's and M2M-100's."""
 WITHOUT_A_ROW = ("<mask>", "<image_soft_token>")
 """bart-large-cnn and Gemma 3's text models end their embedding just before one of these. It then counts as text."""
 
@@ -59,6 +59,11 @@ def read_given(folder: Path) -> Json:
     if (folder / CHAT_TEMPLATE).exists():
         with reading(folder / CHAT_TEMPLATE):
             given["chat_template"] = (folder / CHAT_TEMPLATE).read_text("utf-8")
+    with reading(folder):
+        named = {path.stem: path.read_text("utf-8") for path in sorted(folder.glob(NAMED_TEMPLATES))}
+    if named:
+        default = {"default": given["chat_template"]} if (folder / CHAT_TEMPLATE).exists() else {}
+        given["chat_template"] = [{"name": name, "template": text} for name, text in (default | named).items()]
     return given
 
 
@@ -142,15 +147,6 @@ def decoder_start(marks: Json) -> int:
     return start
 
 
-def describe_languages(vocabulary: Vocabulary, console: Console) -> None:
-    if vocabulary.language_ids:
-        default = vocabulary.tokens[(vocabulary.source_start + vocabulary.source_end)[0]]
-        target = "--target-prefix CODE chooses the target's"
-        if vocabulary.source_end:
-            target = f"its decoder starts from {vocabulary.tokens[vocabulary.start_id]}, as {CONFIG} says"
-        console.say(f"This model takes sources for {default}, unless --prefix CODE names another language; {target}.")
-
-
 def read_tokenizer(folder: Path, model: ModelConfig, console: Console, base: Path | None = None) -> Vocabulary:
     """`base` is the folder of an adapter's base model, whose config.json names the special tokens' ids."""
     if not has_tokenizer(folder):
@@ -213,9 +209,7 @@ def read_tokenizer(folder: Path, model: ModelConfig, console: Console, base: Pat
         if str(given.get("tokenizer_class")).removesuffix("Fast") in MULTILINGUAL:
             extras["tokenizer_config"] = {key: given[key] for key in MULTILINGUAL_KEYS if key in given}
         make = MarianVocabulary if marian else Vocabulary.from_tokenizer_json
-        vocabulary = make(data, start, end, banned, settings, {key: value for key, value in extras.items() if value})
-    describe_languages(vocabulary, console)
-    return vocabulary
+        return make(data, start, end, banned, settings, {key: value for key, value in extras.items() if value})
 
 
 def without_token(tokenizer_json: bytes, token: str) -> bytes:
@@ -237,7 +231,28 @@ def own_vocabulary(folder: Path, tokenizer_json: bytes, translates: bool) -> Voc
     return original if converted(original, translates)[0] == json.loads(tokenizer_json) else None
 
 
-def tokenizer_files(vocabulary: Vocabulary, model: ModelConfig) -> tuple[dict[str, bytes], Json]:
+def with_source_frame(tokenizer_json: bytes, framing: Framing) -> bytes:
+    """For the classes that take tokenizer.json as it is, and not its language from tokenizer_config.json."""
+    tokenizer = library("tokenizers").Tokenizer.from_buffer(tokenizer_json)
+    before, after = ([tokenizer.id_to_token(n) for n in ids] for ids in (framing.source_start, framing.source_end))
+    tokenizer.post_processor = library("tokenizers.processors").TemplateProcessing(
+        single=[*before, "$A", *after],
+        pair=[*before, "$A", "$B", *after],
+        special_tokens=[(token, tokenizer.token_to_id(token)) for token in {*before, *after}],
+    )
+    return tokenizer.to_str().encode()
+
+
+def language_settings(vocabulary: Vocabulary, direction: Direction, listed_before: list[str]) -> Json:
+    codes = {"src_lang": direction.source_lang, "tgt_lang": direction.target_lang}
+    settings: Json = {key: code.strip("_") for key, code in codes.items() if code}
+    added = {vocabulary.tokens[number] for number in vocabulary.symbol_ids}
+    if new := sorted(added.intersection(codes.values())):  # Only a special token is left out of decoded text.
+        settings[TOKEN_LISTS[0]] = [*listed_before, *new]
+    return settings
+
+
+def tokenizer_files(vocabulary: Vocabulary, spec: InferenceSpec, model: ModelConfig) -> tuple[dict[str, bytes], Json]:
     """The files by name, and the special tokens' ids for config.json."""
     settings = {key: value for key, value in vocabulary.settings.items() if key in (*KEPT, *ROLES)}
     config: Json = {
@@ -259,6 +274,14 @@ def tokenizer_files(vocabulary: Vocabulary, model: ModelConfig) -> tuple[dict[st
             files = {TOKENIZER: json_bytes(tokenizer), ORIGINAL: vocabulary.model}
         ids = library("tokenizers").Tokenizer.from_buffer(files[TOKENIZER]).get_vocab()
     config |= vocabulary.extras.get("tokenizer_config", {}) | vocabulary.extras.get("special_tokens", {})
+    if vocabulary.language_ids:
+        config |= language_settings(vocabulary, spec.only_direction, config.get(TOKEN_LISTS[0], []))
+        if spec.only_direction.source_lang:
+            files[TOKENIZER] = with_source_frame(files[TOKENIZER], Framing(vocabulary, spec.only_direction))
+    if settings.get("model_max_length", spec.window) < spec.window:
+        settings["model_max_length"] = spec.window
+    if spec.template:
+        settings["chat_template"] = spec.template
     files[TOKENIZER_CONFIG] = json_bytes(config | settings)
     marks = {f"{role}_id": ids.get(settings[role]) if role in settings else None for role in ("bos_token", "pad_token")}
     marks["eos_token_id"] = vocabulary.end_id
