@@ -16,17 +16,18 @@ from mpitrain.storage import open_file
 from mpitrain.weights.opening import open_model
 
 
-def load_vocabulary(comm: Communicator, name: PathLike) -> Vocabulary:
-    """From a vocabulary file, a corpus, or anything that MODEL may name."""
+def load_vocabulary(comm: Communicator, name: PathLike) -> tuple[Vocabulary, int | None]:
+    """From a vocabulary file, a corpus, or anything that MODEL may name. Only a model has a context."""
 
     def is_model() -> bool:
         with contextlib.suppress(InputError), open_file(Path(name), "checkpoint"):
             return True
         return not Path(name).is_file() and Path(name).suffix not in (".model", ".h5", ".json")
 
-    if comm.on_root(is_model, bounded=True):
-        return open_model(comm, name, Console(comm.rank == 0)).vocabulary
-    return comm.on_root(lambda: read_vocabulary(Path(name)), bounded=True)
+    if comm.ask_root(is_model):
+        saved = open_model(comm, name, Console(comm.rank == 0))
+        return saved.vocabulary, saved.model.context
+    return comm.ask_root(lambda: read_vocabulary(Path(name))), None
 
 
 def prepare(
@@ -51,9 +52,13 @@ def prepare(
     symbols: Sequence[str] | None = None,
     prefix: str | None = None,
     target_prefix: str | None = None,
+    source_lang: str | None = None,
+    target_lang: str | None = None,
     max_length: int | None = None,
     max_ratio: float | None = None,
     deduplicate: bool = False,
+    allow: str | Sequence[str] | None = None,
+    overwrite: bool = False,
     comm: Communicator | None = None,
 ) -> Path:
     """Builds the corpus `out`, unless it is up to date, as `mpitrain prepare` does with the flags of these names.
@@ -62,4 +67,7 @@ def prepare(
     """
     flags = {name: value for name, value in locals().items() if name not in ("out", "vocab", "comm")}
     comm = comm or world()
-    return build_corpus(comm, out, vocab=None if vocab is None else load_vocabulary(comm, vocab), **flags)
+    if vocab is None:
+        return build_corpus(comm, out, **flags)
+    vocabulary, context = load_vocabulary(comm, vocab)
+    return build_corpus(comm, out, vocab=vocabulary, vocab_names=[vocab], context=context, **flags)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mpitrain.cli.options import Once
+from mpitrain.console import printable
 from mpitrain.errors import InputError
 
 BAR = 24
@@ -31,12 +32,16 @@ def run(args: argparse.Namespace) -> None:
         corpus = Corpus(args.path)
         corpus.file.verify()
         if args.save_vocab:
-            _save(args.save_vocab, corpus.vocabulary.model)
+            _save(args.save_vocab, corpus.vocabulary.model, args.path)
         if args.dump:
             examples = (json.dumps(example, ensure_ascii=False) for example in corpus.decoded(args.dump))
             _print(example.translate(ESCAPED) for example in examples)
         else:
-            _print([json.dumps(corpus.describe())] if args.json else _corpus_lines(corpus.describe()))
+            _print(
+                [json.dumps(corpus.describe())]
+                if args.json
+                else _corpus_lines(corpus.describe(), corpus.traits.has_masks)
+            )
         return
     from mpitrain.weights import choosing
 
@@ -44,22 +49,27 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--dump prints the examples of a corpus, and {args.path} is not one")
     facts = choosing.describe(args.path)
     if args.save_vocab:
-        _save(args.save_vocab, choosing.open_checkpoint(args.path).vocabulary.model)
+        _save(args.save_vocab, choosing.open_checkpoint(args.path).vocabulary.model, args.path)
     _print([json.dumps(facts)] if args.json else _lines(facts))
 
 
-def _save(path: Path, model: bytes) -> None:
+def _save(path: Path, model: bytes, source: Path) -> None:
+    from mpitrain.data.corpus import read_vocabulary
+    from mpitrain.system import outputs
     from mpitrain.system.files import write_whole
 
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(4) == b"\x89HDF":
-                raise InputError(f"{path} is a corpus or a checkpoint: give --save-vocab another name")
-    write_whole(path, model)
+    def is_vocabulary(other: Path) -> bool:
+        with other.open("rb") as file:
+            start = file.read(len(model) + 1)
+        return start == model or (not start.startswith(b"\x89HDF") and read_vocabulary(other).size > 0)
+
+    kind = outputs.OutputKind("saved vocabulary", is_vocabulary)
+    with outputs.withholding(outputs.check(path, kind, [source], "--save-vocab")):
+        write_whole(path, model)
 
 
 def _print(lines: Iterable[str]) -> None:
-    sys.stdout.buffer.writelines(f"{line}\n".encode(errors="replace") for line in lines)
+    sys.stdout.buffer.writelines(f"{printable(line)}\n".encode() for line in lines)
 
 
 def _shown(value: Any) -> str:
@@ -73,19 +83,21 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     return (f"{key.replace('_', ' '):{width}}  {_shown(value)}" for key, value in facts.items())
 
 
-def _corpus_lines(facts: dict[str, Any]) -> Iterator[str]:
+def _corpus_lines(facts: dict[str, Any], has_masks: bool) -> Iterator[str]:
     shown = {key: facts[key] for key in ("kind", "format", "digest", "examples", "tokens")}
-    if facts["kind"] == "chat":
+    if has_masks:
         shown["with loss"] = {split: facts["target_tokens"][split] for split in facts["tokens"]}
     for key in ("dropped", "valid_dropped"):
         shown[key] = {reason: count for reason, count in facts[key].items() if count} or "none"
     shown["vocabulary"] = "{kind}, {size:,} tokens".format_map(facts["vocabulary"])
     names = [one["name"] for one in facts["inputs"]]
     shown["made from"] = ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if names[8:] else "")
-    yield from _lines(shown)
+    chosen = {key: facts["options"].get(key) for key in ("prefix", "target_prefix", "source_lang", "target_lang")}
+    yield from _lines(shown | {key: repr(value) for key, value in chosen.items() if value})
     yield from (f"warning: {note}" for note in facts["notes"])
     for side, counts in facts["lengths"].items():
-        yield f"\n{side} lengths in tokens"
+        yield ""
+        yield f"{side} lengths in tokens"
         for top, count in counts.items():
             span = top if int(top) <= 2 else f"{int(top) // 2 + 1}-{top}"
             yield f"{span:>15}  {count:>11,}  {'#' * -(-BAR * count // max(counts.values()))}"

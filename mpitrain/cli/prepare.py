@@ -8,6 +8,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Each FILE may also be a folder of shards, or a pattern in quotes."
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "FILE"}
     parser.add_argument("--out", required=True, action=Once, metavar="corpus.h5", help="the corpus to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace a different corpus at --out")
     parser.add_argument(
         "--columns",
         action=Once,
@@ -24,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--valid-pairs", **several)
     add = parser.add_argument_group("many languages").add_argument
     add("--prefix", action=Once, metavar="TEXT", help="put before each source, such as '<2de> '")
-    add("--target-prefix", action=Once, metavar="TEXT", help="put before each target, such as NLLB's language")
+    add("--target-prefix", action=Once, metavar="TEXT", help="put before each target")
+    add("--source-lang", action=Once, metavar="CODE", help="for a multilingual model, such as NLLB's fra_Latn")
+    add("--target-lang", action=Once, metavar="CODE")
     add("--symbols", nargs="+", action="extend", metavar="TOKEN", help="keep each as one token, added if need be")
     add = parser.add_argument_group("text for a language model").add_argument
     add("--text", **several, help="a document in each file, or in each record of JSON, Parquet or a table")
@@ -39,19 +42,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--vocab-temperature", type=float, metavar="T", help="sample each FILE by its size to the power 1/T")
     add("--vocab", action=Once, metavar="FILE_OR_MODEL", help="that of a SentencePiece file, corpus, run or model")
     add = parser.add_argument_group("cleaning").add_argument
-    add("--max-length", type=int, metavar="N", help="most tokens of a side (default 256) or a conversation (2048)")
+    add("--max-length", type=int, metavar="N", help="drop longer examples; default: the model's context, or 256")
     add("--max-ratio", type=float, metavar="X", help="drop pairs with one side over X times the other's tokens")
     add("--deduplicate", action="store_true", help="keep only the first of equal examples")
+    add("--allow", nargs="+", action="extend", choices=["unknown-tokens", "out-of-step"], help="keep such data")
 
 
 def run(args: argparse.Namespace) -> None:
     from mpitrain.comm import world
     from mpitrain.data.prepare import prepare
 
-    comm = world()
     flags = {name: value for name, value in vars(args).items() if name != "run"}
-    if args.vocab is not None:
-        from mpitrain.api.preparing import load_vocabulary
+    if args.vocab is None:  # This spares importing all that opens a model.
+        prepare(world(), **flags)
+    else:
+        from mpitrain.api import preparing
 
-        flags["vocab"] = load_vocabulary(comm, args.vocab)
-    prepare(comm, **flags)
+        preparing.prepare(**flags)

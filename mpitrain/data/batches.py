@@ -27,13 +27,10 @@ from mpitrain.data.examples import (
     TARGET_ROWS,
     TRAINED,
     SubwordDropout,
-    Text,
     UnreadBatch,
-    ValidationText,
     interleaved,
     isolated,
     text_batch,
-    whole_examples,
 )
 from mpitrain.data.shuffle import shuffled
 from mpitrain.errors import InputError
@@ -106,16 +103,15 @@ class Batches:
                     f"{first.path} and {other.path} have different vocabularies: "
                     f"prepare the second with --vocab {first.path}"
                 )
-        if subwords and first.kind == "chat":
+        if subwords and first.traits.has_masks:
             raise InputError(f"data.subword_dropout needs pairs or text, and {first.path} holds conversations")
         self.seed = seed
         self.subwords = subwords
-        self.end_id = first.vocabulary.end_id
-        self.isolates = isolate_documents and first.kind == "text"  # other examples are never joined
+        self.isolates = isolate_documents and first.traits.is_stream  # Other examples are never joined.
+        boundaries = {corpus.boundary_id for corpus in corpora if self.isolates}
+        self.boundary_id = boundaries.pop() if len(boundaries) == 1 else first.vocabulary.end_id
         self.shares = np.array(weights, float) / sum(weights)
-        self.sources = [
-            Text(corpus, context) if corpus.kind == "text" else whole_examples(corpus, "train") for corpus in corpora
-        ]
+        self.sources = [corpus.training_examples(context) for corpus in corpora]
         self.typical = float(self.shares @ [source.typical for source in self.sources])
         """The tokens that carry loss in an average example."""
         self.longest = max(corpus.longest for corpus in corpora)
@@ -199,7 +195,7 @@ class Batches:
         )
         parts = [own.cut(start, stop) for start, stop in itertools.pairwise(edges)]
         if self.isolates:
-            parts = [isolated(part, self.end_id) for part in parts]
+            parts = [isolated(part, self.boundary_id) for part in parts]
         return BatchShard(parts, BatchSize(*sizes.tolist()), index.next_position)
 
     def _read(self, spans: np.ndarray) -> Batch:
@@ -316,7 +312,7 @@ class _BatchIndex:
 def training_batches(corpora: Sequence[Corpus], config: Config) -> Batches:
     """The batches that a run's settings ask for."""
     data = config.data
-    sizes = [corpus.token_count("train") if corpus.kind == "text" else corpus.count("train") for corpus in corpora]
+    sizes = [corpus.size for corpus in corpora]
     weights = [weight ** (1 / data.temperature) for weight in data.weights or sizes]
     subwords = None
     if data.subword_dropout:
@@ -329,13 +325,16 @@ def validation(
     corpus: Corpus, context: int, token_budget: int, isolate_documents: bool = False
 ) -> Iterator[UnreadBatch]:
     """Predicts each validation token once, in order."""
-    source = (
-        ValidationText(corpus, context, isolate_documents) if corpus.kind == "text" else whole_examples(corpus, "valid")
-    )
+    source = corpus.validation_examples(context)
+
+    def read(spans: np.ndarray) -> Batch:
+        batch = source.examples(spans)
+        return isolated(batch, corpus.boundary_id) if isolate_documents and corpus.traits.is_stream else batch
+
     spans = source.spans()
     while len(spans):
         count = max(1, int(np.searchsorted(np.cumsum(spans[:token_budget, TRAINED]), token_budget, side="right")))
-        yield UnreadBatch(spans[:count], source.examples)
+        yield UnreadBatch(spans[:count], read)
         spans = spans[count:]
 
 

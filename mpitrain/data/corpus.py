@@ -2,28 +2,59 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-import itertools
 import json
+import weakref
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from mpitrain.data.direction import Direction
+from mpitrain.data.examples import Examples, StoredSplit, sequences
+from mpitrain.data.kinds import KINDS
 from mpitrain.data.vocabulary import Vocabulary, without_extras
 from mpitrain.errors import InputError
-from mpitrain.storage import open_file
+from mpitrain.storage import StoredFile, open_file
 
 if TYPE_CHECKING:
     from mpitrain.comm import Communicator
 
-VERSIONS = {"pairs": 1, "text": 1, "chat": 2}
-"""Each kind is written in the oldest version of the format that has it."""
-VERSION = max(VERSIONS.values())
+VERSION = 3
 SPLITS = ("train", "valid")
 VALID_TEXT = "valid_text"
+
+
+class _SharedVocabulary:
+    """Corpora with equal vocabularies hold one copy between them, which is parsed when it is first needed."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    @cached_property
+    def parsed(self) -> Vocabulary:
+        return Vocabulary.from_bytes(self.data)
+
+
+_vocabularies: weakref.WeakValueDictionary[bytes, _SharedVocabulary] = weakref.WeakValueDictionary()
+
+
+def _migrated(file: StoredFile, vocabulary: bytes) -> dict[str, Any]:
+    """The attributes, as the newest version has them. Versions 1 and 2 left the framing to the vocabulary."""
+    if file.version == VERSION:
+        return file.attributes
+    header = json.loads(vocabulary.partition(b"\n")[0])
+    settings = header.get("settings", {})
+    frames = {
+        "pairs": [
+            [settings.get("source_start", []), [header["end"], *settings.get("source_end", [])]],
+            [settings.get("target_start", []), [header["end"]]],
+        ],
+        "text": [[[], [header["end"]]]],
+        "chat": [[[], []]],
+    }
+    return {"frames": frames[file.attributes["kind"]], "start_id": header["start"], "notes": [], **file.attributes}
 
 
 class Corpus:
@@ -33,59 +64,96 @@ class Corpus:
         """Reads only the header and the vocabulary. With `comm` it is collective, and only the root reads them."""
         self.file = open_file(path, "corpus", VERSION, comm=comm)
         self.path = self.file.path
-        self.kind: str = self.file.attributes["kind"]
-        self.longest: int = self.file.attributes["longest"]
+        vocabulary = self.file.take_blob("vocabulary")
+        self._vocabulary = _vocabularies.setdefault(hashlib.sha256(vocabulary).digest(), _SharedVocabulary(vocabulary))
+        self.attributes = _migrated(self.file, vocabulary)
+        self.kind: str = self.attributes["kind"]
+        self.traits = KINDS[self.kind]
+        self.longest: int = self.attributes["longest"]
         """The most rows that a side of a pair or a conversation needs; 0 for text, which can be cut."""
-        self.sides = ("source", "target") if self.kind == "pairs" else ("text",)
-        vocabulary = without_extras(self.file.blob("vocabulary"))
-        self.digest = hashlib.sha256(self.kind.encode() + self.file.digest().encode() + vocabulary).hexdigest()
+        identity = self.kind.encode() + self.file.digest().encode() + without_extras(vocabulary)
+        self.digest = hashlib.sha256(identity).hexdigest()
 
-    @cached_property
+    @property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary.from_bytes(self.file.blob("vocabulary"))
+        return self._vocabulary.parsed
+
+    @property
+    def direction(self) -> Direction:
+        """The prefixes and languages that its pairs were given."""
+        return Direction.of(self.attributes["options"]).checked(self.vocabulary)
+
+    @property
+    def size(self) -> int:
+        """The training split's tokens if it is a stream, and otherwise its examples."""
+        return self.token_count("train") if self.traits.is_stream else self.count("train")
+
+    @property
+    def boundary_id(self) -> int:
+        """What a document reads first: its start token, or else the end token of the one before."""
+        before, after = self.attributes["frames"][0]
+        return [*before, *after][0]
 
     def close(self) -> None:
         self.file.close()
 
     def count(self, split: str) -> int:
         """Pairs, documents or conversations."""
-        return (self.file.datasets[f"{split}/offsets"][0][0] - 1) // len(self.sides)
+        return (self.file.datasets[f"{split}/offsets"][0][0] - 1) // len(self.traits.sides)
 
     def token_count(self, split: str) -> int:
         """On all sides, special tokens included."""
         return self.file.datasets[f"{split}/tokens"][0][0]
 
-    def _sequences(self, group: str, values: str) -> Iterator[np.ndarray]:
-        for first in range(0, self.file.datasets[f"{group}/offsets"][0][0] - 1, 256):
-            offsets = self.file.read(f"{group}/offsets", np.s_[first : first + 257,])
-            joined = self.file.read(f"{group}/{values}", np.s_[offsets[0] : offsets[-1],])
-            yield from (joined[start:stop] for start, stop in itertools.pairwise(offsets - offsets[0]))
+    def _split(self, name: str) -> StoredSplit:
+        return StoredSplit(
+            file=self.file,
+            name=name,
+            vocabulary=self.vocabulary,
+            frames=dict(zip(self.traits.sides, self.attributes["frames"], strict=True)),
+            start_id=self.attributes["start_id"],
+            count=self.count(name),
+            tokens=self.token_count(name),
+            target_tokens=self.attributes["target_tokens"][name],
+        )
 
-    def valid_texts(self) -> tuple[list[str], list[str]]:
-        """The validation sources and references, as they stood in their files."""
-        if self.kind != "pairs":
-            return [], []
-        lines = [line.tobytes().decode() for line in self._sequences(VALID_TEXT, "bytes")]
-        return lines[::2], lines[1::2]
+    def training_examples(self, window: int) -> Examples:
+        return self.traits.training(self._split("train"), window)
+
+    def validation_examples(self, window: int) -> Examples:
+        return self.traits.validation(self._split("valid"), window)
 
     def decoded(self, split: str) -> Iterator[dict[str, Any]]:
         """Each example, in input order. Unknown and special tokens within its text are shown."""
-        sequences = self._sequences(split, "tokens")
-        if self.kind == "chat":
-            yield from map(self._conversation, sequences, self._sequences(split, "trained"))
-            return
-        frames = self.vocabulary.frames(pairs=self.kind == "pairs")
-        for _ in range(self.count(split)):
-            bare = [next(sequences)[len(before) : -len(after)] for before, after in frames]
-            yield dict(zip(self.sides, self.vocabulary.decode(bare, keep_special=True), strict=True))
+        return self.traits.show(self._split(split))
 
-    def _conversation(self, ids: np.ndarray, trained: np.ndarray) -> dict[str, Any]:
-        edges = np.flatnonzero(np.diff(trained, prepend=0, append=0)).reshape(-1, 2)
-        text, *parts = self.vocabulary.decode([ids, *(ids[start:stop] for start, stop in edges)], keep_special=True)
-        return {"text": text, "trained": parts}
+    def valid_texts(self) -> tuple[list[str], list[str]]:
+        """The validation sources, with their prefix, and the references, as they stood in their files."""
+        if not self.traits.translates:
+            return [], []
+        lines = [line.tobytes().decode() for line in sequences(self.file, VALID_TEXT, "bytes")]
+        return lines[::2], lines[1::2]
+
+    @property
+    def _mark(self) -> Path:
+        path = self.path.resolve()
+        return path.with_name(f".{path.name}.used")
+
+    def mark_as_used(self) -> None:
+        """Tells `prepare` that a run needs this very corpus. A read-only folder takes no mark, and no new corpus."""
+        if not self.may_be_used:
+            with contextlib.suppress(OSError):
+                self._mark.write_text(self.digest)
+
+    @property
+    def may_be_used(self) -> bool:
+        """Whether a run may have trained on it. Earlier releases left no mark."""
+        with contextlib.suppress(OSError):
+            return self.file.version < VERSION or self._mark.read_text() == self.digest
+        return False
 
     def describe(self) -> dict[str, Any]:
-        attributes = self.file.attributes
+        shown = ("dropped", "valid_dropped", "vocabulary", "lengths", "target_tokens", "inputs", "options", "notes")
         return {
             "format": self.file.version,
             "type": "corpus",
@@ -93,9 +161,7 @@ class Corpus:
             "digest": self.digest,
             "examples": {split: self.count(split) for split in SPLITS},
             "tokens": {split: self.token_count(split) for split in SPLITS},
-            **{key: attributes[key] for key in ("dropped", "valid_dropped", "vocabulary", "lengths")},
-            **{key: attributes[key] for key in ("target_tokens", "inputs", "options")},
-            "notes": attributes.get("notes", []),
+            **{key: self.attributes[key] for key in shown},
         }
 
 

@@ -113,6 +113,12 @@ class Framing:
         family = vocabulary.extras.get("tokenizer_config", {}).get("tokenizer_class", "")
         self.starts_from_language = bool(vocabulary.source_end) and not family.startswith("Nllb")
         """The older mBART's decoder reads the target's code in place of a start token."""
+        self.lacking: list[tuple[int, str]] = []
+        """The flags that a multilingual model still needs, each with the side whose text could give the code."""
+        if vocabulary.language_ids and not direction.source_lang:
+            self.lacking.append((0, "--source-lang"))
+        if codes and not direction.target_lang:
+            self.lacking.append((0 if vocabulary.kind == "marian" else 1, "--target-lang"))
 
         if direction.source_lang:
             self.source_start, self.source_end = self._source_frame(codes[direction.source_lang])

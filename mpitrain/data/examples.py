@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from mpitrain.batch import Batch, offsets_of, ranges
-from mpitrain.data.corpus import Corpus
 from mpitrain.data.subwords import SubwordSampler
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.kernels import NO_LABEL
@@ -18,6 +19,53 @@ from mpitrain.system.hashing import splitmix64, stable_hash
 # A row of spans describes an example without its tokens. These are its columns.
 SOURCE_ROWS, TARGET_ROWS, TRAINED, START, CORPUS = range(5)
 SIZES = slice(SOURCE_ROWS, TRAINED + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredSplit:
+    file: StoredFile
+    name: str
+    vocabulary: Vocabulary
+    frames: Mapping[str, Sequence[Sequence[int]]]
+    """For each side, the ids that are stored before and after its text."""
+    start_id: int
+    """What a decoder reads first."""
+    count: int
+    tokens: int
+    target_tokens: int
+
+
+class Examples(Protocol):
+    count: int
+    typical: float
+    """The tokens that carry loss in an average example."""
+
+    def spans(self, indices: np.ndarray | None = None, shift: int = 0) -> np.ndarray:
+        """With no indices, those of all examples. `shift` moves the cuts in a stream from epoch to epoch."""
+
+    def examples(self, spans: np.ndarray) -> Batch: ...
+
+
+def sequences(file: StoredFile, group: str, values: str) -> Iterator[np.ndarray]:
+    for first in range(0, file.datasets[f"{group}/offsets"][0][0] - 1, 256):
+        offsets = file.read(f"{group}/offsets", np.s_[first : first + 257,])
+        joined = file.read(f"{group}/{values}", np.s_[offsets[0] : offsets[-1],])
+        yield from (joined[start:stop] for start, stop in itertools.pairwise(offsets - offsets[0]))
+
+
+def shown_sides(split: StoredSplit) -> Iterator[dict[str, Any]]:
+    stored = sequences(split.file, split.name, "tokens")
+    for _ in range(split.count):
+        bare = [next(stored)[len(before) : -len(after)] for before, after in split.frames.values()]
+        yield dict(zip(split.frames, split.vocabulary.decode(bare, keep_special=True), strict=True))
+
+
+def shown_conversations(split: StoredSplit) -> Iterator[dict[str, Any]]:
+    stored = (sequences(split.file, split.name, values) for values in ("tokens", "trained"))
+    for ids, trained in zip(*stored, strict=True):
+        edges = np.flatnonzero(np.diff(trained, prepend=0, append=0)).reshape(-1, 2)
+        text, *parts = split.vocabulary.decode([ids, *(ids[start:stop] for start, stop in edges)], keep_special=True)
+        yield {"text": text, "trained": parts}
 
 
 def _spans(starts: np.ndarray, source_rows: np.ndarray | int, target_rows: np.ndarray | int) -> np.ndarray:
@@ -45,12 +93,12 @@ def _runs(file: StoredFile, name: str, indices: np.ndarray | None, stride: int) 
 
 
 class Pairs:
-    def __init__(self, corpus: Corpus, split: str) -> None:
-        self.file = corpus.file
-        self.split = split
-        self.start_id = corpus.vocabulary.start_id
-        self.count = corpus.count(split)
-        self.typical = corpus.file.attributes["target_tokens"][split] / max(self.count, 1)
+    def __init__(self, split: StoredSplit, window: int) -> None:
+        self.file = split.file
+        self.split = split.name
+        self.start_id = split.start_id
+        self.count = split.count
+        self.typical = split.target_tokens / max(self.count, 1)
 
     def spans(self, indices: np.ndarray | None = None, shift: int = 0) -> np.ndarray:
         source_starts, target_starts, ends = _runs(self.file, f"{self.split}/offsets", indices, stride=2)
@@ -69,58 +117,60 @@ class Pairs:
 class Text:
     """The text is a ring, so that every sequence is whole and an end token comes before the first document."""
 
-    def __init__(self, corpus: Corpus, context: int) -> None:
-        self.file = corpus.file
-        self.tokens = corpus.token_count("train")
-        self.typical = min(context, self.tokens)
-        self.count = -(-self.tokens // self.typical)
+    def __init__(self, split: StoredSplit, window: int) -> None:
+        self.file = split.file
+        self.tokens = split.tokens
+        self.length = min(window, self.tokens)
+        self.typical = float(self.length)
+        self.count = -(-self.tokens // self.length)
 
-    def spans(self, indices: np.ndarray, shift: int) -> np.ndarray:
-        starts = (indices * self.typical + shift % self.typical) % self.tokens
-        return _spans(starts, source_rows=0, target_rows=self.typical)
+    def spans(self, indices: np.ndarray | None = None, shift: int = 0) -> np.ndarray:
+        indices = np.arange(self.count) if indices is None else indices
+        starts = (indices * self.length + shift % self.length) % self.tokens
+        return _spans(starts, source_rows=0, target_rows=self.length)
 
     def examples(self, spans: np.ndarray) -> Batch:
         starts = np.stack([spans[:, START], np.zeros(len(spans), np.int64)], axis=1)
-        before_end = np.minimum(self.typical + 1, self.tokens - spans[:, START])
-        lengths = np.stack([before_end, self.typical + 1 - before_end], axis=1)
+        before_end = np.minimum(self.length + 1, self.tokens - spans[:, START])
+        lengths = np.stack([before_end, self.length + 1 - before_end], axis=1)
         rows = self.file.gather("train/tokens", starts[lengths > 0], lengths[lengths > 0])
-        rows = rows.reshape(len(spans), self.typical + 1)
-        return text_batch(rows[:, :-1].ravel(), rows[:, 1:].ravel(), self.typical)
+        rows = rows.reshape(len(spans), self.length + 1)
+        return text_batch(rows[:, :-1].ravel(), rows[:, 1:].ravel(), self.length)
 
 
 class ValidationText:
-    """Sequences that predict each token once, in order. The start token comes before the first."""
+    """Sequences that predict each token once, in order, after a start token."""
 
-    def __init__(self, corpus: Corpus, context: int, isolate_documents: bool) -> None:
-        self.corpus = corpus
-        self.context = context
-        self.isolate_documents = isolate_documents
+    def __init__(self, split: StoredSplit, window: int) -> None:
+        self.split = split
+        self.window = window
+        self.first = len(split.frames["text"][0])
+        """The first token to predict. A stored start token is only read."""
+        self.typical = float(window)
+        self.count = len(range(self.first, split.tokens, window))
 
-    def spans(self) -> np.ndarray:
-        tokens = self.corpus.token_count("valid")
-        starts = np.arange(0, tokens, self.context)
-        return _spans(starts, source_rows=0, target_rows=np.minimum(self.context, tokens - starts))
+    def spans(self, indices: np.ndarray | None = None, shift: int = 0) -> np.ndarray:
+        starts = self.first + self.window * (np.arange(self.count) if indices is None else indices)
+        return _spans(starts, source_rows=0, target_rows=np.minimum(self.window, self.split.tokens - starts))
 
     def examples(self, spans: np.ndarray) -> Batch:
         """The spans must follow each other."""
-        vocabulary = self.corpus.vocabulary
         start = int(spans[0, START]) if len(spans) else 0
         stop = start + int(spans[:, TARGET_ROWS].sum())
-        tokens = self.corpus.file.read("valid/tokens", np.s_[max(start - 1, 0) : stop,])
+        tokens = self.split.file.read("valid/tokens", np.s_[max(start - 1, 0) : stop,])
         if start == 0:
-            tokens = np.concatenate([[vocabulary.start_id], tokens])
-        batch = text_batch(tokens[:-1], tokens[1:], self.context)
-        return isolated(batch, vocabulary.end_id) if self.isolate_documents else batch
+            tokens = np.concatenate([[self.split.start_id], tokens])
+        return text_batch(tokens[:-1], tokens[1:], self.window)
 
 
 class Conversations:
     """A conversation is one example, and only the tokens that the corpus marks as trained carry loss."""
 
-    def __init__(self, corpus: Corpus, split: str) -> None:
-        self.file = corpus.file
-        self.split = split
-        self.count = corpus.count(split)
-        self.typical = corpus.file.attributes["target_tokens"][split] / max(self.count, 1)
+    def __init__(self, split: StoredSplit, window: int) -> None:
+        self.file = split.file
+        self.split = split.name
+        self.count = split.count
+        self.typical = split.target_tokens / max(self.count, 1)
 
     def spans(self, indices: np.ndarray | None = None, shift: int = 0) -> np.ndarray:
         starts, ends = _runs(self.file, f"{self.split}/offsets", indices, stride=1)
@@ -156,18 +206,14 @@ class UnreadBatch:
         return self.read(self.spans[start:stop])
 
 
-def whole_examples(corpus: Corpus, split: str) -> Pairs | Conversations:
-    return Pairs(corpus, split) if corpus.kind == "pairs" else Conversations(corpus, split)
-
-
 def _decoder_only(inputs: np.ndarray, labels: np.ndarray, offsets: np.ndarray) -> Batch:
     nothing = np.empty(0, np.int32)
     return Batch(nothing, np.zeros_like(offsets), inputs.astype(np.int32), labels.astype(np.int32), offsets)
 
 
-def isolated(batch: Batch, end_id: int) -> Batch:
-    """Makes a sequence of each document's part of a sequence. A document reads the end token before it first."""
-    offsets = np.union1d(batch.target_offsets, np.flatnonzero(batch.inputs == end_id))
+def isolated(batch: Batch, boundary_id: int) -> Batch:
+    """Makes a sequence of each document's part of a sequence. A document reads `boundary_id` first."""
+    offsets = np.union1d(batch.target_offsets, np.flatnonzero(batch.inputs == boundary_id))
     return dataclasses.replace(batch, source_offsets=np.zeros_like(offsets), target_offsets=offsets)
 
 
@@ -195,7 +241,6 @@ class SubwordDropout:
 
     def __init__(self, vocabulary: Vocabulary, rate: float, seed: int, longest: int) -> None:
         self.sampler = SubwordSampler(vocabulary, rate)
-        self.start_id = vocabulary.start_id
         self.key = stable_hash(seed, "subwords")
         self.longest = longest
 
@@ -203,12 +248,13 @@ class SubwordDropout:
         numbers = first_example + np.arange(len(batch))
         source_seeds = splitmix64(self.key, 2 * numbers)
         target_seeds = splitmix64(self.key, 2 * numbers + 1)
+        firsts = batch.inputs[batch.target_offsets[:-1]]
         if len(batch.source):
             source, source_offsets = self.sampler.sample(batch.source, batch.source_offsets, source_seeds, self.longest)
             labels, offsets = self.sampler.sample(batch.labels, batch.target_offsets, target_seeds, self.longest)
-            return Batch(source, source_offsets, _shifted(labels, offsets, self.start_id), labels, offsets)
+            return Batch(source, source_offsets, _shifted(labels, offsets, firsts), labels, offsets)
         # A sequence of running text keeps its length, and so loses its end.
         offsets = batch.target_offsets
         labels, longer = self.sampler.sample(batch.labels, offsets, target_seeds, longest=np.iinfo(np.int64).max)
         labels = labels[ranges(longer[:-1], np.diff(offsets))]
-        return _decoder_only(_shifted(labels, offsets, batch.inputs[offsets[:-1]]), labels, offsets)
+        return _decoder_only(_shifted(labels, offsets, firsts), labels, offsets)

@@ -36,5 +36,8 @@ class Tally:
                 total.add(what, tally.examples[what], count)
         return total
 
+    def summary(self) -> str:
+        return ", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in self.counts.items()) or "none"
+
     def report(self) -> list[str]:
         return [f"{what}: {count:,}, such as {self.examples[what]}" for what, count in self.counts.items()]

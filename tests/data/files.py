@@ -40,7 +40,7 @@ def made_up(folder, count):
 def prepared(comm, folder, name="corpus.h5", **options):
     if not {"vocab", "vocab_size", "vocab_type"} & set(options):
         options["vocab"] = EVERY_CHARACTER
-    return Corpus(prepare(comm, folder / name, **options))
+    return Corpus(prepare(comm, folder / name, **{"overwrite": True} | options))
 
 
 def examples(corpus, split="train"):

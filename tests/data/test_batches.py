@@ -187,7 +187,7 @@ def kinds(solo, corpora, tmp_path_factory):
     folder = tmp_path_factory.mktemp("kinds")
     small, large = numbered(solo, folder, 10)[1], numbered(solo, folder, 500, "b")[1]
     documents = [write(folder / f"{number}.txt", TEXT[number : 4 * number]) for number in range(1, 20)]
-    text = prepared(solo, folder, text=documents, valid_text=documents[:4])
+    text = prepared(solo, folder, text=documents)
     subwords = Corpus(corpora.pairs)
     words = prepared(solo, folder, "words.h5", text=corpora.pairs.with_name("train.en"), vocab=subwords.vocabulary)
     return {
@@ -208,7 +208,7 @@ def test_the_replicas_shards_make_up_the_batch(kinds, data, replicas, micro_batc
     whole, after = batches.take(position, budget)
     shards = on_replicas(replicas, lambda group: batches.take_shard(position, budget, micro_batches, group))
     assert rows_of([part for shard in shards for part in shard.micro_batches]) == rows_of([whole])
-    assert all((len(parts), tokens, end) == (micro_batches, whole.tokens, after) for parts, tokens, end in shards)
+    assert all((len(parts), rows[-1], end) == (micro_batches, whole.tokens, after) for parts, rows, end in shards)
     assert batches.advance(position, budget) == after
 
 

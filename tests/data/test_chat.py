@@ -130,7 +130,13 @@ def test_what_cannot_be_trained_on_is_counted_and_none_is_cut(solo, tmp_path, ca
     vocabulary = vocabulary_of(TEMPLATES["Llama 3"])
     corpus = prepared(solo, tmp_path, chat=path, vocab=vocabulary, max_length=60, deduplicate=True)
     assert [one["trained"] for one in corpus.decoded("train")] == [["right<|eot|>"]]
-    assert corpus.describe()["dropped"] == {"empty": 1, "too_long": 1, "no_answer": 2, "duplicate": 1}
+    assert corpus.describe()["dropped"] == {
+        "empty": 1,
+        "too_long": 1,
+        "no_answer": 2,
+        "duplicate": 1,
+        "in_validation": 0,
+    }
     assert corpus.longest == corpus.token_count("train") - 1
     assert f"too long: 1, such as {path}, line 2" in capsys.readouterr().err
 

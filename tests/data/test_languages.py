@@ -66,8 +66,10 @@ def test_characters_hold_no_long_symbol():
 
 def test_extras_are_stored_but_change_no_digest(solo, tmp_path, published):
     files = aligned(tmp_path, PAIRS[:3])
+    header, _, model = published.to_bytes().partition(b"\n")
+    extended = Vocabulary.from_bytes(header[:-1] + b', "extras": {"stop_ids": [7]}}\n' + model)
     before = prepared(solo, tmp_path, "before.h5", **files, vocab=published)
-    after = prepared(solo, tmp_path, **files, vocab=published.with_extras({"stop_ids": [7]}))
+    after = prepared(solo, tmp_path, **files, vocab=extended)
     assert after.vocabulary.stop_ids == {7, published.end_id}
     assert (after.digest, after.vocabulary.digest) == (before.digest, published.digest)
 
@@ -99,10 +101,18 @@ def test_a_sources_language_code_replaces_the_default_one(solo, tmp_path):
     english, french, german = range(base.size - 3, base.size)
     settings = {"source_end": [english], "language_ids": [english, french, german]}
     vocabulary = Vocabulary.from_tokenizer_json(base.model, 0, 0, [], settings)
-    corpus = prepared(solo, tmp_path, **aligned(tmp_path, [("fr_XXa", "de_DEb"), ("c", "d")]), vocab=vocabulary)
+    files = aligned(tmp_path, [("fr_XXa", "b"), ("c", "d")])
+    corpus = prepared(solo, tmp_path, **files, vocab=vocabulary, source_lang="en_XX", target_lang="de_DE")
     [a], [b], [c], [d] = vocabulary.encode(list("abcd"))
-    assert corpus.file.read("train/tokens").tolist() == [a, 0, french, german, b, 0, c, 0, english, d, 0]
-    assert "(give --target-prefix CODE): 1, such as" in corpus.describe()["notes"][0]
+    assert corpus.file.read("train/tokens").tolist() == [a, 0, french, b, 0, c, 0, english, d, 0]
+    pairs = corpus.training_examples(window=0)
+    assert pairs.examples(pairs.spans()).inputs.tolist() == [german, b, german, d]
+    with pytest.raises(InputError, match=r"train\.source, line 2: .* give --source-lang"):
+        prepared(solo, tmp_path, **files, vocab=vocabulary, target_lang="de_DE")
+    with pytest.raises(InputError, match=r"train\.target, line 1: .* give --target-lang"):
+        prepared(solo, tmp_path, **files, vocab=vocabulary, source_lang="fr_XX")
+    with pytest.raises(InputError, match="no language 'de_CH'; the nearest are de_DE"):
+        prepared(solo, tmp_path, **files, vocab=vocabulary, source_lang="fr_XX", target_prefix="de_CH ")
 
 
 def test_a_temperature_gives_a_small_corpus_its_share_of_the_sample(solo, tmp_path, monkeypatch):

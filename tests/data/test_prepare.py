@@ -112,9 +112,9 @@ def test_cleaning_is_counted_and_spares_validation(solo, tmp_path, capsys):
     corpus = prepared(solo, tmp_path, **files, **options, max_length=10, max_ratio=2, deduplicate=True)
     facts = corpus.describe()
     assert examples(corpus) == kept
-    assert facts["dropped"] == {"empty": 2, "too_long": 1, "ratio": 1, "duplicate": 1}
+    assert facts["dropped"] == {"empty": 2, "too_long": 1, "ratio": 1, "duplicate": 1, "in_validation": 0}
     assert facts["lengths"]["source"] == {"4": 2, "16": 1}
-    assert "dropped 2 empty, 1 too long, 1 ratio, 1 duplicate" in capsys.readouterr().err
+    assert "dropped 2 empty, 1 duplicate, 1 too long, 1 ratio" in capsys.readouterr().err
     assert list(zip(*corpus.valid_texts(), strict=True)) == kept + dirt[2:]
     assert corpus.longest == 12
 
@@ -124,7 +124,7 @@ def test_documents_are_cleaned_and_held_out(solo, tmp_path):
     path = write(tmp_path / "x.jsonl", lines(json.dumps({"body": text, "id": 1}) for text in documents))
     corpus = prepared(solo, tmp_path, text=path, columns="body", deduplicate=True, valid_fraction=0.4)
     assert (examples(corpus), examples(corpus, "valid")) == ([("one\n",), ("two",)], [("three",)])
-    assert corpus.describe()["dropped"] == {"empty": 1, "too_long": 0, "ratio": 0, "duplicate": 1}
+    assert corpus.describe()["dropped"] == {"empty": 1, "too_long": 0, "ratio": 0, "duplicate": 1, "in_validation": 0}
     assert not any(corpus.describe()["valid_dropped"].values())
 
 
@@ -206,9 +206,45 @@ def test_what_is_no_corpus_is_never_replaced(solo, tmp_path, name):
     h5py.File(tmp_path / "other.h5", "w").close()
     (tmp_path / "folder").mkdir()
     before = (tmp_path / name).stat()
-    with pytest.raises(InputError, match=r"is not an mpitrain corpus.*left as it is"):
+    with pytest.raises(InputError, match=r"overwrite the input|is no corpus.*left as it is|is a folder"):
         prepare(solo, tmp_path / name, **files)
     assert (tmp_path / name).stat().st_mtime_ns == before.st_mtime_ns
+
+
+def test_a_different_corpus_is_replaced_only_with_overwrite(solo, tmp_path):
+    files = aligned(tmp_path, PAIRS) | {"overwrite": False}
+    first = prepared(solo, tmp_path, **files)
+    for other in (aligned(tmp_path, PAIRS[:2], "other"), {"prefix": "a"}):
+        with pytest.raises(InputError, match=r"is a different corpus \(.* changed.*--overwrite"):
+            prepared(solo, tmp_path, **files | other)
+    assert Corpus(first.path).digest == first.digest
+    aligned(tmp_path, PAIRS[:3])
+    edited = prepared(solo, tmp_path, **files)
+    assert examples(edited) == PAIRS[:3]
+    edited.mark_as_used()
+    aligned(tmp_path, PAIRS[:2])
+    with pytest.raises(InputError, match="which a run may need"):
+        prepared(solo, tmp_path, **files)
+    assert examples(prepared(solo, tmp_path, **files | {"overwrite": True})) == PAIRS[:2]
+
+
+def test_a_corpus_of_private_text_is_private(solo, tmp_path):
+    files = aligned(tmp_path, PAIRS)
+    files["target"].chmod(0o600)
+    assert prepared(solo, tmp_path, **files).path.stat().st_mode & 0o777 == 0o600
+
+
+def test_equal_vocabularies_are_parsed_once(solo, tmp_path):
+    one, other = (prepared(solo, tmp_path, f"{n}.h5", **aligned(tmp_path, PAIRS[:n])) for n in (1, 2))
+    assert one.vocabulary is other.vocabulary
+
+
+def test_an_instruction_is_not_left_out_of_pairs(solo, tmp_path):
+    records = write(tmp_path / "x.jsonl", json.dumps({"instruction": "a", "input": "b", "output": "c"}))
+    for path in (records, write(tmp_path / "x.csv", "instruction,input,output\na,b,c\n")):
+        with pytest.raises(InputError, match="its instruction would be left out"):
+            prepared(solo, tmp_path, pairs=path)
+        assert examples(prepared(solo, tmp_path, pairs=path, columns="input,output")) == [("b", "c")]
 
 
 def test_plain_h5py_reads_a_corpus(solo, tmp_path):
@@ -239,13 +275,35 @@ def test_format_1_stays_readable():
     assert corpus.valid_texts() == ([PAIRS[0][0]], [PAIRS[0][1]])
 
 
+def test_format_3_stays_readable():
+    corpus = Corpus(ROOT / "tests/formats/corpus-v3.h5")
+    corpus.file.verify()
+    assert corpus.digest == "c6dd1425dc42e5f0e5a8c913b78b0b281420848f4ae037083e48643cde19ada0"
+    assert examples(corpus) == [(source,) for source, _ in PAIRS[1:]]
+    assert corpus.file.read("valid/tokens").tolist() == [1, *corpus.vocabulary.encode([PAIRS[0][0]])[0], 2]
+
+
+def test_inspect_spells_out_names_and_saves_over_no_other_file(solo, tmp_path, capsys, monkeypatch):
+    from mpitrain.cli import inspect, parse
+
+    monkeypatch.setattr("mpitrain.comm.launcher.VARIABLES", ())
+    text = write(tmp_path / "a\x1b[2J\nkind", "abc")
+    path = str(prepared(solo, tmp_path, text=text).path)
+    for _ in range(2):
+        inspect.run(parse(["inspect", path, "--save-vocab", str(tmp_path / "saved")]))
+    assert "a\\x1b[2J\\nkind\n" in capsys.readouterr().out
+    with pytest.raises(InputError, match="is no saved vocabulary"):
+        inspect.run(parse(["inspect", path, "--save-vocab", str(text)]))
+    assert text.read_text() == "abc"
+
+
 def test_the_commands(launch, tmp_path):
     out, model = tmp_path / "new" / "corpus.h5", tmp_path / "saved.model"
     text = lines(map("\t".join, PAIRS))
     made = launch.mpitrain(2, "prepare", "--out", out, "--pairs", "-", input=text)
     assert made.stderr.count("train: 4 pairs") == 1
     facts = json.loads(launch.mpitrain(2, "inspect", out, "--json", "--save-vocab", model).stdout)
-    assert (facts["format"], facts["examples"]) == (1, {"train": 4, "valid": 0})
+    assert (facts["format"], facts["examples"]) == (3, {"train": 4, "valid": 0})
     assert read_vocabulary(model).digest == read_vocabulary(out).digest == facts["vocabulary"]["digest"]
 
 
@@ -258,7 +316,7 @@ def test_inspect_prints_examples_and_histograms(solo, tmp_path, capsys):
         inspect.run(parse(["inspect", path, "--dump", "train"]))
         dumped = capsys.readouterr().out.splitlines()
         inspect.run(parse(["inspect", path]))
-        with pytest.raises(InputError, match="give --save-vocab another name"):
+        with pytest.raises(InputError, match="--save-vocab would overwrite the input"):
             inspect.run(parse(["inspect", path, "--save-vocab", path]))
     assert list(map(json.loads, dumped)) == [{"source": source, "target": target} for source, target in PAIRS]
     words = " ".join(capsys.readouterr().out.split())

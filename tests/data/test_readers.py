@@ -254,7 +254,7 @@ def test_tables_that_run_in_opposite_directions_are_refused(solo, tmp_path):
 def test_a_line_at_the_limit_is_read(solo, tmp_path):
     path = write(tmp_path / "x", "a\n" + "x" * LINE_LIMIT + "\nb\n")
     assert list(map(len, read_lines(path))) == [1, LINE_LIMIT, 1]
-    assert prepared(solo, tmp_path, source=path, target=path).describe()["dropped"]["too_long"] == 1
+    assert prepared(solo, tmp_path, source=path, target=path, max_length=9).describe()["dropped"]["too_long"] == 1
 
 
 def test_a_pipe_is_read(solo, tmp_path):
@@ -297,7 +297,7 @@ def test_documents_come_from_a_tables_column_with_their_line_breaks(solo, tmp_pa
         ("x.tsv", "question\tanswer\na\tb\n", "question", "no header (first row: 'question')"),
         ("x.txt", "a\tb\n", "a\tb", "most lines have a tab or |||"),
         ("x.en", "a ||| b\n", "a ||| b", "most lines have a tab or |||"),
-        ("x.jsonl", '{"instruction": "a", "input": "b"}', "b", "key 'input'; left out 'instruction'"),
+        ("x.jsonl", '{"note": "a", "input": "b"}', "b", "key 'input'; left out 'note'"),
         ("x.jsonl", '{"src": "a"}\n{"text": "b"}', "a", "other keys than the first: 1, such as x.jsonl, line 2"),
         ("x.tmx", tmx([["a"], ["b", "c"]]), "b", "lack of a translation: 1, such as x.tmx, record 1"),
         ("x.tmx", tmx([["a@b", "c"]]).replace("@", "<ph>{1}</ph><hi>!</hi>"), "a!b", "formatting codes were taken"),

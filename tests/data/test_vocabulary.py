@@ -3,6 +3,7 @@ import pickle
 import pytest
 
 from mpitrain.data import synthetic
+from mpitrain.data.batches import validation
 from mpitrain.data.corpus import read_vocabulary
 from mpitrain.data.prepare import line_index
 from mpitrain.data.vocabulary import Vocabulary
@@ -60,6 +61,21 @@ def test_a_vocabulary_that_marks_the_start_of_a_text_adds_no_space_at_a_cut(solo
     monkeypatch.setattr(line_index, "BLOCK", 64)
     text = "".join(TEXT.split())[:999]
     assert examples(prepared(solo, tmp_path, text=write(tmp_path / "x", text), vocab=vocabulary)) == [(text,)]
+
+
+@pytest.mark.parametrize("block", [32, 1000])
+def test_a_document_begins_as_a_prompt_will(solo, tmp_path, monkeypatch, block):
+    monkeypatch.setattr(line_index, "BLOCK", block)
+    vocabulary = Vocabulary.from_tokenizer_json(byte_level_tokenizer().model, 1, 0, [])
+    texts = ["The dog sleeps behind the old house. She waits.", "She sings."]
+    files = [write(tmp_path / str(number), text) for number, text in enumerate(texts)]
+    corpus = prepared(solo, tmp_path, text=files, valid_text=files, vocab=vocabulary)
+    first, second = ([1, *ids, 0] for ids in vocabulary.encode(texts))
+    assert corpus.file.read("train/tokens").tolist() == first + second
+    assert examples(corpus) == [(text,) for text in texts]
+    [unread] = validation(corpus, 99, 99, isolate_documents=True)
+    batch = unread.cut(0, len(unread))
+    assert (batch.inputs.tolist(), batch.target_offsets[1]) == (first + second[:-1], len(first))
 
 
 def test_ids_above_16_bits_survive(solo, tmp_path):

@@ -165,8 +165,11 @@ class Format(ABC):
         words = f"{kind}{'s' if taken[1:] else ''} {columns.listed([names[index] for index in taken])}"
         if left:
             words += f"; left out {columns.listed(left, ', ')}"
-        if self.wanted.role == "pairs" and columns.named(left, ["instruction"]):
-            words += " (--chat reads instructions)"
+        if self.wanted.sides[0] == "source" and not self.wanted.columns and columns.named(left, ["instruction"]):
+            raise InputError(
+                f"{self.name}: its instruction would be left out of the source. --chat reads instructions; "
+                "for pairs, join it to the input, or choose with --columns SOURCE,TARGET."
+            )
         return words
 
 

@@ -1,14 +1,21 @@
 """The unit of work in `prepare`, and the cleaning that needs no vocabulary."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mpitrain.batch import offsets_of
-from mpitrain.data.prepare.pool import Pool, Sharded
+from mpitrain.data.prepare.pool import Sharded, WorkerPool
 from mpitrain.data.tally import Tally, excerpt
+
+CHARACTERS = "characters"
+LONG_CHARACTERS = "characters of examples that are too long"
+TOKENS = "tokens"
+UNKNOWN_TOKENS = "unknown tokens"
+PAIRS_IN_STEP = "pairs in stretches whose sides' lengths go together"
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,8 @@ class Records:
         self.width = len(block.names)
         self.notes = Tally()
         self.dropped = Tally()
+        self.amounts = Counter[tuple[str, int]]()
+        """For a measure and a side, how much of it the block has. `refusals.py` judges the sums."""
         self.texts = block.read(self.notes)
         self.numbers = block.first + np.arange(len(self.texts) // self.width)
         if block.whole:
@@ -68,6 +77,17 @@ class Records:
             self.dropped.add(reason, self.example(int(faulty.argmax())), int(faulty.sum()))
             self._keep(~faulty)
 
+    def measure(self, what: str, amounts: np.ndarray) -> None:
+        """`amounts` has a number for each side of some records."""
+        for side, amount in enumerate(amounts.reshape(-1, self.width).sum(axis=0).tolist()):
+            self.amounts[what, side] += amount
+
+    def drop_long(self, faulty: np.ndarray) -> None:
+        characters = np.fromiter(map(len, self.texts), np.int64, len(self.texts)).reshape(-1, self.width)
+        self.measure(CHARACTERS, characters)
+        self.measure(LONG_CHARACTERS, characters[faulty])
+        self.drop("too_long", faulty)
+
     def _keep(self, kept: np.ndarray) -> None:
         self.texts = list(itertools.compress(self.texts, kept.repeat(self.width).tolist()))
         self.numbers = self.numbers[kept]
@@ -86,7 +106,7 @@ class Records:
 
 
 def hold_out(
-    pool: Pool, blocks: Sharded[RecordBlock], fraction: float
+    pool: WorkerPool, blocks: Sharded[RecordBlock], fraction: float
 ) -> tuple[Sharded[RecordBlock], Sharded[RecordBlock]]:
     """Collective. Cuts off the last `fraction` of the characters."""
     sizes = pool.gather(pool.map("checking", blocks, lambda block: sum(map(len, Records(block).texts))))

@@ -1,66 +1,93 @@
 """The stages of `prepare`, in order."""
 
-import datetime
 import itertools
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from mpitrain.comm import Communicator
 from mpitrain.console import Console
-from mpitrain.data.chat import ChatTemplate
-from mpitrain.data.corpus import SPLITS, VERSIONS
-from mpitrain.data.prepare import reuse
+from mpitrain.data.corpus import SPLITS, VERSION
+from mpitrain.data.kinds import CorpusKind
+from mpitrain.data.prepare import refusals, reuse
 from mpitrain.data.prepare.blocks import RecordBlock, Records, hold_out
-from mpitrain.data.prepare.duplicates import mark_duplicates
-from mpitrain.data.prepare.encoding import ChatEncoder, Encoder, PairEncoder
-from mpitrain.data.prepare.inputs import Input, cut_into_blocks, open_inputs
+from mpitrain.data.prepare.duplicates import ValidationKeys, mark_duplicates
+from mpitrain.data.prepare.encoding import ENCODERS, Encoder
+from mpitrain.data.prepare.inputs import Input, cut_into_blocks, find_files, open_inputs
 from mpitrain.data.prepare.learning import learn_characters, learn_pieces
 from mpitrain.data.prepare.line_index import LineIndex
-from mpitrain.data.prepare.options import Given, Options, read_flags
-from mpitrain.data.prepare.pool import Pool, Sharded
-from mpitrain.data.prepare.quality import ValidationOverlap
-from mpitrain.data.prepare.splits import EncodedSplit, Spill, Summary
+from mpitrain.data.prepare.options import Given, Options, context_of, read_flags
+from mpitrain.data.prepare.pool import Sharded, WorkerPool
+from mpitrain.data.prepare.splits import EncodedSplit, Spill, SplitSummary
 from mpitrain.data.tally import Tally
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
-from mpitrain.placement import default_threads
 from mpitrain.storage import create, scratch_folder
+from mpitrain.system import outputs
 
-UNITS = {"pairs": "pair", "text": "document", "chat": "conversation"}
 Blocks = Sharded[RecordBlock]
+Inputs = Sequence[tuple[Input, LineIndex]]
 
 
-def prepare(comm: Communicator, out: str | os.PathLike, *, vocab: Vocabulary | None = None, **flags: Any) -> Path:
-    """Collective. Builds the corpus `out`, unless it is up to date. The flags are those of `mpitrain.prepare`."""
+def prepare(
+    comm: Communicator,
+    out: str | os.PathLike,
+    *,
+    vocab: Vocabulary | None = None,
+    vocab_names: Sequence[outputs.Name] = (),
+    context: int | None = None,
+    allow: str | Collection[str] | None = None,
+    overwrite: bool = False,
+    **flags: Any,
+) -> Path:
+    """Collective. Builds the corpus `out`, unless it is up to date. The flags are those of `mpitrain.prepare`.
+
+    `vocab_names` are the files that `vocab` was read from, and `context` is its model's.
+    """
     out = Path(out)
-    pool = Pool(comm, Console(comm.rank == 0))
+    pool = WorkerPool(comm, Console(comm.rank == 0))
     kind, given, options = read_flags(flags, vocab)
+    allowed = {allow} if isinstance(allow, str) else set(allow or ())
+    if not allowed.issubset(refusals.ALLOWABLE):
+        raise InputError(f"--allow takes {' or '.join(refusals.ALLOWABLE)}")
+    context = context or context_of(vocab)
+    if options.max_length:
+        allowed.add(refusals.LONG)
+    elif not kind.is_stream:
+        options = replace(options, max_length=context or kind.max_length)
     if vocab and options.symbols:
         vocab = vocab.with_symbols(options.symbols)
-    encoder = _encoder(pool, kind, vocab, options) if vocab else None
-    previous = pool.on_root("looking for the corpus", lambda: list(filter(None, [reuse.recipe_of(out)])))
-    with scratch_folder(comm, out) as scratch:
-        inputs = open_inputs(pool, given, tuple(options.columns) if options.columns else None, scratch)
+    encoder = ENCODERS[kind.name](pool, vocab, options, context) if vocab else None
+    found = pool.on_root("finding the inputs", lambda: find_files(given, pool.console.say))
+    sources = [*vocab_names, *(name for _, name in found)]
+    private = comm.ask_root(lambda: outputs.check(out, reuse.CORPUS, sources))
+
+    with outputs.withholding(private), scratch_folder(comm, out) as scratch:
+        inputs = open_inputs(pool, found, options, scratch)
         recipe = _recipe(inputs, options)
-        if _is_up_to_date(pool, out, previous[0] if previous else None, recipe, vocab):
+        if _is_up_to_date(pool, out, recipe, vocab, overwrite):
             return out
-        train = pool.scatter(pool.on_root("planning", lambda: cut_into_blocks(inputs, "train")))
-        valid = pool.scatter(pool.on_root("planning", lambda: cut_into_blocks(inputs, "valid")))
-        if options.deduplicate:
-            train = mark_duplicates(pool, train)
-        if options.valid_fraction:
-            train, valid = hold_out(pool, train, options.valid_fraction)
-        encoder = encoder or _encoder(pool, kind, _learn(pool, kind, train, valid, given, options), options)
+        train, valid = _blocks(pool, inputs, options)
+        if encoder is None:
+            encoder = ENCODERS[kind.name](pool, _learn(pool, kind, train, valid, given, options), options, context)
         with comm.together():
             spill = Spill(scratch, out)
         with spill.file:
-            splits = _encode(pool, kind, train, valid, given, encoder, spill)
+            # Validation comes first, so that a fault in it does not wait for the rest.
+            splits = {"valid": EncodedSplit(pool, "valid", valid, encoder, spill)}
+            if any(one.split == "valid" for one in given):
+                refusals.check_split("validation", kind, splits["valid"].summary, allowed, options.max_length)
             notes = Tally.merged(one.notes for one, _ in inputs).report()
-            attributes = recipe | _attributes(kind, encoder.vocabulary, splits, notes)
-            _write(comm, out, kind, encoder.vocabulary, splits, attributes)
+            splits["train"] = EncodedSplit(pool, "train", train, encoder, spill, ValidationKeys(pool, valid))
+            if splits["train"].summary.is_all_in_validation:  # That is no accident, but a test of learning by heart.
+                splits["train"] = EncodedSplit(pool, "train", train, encoder, spill)
+                notes.append("all the training data is validation data too, whose scores so show only memorising")
+            refusals.check_split("training", kind, splits["train"].summary, allowed, options.max_length)
+            attributes = recipe | _attributes(kind, encoder, splits, notes)
+            comm.ask_root(lambda: reuse.compare(out, recipe, None, overwrite))  # Another may have taken the name.
+            _write(comm, out, encoder.vocabulary, splits, attributes)
     for split in SPLITS:
         if splits[split].summary.count:
             pool.console.say(_describe(split, kind, splits[split].summary))
@@ -69,16 +96,16 @@ def prepare(comm: Communicator, out: str | os.PathLike, *, vocab: Vocabulary | N
     return out
 
 
-def _encoder(pool: Pool, kind: str, vocabulary: Vocabulary, options: Options) -> Encoder:
-    if kind != "chat":
-        return (PairEncoder if kind == "pairs" else Encoder)(vocabulary, options, default_threads(pool.comm))
-    template = ChatTemplate(vocabulary, now=pool.comm.broadcast_object(datetime.datetime.now()))
-    if template.end_of_turn_id is None:
-        pool.console.say("warning: this chat template ends an answer with no special token, so none is trained")
-    return ChatEncoder(template, options)
+def _blocks(pool: WorkerPool, inputs: Inputs, options: Options) -> tuple[Blocks, Blocks]:
+    """Collective. Those of training, and those of validation."""
+    train = pool.scatter(pool.on_root("planning", lambda: cut_into_blocks(inputs, "train")))
+    valid = pool.scatter(pool.on_root("planning", lambda: cut_into_blocks(inputs, "valid")))
+    if options.deduplicate:
+        train = mark_duplicates(pool, train)
+    return hold_out(pool, train, options.valid_fraction) if options.valid_fraction else (train, valid)
 
 
-def _recipe(inputs: Sequence[tuple[Input, LineIndex]], options: Options) -> reuse.Recipe:
+def _recipe(inputs: Inputs, options: Options) -> reuse.Recipe:
     files = [
         {
             "split": one.given.split,
@@ -93,96 +120,72 @@ def _recipe(inputs: Sequence[tuple[Input, LineIndex]], options: Options) -> reus
 
 
 def _is_up_to_date(
-    pool: Pool, out: Path, previous: reuse.Recipe | None, recipe: reuse.Recipe, vocabulary: Vocabulary | None
+    pool: WorkerPool, out: Path, recipe: reuse.Recipe, vocabulary: Vocabulary | None, overwrite: bool
 ) -> bool:
-    """Collective. The recipes are the root's."""
-    changes = previous and reuse.changes(previous, recipe, vocabulary.size if vocabulary else None)
-    changes = pool.comm.broadcast_object(changes)
-    if changes is None:
+    """Collective. The recipe is the root's."""
+    previous = pool.comm.ask_root(
+        lambda: reuse.compare(out, recipe, vocabulary.size if vocabulary else None, overwrite)
+    )
+    if previous is None:
         return False
-    if reasons := changes or reuse.damage(pool.comm, out):
+    if reasons := previous.changes or reuse.damage(pool.comm, out):
         pool.console.say(f"rebuilding {out}: {'; '.join(reasons)}")
         return False
-    _say_notes(pool, (previous or {}).get("notes", []))
+    _say_notes(pool, previous.notes)
     pool.console.say(f"{out} is up to date")
     return True
 
 
-def _learn(pool: Pool, kind: str, train: Blocks, valid: Blocks, given: Sequence[Given], options: Options) -> Vocabulary:
+def _learn(
+    pool: WorkerPool, kind: CorpusKind, train: Blocks, valid: Blocks, given: Sequence[Given], options: Options
+) -> Vocabulary:
     pool.map("checking", valid, lambda block: len(Records(block).texts))  # A fault should not wait for the vocabulary.
     if options.vocab_type == "char" and options.vocab_size:
         pool.console.say("--vocab-size is not used: the text decides how many characters there are")
-    if options.vocab_type == "char" and kind == "text":
+    if options.vocab_type == "char" and kind.is_stream:
         return learn_characters(pool, [train, valid]).with_symbols(options.symbols or [])
-    return learn_pieces(pool, train, given, options, running_text=kind == "text")
-
-
-def _encode(
-    pool: Pool, kind: str, train: Blocks, valid: Blocks, given: Sequence[Given], encoder: Encoder, spill: Spill
-) -> dict[str, EncodedSplit]:
-    """Validation comes first, so that a fault in it does not wait for the rest."""
-    width = 2 if kind == "pairs" else 1
-    splits = {"valid": EncodedSplit(pool, "valid", valid, width, encoder, spill)}
-    if any(one.split == "valid" for one in given):
-        _require_examples("validation", splits["valid"].summary)
-    splits["train"] = EncodedSplit(pool, "train", train, width, encoder, spill, ValidationOverlap(pool, valid))
-    _require_examples("training", splits["train"].summary)
-    return splits
-
-
-def _require_examples(what: str, summary: Summary) -> None:
-    if summary.count:
-        return
-    if not (dropped := _counted(summary.dropped)):
-        raise InputError(f"the {what} data has no examples: it is empty")
-    raise InputError("\n  ".join([f"the {what} data has no examples: all were dropped ({dropped})", *summary.notes]))
+    return learn_pieces(pool, train, given, options, running_text=kind.is_stream)
 
 
 def _attributes(
-    kind: str, vocabulary: Vocabulary, splits: Mapping[str, EncodedSplit], reading_notes: list[str]
+    kind: CorpusKind, encoder: Encoder, splits: Mapping[str, EncodedSplit], reading_notes: list[str]
 ) -> dict[str, Any]:
     train, valid = (splits[split].summary for split in SPLITS)
-    sides = ("source", "target") if kind == "pairs" else ("text",)
+    vocabulary = encoder.vocabulary
     return {
-        "kind": kind,
+        "kind": kind.name,
         "vocabulary": {"kind": vocabulary.kind, "size": vocabulary.size, "digest": vocabulary.digest},
+        "frames": encoder.frames,
+        "start_id": encoder.start_id,
         "longest": max(train.longest, valid.longest),
         "target_tokens": {"valid": valid.target_tokens, "train": train.target_tokens},
-        "dropped": train.dropped,
-        "valid_dropped": valid.dropped,
-        "lengths": dict(zip(sides, train.histograms, strict=True)),
-        "notes": [*reading_notes, *train.notes, *(f"in validation, {note}" for note in valid.notes)],
+        "dropped": {reason: train.dropped.counts[reason] for reason in encoder.reasons},
+        "valid_dropped": {reason: valid.dropped.counts[reason] for reason in encoder.reasons},
+        "lengths": dict(zip(kind.sides, train.histograms, strict=True)),
+        "notes": [*reading_notes, *train.report(), *(f"in validation, {note}" for note in valid.report())],
     }
 
 
 def _write(
     comm: Communicator,
     out: Path,
-    kind: str,
     vocabulary: Vocabulary,
     splits: Mapping[str, EncodedSplit],
     attributes: dict[str, Any],
 ) -> None:
     datasets = splits["train"].datasets() | splits["valid"].datasets()
-    comm.on_root(lambda: bool(reuse.recipe_of(out)), bounded=True)  # Something else may have taken the name by now.
-    with create(
-        comm, out, "corpus", VERSIONS[kind], datasets, attributes, {"vocabulary": vocabulary.to_bytes()}
-    ) as file:
+    with create(comm, out, "corpus", VERSION, datasets, attributes, {"vocabulary": vocabulary.to_bytes()}) as file:
         file.write(itertools.chain.from_iterable(split.pieces() for split in splits.values()))
 
 
-def _counted(dropped: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in dropped.items() if count)
-
-
-def _describe(split: str, kind: str, summary: Summary) -> str:
-    examples = f"{summary.count:,} {UNITS[kind]}{'s' if summary.count > 1 else ''}"
+def _describe(split: str, kind: CorpusKind, summary: SplitSummary) -> str:
+    examples = f"{summary.count:,} {kind.unit}{'s' if summary.count > 1 else ''}"
     tokens = f"{summary.target_tokens:,} target tokens"
-    if kind == "chat":
+    if kind.has_masks:
         tokens = f"{summary.sizes[f'{split}/tokens']:,} tokens, of which {summary.target_tokens:,} carry loss"
-    return f"{split}: {examples}, {tokens}; dropped {_counted(summary.dropped) or 'none'}"
+    return f"{split}: {examples}, {tokens}; dropped {summary.dropped.summary()}"
 
 
-def _say_notes(pool: Pool, notes: Sequence[str]) -> None:
+def _say_notes(pool: WorkerPool, notes: Sequence[str]) -> None:
     for note in notes:
         pool.console.say(f"warning: {note}")

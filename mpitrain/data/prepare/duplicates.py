@@ -1,4 +1,4 @@
-"""Finds the records that equal an earlier one, by a hash of 128 bits. Each rank judges its share of the hashes."""
+"""Finds, by their hashes, the records that equal an earlier one, and those that the validation data has."""
 
 import hashlib
 from dataclasses import replace
@@ -8,21 +8,47 @@ import numpy as np
 from mpitrain.batch import offsets_of
 from mpitrain.comm import Communicator
 from mpitrain.data.prepare.blocks import RecordBlock, Records
-from mpitrain.data.prepare.pool import Pool, Sharded
+from mpitrain.data.prepare.pool import Sharded, WorkerPool
 
 RECORD_BITS = np.uint64(32)
 """A record's place is (its block << RECORD_BITS) + its index in the block."""
 
 
-def mark_duplicates(pool: Pool, blocks: Sharded[RecordBlock]) -> Sharded[RecordBlock]:
-    """Collective."""
+class ValidationKeys:
+    """Every rank holds 8 bytes for each validation example: a hash of its source, or of its whole text."""
+
+    def __init__(self, pool: WorkerPool, valid: Sharded[RecordBlock]) -> None:
+        """Collective."""
+        keys = pool.gather(pool.map("checking", valid, lambda block: self._of(Records(block))))
+        self._keys = pool.comm.ask_root(lambda: np.unique(np.concatenate([np.empty(0, np.uint64), *keys])))
+
+    @staticmethod
+    def _of(records: Records) -> np.ndarray:
+        texts = records.texts[:: records.width]
+        joined = b"".join(hashlib.blake2b(text.strip().encode(), digest_size=8).digest() for text in texts)
+        return np.frombuffer(joined, np.uint64)
+
+    def drop_from(self, records: Records) -> None:
+        if not len(self._keys):
+            return
+        keys = self._of(records)
+        found = self._keys.take(np.searchsorted(self._keys, keys), mode="clip") == keys
+        if records.block.whole:
+            records.drop("in_validation", found)
+        elif found.all() and records.texts[0].strip():  # Its document goes on in other blocks, so it is only emptied.
+            records.dropped.add("in_validation", records.example(0))
+            records.texts = [""]
+
+
+def mark_duplicates(pool: WorkerPool, blocks: Sharded[RecordBlock]) -> Sharded[RecordBlock]:
+    """Collective. Each rank judges its share of the hashes, which have 128 bits."""
     comm = pool.comm
     own = pool.map("finding duplicates", blocks.zip(pool.indices(blocks.count)), lambda item: _hashes(*item)).own
     edges = offsets_of([len(rows) for rows in own])
     rows = np.concatenate([np.empty((0, 3), np.uint64), *own])
     own.clear()
     rows = _route(comm, rows)
-    with comm.busy("finding duplicates", bounded=True):
+    with comm.working("finding duplicates"):
         rows = rows[np.lexsort(rows.T[::-1])]
         places = rows[1:, 2][(rows[1:, :2] == rows[:-1, :2]).all(axis=1)]
     found = _route(comm, np.column_stack([places >> RECORD_BITS, places.astype(np.uint32)])).astype(np.int64)

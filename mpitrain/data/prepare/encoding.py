@@ -1,21 +1,28 @@
 """Tokenises one block of records, and drops the examples whose lengths are unfit."""
 
+import datetime
 import json
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
 from mpitrain.data.characters import Characters
 from mpitrain.data.chat import ChatTemplate
 from mpitrain.data.corpus import VALID_TEXT
+from mpitrain.data.direction import Direction, Framing
 from mpitrain.data.prepare.blocks import Records
 from mpitrain.data.prepare.options import Options
+from mpitrain.data.prepare.pool import WorkerPool
 from mpitrain.data.prepare.quality import QualityChecks
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
+from mpitrain.placement import default_threads
 
 VALID_MAX_LENGTH = 1024
 """Validation pairs are spared the cleaning, so that scores compare; only absurd lengths go."""
+Frames = list[tuple[tuple[int, ...], tuple[int, ...]]]
+"""The ids before and after each side's text."""
 
 
 @dataclass
@@ -26,7 +33,6 @@ class Encoded:
     """Int64 [records, sides]: the tokens of the text alone."""
     longest: int
     target_tokens: int
-    unknown_tokens: int
     values: dict[str, np.ndarray] = field(default_factory=dict)
     counts: dict[str, tuple[np.ndarray, int]] = field(default_factory=dict)
     """For a dataset of offsets: the running count at the end of each sequence that ends here, and the total."""
@@ -36,21 +42,34 @@ def _running(counts: np.ndarray) -> tuple[np.ndarray, int]:
     return np.cumsum(counts, dtype=np.int64), int(counts.sum())
 
 
-class Encoder:
-    """For documents. Its subclasses serve the other kinds of corpus."""
+class Encoder(ABC):
+    reasons: tuple[str, ...] = ("empty", "too_long", "ratio", "duplicate", "in_validation")
+    frames: Frames
 
-    reasons: tuple[str, ...] = ("empty", "too_long", "ratio", "duplicate")
-
-    def __init__(self, vocabulary: Vocabulary, options: Options, threads: int) -> None:
+    def __init__(self, pool: WorkerPool, vocabulary: Vocabulary, options: Options, context: int | None) -> None:
+        """Collective. `context` is that of the model that the corpus is for, if it is known."""
         self.vocabulary = vocabulary
         self.options = options
-        self.threads = threads
+        self.context = context
+        self.threads = default_threads(pool.comm)
         self.token_type = np.uint16 if vocabulary.size <= 1 << 16 else np.uint32
+        self.start_id = vocabulary.start_id
         self.checks = QualityChecks(vocabulary, options.symbols or ())
 
     def datasets(self, split: str) -> dict[str, type]:
         """Those that hold int64 are offsets."""
         return {f"{split}/tokens": self.token_type, f"{split}/offsets": np.int64}
+
+    @abstractmethod
+    def encode(self, records: Records, split: str) -> Encoded: ...
+
+
+class TextEncoder(Encoder):
+    def __init__(self, pool: WorkerPool, vocabulary: Vocabulary, options: Options, context: int | None) -> None:
+        super().__init__(pool, vocabulary, options, context)
+        # A document begins as a prompt will.
+        self.start = () if vocabulary.start_id == vocabulary.end_id else (vocabulary.start_id,)
+        self.frames = [(self.start, (vocabulary.end_id,))]
 
     def encode(self, records: Records, split: str) -> Encoded:
         block = records.block
@@ -62,15 +81,16 @@ class Encoder:
         if block.whole:
             records.drop("empty", lengths == 0)
             lengths = lengths[lengths > 0]
-        ends = np.cumsum(lengths) if block.closes else np.empty(0, np.int64)
-        tokens = np.insert(tokens.astype(self.token_type), ends, self.vocabulary.end_id)
+        self.checks.check(records, records.texts)
+        frame = (self.start if block.opens else (), (self.vocabulary.end_id,) if block.closes else ())
+        tokens, rows = _framed(tokens.astype(self.token_type), lengths[:, None], [frame])
+        ends, total = _running(rows)
         return Encoded(
             lengths=lengths[:, None],
             longest=0,
-            target_tokens=len(tokens),
-            unknown_tokens=self.checks.check(records, records.texts),
+            target_tokens=total,
             values={f"{split}/tokens": tokens},
-            counts={f"{split}/offsets": (ends + np.arange(1, len(ends) + 1), len(tokens))},
+            counts={f"{split}/offsets": (ends if block.closes else ends[:0], total)},
         )
 
     def _continuation(self, text: str) -> np.ndarray:
@@ -83,13 +103,20 @@ class Encoder:
 
 
 class PairEncoder(Encoder):
+    def __init__(self, pool: WorkerPool, vocabulary: Vocabulary, options: Options, context: int | None) -> None:
+        super().__init__(pool, vocabulary, options, context)
+        self.direction = Direction.of(asdict(options)).checked(vocabulary)
+        self.framing = framing = Framing(vocabulary, self.direction)
+        self.start_id = framing.start_id
+        self.frames = [(framing.source_start, framing.source_end), (framing.target_start, (framing.end_id,))]
+
     def datasets(self, split: str) -> dict[str, type]:
         as_text = {f"{VALID_TEXT}/bytes": np.uint8, f"{VALID_TEXT}/offsets": np.int64} if split == "valid" else {}
         return super().datasets(split) | as_text
 
     def encode(self, records: Records, split: str) -> Encoded:
         texts = list(map(str.strip, records.texts))
-        prefixed = _prefixed(texts, self.options.prefix, self.options.target_prefix)
+        prefixed = _prefixed(texts, self.direction.prefix, self.direction.target_prefix)
         tokens, lengths = self.vocabulary.encode_packed(prefixed, self.threads, pairs=True)
         lengths = lengths.reshape(-1, 2)
         kept = self._drop_unfit(records, lengths, split)
@@ -97,64 +124,72 @@ class PairEncoder(Encoder):
             texts = list(map(str.strip, records.texts))
             tokens = tokens[kept.repeat(lengths.sum(axis=1))]
             lengths = lengths[kept]
-        if self.vocabulary.language_ids:
+        self.checks.check(records, texts)
+        if self.framing.language_ids:
             tokens, rows = self._framed_by_language(tokens, lengths, records)
         else:
-            tokens, rows = self._framed(tokens, lengths)
+            tokens, rows = _framed(tokens.astype(self.token_type), lengths, self.frames)
         encoded = Encoded(
             lengths=lengths,
             longest=int(rows.max(initial=0)),
             target_tokens=int(rows[:, 1].sum()),
-            unknown_tokens=self.checks.check(records, texts),
             values={f"{split}/tokens": tokens},
             counts={f"{split}/offsets": _running(rows)},
         )
         if split == "valid":
-            lines = [text.encode() for text in _prefixed(records.texts, self.options.prefix, None)]
+            lines = [text.encode() for text in _prefixed(records.texts, self.direction.prefix, None)]
             encoded.values[f"{VALID_TEXT}/bytes"] = np.frombuffer(b"".join(lines), np.uint8)
             encoded.counts[f"{VALID_TEXT}/offsets"] = _running(np.fromiter(map(len, lines), np.int64))
         return encoded
 
+    def _limits(self, split: str) -> np.ndarray:
+        """The most tokens of text on each side."""
+        asked = self.options.max_length
+        assert asked is not None
+        limits = np.full(2, asked if split == "train" else max(asked, VALID_MAX_LENGTH))
+        if self.context and asked <= self.context:  # The special tokens need room too.
+            limits = np.minimum(limits, [self.context - len(before) - len(after) for before, after in self.frames])
+        return limits
+
     def _drop_unfit(self, records: Records, lengths: np.ndarray, split: str) -> np.ndarray:
         """Gives which pairs are kept."""
-        assert self.options.max_length is not None
-        shorter, longer = lengths.min(axis=1), lengths.max(axis=1)
-        limit = self.options.max_length if split == "train" else max(self.options.max_length, VALID_MAX_LENGTH)
-        faults = {"empty": shorter == 0, "too_long": longer > limit}
+        shorter = lengths.min(axis=1)
+        kept = shorter > 0
+        records.drop("empty", ~kept)
+        too_long = (lengths > self._limits(split)).max(axis=1)
+        records.drop_long(too_long[kept])
+        kept &= ~too_long
         if self.options.max_ratio and split == "train":
-            faults["ratio"] = longer > self.options.max_ratio * shorter
-        kept = np.ones(len(lengths), bool)
-        for reason, faulty in faults.items():
-            records.drop(reason, faulty[kept])
-            kept &= ~faulty
+            uneven = lengths.max(axis=1) > self.options.max_ratio * shorter
+            records.drop("ratio", uneven[kept])
+            kept &= ~uneven
         return kept
-
-    def _framed(self, tokens: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens with the special ones around each side, and the lengths with those."""
-        frames = self.vocabulary.frames(pairs=True)
-        ends = np.cumsum(lengths).reshape(-1, 2)
-        places: list[np.ndarray] = []
-        for side, (before, after) in enumerate(frames):
-            places += [ends[:, side] - lengths[:, side]] * len(before) + [ends[:, side]] * len(after)
-        special = [token for before, after in frames for token in (*before, *after)]
-        framed = np.insert(tokens.astype(self.token_type), np.column_stack(places).ravel(), np.tile(special, len(ends)))
-        return framed, lengths + np.array([len(before) + len(after) for before, after in frames])
 
     def _framed_by_language(
         self, tokens: np.ndarray, lengths: np.ndarray, records: Records
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As `_framed`, one side at a time, for a model whose sources and targets name their languages."""
-        vocabulary = self.vocabulary
-        before, after = vocabulary.frames(pairs=True)[1]
+        """As `_framed`, one side at a time, since each text may begin with a language code of its own."""
         sequences = [ids.tolist() for ids in np.split(tokens, np.cumsum(lengths))[:-1]]
-        sequences[::2] = map(vocabulary.framed_source, sequences[::2])
-        sequences[1::2] = ([*before, *ids, *after] for ids in sequences[1::2])
-        languages = set(vocabulary.language_ids)
-        if unnamed := [index for index, ids in enumerate(sequences[1::2]) if ids[0] not in languages]:
-            what = "targets that do not begin with a language code, as this model's should (give --target-prefix CODE)"
-            records.notes.add(what, records.example(unnamed[0]), len(unnamed))
+        for side, flag in self.framing.lacking:
+            for index in range(side, len(sequences), 2):
+                if sequences[index][0] not in self.framing.language_ids:
+                    raise InputError(f"{records.place(index)}: this model needs to be told the language: give {flag}")
+        sequences[::2] = map(self.framing.source, sequences[::2])
+        sequences[1::2] = map(self.framing.labels, sequences[1::2])
         rows = np.array([len(ids) for ids in sequences], np.int64).reshape(-1, 2)
         return np.array([token for ids in sequences for token in ids], self.token_type), rows
+
+
+def _framed(tokens: np.ndarray, lengths: np.ndarray, frames: Frames) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens with the special ones around each side, and the lengths with those, as [records, sides]."""
+    ends = np.cumsum(lengths).reshape(lengths.shape)
+    places: list[np.ndarray] = []
+    for side, (before, after) in enumerate(frames):
+        places += [ends[:, side] - lengths[:, side]] * len(before) + [ends[:, side]] * len(after)
+    special = [token for before, after in frames for token in (*before, *after)]
+    if special:
+        tokens = np.insert(tokens, np.column_stack(places).ravel(), np.tile(special, len(ends)))
+    return tokens, lengths + np.array([len(before) + len(after) for before, after in frames])
 
 
 def _prefixed(texts: list[str], source_prefix: str | None, target_prefix: str | None) -> list[str]:
@@ -166,11 +201,14 @@ def _prefixed(texts: list[str], source_prefix: str | None, target_prefix: str | 
 
 
 class ChatEncoder(Encoder):
-    reasons = ("empty", "too_long", "no_answer", "duplicate")
+    reasons = ("empty", "too_long", "no_answer", "duplicate", "in_validation")
 
-    def __init__(self, template: ChatTemplate, options: Options) -> None:
-        super().__init__(template.vocabulary, options, threads=1)
-        self.template = template
+    def __init__(self, pool: WorkerPool, vocabulary: Vocabulary, options: Options, context: int | None) -> None:
+        super().__init__(pool, vocabulary, options, context)
+        self.frames = [((), ())]
+        self.template = ChatTemplate(vocabulary, now=pool.comm.broadcast_object(datetime.datetime.now()))
+        if self.template.end_of_turn_id is None:
+            pool.console.say("warning: this chat template ends an answer with no special token, so none is trained")
 
     def datasets(self, split: str) -> dict[str, type]:
         return super().datasets(split) | {f"{split}/trained": np.uint8, f"{split}/trained_offsets": np.int64}
@@ -195,14 +233,14 @@ class ChatEncoder(Encoder):
                 sequences.append(np.array(found.ids, self.token_type))
                 masks.append(found.trained)
                 contents.append(" ".join(message["content"].strip() for message in messages))
-        records.drop("too_long", np.array(too_long, bool))
+        records.drop_long(np.array(too_long, bool))
+        self.checks.note_losses(records, Characters(contents))
         lengths = np.array([len(ids) for ids in sequences], np.int64)
         trained_counts = np.array([trained.sum() for trained in masks], np.int64)
         return Encoded(
             lengths=lengths[:, None],
             longest=int(lengths.max(initial=1)) - 1,
             target_tokens=int(trained_counts.sum()),
-            unknown_tokens=self.checks.note_losses(Characters(contents), records.notes, records.place, pairs=False),
             values={
                 f"{split}/tokens": np.concatenate([np.empty(0, self.token_type), *sequences]),
                 f"{split}/trained": np.concatenate([np.empty(0, np.uint8), *masks]),
@@ -214,3 +252,6 @@ class ChatEncoder(Encoder):
 def _has_answer(conversation: str) -> bool:
     answers = [one for one in json.loads(conversation)["messages"] if one["role"] == "assistant"]
     return any(one.get("weight") != 0 and (one["content"].strip() or one.get("tool_calls")) for one in answers)
+
+
+ENCODERS: dict[str, type[Encoder]] = {"pairs": PairEncoder, "text": TextEncoder, "chat": ChatEncoder}

@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +16,8 @@ from mpitrain.data.formats.readers import find_format, unused_columns
 from mpitrain.data.formats.shards import find_shards
 from mpitrain.data.prepare.blocks import RecordBlock
 from mpitrain.data.prepare.line_index import LineIndex, LineRange, PlainFile, TextRange, index_files
-from mpitrain.data.prepare.options import Given
-from mpitrain.data.prepare.pool import Pool
+from mpitrain.data.prepare.options import Given, Options
+from mpitrain.data.prepare.pool import WorkerPool
 from mpitrain.data.tally import Tally
 from mpitrain.errors import InputError
 from mpitrain.storage import wait_for_path
@@ -36,8 +36,7 @@ class _Copy(LineFormat):
     records_a_line = 1
 
     def lines(self, records: Iterable[Record]) -> Iterator[bytes]:
-        # Escaping is quicker, but the hash of a copy with a record a line is stored in corpora, and must not change.
-        encode = json.JSONEncoder(ensure_ascii=self.records_a_line > 1).encode
+        encode = json.JSONEncoder(ensure_ascii=False).encode
         records = iter(records)
         while some := list(itertools.islice(records, self.records_a_line)):
             yield f"{encode(list(itertools.chain.from_iterable(some)))}\n".encode()
@@ -61,11 +60,10 @@ class Input:
     notes: Tally
 
 
-def _stage(given: Given, name: str, columns: tuple[str, ...] | None, copy: Path) -> Input:
+def _stage(given: Given, name: str, wanted: Wanted, copy: Path) -> Input:
     if not is_stream(name):
         wait_for_path(name)
     file = InputFile(name)
-    wanted = Wanted(given.role, columns)
     notes = Tally()
     original = format = find_format(file, wanted, notes)
     unit = "record"
@@ -92,22 +90,25 @@ def _stage(given: Given, name: str, columns: tuple[str, ...] | None, copy: Path)
     return Input(given, plain, format, unit, original.description, has_columns, original.column_names, notes)
 
 
-def open_inputs(
-    pool: Pool, given: Sequence[Given], columns: tuple[str, ...] | None, scratch: Path
-) -> list[tuple[Input, LineIndex]]:
-    """Collective; only the root gets them. A file that is compressed, or not a record a line, is copied by one rank."""
+def find_files(given: Sequence[Given], say: Callable[[str], None]) -> list[tuple[Given, str]]:
+    """The files that the names on the command line stand for."""
+    found = [(one, name) for one in given for name in find_shards(one.name, one.split, say)]
+    if missing := [name for _, name in found if name != "-" and not os.path.exists(name)]:
+        raise InputError(f"{missing[0]} does not exist")
+    return found
 
-    def find() -> list[tuple[Given, str, Path]]:
-        found = [(one, name) for one in given for name in find_shards(one.name, one.split, pool.console.say)]
-        if missing := [name for _, name in found if name != "-" and not os.path.exists(name)]:
-            raise InputError(f"{missing[0]} does not exist")
-        return [(one, name, scratch / str(index)) for index, (one, name) in enumerate(found)]
+
+def open_inputs(
+    pool: WorkerPool, found: Sequence[tuple[Given, str]], options: Options, scratch: Path
+) -> list[tuple[Input, LineIndex]]:
+    """Collective; only the root gives and gets them. One rank copies a file that is packed, or not a record a line."""
+    columns = tuple(options.columns) if options.columns else None
 
     def stage(item: tuple[Given, str, Path]) -> Input:
         one, name, copy = item
-        return _stage(one, name, columns, copy)
+        return _stage(one, name, Wanted(one.role, columns), copy)
 
-    items = pool.on_root("finding the inputs", find)
+    items = [(one, name, scratch / str(index)) for index, (one, name) in enumerate(found)]
     streams = [item for item in items if is_stream(item[1])]  # A launcher gives its input to rank 0.
     files = [item for item in items if item not in streams]
     staged = dict(zip(streams, pool.on_root("reading", lambda: list(map(stage, streams)), bounded=False), strict=True))
@@ -131,7 +132,7 @@ def _checked(inputs: list[Input], columns: tuple[str, ...] | None) -> list[Input
     return inputs
 
 
-def _say_what_is_read(pool: Pool, inputs: Sequence[Input]) -> None:
+def _say_what_is_read(pool: WorkerPool, inputs: Sequence[Input]) -> None:
     for (_, read_as), group in itertools.groupby(inputs, lambda one: (one.given, one.read_as)):
         first, *more = group
         if more:

@@ -13,7 +13,7 @@ from mpitrain.batch import offsets_of
 from mpitrain.console import Console
 from mpitrain.data.prepare.blocks import RecordBlock, Records
 from mpitrain.data.prepare.options import Given, Options
-from mpitrain.data.prepare.pool import Pool, Sharded
+from mpitrain.data.prepare.pool import Sharded, WorkerPool
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from mpitrain.system.hashing import splitmix64, stable_hash
@@ -39,7 +39,7 @@ class _Size(NamedTuple):
     """How far it advances the counter from which the sample is drawn: by a text of a pair, or by a character."""
 
 
-def learn_characters(pool: Pool, splits: Sequence[Sharded[RecordBlock]]) -> Vocabulary:
+def learn_characters(pool: WorkerPool, splits: Sequence[Sharded[RecordBlock]]) -> Vocabulary:
     """Collective."""
     seen: set[str] = set()
     for blocks in splits:
@@ -48,7 +48,7 @@ def learn_characters(pool: Pool, splits: Sequence[Sharded[RecordBlock]]) -> Voca
 
 
 def learn_pieces(
-    pool: Pool, blocks: Sharded[RecordBlock], given: Sequence[Given], options: Options, running_text: bool
+    pool: WorkerPool, blocks: Sharded[RecordBlock], given: Sequence[Given], options: Options, running_text: bool
 ) -> Vocabulary:
     """Collective. Without a size, it takes as many pieces as suit the corpus and as the corpus yields."""
     sizes = pool.gather(pool.map("checking", blocks, _measure))
@@ -77,7 +77,7 @@ def learn_pieces(
     def train_vocabulary() -> Vocabulary:
         return _train(sample, most, options, running_text, pool.console)
 
-    vocabulary = pool.comm.on_root(train_vocabulary, bounded=True)
+    vocabulary = pool.comm.ask_root(train_vocabulary)
     if asked not in (None, vocabulary.size):
         raise InputError(
             f"a vocabulary of {asked} pieces is too large for this corpus, whose words yield only "

@@ -15,7 +15,7 @@ import numpy as np
 from mpitrain.batch import offsets_of
 from mpitrain.data.formats.files import decode, decode_lines
 from mpitrain.data.formats.limits import too_long
-from mpitrain.data.prepare.pool import Pool
+from mpitrain.data.prepare.pool import WorkerPool
 from mpitrain.errors import InputError
 from mpitrain.storage import wait_for_path
 
@@ -158,7 +158,7 @@ class LineIndex:
         return [TextRange(self.file, block, int(self._ends_before[block])) for block in blocks]
 
 
-def index_files(pool: Pool, files: Sequence[PlainFile]) -> list[LineIndex]:
+def index_files(pool: WorkerPool, files: Sequence[PlainFile]) -> list[LineIndex]:
     """Collective. The root gives the files, and gets their indexes."""
     blocks = pool.scatter([(file, block) for file in files for block in range(file.blocks)])
     scans = pool.gather(pool.map("reading", blocks, lambda item: item[0].scan(item[1])))

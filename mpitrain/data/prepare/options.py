@@ -8,15 +8,16 @@ from typing import Any
 
 from mpitrain.data.formats.base import split_columns
 from mpitrain.data.formats.readers import check_columns
+from mpitrain.data.kinds import CHAT, KINDS, TEXT, CorpusKind
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 
 Files = str | os.PathLike | Sequence[str | os.PathLike] | None
-KINDS = {"source": "pairs", "target": "pairs", "pairs": "pairs", "text": "text", "chat": "chat"}
+ROLES = {role: kind for kind in KINDS.values() for form in kind.forms for role in form}
 """From each flag that names inputs to the kind of corpus that it makes."""
 VOCAB_TYPES = ("unigram", "bpe", "char")
-MAX_LENGTH = 256
-CHAT_MAX_LENGTH = 2048
+UNLIMITED = 10**7
+"""Transformers writes a huge `model_max_length` where it knows none."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Given:
     number: int
     split: str
     role: str
-    """A key of KINDS."""
+    """A key of ROLES."""
     name: str
 
 
@@ -43,18 +44,20 @@ class Options:
     symbols: list[str] | None = None
     prefix: str | None = None
     target_prefix: str | None = None
+    source_lang: str | None = None
+    target_lang: str | None = None
     max_length: int | None = None
     max_ratio: float | None = None
     deduplicate: bool = False
     valid_fraction: float | None = None
 
 
-def read_flags(flags: Mapping[str, Any], vocabulary: Vocabulary | None) -> tuple[str, list[Given], Options]:
+def read_flags(flags: Mapping[str, Any], vocabulary: Vocabulary | None) -> tuple[CorpusKind, list[Given], Options]:
     """The kind of corpus, its inputs, and the options with their defaults."""
     rest = dict(flags)
     given: list[Given] = []
     for split, flag_start in (("train", ""), ("valid", "valid_")):
-        for role in KINDS:
+        for role in ROLES:
             files = rest.pop(flag_start + role, None) or ()
             for name in [files] if isinstance(files, str | os.PathLike) else files:
                 given.append(Given(len(given), split, role, os.fspath(name)))
@@ -70,15 +73,18 @@ def read_flags(flags: Mapping[str, Any], vocabulary: Vocabulary | None) -> tuple
         symbols=list(dict.fromkeys(symbols)) if symbols else None,
         prefix=options.prefix or None,
         target_prefix=options.target_prefix or None,
+        source_lang=options.source_lang or None,
+        target_lang=options.target_lang or None,
     )
     _check_vocabulary(options, kind)
     _check_cleaning(options, kind, validated=any(one.split == "valid" for one in given))
-    if options.max_length is None and kind == "pairs":
-        options = replace(options, max_length=MAX_LENGTH)
-    if options.max_length is None and kind == "chat" and vocabulary:
-        context = vocabulary.settings.get("model_max_length") or CHAT_MAX_LENGTH
-        options = replace(options, max_length=int(min(CHAT_MAX_LENGTH, context)))
     return kind, given, options
+
+
+def context_of(vocabulary: Vocabulary | None) -> int | None:
+    """The longest sequence that a tokenizer's model reads, if the tokenizer says."""
+    context = vocabulary.settings.get("model_max_length") if vocabulary else None
+    return int(context) if context and context < UNLIMITED else None
 
 
 def _require(condition: object, message: str) -> None:
@@ -86,15 +92,15 @@ def _require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
-def _kind_of(given: Sequence[Given]) -> str:
-    forms = ({"source", "target"}, {"pairs"}, {"text"}, {"chat"})
+def _kind_of(given: Sequence[Given]) -> CorpusKind:
+    forms = [set(form) for kind in KINDS.values() for form in kind.forms]
     train, valid = ({one.role for one in given if one.split == split} for split in ("train", "valid"))
     _require(train in forms, "give --source and --target, or --pairs, or --text, or --chat")
     _require(
         not valid or valid in forms,
         "give --valid-source and --valid-target, or --valid-pairs, or --valid-text, or --valid-chat",
     )
-    kinds = {KINDS[role] for role in train | valid}
+    kinds = {ROLES[role] for role in train | valid}
     _require(
         len(kinds) == 1, "--text goes with --valid-text, --chat with --valid-chat, and pairs with validation pairs"
     )
@@ -102,9 +108,11 @@ def _kind_of(given: Sequence[Given]) -> str:
     return kinds.pop()
 
 
-def _check_vocabulary(options: Options, kind: str) -> None:
+def _check_vocabulary(options: Options, kind: CorpusKind) -> None:
     size, temperature = options.vocab_size, options.vocab_temperature
-    _require(options.vocab or kind != "chat", "--chat needs --vocab MODEL: the model's tokenizer has its chat template")
+    _require(
+        options.vocab or kind is not CHAT, "--chat needs --vocab MODEL: the model's tokenizer has its chat template"
+    )
     _require(
         not options.vocab or (size, options.vocab_type, temperature) == (None, None, None),
         "--vocab brings its own size and type: leave out --vocab-size, --vocab-type and --vocab-temperature",
@@ -113,29 +121,28 @@ def _check_vocabulary(options: Options, kind: str) -> None:
     _require(size is None or 0 < size <= 10**7, "--vocab-size must be from 1 to 10,000,000")
     _require(temperature is None or 1 <= temperature < math.inf, "--vocab-temperature must be 1 or more")
     _require(
-        temperature is None or (options.vocab_type, kind) != ("char", "text"),
+        temperature is None or (options.vocab_type, kind) != ("char", TEXT),
         "--vocab-temperature weights a sample, and --vocab-type char takes every character of --text",
     )
     for symbol in options.symbols or ():
         _require(symbol.isprintable() and symbol.split() == [symbol], f"a symbol has no white space: not {symbol!r}")
     for flag, prefix in (("--prefix", options.prefix), ("--target-prefix", options.target_prefix)):
-        _require(prefix is None or kind == "pairs", f"{flag} is for pairs")
+        _require(prefix is None or kind.translates, f"{flag} is for pairs")
         _require(prefix is None or prefix.isprintable(), f"{flag} must be printable text on one line: not {prefix!r}")
+    _require(
+        not (options.source_lang or options.target_lang) or (kind.translates and options.vocab),
+        "--source-lang and --target-lang are for pairs, with a multilingual model's --vocab; a tag goes in --prefix",
+    )
 
 
-def _check_cleaning(options: Options, kind: str, validated: bool) -> None:
-    if kind == "pairs":
-        check_columns(options.columns, [2], "two different names, as SOURCE,TARGET")
-    elif kind == "text":
-        check_columns(options.columns, [1], "one name with --text")
-    else:
-        check_columns(options.columns, [1, 2], "two different names, as PROMPT,ANSWER, or that of a list of messages")
+def _check_cleaning(options: Options, kind: CorpusKind, validated: bool) -> None:
+    check_columns(options.columns, kind.column_counts, kind.columns)
     length, ratio, fraction = options.max_length, options.max_ratio, options.valid_fraction
-    _require(length is None or kind != "text", "--max-length is not for --text, which training cuts to its context")
+    _require(length is None or not kind.is_stream, "--max-length is not for --text, which training cuts to its context")
     _require(length is None or length >= 1, "--max-length must be 1 or more")
-    _require(ratio is None or kind == "pairs", "--max-ratio is for pairs")
+    _require(ratio is None or kind.translates, "--max-ratio is for pairs")
     _require(ratio is None or 1 <= ratio < math.inf, "--max-ratio must be 1 or more")
     _require(
-        fraction is None or (kind == "text" and not validated), "--valid-fraction is for --text without --valid-text"
+        fraction is None or (kind.is_stream and not validated), "--valid-fraction is for --text without --valid-text"
     )
     _require(fraction is None or 0 <= fraction < 1, "--valid-fraction must be at least 0 and below 1")

@@ -25,7 +25,7 @@ class Sharded(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Pool:
+class WorkerPool:
     """Every method is collective."""
 
     comm: Communicator

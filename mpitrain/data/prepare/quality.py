@@ -2,15 +2,14 @@
 
 import operator
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from mpitrain.data.characters import Characters, CharacterTest, shared_length
-from mpitrain.data.losses import LossFinder
-from mpitrain.data.prepare.blocks import RecordBlock, Records
-from mpitrain.data.prepare.pool import Pool, Sharded
-from mpitrain.data.tally import Tally, excerpt
+from mpitrain.data.prepare.blocks import PAIRS_IN_STEP, UNKNOWN_TOKENS, Records
+from mpitrain.data.round_trip import RoundTrip
+from mpitrain.data.tally import excerpt
 from mpitrain.data.vocabulary import Vocabulary
 
 MARKUP = "texts that hold markup"
@@ -26,21 +25,20 @@ PATTERNS = (
     ("\0", CONTROL, re.compile("\0")),
 )
 """A character without which the pattern cannot match, what a match means, and the pattern."""
-OUT_OF_STEP = "pairs in stretches where the sides' lengths are unrelated, as when they are out of step"
+UNRELATED = "pairs in stretches where the sides' lengths are unrelated"
+SHIFTED = "pairs in stretches where the sides are out of step"
 STRETCH = 200
 """Over so many pairs, the correlation of unrelated lengths is within 0.2 of 0; that of translations is about 0.9."""
-COMPARED_CHARACTERS = 10_000_000
-"""Every rank holds so much of the validation data, to look for it in the training data."""
 _is_letter = CharacterTest(str.isalpha)
 
 
 class QualityChecks:
     def __init__(self, vocabulary: Vocabulary, symbols: Collection[str]) -> None:
-        self._losses = LossFinder(vocabulary)
+        self._losses = RoundTrip(vocabulary)
         self._symbols = set(symbols)
 
-    def check(self, records: Records, texts: Sequence[str]) -> int:
-        """Of pairs or documents. It adds to the records' notes, and gives the number of unknown tokens."""
+    def check(self, records: Records, texts: Sequence[str]) -> None:
+        """Adds to the notes and amounts of a block of pairs or documents."""
         characters = Characters(texts)
         self._note_patterns(records, characters)
         if records.block.whole:
@@ -48,21 +46,19 @@ class QualityChecks:
         if records.width == 2:
             _note_copies(records, texts)
             _note_out_of_step(records, characters.lengths.reshape(-1, 2))
-        return self.note_losses(characters, records.notes, records.place, pairs=records.width == 2)
+        self.note_losses(records, characters)
 
-    def note_losses(self, characters: Characters, notes: Tally, place: Callable[[int], str], pairs: bool) -> int:
-        unknown_tokens = 0
-        for loss in self._losses.find(characters, pairs):
+    def note_losses(self, records: Records, characters: Characters) -> None:
+        for loss in self._losses.find(characters, pairs=records.width == 2):
             what = f"texts that {loss.kind}"
             example = ""
-            if what not in notes.counts:
+            if what not in records.notes.counts:
                 text = characters.texts[loss.number].strip()
                 decoded = loss.decoded.strip()
                 first = shared_length(text, decoded)
-                example = f"{place(loss.number)}: {excerpt(text, first)}, which becomes {excerpt(decoded, first)}"
-            notes.add(what, example)
-            unknown_tokens += loss.unknown_tokens
-        return unknown_tokens
+                example = f"{excerpt(text, first)}, which becomes {excerpt(decoded, first)}"
+            records.notes.add(what, f"{records.place(loss.number)}: {example}")
+            records.amounts[UNKNOWN_TOKENS, loss.number % records.width] += loss.unknown_tokens
 
     def _note_patterns(self, records: Records, characters: Characters) -> None:
         noted = set()
@@ -100,61 +96,36 @@ def _correlation(one: np.ndarray, other: np.ndarray) -> float:
     return float(one @ other / len(one) / np.sqrt(np.prod(variances))) if min(variances) > 0.02 else np.nan
 
 
-def _is_out_of_step(sources: np.ndarray, targets: np.ndarray) -> bool:
-    """By the logarithms of the lengths, as in the alignment of Gale and Church (1993)."""
-    in_step = _correlation(sources, targets)
-    if not in_step < 0.5:
-        return False
-    if in_step < 0.2 and len(sources) >= STRETCH // 2:
-        return True
-    shifted = [
-        _correlation(one[shift:], other[:-shift])
-        for one, other in ((sources, targets), (targets, sources))
-        for shift in (1, 2, 3)
-    ]
-    return any(correlation > 0.75 for correlation in shifted)
+def _shift(sources: np.ndarray, targets: np.ndarray) -> int | None:
+    """By how many lines each source's true target stands below it, if the lengths show that."""
+    for distance in range(1, max(3, len(sources) // 10) + 1):
+        if _correlation(sources[:-distance], targets[distance:]) > 0.75:
+            return distance
+        if _correlation(sources[distance:], targets[:-distance]) > 0.75:
+            return -distance
+    return None
+
+
+def _parting(sources: np.ndarray, targets: np.ndarray, shift: int) -> int:
+    """The pair from which the shifted targets fit their sources better than those beside them."""
+    sources, targets = sources - sources.mean(), targets - targets.mean()
+    gains = np.abs(sources - np.roll(targets, -shift)) - np.abs(sources - targets)
+    return int(np.argmax(np.cumsum(np.append(0, gains[:-1]))))
 
 
 def _note_out_of_step(records: Records, lengths: np.ndarray) -> None:
+    """Compares the logarithms of the lengths, as the alignment of Gale and Church (1993) does."""
     if len(lengths) < 20:
         return
     sources, targets = np.log(lengths.T)
     for stretch in np.array_split(np.arange(len(lengths)), max(1, len(lengths) // STRETCH)):
-        if _is_out_of_step(sources[stretch], targets[stretch]):
-            records.notes.add(OUT_OF_STEP, records.example(stretch[len(stretch) // 2]), len(stretch))
-
-
-class ValidationOverlap:
-    """The validation examples that the training data has too: by their source, or their whole text."""
-
-    def __init__(self, pool: Pool, valid: Sharded[RecordBlock]) -> None:
-        """Collective."""
-        blocks = pool.gather(valid)
-        self._examples: dict[str, list[str]] = {}
-        self._what = "validation examples that are also in the training data"
-        self._texts = frozenset(pool.comm.on_root(lambda: self._read(blocks), bounded=True))
-
-    def _read(self, blocks: Sequence[RecordBlock]) -> list[str]:
-        characters = 0
-        count = 0
-        for block in blocks:
-            if characters > COMPARED_CHARACTERS:
-                self._what += f", of the first {count:,}"
-                break
-            records = Records(block)
-            for index, text in enumerate(records.texts[:: records.width]):
-                self._examples.setdefault(text.strip(), []).append(records.place(index * records.width))
-                characters += len(text)
-                count += 1
-        return list(self._examples)
-
-    def find(self, records: Records) -> frozenset[str]:
-        return self._texts and self._texts.intersection(map(str.strip, records.texts[:: records.width]))
-
-    def tally(self, found: Collection[str]) -> Tally:
-        """On the root."""
-        tally = Tally()
-        for text, places in self._examples.items():
-            if text in found:
-                tally.add(self._what, f"{places[0]}: {excerpt(text)}", len(places))
-        return tally
+        correlation = _correlation(sources[stretch], targets[stretch])
+        if correlation > 0.75:
+            records.amounts[PAIRS_IN_STEP, 0] += len(stretch)
+        if not correlation < 0.5:
+            continue
+        if shift := _shift(sources[stretch], targets[stretch]):
+            parting = _parting(sources[: stretch[-1]], targets[: stretch[-1]], shift)
+            records.notes.add(SHIFTED, f"from about {records.example(parting)}", len(stretch))
+        elif correlation < 0.2 and len(stretch) >= STRETCH // 2:
+            records.notes.add(UNRELATED, records.example(stretch[len(stretch) // 2]), len(stretch))

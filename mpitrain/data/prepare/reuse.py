@@ -1,31 +1,55 @@
-"""Whether the corpus that is there already is the one that is asked for."""
+"""Whether the corpus that is there already is kept, rebuilt, or in the way."""
 
+import contextlib
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpitrain.comm import Communicator
-from mpitrain.data.corpus import VERSION
+from mpitrain.data.corpus import VERSION, Corpus
 from mpitrain.errors import InputError
 from mpitrain.storage import open_file
+from mpitrain.system.outputs import OutputKind
 
 Recipe = dict[str, Any]
 """What a corpus is made from: its `inputs` and `options`."""
 
 
-def recipe_of(out: Path) -> Recipe | None:
-    """That of the corpus at `out`, with its other attributes, if there is one. Any other file there is refused."""
-    if not os.path.exists(out):
+def _is_corpus(path: Path) -> bool:
+    open_file(path, "corpus", VERSION).close()
+    return True
+
+
+CORPUS = OutputKind("corpus that this mpitrain reads", _is_corpus)
+
+
+class Previous(NamedTuple):
+    changes: list[str]
+    notes: list[str]
+
+
+def compare(out: Path, recipe: Recipe, vocabulary_size: int | None, overwrite: bool) -> Previous | None:
+    """Without `overwrite`, a corpus gives way only to its own files once edited, and only if no run needs it."""
+    if not os.path.exists(out) or not os.path.getsize(out):
         return None
-    try:
-        with open_file(out, "corpus", VERSION) as file:
-            return file.attributes
-    except InputError as error:
-        raise InputError(f"{error}. It is left as it is: remove it, or give another --out.") from error
+    with contextlib.closing(Corpus(out)) as corpus:
+        old = corpus.attributes
+        of_options = _changed_options(old, recipe, vocabulary_size)
+        changes = of_options + _changed_inputs(old, recipe)
+        if overwrite and corpus.file.version < VERSION:
+            changes.append("an earlier release made it")
+        if changes and not overwrite:
+            old_names, new_names = ([one["name"] for one in each["inputs"]] for each in (old, recipe))
+            is_edited = not of_options and old_names == new_names and "-" not in new_names
+            if not is_edited or corpus.may_be_used:
+                raise InputError(
+                    f"{out} is a different corpus ({'; '.join(changes)}), which a run may need in order to resume. "
+                    "Give another --out, or --overwrite to replace it."
+                )
+        return Previous(changes, old["notes"])
 
 
-def changes(old: Recipe, new: Recipe, vocabulary_size: int | None) -> list[str]:
-    """Judged by content: a file may be renamed, touched or compressed without a rebuild."""
+def _changed_options(old: Recipe, new: Recipe, vocabulary_size: int | None) -> list[str]:
     found = [
         "the vocabulary changed" if key == "vocab" else f"--{key.replace('_', '-')} changed from {was!r} to {value!r}"
         for key, value in new["options"].items()
@@ -33,15 +57,20 @@ def changes(old: Recipe, new: Recipe, vocabulary_size: int | None) -> list[str]:
     ]
     if not found and vocabulary_size not in (None, old["vocabulary"]["size"]):  # Its digest omits added tokens.
         found.append("the vocabulary changed")
+    return found
+
+
+def _changed_inputs(old: Recipe, new: Recipe) -> list[str]:
+    """Judged by content: a file may be renamed, touched or compressed without a rebuild."""
     old_roles, new_roles = ([(one["split"], one["role"]) for one in recipe["inputs"]] for recipe in (old, new))
     if old_roles != new_roles:
-        return [*found, "the list of input files changed"]
+        return ["the list of input files changed"]
     changed = [
         now["name"]
         for then, now in zip(old["inputs"], new["inputs"], strict=True)
         if then["digest"] != now["digest"] or bool(then["read_as"]) != bool(now["read_as"])
     ]
-    return found + [f"{name} changed" for name in changed[:8]]
+    return [f"{name} changed" for name in changed[:8]]
 
 
 def damage(comm: Communicator, out: Path) -> list[str]:

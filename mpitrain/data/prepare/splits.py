@@ -2,6 +2,7 @@
 
 import pickle
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.data.prepare.blocks import RecordBlock, Records
+from mpitrain.data.prepare.blocks import TOKENS, UNKNOWN_TOKENS, RecordBlock, Records
+from mpitrain.data.prepare.duplicates import ValidationKeys
 from mpitrain.data.prepare.encoding import Encoder
-from mpitrain.data.prepare.pool import Pool, Sharded
-from mpitrain.data.prepare.quality import ValidationOverlap
+from mpitrain.data.prepare.pool import Sharded, WorkerPool
 from mpitrain.data.tally import Tally
 from mpitrain.storage import Piece
 from mpitrain.system.files import writing
@@ -50,7 +51,6 @@ class _Report(NamedTuple):
     """What it adds to each dataset of offsets; 0 for the others."""
     longest: int
     target_tokens: int
-    unknown_tokens: int
     opens: bool
     closes: bool
     dropped: Tally
@@ -58,17 +58,31 @@ class _Report(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Summary:
-    """Of a whole split."""
-
+class SplitSummary:
     sizes: dict[str, int]
     count: int
     longest: int
     target_tokens: int
-    dropped: dict[str, int]
+    dropped: Tally
     histograms: list[dict[str, int]]
     """For each side: from a power of two to the number of lengths up to it and above half of it."""
-    notes: list[str]
+    notes: Tally
+    amounts: Counter[tuple[str, int]]
+
+    @property
+    def is_all_in_validation(self) -> bool:
+        return "in_validation" in self.dropped.counts and not self.amounts[TOKENS, 0]
+
+    def report(self) -> list[str]:
+        lines = [
+            f"dropped, {reason.replace('_', ' ')}: {count:,}, such as {self.dropped.examples[reason]}"
+            for reason, count in self.dropped.counts.items()
+        ]
+        lines += self.notes.report()
+        unknown, tokens = (self.amounts[what, 0] + self.amounts[what, 1] for what in (UNKNOWN_TOKENS, TOKENS))
+        if unknown:
+            lines.append(f"unknown tokens, whose text is lost: {unknown:,} of {tokens:,} ({unknown / tokens:.2%})")
+        return lines
 
 
 def _histogram(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
@@ -78,39 +92,40 @@ def _histogram(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
 class EncodedSplit:
     def __init__(
         self,
-        pool: Pool,
+        pool: WorkerPool,
         split: str,
         blocks: Sharded[RecordBlock],
-        width: int,
         encoder: Encoder,
         spill: Spill,
-        overlap: ValidationOverlap | None = None,
+        held_out: ValidationKeys | None = None,
     ) -> None:
-        """Collective. `width` is the number of sides of a record."""
+        """Collective."""
         self._split = split
         self._encoder = encoder
         self._spill = spill
         self._spill_start = spill.file.tell()
-        self._overlap = overlap
-        self._overlapping: set[str] = set()
+        self._held_out = held_out
+        self._amounts = Counter[tuple[str, int]]()
         self._is_root = pool.comm.rank == 0
         self._types = encoder.datasets(split)
-        self._histograms = np.zeros((width, BINS), np.int64)
+        self._histograms = np.zeros((len(encoder.frames), BINS), np.int64)
         reports = pool.gather(pool.map(f"encoding {split}", blocks, self._encode))
         pool.comm.reduce(self._histograms)
-        self._overlapping.update(*pool.comm.gather_to_root(self._overlapping) or ())
+        self._amounts = sum(pool.comm.gather_to_root(self._amounts) or (), Counter())
         # Int64 [blocks, 2, datasets]: each block's sizes and totals, and then those of all blocks before it.
         counts = np.array([(one.sizes, one.totals) for one in reports], np.int64).reshape(-1, 2, len(self._types))
         self._befores = pool.scatter((np.cumsum(counts, axis=0) - counts).tolist()).own
-        self.summary = pool.comm.on_root(lambda: self._summarise(reports, counts[:, 0].sum(axis=0)), bounded=True)
+        self.summary = pool.comm.ask_root(lambda: self._summarise(reports, counts[:, 0].sum(axis=0)))
 
     def _encode(self, block: RecordBlock) -> _Report:
         records = Records(block)
+        if self._held_out:
+            self._held_out.drop_from(records)
         encoded = self._encoder.encode(records, self._split)
+        records.measure(TOKENS, encoded.lengths)
+        self._amounts += records.amounts
         if block.whole:
             self._histograms += [_histogram(side) for side in encoded.lengths.T]
-        if self._overlap:
-            self._overlapping |= self._overlap.find(records)
         arrays = encoded.values | {name: ends for name, (ends, _) in encoded.counts.items()}
         self._spill.add(arrays)
         return _Report(
@@ -118,35 +133,25 @@ class EncodedSplit:
             totals=[encoded.counts[name][1] if name in encoded.counts else 0 for name in self._types],
             longest=encoded.longest,
             target_tokens=encoded.target_tokens,
-            unknown_tokens=encoded.unknown_tokens,
             opens=block.opens,
             closes=block.closes,
             dropped=records.dropped,
             notes=records.notes,
         )
 
-    def _summarise(self, reports: Sequence[_Report], elements: np.ndarray) -> Summary:
+    def _summarise(self, reports: Sequence[_Report], elements: np.ndarray) -> SplitSummary:
         sizes = dict(zip(self._types, elements.tolist(), strict=True))
-        dropped = Tally.merged(one.dropped for one in reports)
-        notes = [
-            f"dropped, {reason.replace('_', ' ')}: {count:,}, such as {dropped.examples[reason]}"
-            for reason, count in dropped.counts.items()
-        ]
-        notes += Tally.merged(one.notes for one in reports).report()
-        if unknown := sum(one.unknown_tokens for one in reports):
-            tokens = sizes[f"{self._split}/tokens"]
-            notes.append(f"unknown tokens, whose text is lost: {unknown:,} of {tokens:,} ({unknown / tokens:.2%})")
-        if self._overlap:
-            notes += self._overlap.tally(self._overlapping).report()
-        histograms = self._histograms + _histogram(list(_long_documents(reports)))
-        return Summary(
+        special = sum(map(len, self._encoder.frames[0]))
+        histograms = self._histograms + _histogram([length - special for length in _long_documents(reports)])
+        return SplitSummary(
             sizes=sizes,
             count=sizes[f"{self._split}/offsets"] // len(histograms),
             longest=max((one.longest for one in reports), default=0),
             target_tokens=sum(one.target_tokens for one in reports),
-            dropped={reason: dropped.counts[reason] for reason in self._encoder.reasons},
+            dropped=Tally.merged(one.dropped for one in reports),
             histograms=[{str(1 << k): count for k, count in enumerate(side) if count} for side in histograms.tolist()],
-            notes=notes,
+            notes=Tally.merged(one.notes for one in reports),
+            amounts=self._amounts,
         )
 
     def datasets(self) -> dict[str, tuple[tuple[int], type]]:
@@ -169,9 +174,9 @@ class EncodedSplit:
 
 
 def _long_documents(reports: Sequence[_Report]) -> Iterator[int]:
-    """The lengths of those that span blocks, without the end token."""
+    """The lengths of those that span blocks, with their special tokens."""
     length = 0
     for report in reports:
         length = report.target_tokens if report.opens else length + report.target_tokens
         if report.closes and not report.opens:
-            yield length - 1
+            yield length

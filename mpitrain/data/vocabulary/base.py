@@ -125,7 +125,7 @@ class Vocabulary(ABC):
 
     def fits(self, other: Vocabulary) -> bool:
         """Whether every id that both have means the same in both. One may have more, appended."""
-        if self.to_bytes() == other.to_bytes():
+        if self is other or self.to_bytes() == other.to_bytes():
             return True
         if (self.kind, self.start_id, self.end_id) != (other.kind, other.start_id, other.end_id):
             return False
@@ -148,9 +148,6 @@ class Vocabulary(ABC):
     @classmethod
     def _load(cls, model: bytes, header: Mapping[str, Any]) -> Vocabulary:
         return _KINDS[cls.kind](model)
-
-    def with_extras(self, extras: Mapping[str, Any]) -> Vocabulary:
-        return Vocabulary.from_bytes(_joined(self._header() | {"extras": dict(extras)}, self.model))
 
     @staticmethod
     def from_bytes(data: bytes) -> Vocabulary:

@@ -1,0 +1,80 @@
+"""The kinds of corpus. One record says how each is read, stored, shown and batched."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mpitrain.data import examples
+from mpitrain.data.examples import Examples, StoredSplit
+
+
+@dataclass(frozen=True)
+class CorpusKind:
+    name: str
+    unit: str
+    """What one example is called."""
+    forms: tuple[tuple[str, ...], ...]
+    """The sets of flags that can name its inputs."""
+    column_counts: tuple[int, ...]
+    columns: str
+    """What `--columns` takes, in words."""
+    max_length: int | None
+    """The most tokens of an example, where no model sets a limit. None for a stream, which is cut to any window."""
+    sides: tuple[str, ...]
+    """The sequences that are stored for each example."""
+    has_masks: bool
+    """Whether the corpus marks the tokens that carry loss."""
+    show: Callable[[StoredSplit], Iterator[dict[str, Any]]]
+    training: Callable[[StoredSplit, int], Examples]
+    validation: Callable[[StoredSplit, int], Examples]
+    """Both take the window."""
+
+    @property
+    def is_stream(self) -> bool:
+        return self.max_length is None
+
+    @property
+    def translates(self) -> bool:
+        return len(self.sides) == 2
+
+
+PAIRS = CorpusKind(
+    name="pairs",
+    unit="pair",
+    forms=(("source", "target"), ("pairs",)),
+    column_counts=(2,),
+    columns="two different names, as SOURCE,TARGET",
+    max_length=256,
+    sides=("source", "target"),
+    has_masks=False,
+    show=examples.shown_sides,
+    training=examples.Pairs,
+    validation=examples.Pairs,
+)
+TEXT = CorpusKind(
+    name="text",
+    unit="document",
+    forms=(("text",),),
+    column_counts=(1,),
+    columns="one name with --text",
+    max_length=None,
+    sides=("text",),
+    has_masks=False,
+    show=examples.shown_sides,
+    training=examples.Text,
+    validation=examples.ValidationText,
+)
+CHAT = CorpusKind(
+    name="chat",
+    unit="conversation",
+    forms=(("chat",),),
+    column_counts=(1, 2),
+    columns="two different names, as PROMPT,ANSWER, or that of a list of messages",
+    max_length=2048,
+    sides=("text",),
+    has_masks=True,
+    show=examples.shown_conversations,
+    training=examples.Conversations,
+    validation=examples.Conversations,
+)
+KINDS = {kind.name: kind for kind in (PAIRS, TEXT, CHAT)}
