@@ -26,3 +26,14 @@ def run_json(*words):
 
 def json_lines(text):
     return [json.loads(line) for line in text.splitlines()]
+
+
+class StopAt:
+    """A callback."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, run, metrics):
+        if run.step == self.step:
+            run.stop()

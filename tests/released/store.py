@@ -21,7 +21,7 @@ PREFIX = "<2de> "
 CURVE = ("step", "tokens", "lr", "loss", "grad_norm")
 
 
-class StopAt:
+class StopAfterValidation:
     def __init__(self, step):
         self.step = step
 
@@ -40,7 +40,7 @@ def train_half(name, half, settings, **flags):
         precision="float64",
         threads=1,
         settings=settings,
-        callbacks=[StopAt(half)],
+        callbacks=[StopAfterValidation(half)],
         **flags,
     )
 

@@ -7,8 +7,9 @@ import h5py
 import numpy as np
 import pytest
 
+import mpitrain
 from tests import toys
-from tests.commands import json_lines, run, run_json
+from tests.commands import StopAt, json_lines, run, run_json
 from tests.released.conftest import STORED
 from tests.released.store import PREFIX, steps_of
 
@@ -34,10 +35,10 @@ def of_runs(*runs):
 
 @of_runs(*RUNS)
 def test_a_resumed_run_follows_the_curve_of_its_release(name, expected):
+    """For 50 steps: beyond those, training amplifies the last bit of a sum, which differs between processors."""
     before = steps_of(name)
-    run("train", "--out", name, *EXACT)
-    np.testing.assert_allclose(steps_of(name), before + expected["curve"], rtol=1e-8)
-    assert run_json("status", name)[0]["state"] == "finished"
+    mpitrain.train(out=name, precision="float64", callbacks=[StopAt(expected["step"] + 50)])
+    np.testing.assert_allclose(steps_of(name), before + expected["curve"][:50], rtol=1e-8)
 
 
 @of_runs(*RUNS)
@@ -80,3 +81,12 @@ def test_an_adapter_is_exported_as_it_was_stored(name, expected):
     with h5py.File(expected["checkpoint"], locking=False) as file:
         stored = file["weights/decoder.0.feed_forward.up.lora_b.weight"][:]
     assert (exported["base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"] == stored.astype(np.float32)).all()
+
+
+@of_runs("d6c4975/chat")
+def test_a_chat_run_answers_properly(name):
+    """Its release stored a sequence length of 0, and then read only the last token of a prompt."""
+    run("export", name, "--out", "exported")
+    for model in name, "exported":
+        printed = run("generate", model, *EXACT, "--chat", "--temperature", 0, "--input", "test.en", "--json")
+        assert [result["text"] for result in json_lines(printed)] == toys.sentences("de", "test")
