@@ -61,11 +61,12 @@ def test_a_recipe_with_every_setting_runs(enter):
 
 
 @pytest.mark.parametrize("key", RELEASED["choices"])
-def test_every_choice_is_taken(key):
+def test_every_choice_is_taken(key, capfd):
     """`submit` checks the settings of a command, and needs neither its files nor its hardware."""
     for choice in RELEASED["choices"][key]:
         command = "train", "--data", STORED / "d6c4975/prefix.h5", "--out", "run", "--set", f"{key}={choice}"
-        assert f"{key}={choice}" in run("submit", "--dry-run", "--", *command)
+        run("submit", "--dry-run", "--", *command)
+        assert "would fail" not in capfd.readouterr().err
 
 
 def test_the_keys_of_a_run(enter):
