@@ -95,7 +95,7 @@ def test_a_stored_run_keeps_its_values_when_a_default_changes(monkeypatch):
 def test_steps_over_a_recipes_epochs_win_and_the_other_way_round(tmp_path):
     (recipe := tmp_path / "recipe.toml").write_text("[train]\nsteps = 9\nepochs = 2")
     assert over_recipe(recipe, {})["train.epochs"] == 2
-    assert over_recipe(recipe, {"train.steps": "5"}) == {"train.steps": 5, "train.epochs": 0}
+    assert over_recipe(recipe, {"train.steps": "5"}) == {"train.steps": 5}
     assert over_recipe(recipe, {"train.epochs": "3"})["train.epochs"] == 3
 
 

@@ -51,6 +51,10 @@ def add_flags(parser: Any, names: Iterable[str]) -> None:
             how = {"metavar": "CORPUS", "nargs": "+", "action": "extend"}
         elif flag == "init":
             how = {"metavar": "MODEL", "action": Once}
+        elif flag == "branch":
+            how = {"metavar": "RUN[@STEP]", "action": Once}
+        elif flag == "skip_steps":
+            how = {"metavar": "A-B", "action": "append"}
         elif kind is bool:
             how = {"action": "store_true", "default": None}
         elif get_origin(kind) is Literal:
@@ -77,7 +81,9 @@ def changes(args: argparse.Namespace) -> dict[str, Any]:
             raise InputError(f"--set takes SECTION.KEY=VALUE, not {assignment!r}")
         quoted = len(value) > 1 and value[0] == value[-1] == '"'
         value = value[1:-1] if quoted else value
-        if (key == "train.init" or KINDS.get(key) == tuple[str, ...]) and result.get(key, value) not in (
+        if (
+            key in ("train.init", "train.branch", "train.skip_steps") or KINDS.get(key) == tuple[str, ...]
+        ) and result.get(key, value) not in (
             value,
             [value],
         ):

@@ -100,7 +100,8 @@ def converted(kind: Any, value: Any) -> Any:
             raise ValueError(value)
         return value
     if origin is tuple:
-        if isinstance(value, str) and (parts[0] is not str or value.startswith("[")):
+        holds_text = str in (parts[0], *get_args(parts[0])[:1])
+        if isinstance(value, str) and (not holds_text or value.startswith("[")):
             value = _toml_value(f"[{value.removeprefix('[').removesuffix(']')}]")
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(converted(parts[0], item) for item in items)

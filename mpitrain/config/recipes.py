@@ -21,6 +21,7 @@ FIELDS = {
     for section in dataclasses.fields(Config)
     for setting in dataclasses.fields(section.type)  # type: ignore[arg-type]
 }
+LENGTHS = ("train.steps", "train.epochs", "train.total_tokens")
 KINDS = {key: setting.type for key, (_, setting) in FIELDS.items()}
 
 
@@ -58,13 +59,18 @@ def flattened(tables: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def is_stored(recipe: Changes) -> bool:
+    """Whether these settings come from a run's own config.toml, which names them all."""
+    return recipe.keys() >= {"train.preset", "train.init", "model.width", "layout.auto"}
+
+
 def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
     tables = read_toml(path, "the recipe")
     try:
         recipe = checked(flattened(tables))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    if recipe.get("train.init") and "model.width" in recipe:  # A run's own config.toml spells its preset out.
+    if recipe.get("train.init") and is_stored(recipe):  # It spells out what it took from a preset.
         recipe["train.preset"] = ""
     return recipe
 
@@ -72,17 +78,18 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
 def over_recipe(recipe: str | os.PathLike[str] | None, changes: Changes) -> dict[str, Any]:
     """The settings that are given: the recipe's, and these over them. None unsets one.
 
-    A number of steps replaces a number of epochs that lies under it.
+    A length, in whatever unit, replaces the one that lies under it.
     """
     unset = {key for key, value in changes.items() if value is None and kind_of(key)}
     changes = checked({key: value for key, value in changes.items() if key not in unset})
-    if "train.steps" in changes and changes.get("train.epochs"):
-        raise InputError("give the run's length as --steps or as --epochs, not both")
-    merged: dict[str, Any] = {}
-    for layer in (read_recipe(recipe) if recipe else {}, changes):
-        if "train.steps" in layer:
-            merged["train.epochs"] = 0.0
-        merged |= layer
+    if sum(bool(changes.get(key)) for key in LENGTHS) > 1:
+        raise InputError("give the run's length as --steps, --epochs or --total-tokens, not both")
+    merged = read_recipe(recipe) if recipe else {}
+    if merged.get("train.epochs") and merged.get("train.total_tokens"):
+        raise InputError(f"{recipe}: give train.epochs or train.total_tokens, not both")
+    if any(changes.get(key) for key in (*LENGTHS, "train.anneal")):
+        unset |= set(LENGTHS) - changes.keys()
+    merged |= changes
     unset |= {key for key in keys_with(Mark.ZERO_UNSETS) if merged.get(key) == 0}
     return {key: value for key, value in merged.items() if key not in unset}
 

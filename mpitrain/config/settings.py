@@ -1,5 +1,6 @@
 """The settings of a run. `docs/settings.md` is generated from their ranges and help."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -12,7 +13,16 @@ from mpitrain.config.model import ModelConfig
 MOST_STEPS = 10**12
 MOST_BATCH_TOKENS = 1 << 28
 Steps = Annotated[int, between(0, MOST_STEPS)]
-Weight = Annotated[float, Rule("above 0 and at most 1e18", lambda value: 0 < value <= 1e18)]
+Weight = Annotated[float, Rule("0 or more, and at most 1e18", lambda value: 0 <= value <= 1e18)]
+
+
+def steps_in(text: str) -> range:
+    """Empty unless the text is A-B or one number."""
+    found = re.fullmatch(r"\s*([0-9]{1,13})(?:\s*-\s*([0-9]{1,13}))?\s*", text)
+    return range(max(int(found[1]), 1), int(found[2] or found[1]) + 1) if found else range(0)
+
+
+StepRange = Annotated[str, Rule("A-B or one step", steps_in)]
 
 
 @dataclass(frozen=True)
@@ -20,7 +30,7 @@ class DataConfig:
     corpora: tuple[str, ...] = ()
     """The corpus, or several that share a vocabulary."""
     weights: tuple[Weight, ...] = marked((), Mark.PACE)
-    """Each corpus's share of a batch; by default, its share of the data."""
+    """Each corpus's share of a batch; by default, its share of the data. One of weight 0 is only validated."""
     temperature: Annotated[float, between(0.1, 1000)] = marked(1.0, Mark.PACE)
     """Each corpus's share is raised to the power 1 / temperature, which favours small ones; 5 is usual."""
     window: Annotated[int, between(0, 1 << 24)] = marked(0, Mark.FIXED | Mark.PLANNED | Mark.ZERO_UNSETS)
@@ -37,14 +47,24 @@ class TrainConfig:
     """One of `tiny`, `small`, `base`, `big` and `gpt2`; by default `tiny`, or `gpt2` for a corpus of text."""
     init: str = ""
     """A model whose shape and weights a new run starts from."""
+    branch: str = ""
+    """A run, or `RUN@STEP`, whose checkpoint a new run goes on from, with its settings, state and place in the data."""
     seed: Count = marked(1, Mark.FIXED)
     """Decides the initial weights, the order of examples and dropout."""
     steps: Annotated[int, between(1, MOST_STEPS)] = marked(2000, Mark.RATE)
     """Optimizer steps in all. A run from `--init` takes 3 epochs by default."""
     epochs: Annotated[float, between(0, 1_000_000)] = marked(0.0, Mark.PACE)
     """Above 0, passes over the data, which then decide the number of steps."""
+    total_tokens: Annotated[float, between(0, 10**18)] = marked(0.0, Mark.PACE)
+    """Above 0, the target tokens to train on, which then decide the number of steps."""
+    anneal: Steps = marked(0, Mark.RATE)
+    """The rate falls in a line to `final_lr` over so many last steps. With no other length, they are the next ones."""
     batch_tokens: Annotated[int, between(1, MOST_BATCH_TOKENS)] = marked(4096, Mark.PACE | Mark.PLANNED)
     """Real target tokens in one step, over all ranks. Of conversations, only those that carry loss count."""
+    first_batch_tokens: Annotated[int, between(0, MOST_BATCH_TOKENS)] = marked(0, Mark.PACE)
+    """Above 0, the first step's batch, which grows in a line to `batch_tokens`."""
+    ramp_steps: Annotated[int, between(0, 10_000_000)] = marked(0, Mark.PACE)
+    """The steps over which the batch grows."""
     optimizer: Literal["adamw", "muon"] = marked("adamw", Mark.FIXED | Mark.PLANNED)
     """Muon updates the layers' matrices, and leaves embeddings, the head and vectors to AdamW."""
     lr: Amount = marked(0.003, Mark.RATE)
@@ -73,6 +93,8 @@ class TrainConfig:
     """The largest gradient norm; 0 turns clipping off."""
     skip_spikes: Amount = 0.0
     """Skips a step whose loss or gradient norm is this many standard deviations above recent ones; 0 is off."""
+    skip_steps: tuple[StepRange, ...] = ()
+    """Steps that use up their batches and change nothing. A resumed run adds to those that it has."""
     label_smoothing: Share = 0.1
     """The probability that is spread over the whole vocabulary."""
     dropout: Share = 0.1
@@ -117,6 +139,8 @@ class TrainConfig:
     """Minutes after which a checkpoint is due in any case; 0 turns this off."""
     keep: Count = 5
     """How many of the newest checkpoints are kept, beside the best and the finished ones; 0 keeps all."""
+    keep_every: Steps = 0
+    """Checkpoints are saved at multiples of this step, and never pruned."""
     time_limit: Duration = marked("", Mark.ONE_START)
     """Saves and exits with status 75 before this much time has passed. It holds for one start."""
     timeout: PositiveAmount = 600.0
@@ -127,6 +151,15 @@ class TrainConfig:
     """One rank's peak rate, for the MFU in the log. With 0, a CPU's rate is measured, and a GPU shows no MFU."""
     tensorboard: bool = False
     """Also writes event files to `RUN/tensorboard` (extra `tensorboard`)."""
+
+    def budget_at(self, step: int) -> int:
+        """The most target tokens in a step's batch."""
+        if step > self.ramp_steps:
+            return self.batch_tokens
+        return self.first_batch_tokens + (self.batch_tokens - self.first_batch_tokens) * (step - 1) // self.ramp_steps
+
+    def skips(self, step: int) -> bool:
+        return any(step in steps_in(steps) for steps in self.skip_steps)
 
 
 @dataclass(frozen=True)

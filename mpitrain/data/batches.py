@@ -55,6 +55,17 @@ def _all_gather(replicas: Communicator | None, own: np.ndarray) -> np.ndarray:
     return everyone
 
 
+class Place(NamedTuple):
+    """Where a run is in one corpus."""
+
+    order: int
+    """With the seed and the epoch, it decides the order of the examples."""
+    window: int = 0
+    position: Sequence[int] = (0, 0)
+    began: Sequence[int] = (0, 0)
+    """The position from which the run's epochs count."""
+
+
 class BatchShard(NamedTuple):
     """One replica's part of a batch."""
 
@@ -91,23 +102,29 @@ class Batches:
         context: int,
         isolate_documents: bool = False,
         subwords: SubwordDropout | None = None,
+        places: Sequence[Place] = (),
     ) -> None:
-        if len(weights) != len(corpora) or not all(0 < weight < math.inf for weight in weights):
-            raise InputError(f"give one positive weight for each of {len(corpora)} corpora, not {list(weights)}")
+        if len(weights) != len(corpora) or not 0 < sum(weights) < math.inf:
+            raise InputError(f"give a weight for each of {len(corpora)} corpora, one positive, not {list(weights)}")
         first = corpora[0]
         for other in corpora[1:]:
-            if other.kind != first.kind:
+            if (other.traits.translates) != (first.traits.translates):
                 raise InputError(f"cannot mix {first.path} ({first.kind}) with {other.path} ({other.kind})")
             if other.vocabulary.size != first.vocabulary.size or not other.vocabulary.fits(first.vocabulary):
                 raise InputError(
                     f"{first.path} and {other.path} have different vocabularies: "
                     f"prepare the second with --vocab {first.path}"
                 )
-        if subwords and first.traits.has_masks:
-            raise InputError(f"data.subword_dropout needs pairs or text, and {first.path} holds conversations")
+        chat = next((corpus for corpus in corpora if corpus.traits.has_masks), None)
+        has_text = any(corpus.traits.is_stream for corpus in corpora)
+        if subwords and chat:
+            raise InputError(f"data.subword_dropout needs pairs or text, and {chat.path} holds conversations")
+        if isolate_documents and has_text and chat:
+            raise InputError(f"data.isolate_documents would cut the conversations of {chat.path} at their end tokens")
+        self.places = places or [Place(order=number) for number in range(len(corpora))]
         self.seed = seed
         self.subwords = subwords
-        self.isolates = isolate_documents and first.traits.is_stream  # Other examples are never joined.
+        self.isolates = isolate_documents and has_text  # other examples are never joined
         boundaries = {corpus.boundary_id for corpus in corpora if self.isolates}
         self.boundary_id = boundaries.pop() if len(boundaries) == 1 else first.vocabulary.end_id
         self.shares = np.array(weights, float) / sum(weights)
@@ -123,8 +140,10 @@ class Batches:
         return np.array([epoch * count + cursor for count, (epoch, cursor) in zip(counts, position, strict=True)])
 
     def epochs(self, position: Position) -> float:
-        """The examples taken so far, over the examples that all corpora hold."""
-        return int(self.drawn(position).sum()) / sum(source.count for source in self.sources)
+        """The examples that this run has taken, over the examples that its corpora hold."""
+        taken = self.drawn(position) - self.drawn([list(place.began) for place in self.places])
+        counts = np.array([source.count for source in self.sources])
+        return int(taken[self.shares > 0].sum()) / int(counts[self.shares > 0].sum())
 
     def take(self, position: Position, token_budget: int) -> tuple[Batch, Position]:
         """Whole examples of at most `token_budget` tokens that carry loss, at least one; and the next position."""
@@ -138,16 +157,10 @@ class Batches:
 
     def unread_sample(self, token_budget: int) -> UnreadBatch:
         """The first batch as it is stored, or enough of it to tell what examples are like."""
-        index = _BatchIndex(self, self.first, min(token_budget, SAMPLE_TOKENS), replicas=None)
-        return UnreadBatch(index.own_examples(micro_batches=1).spans, self._read)
+        return UnreadBatch(self.spans_at(self.first, min(token_budget, SAMPLE_TOKENS)), self.read)
 
-    def rows(self, token_budget: int) -> int:
-        """About how many rows the decoder computes for this many tokens that carry loss."""
-        sample = self.unread_sample(token_budget)
-        rows = int(sample.target_offsets[-1])
-        if self.subwords:
-            rows = len(self.subwords.resampled(self.sample(token_budget), first_example=0).labels)
-        return token_budget * rows // sample.tokens
+    def spans_at(self, position: Position, token_budget: int) -> np.ndarray:
+        return _BatchIndex(self, position, token_budget, replicas=None).own_examples(micro_batches=1).spans
 
     def lengths(self) -> Lengths:
         """From the run's first examples, whose tokens are read only where those change the rows."""
@@ -166,9 +179,10 @@ class Batches:
             longest=math.ceil(self.longest * growth * (2 if source_rows else 1)),
         )
 
-    def advance(self, position: Position, token_budget: int) -> Position:
-        """The position after a batch, for which no token is read."""
-        return _BatchIndex(self, position, token_budget, replicas=None).next_position
+    def advance(self, position: Position, token_budget: int) -> tuple[Position, int]:
+        """The position after a batch, and its tokens that carry loss. None of them is read."""
+        index = _BatchIndex(self, position, token_budget, replicas=None)
+        return index.next_position, int(index.sizes[TRAINED])
 
     def take_shard(
         self,
@@ -182,7 +196,7 @@ class Batches:
         index = _BatchIndex(self, position, token_budget, replicas)
         needed = min(micro_batches * index.rows / most_rows, index.examples / index.replica_count)
         spans, first_example, before, edges = index.own_examples(max(micro_batches, math.ceil(needed)))
-        own = self._read(spans)
+        own = self.read(spans)
         sizes = index.sizes
         if self.subwords:
             own = self.subwords.resampled(own, first_example)
@@ -198,7 +212,7 @@ class Batches:
             parts = [isolated(part, self.boundary_id) for part in parts]
         return BatchShard(parts, BatchSize(*sizes.tolist()), index.next_position)
 
-    def _read(self, spans: np.ndarray) -> Batch:
+    def read(self, spans: np.ndarray) -> Batch:
         if len(self.sources) == 1:
             return self.sources[0].examples(spans)
         corpora = spans[:, CORPUS]
@@ -221,7 +235,7 @@ class Batches:
             while len(slots):
                 epoch, cursor = divmod(done, source.count)
                 places = np.arange(cursor, min(cursor + len(slots), source.count))
-                keys = stable_keys(self.seed, number, epoch)
+                keys = stable_keys(self.seed, self.places[number].order, epoch)
                 spans[slots[: len(places)]] = source.spans(shuffled(places, source.count, keys), int(keys[-1]))
                 slots = slots[len(places) :]
                 done += len(places)
@@ -309,16 +323,18 @@ class _BatchIndex:
         return self.known[block]
 
 
-def training_batches(corpora: Sequence[Corpus], config: Config) -> Batches:
+def training_batches(corpora: Sequence[Corpus], config: Config, places: Sequence[Place] = ()) -> Batches:
     """The batches that a run's settings ask for."""
     data = config.data
     sizes = [corpus.size for corpus in corpora]
+    if len({corpus.kind for corpus in corpora}) > 1:  # A text's size is in tokens, which only texts can compare.
+        sizes = [corpus.training_examples(data.window).count for corpus in corpora]
     weights = [weight ** (1 / data.temperature) for weight in data.weights or sizes]
     subwords = None
     if data.subword_dropout:
         longest = config.model.context if config.model.positions == "learned" else sys.maxsize
         subwords = SubwordDropout(corpora[0].vocabulary, data.subword_dropout, config.train.seed, longest)
-    return Batches(corpora, weights, config.train.seed, data.window, data.isolate_documents, subwords)
+    return Batches(corpora, weights, config.train.seed, data.window, data.isolate_documents, subwords, places)
 
 
 def validation(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mpitrain.batch import Lengths
 from mpitrain.comm import Communicator, launcher, world
-from mpitrain.config import Changes, Config, Layout, preset_named
+from mpitrain.config import Changes, Config, Layout, changed, preset_named
 from mpitrain.config.layout import MOST_RANKS
 from mpitrain.config.recipes import over_recipe
 from mpitrain.console import Console
@@ -21,8 +22,9 @@ from mpitrain.plan.calibration import calibrate
 from mpitrain.plan.cluster_files import read_cluster, to_toml
 from mpitrain.plan.planner import Scenario, best_layouts, given_in, usable_memory
 from mpitrain.plan.summary import as_record
+from mpitrain.resolve.checks import check_fit
 from mpitrain.resolve.defaults import Facts, Origin, resolve
-from mpitrain.resolve.setup import Setup, check_fit, facts_of, origin_of, with_length
+from mpitrain.resolve.setup import Setup, facts_of, origin_of, with_length
 from mpitrain.system import outputs
 from mpitrain.system.files import write_whole
 from mpitrain.weights.huggingface.folder import is_adapter
@@ -64,7 +66,10 @@ def described_config(changes: Changes, origin: Origin | None) -> Config:
     model = origin.model if origin else preset_named(changes.get("train.preset") or "tiny").model
     translates = changes.get("model.encoder_layers", model.encoder_layers) > 0
     length = {"train.steps": FINE_TUNING_STEPS} if origin else {}
-    return resolve({**length, **changes}, Facts(translates, not translates, vocabulary_size=0, origin=origin))
+    config = resolve({**length, **changes}, Facts(translates, not translates, vocabulary_size=0, origin=origin))
+    if tokens := config.train.total_tokens:
+        return changed(config, {"train.steps": math.ceil(tokens / config.train.batch_tokens)})
+    return config
 
 
 def assumed_lengths(config: Config) -> Lengths:

@@ -114,7 +114,7 @@ def what_would_fit(scenario: Scenario, search: Search) -> str:
 
 def saves_midway(train: TrainConfig, step_seconds: float) -> bool:
     """The last save needs no copy, since no training follows it. A validation may bring a best checkpoint."""
-    by_steps = any(0 < every < train.steps for every in (train.save_every, train.eval_every))
+    by_steps = any(0 < every < train.steps for every in (train.save_every, train.eval_every, train.keep_every))
     return by_steps or 0 < train.save_minutes * 60 < train.steps * step_seconds
 
 

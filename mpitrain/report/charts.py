@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Sequence
 from html import escape
@@ -31,25 +32,36 @@ def ticks(low: float, high: float, whole: bool = False) -> list[float]:
     return [step * count for count in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
-def chart(title: str, axis: str, lines: Sequence[Line]) -> str:
+def powers(low: float, high: float) -> list[float]:
+    """At most about seven round numbers that span the range, for a logarithmic axis."""
+    exponents = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    marks = [times * 10.0**exponent for exponent in exponents for times in ((1, 2, 5) if high < 50 * low else (1,))]
+    marks = marks[max(bisect.bisect(marks, low) - 1, 0) : bisect.bisect_left(marks, high) + 1]
+    return [*marks[: -1 : math.ceil(len(marks) / 7)], marks[-1]]
+
+
+def chart(title: str, axis: str, lines: Sequence[Line], logarithmic: bool = False) -> str:
     """`axis` names what runs across."""
     lines = [line for line in lines if line.points]
     if not lines:
         return ""
     places = [place for line in lines for place, _ in line.points]
     values = [value for line in lines for _, value in line.points]
-    across = ticks(0, max(0, *places), whole=axis == "step")
+    logarithmic = logarithmic and 0 < min(places) < max(places)
+    across = powers(min(places), max(places)) if logarithmic else ticks(0, max(0, *places), whole=axis == "step")
     up = ticks(min(values), max(values))
+    digits = ".2g" if logarithmic else ",.9g"
     floor = HEIGHT - BOTTOM
 
     def x(place: float) -> str:
-        return f"{LEFT + (WIDTH - RIGHT - LEFT) * place / across[-1]:.1f}"
+        share = math.log(place / across[0], across[-1] / across[0]) if logarithmic else place / across[-1]
+        return f"{LEFT + (WIDTH - RIGHT - LEFT) * share:.1f}"
 
     def y(value: float) -> str:
         return f"{floor - (floor - TOP) * (value - up[0]) / (up[-1] - up[0]):.1f}"
 
     parts = [f'<text x="{(LEFT + WIDTH - RIGHT) / 2}" y="{HEIGHT - 4}">{escape(axis)}</text>']
-    parts += [f'<text x="{x(place)}" y="{floor + 17}">{place:,.9g}</text>' for place in across]
+    parts += [f'<text x="{x(place)}" y="{floor + 17}">{place:{digits}}</text>' for place in across]
     for value in up:
         parts.append(f'<path class="grid" d="M{LEFT} {y(value)}H{WIDTH - RIGHT}"/>')
         parts.append(f'<text class="value" x="{LEFT - 8}" y="{y(value)}">{value:,.7g}</text>')

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from mpitrain.config import to_changes
 from mpitrain.errors import InputError
 from mpitrain.run.files import METRICS, STARTS
 from mpitrain.run.migration import settings_of
-from mpitrain.run.records import Record, read_records
+from mpitrain.run.records import Record, is_validation, mean_score, read_records
 
 MOST_POINTS = 400
 MOST_CURVES = 64
@@ -29,18 +30,12 @@ class Curve:
     """Means of neighbouring points. Whenever there are too many, each two become one."""
 
     def __init__(self) -> None:
-        self.lowest = math.inf
-        self.highest = -math.inf
         self._means: list[Point] = []
         self._points_a_mean = 1
         self._sums = [0.0, 0.0, 0.0, 0.0]
         self._count = 0
 
     def add(self, step: float, tokens: float, seconds: float, value: float) -> None:
-        if value < self.lowest:
-            self.lowest = value
-        if value > self.highest:
-            self.highest = value
         sums = self._sums  # Written out, since this runs for every number in the metrics.
         sums[0] += step
         sums[1] += tokens
@@ -93,6 +88,14 @@ class RunHistory:
         self.restarts: dict[int, Point] = {}
         self.sampled: Record | None = None
         """The last validation that has sample sentences."""
+        self.validation: Record = {}
+        """The last one."""
+        self.best_loss = math.inf
+        self.best_bleu = -math.inf
+        self.branched_at = max((start["step"] for start in self.starts if start.get("is_branch")), default=0)
+        config = settings_of(path)
+        self.settings = to_changes(config) if config else {}
+        """By "section.key", and empty if they cannot be read."""
         restart_steps = {start["step"] for start in self.starts[1:]}
         if 0 in restart_steps:
             self.restarts[0] = self.now
@@ -115,8 +118,35 @@ class RunHistory:
                 self.curves[key].add(step, tokens, seconds, value)
         if record.get("samples"):
             self.sampled = record
+        if is_validation(record):
+            self._note_validation(record)
 
-    def settings(self) -> dict[str, Any]:
-        """By "section.key", and empty if they cannot be read."""
-        config = settings_of(self.path)
-        return to_changes(config) if config else {}
+    def _note_validation(self, record: Record) -> None:
+        self.validation = record
+        if record["step"] <= self.branched_at:  # A branch has its trunk's history, but its own best.
+            return
+        if is_number(loss := mean_score(record, "loss")):
+            self.best_loss = min(loss, self.best_loss)
+        if is_number(bleu := mean_score(record, "bleu")):
+            self.best_bleu = max(bleu, self.best_bleu)
+
+    @property
+    def final_loss(self) -> float | None:
+        loss = mean_score(self.validation, "loss")
+        return loss if is_number(loss) else None
+
+    @property
+    def flops(self) -> float | None:
+        """What the model needed for all steps, by each start's typical batch. None if a start did not record that."""
+        rates: list[Any] = [start.get("flops_per_token") for start in self.starts]
+        if not (rates and all(map(is_number, rates))):
+            return None
+        reached = [self.restarts.get(start["step"], self.now).tokens for start in self.starts[1:]]
+        # A start that was lost is followed by one from an earlier step.
+        edges = [0, *(min(reached[number:]) for number in range(len(reached))), self.now.tokens]
+        return sum(rate * (last - first) for rate, (first, last) in zip(rates, pairwise(edges), strict=True))
+
+    def is_derived(self, key: str) -> bool:
+        """Whether this setting follows from others, and so changes with them in a sweep."""
+        by_tokens = self.settings["train.epochs"] or self.settings["train.total_tokens"]
+        return key == "train.steps" and bool(by_tokens or self.settings["train.anneal"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from html import escape
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from mpitrain.errors import InputError
 from mpitrain.report.charts import Line, chart
 from mpitrain.report.curves import RunHistory
+from mpitrain.report.sweep import as_csv, differing_keys, sweeps
 from mpitrain.system import outputs
 from mpitrain.system.files import write_whole
 
@@ -63,14 +65,12 @@ def legend(run: RunHistory, color: str) -> Markup:
 
 def overview(runs: Colored) -> str:
     def row(run: RunHistory, color: str) -> list[object]:
-        losses = run.curves.get("mean_loss") or run.curves.get("valid_loss")
-        bleus = run.curves.get("mean_bleu") or run.curves.get("valid_bleu")
         return [
             legend(run, color),
             f"{run.now.step:,}",
             f"{run.now.tokens:,.0f}",
-            f"{losses.lowest:.3f}" if losses else "",
-            f"{bleus.highest:.1f}" if bleus else "",
+            f"{run.best_loss:.3f}" if math.isfinite(run.best_loss) else "",
+            f"{run.best_bleu:.1f}" if math.isfinite(run.best_bleu) else "",
             f"{run.now.tokens / run.now.seconds:,.0f}" if run.now.seconds else "",
             timedelta(seconds=round(run.now.seconds)),
         ]
@@ -80,17 +80,36 @@ def overview(runs: Colored) -> str:
 
 
 def differing_settings(runs: Colored) -> str:
-    known = [(legend(run, color), settings) for run, color in runs if (settings := run.settings())]
+    known = [(run, color) for run, color in runs if run.settings]
     if len(known) < 2:
         return ""
-    rows = []
-    for key in dict.fromkeys(key for _, settings in known for key in settings):
-        values = [settings.get(key) for _, settings in known]
-        if any(value != values[0] for value in values):
-            rows.append([key, *(json.dumps(value, ensure_ascii=False, default=str) for value in values)])
-    if not rows:
+    keys = differing_keys([run for run, _ in known])
+    if not keys:
         return "<p>The runs have the same settings.</p>"
-    return "<h2>Settings that differ</h2>" + table(["Setting", *(name for name, _ in known)], rows)
+    rows = (
+        [legend(run, color), *(json.dumps(run.settings[key], ensure_ascii=False) for key in keys)]
+        for run, color in known
+    )
+    return "<h2>Settings that differ</h2>" + table(["Run", *keys], rows)
+
+
+def final_losses(runs: Colored) -> str:
+    """Against each setting that was swept, and against the FLOPs."""
+    colors = dict(runs)
+    figures = []
+    for key, all_series in sweeps(list(colors)).items():
+        lines = []
+        for series in all_series:
+            points = [(run.settings[key], run.final_loss or 0.0) for run in series]
+            lines.append(Line(", ".join(str(run.path) for run in series), "#888888", points))
+            lines += [Line(str(run.path), colors[run], [point]) for run, point in zip(series, points, strict=True)]
+        figures.append(chart(f"Final validation loss, by {key}", key, lines, logarithmic=True))
+    dots = [
+        Line(str(run.path), color, [(run.flops, run.final_loss)]) for run, color in runs if run.flops and run.final_loss
+    ]
+    if len(dots) > 1:
+        figures.append(chart("Final validation loss, by FLOPs", "FLOPs", dots, logarithmic=True))
+    return '<h2>Final losses</h2><div class="charts">' + "\n".join(figures) + "</div>" if figures else ""
 
 
 def fitting_axis(runs: Colored, field: str, units: dict[str, float], title_ending: str) -> Axis:
@@ -134,8 +153,8 @@ def details(run: RunHistory) -> str:
     return "\n".join(parts)
 
 
-def page(paths: Sequence[Path]) -> str:
-    runs = list(zip(map(RunHistory, paths), itertools.cycle(COLORS)))
+def page(histories: Sequence[RunHistory]) -> str:
+    runs = list(zip(histories, itertools.cycle(COLORS)))
     keys = list(dict.fromkeys([*CHARTS, *(key for run, _ in runs for key in run.curves)]))
     if not any(key.startswith("valid_loss: ") for key in keys):  # The mean of one corpus says nothing new.
         keys = [key for key in keys if key not in MEANS]
@@ -147,6 +166,7 @@ def page(paths: Sequence[Path]) -> str:
         "<h1>mpitrain report</h1>",
         overview(runs),
         differing_settings(runs),
+        final_losses(runs),
         "<h2>By step</h2>",
         "<p>A dashed line marks a restart. Long curves show means of neighbouring steps.</p>",
         charts(runs, keys, Axis("step", "step", 1)),
@@ -161,16 +181,26 @@ def page(paths: Sequence[Path]) -> str:
     return "\n".join(parts)
 
 
-def is_report(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(OPENING)) == OPENING.encode()
+def beginning_with(name: str, opening: str) -> outputs.OutputKind:
+    def recognizes(path: Path) -> bool:
+        with path.open("rb") as file:
+            return file.read(len(opening)) == opening.encode()
+
+    return outputs.OutputKind(name, recognizes)
 
 
-def write_report(paths: Sequence[Path], out: Path) -> None:
+def write_report(paths: Sequence[Path], out: Path | None, csv: Path | None = None) -> None:
+    forms = [
+        (out, "--out", beginning_with("report", OPENING), page),
+        (csv, "--csv", beginning_with("table of runs", "run,parameters,"), as_csv),
+    ]
+    if out == csv:
+        raise InputError("give --out and --csv a file each" if out else "name a page with --out, or a table with --csv")
     try:
-        withheld = outputs.check(out, outputs.OutputKind("report", is_report), paths)
-        text = page(paths)
+        wanted = [(path, outputs.check(path, kind, paths, flag), make) for path, flag, kind, make in forms if path]
+        histories = list(map(RunHistory, paths))
+        for path, withheld, make in wanted:
+            with outputs.withholding(withheld):
+                write_whole(path, make(histories).encode("utf-8", "replace"))
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-    with outputs.withholding(withheld):
-        write_whole(out, text.encode("utf-8", "replace"))

@@ -6,8 +6,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mpitrain.config import Changes, Config, Mark, ModelConfig, changed, changes_to, keys_with, preset_named
+from mpitrain.config import Changes, Config, ModelConfig, changed, differences, preset_named
+from mpitrain.config.recipes import LENGTHS
 from mpitrain.errors import InputError
+from mpitrain.model import Transformer
 
 FINE_TUNING = {
     "train.preset": "",
@@ -38,6 +40,21 @@ class Facts(NamedTuple):
     origin: Origin | None = None
 
 
+def gives_length(changes: Changes) -> bool:
+    return any(changes.get(key) for key in LENGTHS)
+
+
+def check_shapes(old: ModelConfig, new: ModelConfig, flag: str, may_grow: bool) -> None:
+    """Whatever changes no tensor's shape may change, such as the context and the rotary base."""
+    before, after = Transformer(old).shapes, Transformer(new).shapes
+    has_only_grown = may_grow and new.sublayers[: len(old.sublayers)] == old.sublayers
+    if has_only_grown:  # Sublayers may be added.
+        after = Transformer(dataclasses.replace(new, sublayers=old.sublayers)).shapes
+    if before != after:
+        refused = ", ".join(differences(Config(model=old), Config(model=new)).values())
+        raise InputError(f"a model from {flag} keeps its shape, but this changes {refused}")
+
+
 def preset_config(name: str, translates: bool) -> Config:
     if translates:
         return preset_named(name or "tiny")
@@ -52,28 +69,24 @@ def fine_tuning(origin: Origin, changes: Changes, facts: Facts) -> Config:
     defaults = {**FINE_TUNING, **origin.settings}
     if {**defaults, **changes}.get("train.lora_rank"):
         defaults["train.lr"] = LORA_RATE
-    if "train.steps" not in changes:
+    if not gives_length(changes):
         defaults["train.epochs"] = FINE_TUNING_EPOCHS
     config = changed(dataclasses.replace(preset_config("", facts.translates), model=model), {**defaults, **changes})
-
-    allowed = {"model.family"}
-    if config.model.sublayers[: len(model.sublayers)] == model.sublayers:  # Sublayers may be added.
-        allowed.add("model.sublayers")
-    shape = {key for key in keys_with(Mark.FIXED) if key.startswith("model.")} - allowed
-    if refused := changes_to(dataclasses.replace(config, model=model), config, shape):
-        raise InputError(f"a model from --init keeps its shape, but this changes {refused}")
+    check_shapes(model, config.model, "--init", may_grow=True)
     return config
 
 
 def resolve(changes: Changes, facts: Facts) -> Config:
     """A new run's settings. Only its length in steps, and the warm-up that follows from it, need the batches."""
+    if changes.get("train.anneal") and not gives_length(changes):
+        raise InputError("--anneal ends a run that is resumed or branched; give a new one its length too, with --steps")
     if facts.origin:
         config = fine_tuning(facts.origin, changes, facts)
     else:
         preset = preset_config(changes.get("train.preset", ""), facts.translates)
         config = changed(preset, {"model.vocab_size": facts.vocabulary_size, **changes})
     if facts.is_stream and "data.window" not in changes:
-        longest = facts.origin.window if facts.origin else config.model.context
+        longest = facts.origin.window if facts.origin and "model.context" not in changes else config.model.context
         config = changed(config, {"data.window": min(longest, config.train.batch_tokens)})
     return config
 

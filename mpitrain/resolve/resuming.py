@@ -6,46 +6,104 @@ import contextlib
 import dataclasses
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mpitrain.comm import Communicator
 from mpitrain.config import Changes, Config, Mark, changed, changes_to, keys_with, values_with
+from mpitrain.config.recipes import LENGTHS
+from mpitrain.config.settings import steps_in
 from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels.cuda import gpu_count, has_driver
-from mpitrain.resolve.defaults import preset_config
+from mpitrain.resolve.defaults import check_shapes, gives_length, preset_config
+from mpitrain.resolve.places import stored_places
 from mpitrain.run.migration import last_start
 from mpitrain.weights.checkpoint import Checkpoint
 
-START_ANEW = "Start a new run in another --out, with --init to keep the weights."
+START_ANEW = "Start a new run in another --out, with --init to keep the weights, or --branch to keep all."
 
 
-def resumed_config(changes: Changes, corpora: list[Corpus], checkpoint: Checkpoint) -> Config:
-    """What is not given again stays as it was, but for the layout and the others that belong to one start."""
-    old = changed(checkpoint.config, values_with(Config(), Mark.ONE_START))
-    if [corpus.digest for corpus in corpora] != checkpoint.progress["corpora"]:
-        was = ", ".join(old.data.corpora)
+def check_corpora(changes: Changes, corpora: list[Corpus], checkpoint: Checkpoint, is_branch: bool) -> None:
+    """Corpora may come and go. But one that was rebuilt, or a wholly different list, is more likely a slip."""
+    old = checkpoint.config.data
+    digests = [corpus.digest for corpus in corpora]
+    if digests == checkpoint.progress["corpora"]:
+        return
+    known = {key.partition("/")[0] for key in stored_places(checkpoint.progress, checkpoint.config)}
+    is_rebuilt = any(str(corpus.path) in old.corpora and corpus.digest not in known for corpus in corpora)
+    if not is_branch and (is_rebuilt or known.isdisjoint(digests)):
+        was = ", ".join(old.corpora)
         raise InputError(f"the corpus is not the one that this run was trained on ({was}, as it was). {START_ANEW}")
+    for corpus in corpora:
+        if not checkpoint.vocabulary.fits(corpus.vocabulary) or corpus.vocabulary.size > checkpoint.vocabulary.size:
+            raise InputError(f"{corpus.path} has another vocabulary than the run; prepare it with --vocab RUN")
+    if old.weights and "data.weights" not in changes:
+        raise InputError(f"the corpora have changed, so give data.weights anew; they were {list(old.weights)}")
+
+
+def with_length(changes: Changes, checkpoint: Checkpoint) -> dict[str, Any]:
+    """A new length replaces the old one in any unit, and an old anneal with it. An anneal alone is the next steps."""
+    old = checkpoint.config.train
+    no_length = {"train.epochs": 0, "train.total_tokens": 0}
+    if gives_length(changes):
+        is_same = all(changes.get(key, 0) in (0, getattr(old, key.removeprefix("train."))) for key in LENGTHS)
+        return {**no_length, **({} if is_same else {"train.anneal": 0}), **changes}
+    if changes.get("train.anneal") and changes["train.anneal"] != old.anneal:
+        return {**no_length, "train.steps": checkpoint.step + changes["train.anneal"], **changes}
+    return dict(changes)
+
+
+def with_skipped_steps(changes: Changes, checkpoint: Checkpoint) -> dict[str, Any]:
+    old = checkpoint.config.train.skip_steps
+    new = [steps for steps in changes.get("train.skip_steps", ()) if steps not in old]
+    if late := next((steps for steps in new if steps_in(steps).start <= checkpoint.step), None):
+        raise InputError(
+            f"--skip-steps {late}: the run is at step {checkpoint.step:,} already. "
+            "Go back with --branch RUN@STEP, from a checkpoint before them."
+        )
+    return {**changes, "train.skip_steps": (*old, *new)}
+
+
+def resumed_config(changes: Changes, corpora: list[Corpus], checkpoint: Checkpoint, is_branch: bool) -> Config:
+    """What is not given again stays as it was, but for the layout and the others that belong to one start."""
+    check_corpora(changes, corpora, checkpoint, is_branch)
+    old = changed(checkpoint.config, values_with(Config(), Mark.ONE_START))
+    if is_branch:  # An anneal that is asked of a branch begins there, even if the trunk had one as long.
+        asks_anneal = changes.get("train.anneal") and not gives_length(changes)
+        changes = {**changes, "train.steps": checkpoint.step + changes["train.anneal"]} if asks_anneal else changes
+    changes = with_skipped_steps(with_length(changes, checkpoint), checkpoint)
     config = old
     if (preset := changes.get("train.preset")) and preset != old.train.preset:
         model = preset_config(preset, old.model.is_encoder_decoder).model
         config = dataclasses.replace(old, model=dataclasses.replace(model, vocab_size=old.model.vocab_size))
     config = changed(config, changes)
+
     fixed = keys_with(Mark.FIXED)
     if not checkpoint.progress.get("base"):  # Where frozen weights come from another model, --init finds it again.
         fixed.add("train.init")
+    if is_branch:
+        check_shapes(old.model, config.model, "--branch", may_grow=False)
+        fixed = {key for key in fixed if not key.startswith("model.")} - {"data.window"}
+    elif old.train.branch.rpartition("@")[0] == config.train.branch:  # The command that made the branch, again.
+        config = changed(config, {"train.branch": old.train.branch})
+    else:
+        fixed.add("train.branch")
+    if not old.data.window:  # The first corpus of text brings a window.
+        fixed.discard("data.window")
+        if not config.data.window and any(corpus.traits.is_stream for corpus in corpora):
+            config = changed(config, {"data.window": min(checkpoint.spec.window, config.train.batch_tokens)})
     if refused := changes_to(old, config, fixed):
-        raise InputError(f"a resumed run cannot change {refused}. {START_ANEW}")
+        raise InputError(f"{'a branch' if is_branch else 'a resumed run'} cannot change {refused}. {START_ANEW}")
     return config
 
 
-def _places(name: str, index: int, run: Path) -> Iterator[str]:
+def _places(name: str, run: Path, recorded: Sequence[Mapping[str, str]]) -> Iterator[str]:
     yield name
-    for recorded in last_start(run).get("corpora", [])[index : index + 1]:
-        yield recorded["absolute"]
-        yield os.path.abspath(run / recorded["from_run"])
+    for whereabouts in recorded:
+        yield whereabouts["absolute"]
+        yield os.path.abspath(run / whereabouts["from_run"])
     folder = Path(os.path.abspath(run))
     for above in (folder, *folder.parents):
         yield str(above / name)
@@ -58,19 +116,22 @@ def _has_digest(path: str, digest: str) -> bool:
     return False
 
 
+def locate_corpus(name: str, digest: str, run: Path, recorded: Sequence[Mapping[str, str]]) -> str:
+    """Where a run's corpus is now. A file counts only if it has the digest that the run was trained on."""
+    files = [place for place in _places(name, run, recorded) if os.path.isfile(place)]
+    if not files:
+        raise InputError(f"this run's corpus {name} is neither where it was nor beside the run; name it with --data")
+    if path := next((path for path in files if _has_digest(path, digest)), None):
+        return path
+    Corpus(files[0]).close()  # One that is damaged says so.
+    raise InputError(f"the corpus is not the one that this run was trained on ({name}, as it was). {START_ANEW}")
+
+
 def locate_corpora(checkpoint: Checkpoint) -> list[str]:
-    """Where each corpus is now. A file counts only if it has the digest that the run was trained on."""
     run = checkpoint.path.parent.parent
-    found = []
-    for index, name in enumerate(checkpoint.config.data.corpora):
-        files = [place for place in _places(name, index, run) if os.path.isfile(place)]
-        if not files:
-            raise InputError(
-                f"this run's corpus {name} is neither where it was nor beside the run; name it with --data"
-            )
-        digest = checkpoint.progress["corpora"][index]
-        found.append(next((path for path in files if _has_digest(path, digest)), files[0]))
-    return found
+    recorded = last_start(run).get("corpora", [])
+    corpora = zip(checkpoint.config.data.corpora, checkpoint.progress["corpora"], strict=True)
+    return [locate_corpus(name, digest, run, recorded[n : n + 1]) for n, (name, digest) in enumerate(corpora)]
 
 
 def _device_now(comm: Communicator, asked: str, precision: str) -> str:

@@ -11,19 +11,21 @@ from mpitrain.comm import Communicator
 from mpitrain.config import Changes, Config, Layout, Mark, changed, changes_to, keys_with, to_changes
 from mpitrain.console import Console
 from mpitrain.cost.limits import node_bytes
-from mpitrain.data.batches import Batches, training_batches
+from mpitrain.data.batches import Batches, Place, Position, training_batches
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
-from mpitrain.losses import loss_of
+from mpitrain.model.parameter_groups import STORED
 from mpitrain.parallel.loading import Reader
 from mpitrain.resolve import resuming
+from mpitrain.resolve.checks import check_effects, check_fit
 from mpitrain.resolve.defaults import Facts, Origin, resolve, warmup_of
-from mpitrain.resolve.epochs import steps_until
+from mpitrain.resolve.length import last_step
+from mpitrain.resolve.places import Places, continued, inherited_places, keys_of, stored_places
 from mpitrain.storage import wait_until_visible
 from mpitrain.version import __version__
 from mpitrain.weights import tuning
-from mpitrain.weights.checkpoint import GROUPS, Checkpoint
+from mpitrain.weights.checkpoint import Checkpoint
 from mpitrain.weights.opening import BaseRecord, open_model
 from mpitrain.weights.saved import SavedModel
 from mpitrain.weights.spec import InferenceSpec, spec_for_run
@@ -41,6 +43,30 @@ class Setup:
     """Where the frozen weights are, if checkpoints leave them out."""
     longest_warmup: int | None = None
     """The preset's warm-up, while the user has given none and it follows the run's length."""
+    earlier_places: Places = dataclasses.field(default_factory=dict)
+    """Where the run that it resumes or starts from was in its corpora."""
+
+    @property
+    def digests(self) -> list[str]:
+        return [corpus.digest for corpus in self.corpora]
+
+    @property
+    def all_places(self) -> Places:
+        return continued(self.earlier_places, self.corpora, self.config.data.window)
+
+    @property
+    def places(self) -> list[Place]:
+        """One for each corpus."""
+        return list(map(self.all_places.__getitem__, keys_of(self.digests)))
+
+    def places_to_store(self) -> Places:
+        """A checkpoint has the positions in its own corpora apart, so they are not stored twice."""
+        own = keys_of(self.digests)
+        return {key: place._replace(position=(0, 0)) if key in own else place for key, place in self.all_places.items()}
+
+    @property
+    def position(self) -> Position:
+        return [list(place.position) for place in self.places]
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -74,7 +100,7 @@ class Setup:
 
     @cached_property
     def _batches(self) -> Batches:
-        return training_batches(self.corpora, self.config)
+        return training_batches(self.corpora, self.config, self.places)
 
     def batches(self) -> Batches:
         return self._batches
@@ -86,8 +112,8 @@ def largest_vocabulary(corpora: Sequence[Corpus]) -> Vocabulary:
 
 
 def facts_of(corpora: Sequence[Corpus], origin: Origin | None) -> Facts:
-    kind = corpora[0].kind
-    return Facts(kind == "pairs", kind == "text", largest_vocabulary(corpora).size, origin)
+    has_text = any(corpus.traits.is_stream for corpus in corpora)
+    return Facts(corpora[0].traits.translates, has_text, largest_vocabulary(corpora).size, origin)
 
 
 def origin_of(model: SavedModel, changes: Changes, corpora: Sequence[Corpus]) -> Origin:
@@ -96,26 +122,6 @@ def origin_of(model: SavedModel, changes: Changes, corpora: Sequence[Corpus]) ->
             raise InputError(f"{corpus.path} has another vocabulary than the model; prepare it with --vocab MODEL")
     settings = tuning.inherited_settings(model, changes, largest_vocabulary(corpora).size if corpora else 0)
     return Origin(model.model, model.spec.window, settings)
-
-
-def check_fit(config: Config, corpora: list[Corpus]) -> None:
-    model, train = config.model, config.train
-    first = corpora[0]
-    if (first.kind == "pairs") != model.is_encoder_decoder:
-        needs = "a corpus of pairs" if model.is_encoder_decoder else "text or conversations (prepare --text, --chat)"
-        raise InputError(
-            f"a model with {model.encoder_layers} encoder layers needs {needs}; {first.path} holds {first.kind}"
-        )
-    if model.vocab_size < (size := largest_vocabulary(corpora).size):
-        raise InputError(f"model.vocab_size is {model.vocab_size}, but the vocabulary has {size}")
-    longest = max(config.data.window, *(corpus.longest for corpus in corpora))
-    if model.positions == "learned" and longest > model.context:
-        raise InputError(f"examples have up to {longest} tokens, but model.context is {model.context}")
-    if train.best_by in ("bleu", "mean_bleu") and not (first.kind == "pairs" and train.eval_sentences):
-        raise InputError(f"train.best_by = {train.best_by} needs a corpus of pairs, and train.eval_sentences above 0")
-    loss_of(model, train)  # A loss that is missing, or cannot work, is refused before any work.
-    if train.patience and not (train.eval_every and any(corpus.count("valid") for corpus in corpora)):
-        raise InputError("train.patience needs a corpus with a validation set, and train.eval_every above 0")
 
 
 def check_agreement(comm: Communicator, facts: Mapping[str, object]) -> None:
@@ -142,49 +148,65 @@ def open_corpora(comm: Communicator, paths: Sequence[str]) -> list[Corpus]:
     return corpora
 
 
-def steps_of_epochs(comm: Communicator | None, setup: Setup, checkpoint: Checkpoint | None) -> int:
+def counted_steps(comm: Communicator | None, setup: Setup, checkpoint: Checkpoint | None) -> int:
     """Collective. The schedule and the run's end go by steps."""
-    train = setup.config.train
-    if checkpoint and not changes_to(checkpoint.config, setup.config, keys_with(Mark.PACE)):
-        return checkpoint.config.train.steps
-    batches = setup.batches()
-    position = checkpoint.progress["position"] if checkpoint else batches.first
-    count = partial(steps_until, batches, position, train.batch_tokens, train.epochs)
-    return (comm.ask_root(count) if comm else count()) + (checkpoint.step if checkpoint else 0)
+    count = partial(last_step, setup.batches(), setup.config.train, setup.position)
+    if checkpoint:
+        same_pace = not changes_to(checkpoint.config, setup.config, keys_with(Mark.PACE))
+        if same_pace and setup.digests == checkpoint.progress["corpora"]:
+            return checkpoint.config.train.steps
+        count = partial(count, checkpoint.step, checkpoint.progress.get("tokens_seen", 0))
+    return comm.ask_root(count) if comm else count()
 
 
 def with_length(comm: Communicator | None, setup: Setup, checkpoint: Checkpoint | None = None) -> Setup:
     """Collective."""
-    if setup.config.train.epochs:
-        setup = setup.with_changes({"train.steps": steps_of_epochs(comm, setup, checkpoint)})
-    if setup.longest_warmup is not None:
+    if setup.config.train.epochs or setup.config.train.total_tokens:
+        setup = setup.with_changes({"train.steps": counted_steps(comm, setup, checkpoint)})
+    if setup.longest_warmup is not None and not (checkpoint and setup.config.train.anneal):
         setup = setup.with_changes({"train.warmup": warmup_of(setup.config, setup.longest_warmup)})
     return setup
 
 
-def settle(comm: Communicator, changes: Changes, checkpoint: Checkpoint | None, console: Console) -> Setup:
-    """Collective. `changes` are the settings that were given, as `over_recipe` returns them."""
-    check_agreement(comm, {"their version of mpitrain": __version__, **changes})
-    if checkpoint:
-        changes = resuming.completed(comm, changes, checkpoint)
+def new_setup(comm: Communicator, changes: Changes, console: Console) -> Setup:
     if not changes.get("data.corpora"):
         raise InputError("name the corpus with --data; `mpitrain prepare` makes one")
     corpora = open_corpora(comm, changes["data.corpora"])
-    origin: SavedModel | None = checkpoint
-    if checkpoint:
-        config = resuming.resumed_config(changes, corpora, checkpoint)
-    else:
-        origin = open_model(comm, changes["train.init"], console) if changes.get("train.init") else None
-        config = resolve(changes, facts_of(corpora, origin_of(origin, changes, corpora) if origin else None))
+    origin = open_model(comm, changes["train.init"], console) if changes.get("train.init") else None
+    config = resolve(changes, facts_of(corpora, origin_of(origin, changes, corpora) if origin else None))
     check_agreement(comm, to_changes(config))
-    check_fit(config, corpora)
-    readers: list[Reader]
+    read_weights, base = tuning.starting_weights(comm, config, origin, console)
+    places = inherited_places(origin, config.train.seed)
+    return Setup(config, corpora, [read_weights], origin, base, config.train.warmup, places)
+
+
+def resumed_setup(
+    comm: Communicator, changes: Changes, checkpoint: Checkpoint, is_branch: bool, console: Console
+) -> Setup:
+    changes = resuming.completed(comm, changes, checkpoint)
+    corpora = open_corpora(comm, changes["data.corpora"])
+    config = resuming.resumed_config(changes, corpora, checkpoint, is_branch)
+    check_agreement(comm, to_changes(config))
+    read_weights, base = tuning.resumed_weights(comm, checkpoint, config, console)
+    readers: list[Reader] = [read_weights, *(partial(checkpoint.read, group=group) for group in STORED[1:])]
+    places = stored_places(checkpoint.progress, checkpoint.config)
+    return Setup(config, corpora, readers, checkpoint, base, checkpoint.progress.get("longest_warmup"), places)
+
+
+def settle(
+    comm: Communicator, changes: Changes, checkpoint: Checkpoint | None, console: Console, is_branch: bool = False
+) -> Setup:
+    """Collective. `changes` are the settings that were given, as `over_recipe` returns them."""
+    check_agreement(comm, {"their version of mpitrain": __version__, **changes})
     if checkpoint:
-        read_weights, base = tuning.resumed_weights(comm, checkpoint, config, console)
-        readers = [read_weights, *(partial(checkpoint.read, group=group) for group in GROUPS[1:])]
+        setup = resumed_setup(comm, changes, checkpoint, is_branch, console)
     else:
-        read_weights, base = tuning.starting_weights(comm, config, origin, console)
-        readers = [read_weights]
-    longest_warmup = checkpoint.progress.get("longest_warmup") if checkpoint else config.train.warmup
-    setup = Setup(config, corpora, readers, origin, base, None if "train.warmup" in changes else longest_warmup)
-    return with_length(comm, setup, checkpoint)
+        setup = new_setup(comm, changes, console)
+    if "train.warmup" in changes:
+        setup = dataclasses.replace(setup, longest_warmup=None)
+    check_fit(setup.config, setup.corpora)
+    check_effects(setup.config, setup.corpora, changes)
+    setup = with_length(comm, setup, checkpoint)
+    if setup.config.train.anneal > setup.config.train.steps:
+        raise InputError(f"--anneal is longer than the run, which has {setup.config.train.steps:,} steps")
+    return setup

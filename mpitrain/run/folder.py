@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from mpitrain.comm import Communicator
@@ -19,11 +20,11 @@ from mpitrain.run.lock import RunLock
 from mpitrain.run.metrics_log import MetricsLog
 from mpitrain.run.progress import DivergedError, NotFiniteError, Progress
 from mpitrain.run.provenance import end_record
-from mpitrain.run.records import Record, is_validation, read_records
+from mpitrain.run.records import Record, cut_after, is_validation, read_records
 from mpitrain.run.tensorboard import EventWriter
 from mpitrain.storage import scratch_folder, wait_until_visible
 from mpitrain.system import outputs
-from mpitrain.system.files import discard, replacing, write_whole
+from mpitrain.system.files import discard, replacing, write_whole, writing
 
 
 def write_records(path: Path, records: Iterable[Record]) -> None:
@@ -32,11 +33,13 @@ def write_records(path: Path, records: Iterable[Record]) -> None:
             file.write(json.dumps(record).encode() + b"\n")
 
 
-def records_until(metrics: Path, progress: Progress) -> Iterator[Record]:
+def is_before(progress: Progress, record: Record) -> bool:
     """What came after the checkpoint will be done again."""
-    for record in read_records(metrics):
-        if record["step"] <= (progress.validated if is_validation(record) else progress.step):
-            yield record
+    return record["step"] <= (progress.validated if is_validation(record) else progress.step)
+
+
+def records_until(metrics: Path, progress: Progress) -> Iterator[Record]:
+    return filter(partial(is_before, progress), read_records(metrics))
 
 
 def remove_if_empty(folder: Path) -> None:
@@ -76,7 +79,9 @@ class RunFolder:
             wait_until_visible(self.comm, path_of(self.path, self.found[-1]))
 
     @contextlib.contextmanager
-    def occupy(self, config: Config, progress: Progress, start_record: Callable[[], Record]) -> Iterator[None]:
+    def occupy(
+        self, config: Config, progress: Progress, start_record: Callable[[], Record], trunk: Path | None = None
+    ) -> Iterator[None]:
         """Collective. Holds the folder for training from `progress` on, and records a failure that ends that."""
         with contextlib.ExitStack() as leave:
             with contextlib.ExitStack() as undo:
@@ -84,7 +89,7 @@ class RunFolder:
                 with scratch_folder(self.comm, self.checkpoints / "step") as probe, self.comm.together():
                     if self.comm.local_rank == 0 and not os.access(probe, os.W_OK):
                         raise InputError(f"{self.path} is read-only on {self.comm.hosts[self.comm.rank]}")
-                self.comm.ask_root(lambda: self._begin(config, progress, start_record(), leave))
+                self.comm.ask_root(lambda: self._begin(config, progress, start_record(), trunk, leave))
                 undo.pop_all()
             try:
                 yield
@@ -117,17 +122,24 @@ class RunFolder:
         if saved_steps(self.path) != self.found:
             raise InputError(f"another job trained in {self.path} while this one was starting; run the command again")
 
-    def _begin(self, config: Config, progress: Progress, start: Record, leave: contextlib.ExitStack) -> None:
+    def _begin(
+        self, config: Config, progress: Progress, start: Record, trunk: Path | None, leave: contextlib.ExitStack
+    ) -> None:
         leave.callback(self.lock.release)
         events = EventWriter(self.path, progress.step) if config.train.tensorboard else None
         for draft in self.checkpoints.glob(".step-*.partial*"):  # With the lock held, nobody is writing these.
             discard(draft)
-        write_records(self.starts, itertools.chain(read_records(self.starts), [start]))
+        starts = read_records(self.starts)
+        if trunk:  # A branch has its trunk's history.
+            starts = (earlier for earlier in read_records(trunk / STARTS) if earlier["step"] < progress.step)
+            write_records(self.metrics, records_until(trunk / METRICS, progress))
+        write_records(self.starts, itertools.chain(starts, [start]))
         (self.path / ENDING).unlink(missing_ok=True)
         if progress.base:
             self._keep_base(Path(progress.base["source"]), is_new=not self.found)
         write_whole(self.settings, to_toml(config).encode())
-        write_records(self.metrics, records_until(self.metrics, progress))
+        with writing(self.metrics):
+            cut_after(self.metrics, partial(is_before, progress))
         self.set_aside(after=progress.step, why="damaged")
         self._log = MetricsLog(self.metrics, events, self.lock.confirm)
         leave.callback(self._log.close)
@@ -135,7 +147,7 @@ class RunFolder:
     def _keep_base(self, source: Path, is_new: bool) -> None:
         """A base that is another run's checkpoint may be pruned, and this run's checkpoints are useless without it."""
         kept = self.path / BASE
-        if source.parent.name != FOLDER or (kept.exists() and not is_new):
+        if (source.parent.name != FOLDER and source.name != BASE) or (kept.exists() and not is_new):
             return
         kept.unlink(missing_ok=True)
         try:

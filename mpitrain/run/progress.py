@@ -50,6 +50,10 @@ class Progress:
     """The preset's warm-up, while the user has given none and it follows the run's length."""
     ramp: dict[str, Any] | None = None
     """The climb to a rate that was raised on resuming: `from_step`, `from_rate` and `to_step`."""
+    anneal_from: float | None = None
+    """The rate from which an anneal falls, if it began on resuming."""
+    places: dict[str, Any] = field(default_factory=dict)
+    """Each corpus that the run has ever read, as of this start."""
     lowest_loss: float | None = None
     is_healthy: bool = True
     far_steps: int = 0
@@ -66,6 +70,16 @@ class Progress:
     def results(self) -> list[int]:
         """The checkpoints that stand for the run as it is now: its best, if it has one, and this one."""
         return sorted({self.best_step or self.step, self.step})
+
+    def forget_losses(self) -> None:
+        """Other data has other losses."""
+        self.recent_losses = []
+        self.recent_norms = []
+        self.lowest_loss = None
+
+    def forget_best(self) -> None:
+        self.best = None
+        self.since_best = 0
 
     def never_pruned(self) -> set[int | None]:
         return {self.best_step, *self.healthy_steps, *self.finished_steps}

@@ -9,12 +9,12 @@ import os
 import platform
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from mpitrain.comm import Communicator
 from mpitrain.comm.loading import library
-from mpitrain.config import Config
+from mpitrain.config import Config, Mark, keys_with, to_changes
 from mpitrain.run.migration import STARTS_FORMAT
+from mpitrain.run.progress import Progress
 from mpitrain.run.records import Record
 from mpitrain.slurm import allocation
 from mpitrain.version import __version__
@@ -42,20 +42,20 @@ def whereabouts(path: str, run: Path) -> dict[str, str]:
     return {"absolute": absolute, "from_run": os.path.relpath(absolute, os.path.abspath(run))}
 
 
-def start_record(
-    comm: Communicator, config: Config, run: Path, step: int, summary: str, plan: dict[str, Any] | None
-) -> Record:
+def start_record(comm: Communicator, config: Config, run: Path, progress: Progress, facts: Record) -> Record:
+    corpora = zip(config.data.corpora, progress.corpora, strict=True)
+    batch_keys = keys_with(Mark.PACE) | {"train.seed", "data.corpora", "data.window"}
     return {
         "format": STARTS_FORMAT,
-        "step": step,
+        "step": progress.step,
         "steps": config.train.steps,
         "time": now(),
         "ranks": comm.size,
         "hosts": list(dict.fromkeys(comm.hosts)),
         "layout": dataclasses.asdict(config.layout),
-        "plan": plan,
-        "summary": summary,
-        "corpora": [whereabouts(path, run) for path in config.data.corpora],
+        **facts,
+        "corpora": [whereabouts(path, run) | {"digest": digest} for path, digest in corpora],
+        "batch_settings": {key: value for key, value in to_changes(config).items() if key in batch_keys},
         "job": allocation.job(),
         "restarts": allocation.restarts(),
         "versions": versions(),

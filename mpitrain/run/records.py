@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,19 @@ def last_records(path: Path) -> Iterator[Record]:
     """Newest first. It reads only as far back as the caller goes."""
     if path.exists():
         yield from _parsed(_lines_backwards(path))
+
+
+def cut_after(path: Path, is_kept: Callable[[Record], bool]) -> None:
+    """Ends the file with its last record that is kept. It reads no further back than that."""
+    with path.open("ab") as file:
+        end = file.tell() + 1  # Each line counts with its line feed, which the last one lacks.
+        for line in _lines_backwards(path):
+            if any(map(is_kept, _parsed([line]))):
+                file.truncate(end - 1)
+                file.write(b"\n")
+                return
+            end -= len(line) + 1
+        file.truncate(0)
 
 
 def is_validation(record: Record) -> bool:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 
 from mpitrain.config import TrainConfig, changes_to
-from mpitrain.data.corpus import Corpus
 from mpitrain.optim.lr_schedules import learning_rate
 from mpitrain.resolve.setup import Setup
 from mpitrain.training.milestones import SCORES
@@ -17,18 +16,16 @@ NOTICEABLE = 0.05
 BLEU_SETTINGS = ("train.eval_sentences", "train.eval_beam", "train.bleu_tokenizer")
 
 
-def size_of(corpus: Corpus) -> int:
-    """In proportion to its examples, since a text is cut into examples of one length."""
-    return corpus.token_count("train") if corpus.kind == "text" else corpus.count("train")
-
-
 def corpus_shares(setup: Setup) -> Iterator[str]:
     if len(setup.corpora) == 1:
         return
-    sizes = [size_of(corpus) for corpus in setup.corpora]
-    for corpus, share, size in zip(setup.corpora, setup.batches().shares, sizes, strict=True):
-        unit = {"pairs": "pairs", "text": "tokens", "chat": "conversations"}[corpus.kind]
-        passes = share * sum(sizes) / size
+    sizes = [corpus.size for corpus in setup.corpora]
+    counts = [source.count for source in setup.batches().sources]
+    shares = setup.batches().shares
+    epoch = sum(count for count, share in zip(counts, shares, strict=True) if share)
+    for corpus, share, size, count in zip(setup.corpora, shares, sizes, counts, strict=True):
+        unit = "tokens" if corpus.traits.is_stream else f"{corpus.traits.unit}s"
+        passes = share * epoch / count
         yield f"{corpus.path}: {size:,} {unit}, {share:.1%} of the examples taken, {passes:.3g} pass(es) an epoch."
 
 
@@ -42,6 +39,10 @@ def facts(start: Start) -> Iterator[str]:
         yield f"The best checkpoint is chosen by the mean {SCORES[train.best_by]} over {', '.join(names)}."
     if train.epochs:
         yield f"{train.epochs:g} epoch(s) end at step {train.steps:,}."
+    if train.total_tokens:
+        yield f"{train.total_tokens:,.0f} tokens end at step {train.steps:,}."
+    if train.anneal:
+        yield f"The rate falls to {train.final_lr:g} from step {train.steps - train.anneal + 1:,} to {train.steps:,}."
     if not (train.schedule or start.earlier):
         yield f"Learning rate {train.lr:g}, {train.decay} after a warm-up of {train.warmup:,} step(s)."
     if (ramp := start.progress.ramp) and ramp["to_step"] > start.progress.step:
@@ -57,49 +58,35 @@ def schedule_warnings(train: TrainConfig) -> Iterator[str]:
             f"{learning_rate(train, train.steps):.3g}, {train.steps / train.warmup:.1%} of the {train.lr:g} "
             "that was asked for. Lower --warmup."
         )
-    if train.cooldown != TrainConfig.cooldown and train.decay != "wsd":
-        yield f"train.cooldown ({train.cooldown:g}) does nothing under train.decay = {train.decay}; it is for wsd."
-    if train.final_lr and train.decay in ("inverse-sqrt", "constant"):
-        yield (
-            f"train.final_lr ({train.final_lr:g}) does nothing under train.decay = {train.decay}: "
-            f"the last step's rate is {learning_rate(train, train.steps):.3g}."
-        )
-    elif train.final_lr > train.lr:
+    if train.final_lr > train.lr:
         yield f"train.final_lr ({train.final_lr:g}) is above train.lr ({train.lr:g}), so the rate rises to the end."
 
 
 def batch_warnings(setup: Setup) -> Iterator[str]:
     data, train = setup.config.data, setup.config.train
     first = setup.corpora[0]
-    if first.kind == "text":
-        window = min(data.window, max(map(size_of, setup.corpora)))
+    if first.traits.is_stream:
+        window = min(data.window, max(corpus.size for corpus in setup.corpora))
         real = max(train.batch_tokens // window, 1) * window
         if not math.isclose(real, train.batch_tokens, rel_tol=NOTICEABLE):
             yield (
                 f"a batch is made of whole sequences of {window:,} tokens, so a step trains on {real:,} tokens, not "
                 f"{train.batch_tokens:,}. Make --batch-tokens a multiple of {window:,}, or change data.window."
             )
-    elif data.window:
-        yield f"data.window ({data.window:,}) does nothing: only a corpus of text is cut into sequences."
-    if data.isolate_documents and first.kind != "text":
-        yield "data.isolate_documents does nothing: only a corpus of text has several documents in one sequence."
     if len(setup.corpora) == 1:
-        tokens = first.token_count("train") if first.kind == "text" else first.file.attributes["target_tokens"]["train"]
+        tokens = (
+            first.token_count("train") if first.traits.is_stream else first.file.attributes["target_tokens"]["train"]
+        )
         if tokens < (1 - NOTICEABLE) * train.batch_tokens:
             yield (
                 f"{first.path} has only {tokens:,} target tokens, so each step trains on all of them, "
                 f"and not on {train.batch_tokens:,}."
             )
-        if data.temperature != 1:
-            yield f"data.temperature ({data.temperature:g}) does nothing with one corpus."
 
 
 def validation_warnings(setup: Setup) -> Iterator[str]:
     train = setup.config.train
     if not (train.eval_every and setup.validated_corpora()):
-        if train.best_by != TrainConfig.best_by:
-            reason = "no corpus has a validation set" if train.eval_every else "train.eval_every is 0"
-            yield f"train.best_by = {train.best_by} chooses no checkpoint, since {reason}."
         return
     validations = math.ceil(train.steps / train.eval_every)
     if train.patience >= validations:
@@ -133,6 +120,6 @@ def uneven_shares(setup: Setup, replicas: int) -> str | None:
     if examples < replicas:
         effect = f"{replicas - examples} of the {replicas} data-parallel replicas are idle"
     fix = f"Raise --batch-tokens to {math.ceil(most * replicas * tokens_an_example)}"
-    if setup.corpora[0].kind == "text" and config.train.batch_tokens >= replicas:
+    if setup.corpora[0].traits.is_stream and config.train.batch_tokens >= replicas:
         fix += f", or start with shorter sequences: --set data.window={config.train.batch_tokens // (most * replicas)}"
     return f"a step has only {examples} example(s) of {tokens_an_example:,.0f} tokens, so {effect}. {fix}."

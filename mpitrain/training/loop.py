@@ -54,7 +54,9 @@ class Trainer:
 
         optimizer = make_optimizer(engine, config.train)
         optimizer.load(start.setup.readers)
-        self.stepper = Stepper(engine, optimizer, start.setup.batches(), config, self.progress.position)
+        self.stepper = Stepper(
+            engine, optimizer, start.setup.batches(), config, self.progress.position, self.progress.step
+        )
         self.saver = Saver(optimizer, start.setup, self.folder, self.progress, start.is_saved)
         profiled_steps = config.train.steps - self.progress.step if config.train.profile else 0
         self.profiler = Profiler(engine, self.folder.path, profiled_steps, self.console, uneven)
@@ -68,6 +70,7 @@ class Trainer:
         self.callbacks = Callbacks(callbacks, Run(optimizer, self.progress, self.monitor.request_stop))
         self.callbacks_await_saves = any_rank_has(self.comm, callbacks, "on_checkpoint")
         self.saves_in_background = config.layout.async_save and not self.callbacks_await_saves
+        self.is_branching = start.trunk is not None
         self.last_line = ""
 
     def run(self) -> None:
@@ -100,6 +103,8 @@ class Trainer:
 
     def loop(self) -> None:
         milestones, monitor, saver = self.milestones, self.monitor, self.saver
+        if self.is_branching:  # From here on it needs nothing of its trunk.
+            self.save(background=False)
         with self.console.progress("step", milestones.config.steps, self.progress.step) as advance:
             while not milestones.finished:
                 if self.folder.log_has_failed:
@@ -122,20 +127,21 @@ class Trainer:
             began = time.perf_counter()
             metrics = self.stepper.step(self.progress)
             metrics["seconds"] = time.perf_counter() - began
+        self.folder.log(metrics | self.callbacks.on_step(metrics, loss_scale))
+        if self.milestones.config.skips(metrics["step"]):
+            return
         if metrics.get("skipped") and metrics["grad_norm"] is not None:
             self.console.say(
                 f"step {metrics['step']} is skipped as a spike: "
                 f"loss {metrics['loss']:.3f}, gradient norm {metrics['grad_norm']:.3g}"
             )
-        self.folder.log(metrics | self.callbacks.on_step(metrics, loss_scale))
         if self.console.speaks:
             line = self.throughput.line(metrics)
             advance(self.progress.step, line)
             self.last_line = f"step {self.progress.step}/{self.milestones.config.steps}, {line}"
-        divergence.note_loss(self.progress, float(metrics["loss"]), self.vocab_size)
-        divergence.check(
-            self.progress, self.vocab_size, is_last_step=self.progress.step >= self.milestones.config.steps
-        )
+        is_last_step = self.progress.step >= self.milestones.config.steps
+        divergence.note_loss(self.progress, metrics["loss"], self.vocab_size)
+        divergence.check(self.progress, self.vocab_size, is_last_step)
         if follows_save:  # Only now is it known that the saved weights give a finite loss.
             self.saver.prune()
 
@@ -230,12 +236,23 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
         summary = describe(engine)
         console.say(summary)
         trainer = Trainer(engine, start, workload, signals, callbacks)
-        record = partial(start_record, comm, config, folder.path, progress.step, summary, start.plan)
+        facts = {
+            "summary": summary,
+            "parameters": engine.model.parameter_count,
+            "flops_per_token": workload.step_flops() / config.train.batch_tokens,
+            "plan": start.plan,
+            "places": start.setup.places,
+            "is_branch": start.trunk is not None,
+        }
+        record = partial(start_record, comm, config, folder.path, progress, facts)
         sources = [*config.data.corpora, *([start.setup.origin.source] if start.setup.origin else [])]
         withheld = comm.ask_root(partial(outputs.privacy_of, sources, folder.path))
-        with outputs.withholding(withheld), folder.occupy(config, progress, record):
+        with outputs.withholding(withheld), folder.occupy(config, progress, record, start.trunk):
+            if comm.rank == 0:
+                for corpus in start.setup.corpora:
+                    corpus.mark_as_used()
             if start.earlier:
-                console.say(f"Resuming after step {progress.step}.")
+                console.say(f"{'Branching' if start.trunk else 'Resuming'} after step {progress.step}.")
             trainer.run()
 
     if start.milestones.finished and progress.step < config.train.steps:

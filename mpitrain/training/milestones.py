@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable
 
-from mpitrain.resolve.setup import Setup
+from mpitrain.config import TrainConfig
+from mpitrain.data.corpus import Corpus
 from mpitrain.run.progress import NotFiniteError, Progress
 from mpitrain.run.records import Record, is_validation, mean_score
 
@@ -14,10 +15,10 @@ SCORES = {"loss": "loss", "bleu": "bleu", "mean_loss": "loss", "mean_bleu": "ble
 
 
 class Milestones:
-    def __init__(self, setup: Setup, progress: Progress) -> None:
-        self.config = setup.config.train
+    def __init__(self, config: TrainConfig, progress: Progress, corpora: Iterable[Corpus]) -> None:
+        self.config = config
         self.progress = progress
-        self.validates = bool(self.config.eval_every and setup.validated_corpora())
+        self.validates = bool(config.eval_every) and any(corpus.count("valid") for corpus in corpora)
 
     @property
     def out_of_patience(self) -> bool:
@@ -36,8 +37,8 @@ class Milestones:
     @property
     def save_due(self) -> bool:
         step = self.progress.step
-        every = self.config.save_every
-        return step == self.progress.best_step or bool(every and step % every == 0)
+        intervals = (self.config.save_every, self.config.keep_every)
+        return step == self.progress.best_step or any(every and step % every == 0 for every in intervals)
 
     def score(self, record: Record | None) -> float:
         """Higher is better. A record lacks a score if the run did not take it then."""
@@ -80,7 +81,8 @@ class Milestones:
                 f"The validation {self.config.best_by} has not improved on step {self.progress.best_step} "
                 f"in {self.progress.since_best} validation(s). A larger train.patience goes on."
             )
-        return f"A larger {'--epochs' if self.config.epochs else '--steps'} goes on."
+        length = "--epochs" if self.config.epochs else "--total-tokens" if self.config.total_tokens else "--steps"
+        return f"A larger {length} goes on."
 
 
 def without_samples(record: Record) -> Record:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -50,9 +51,8 @@ class Saver:
         self.folder = folder
         self.progress = progress
         self.saved = self.mark() if is_saved else None
-        self.size = (
-            len(checkpoint.GROUPS) * self.engine.model.trained_parameter_count * self.engine.kernels.sum_dtype.itemsize
-        )
+        elements = sum(map(math.prod, self.engine.model.checkpoint_shapes.values()))
+        self.size = elements * self.engine.kernels.sum_dtype.itemsize
         self.seconds = 0.0
         """How long the slowest save has taken, from its start to its name; 0 before the first has ended."""
         self._snapshot = Snapshot()
@@ -117,10 +117,11 @@ class Saver:
         spared = self.progress.never_pruned()
         run = self.folder.path
         keep = self.config.train.keep
+        keep_every = self.config.train.keep_every
 
         def remove_old_checkpoints() -> None:
             for step in saved_steps(run)[:-keep] if keep else ():
-                if step not in spared:
+                if step not in spared and not (keep_every and step % keep_every == 0):
                     path_of(run, step).unlink(missing_ok=True)
 
         if self._thread:
@@ -165,7 +166,8 @@ class Saver:
         """Those that are kept, the best, and the one being written."""
         train = self.config.train
         planned = train.steps // (train.save_every or train.steps) + 1
-        return min(planned, train.keep + 2) if train.keep else planned
+        for_good = train.steps // train.keep_every if train.keep_every else 0
+        return for_good + (min(planned, train.keep + 2) if train.keep else planned)
 
     def explain(self, error: Exception) -> str:
         """The error's message, with what is safe and what to do. It says what the folder holds now."""

@@ -31,12 +31,15 @@ def _stands_out(recent: list[float], value: float, deviations: float) -> bool:
     return value > threshold
 
 
-def is_spike(progress: Progress, config: TrainConfig, loss: float, norm: float, tokens: int) -> bool:
-    """It depends on global sums and on `progress` alone, so all ranks, layouts and resumed runs decide alike."""
+def is_spike(progress: Progress, config: TrainConfig, loss: float, norm: float, fullness: float) -> bool:
+    """It depends on global sums and on `progress` alone, so all ranks, layouts and resumed runs decide alike.
+
+    `fullness` is the batch's share of its budget.
+    """
     if not config.skip_spikes:
         return False
     # The last batch of an epoch may be small, and its noise grows with the root of how small.
-    trust = math.sqrt(min(tokens / config.batch_tokens, 1))
+    trust = math.sqrt(min(fullness, 1))
     usual_loss = float(np.mean(progress.recent_losses or [loss]))
     loss_spikes = _stands_out(progress.recent_losses, usual_loss + trust * (loss - usual_loss), config.skip_spikes)
     norm_spikes = _stands_out(progress.recent_norms, trust * norm, config.skip_spikes)

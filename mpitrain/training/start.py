@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from mpitrain.comm import Communicator
-from mpitrain.config import Changes, Config, Mark, differences, keys_with, to_changes
+from mpitrain.config import Changes, Config, Mark, changes_to, differences, keys_with
 from mpitrain.console import Console
 from mpitrain.resolve.setup import Setup, settle
 from mpitrain.run import migration
 from mpitrain.run.folder import RunFolder, records_until
 from mpitrain.run.progress import Progress
 from mpitrain.training.milestones import Milestones
-from mpitrain.training.rate import begin_ramp
+from mpitrain.training.rate import join_schedules
 from mpitrain.weights.checkpoint import Checkpoint
-from mpitrain.weights.choosing import newest
+from mpitrain.weights.choosing import newest, open_checkpoint, split_step
 
 
 @dataclass
@@ -29,12 +29,14 @@ class Start:
     """The settings of the checkpoint that it resumes from."""
     is_saved: bool = False
     """Whether a checkpoint holds `progress` as it is."""
+    trunk: Path | None = None
+    """The run that this start branches from."""
     plan: dict[str, Any] | None = None
     """What the planner wants to know at the next start."""
 
     @property
     def milestones(self) -> Milestones:
-        return Milestones(self.setup, self.progress)
+        return Milestones(self.setup.config.train, self.progress, self.setup.corpora)
 
     @property
     def has_nothing_to_do(self) -> bool:
@@ -46,39 +48,57 @@ def settle_start(comm: Communicator, out: Path, changes: Changes, console: Conso
     folder = RunFolder(comm, out, console)
     folder.survey()
     checkpoint = newest(comm, out, console)
-    setup = settle(comm, changes, checkpoint, console)
-    if checkpoint:
-        return resumed_start(folder, setup, checkpoint)
-    progress = Progress(
-        corpora=[corpus.digest for corpus in setup.corpora],
-        position=setup.batches().first,
-        validated=-1 if setup.config.train.init else 0,
-        base=setup.base,
-        longest_warmup=setup.longest_warmup,
-    )
-    return Start(folder, setup, progress)
+    is_branch = checkpoint is None and bool(changes.get("train.branch"))
+    if is_branch:
+        checkpoint = open_checkpoint(changes["train.branch"], comm, "last")
+        checkpoint.file.verify(comm)
+        if checkpoint.run:  # The trunk may go on, and this run's config.toml must still mean the same.
+            changes = {**changes, "train.branch": f"{split_step(changes['train.branch'])[0]}@{checkpoint.step}"}
+    setup = settle(comm, changes, checkpoint, console, is_branch)
+    if checkpoint is None:
+        progress = Progress(setup.digests, setup.position, validated=-1 if setup.config.train.init else 0)
+        start = Start(folder, setup, progress)
+    else:
+        start = resumed_start(folder, setup, checkpoint, is_branch)
+        join_schedules(start.progress, checkpoint.config, setup.config, is_warmup_given="train.warmup" in changes)
+    start.progress.base = setup.base
+    start.progress.longest_warmup = setup.longest_warmup
+    start.progress.places = setup.places_to_store()
+    return start
 
 
-def resumed_start(folder: RunFolder, setup: Setup, checkpoint: Checkpoint) -> Start:
+def resumed_start(folder: RunFolder, setup: Setup, checkpoint: Checkpoint, is_branch: bool) -> Start:
     earlier = checkpoint.config
     progress = Progress(**checkpoint.progress)
-    # A base that has moved is recorded at once, so that the checkpoint opens without being told again.
-    start = Start(folder, setup, progress, earlier, is_saved=progress.base == setup.base)
-    progress.base = setup.base
-    progress.longest_warmup = setup.longest_warmup
-    if progress.is_healthy:
-        progress.healthy_steps = progress.results()
-    if Milestones(setup.with_changes(to_changes(earlier)), progress).finished:
-        progress.finished_steps = sorted({*progress.finished_steps, *progress.results()})
+    start = Start(folder, setup, progress, earlier)
     for key, phrase in differences(earlier, setup.config).items():
         if key not in keys_with(Mark.ONE_START):
             folder.console.say(f"From step {progress.step + 1}, changing {phrase}.")
-    begin_ramp(progress, earlier, setup.config)
     if "tokens_seen" not in checkpoint.progress:
-        count = partial(migration.tokens_seen, folder.path, progress.step, earlier.train.batch_tokens)
+        run = checkpoint.run or folder.path
+        count = partial(migration.tokens_seen, run, progress.step, earlier.train.batch_tokens)
         progress.tokens_seen = folder.comm.ask_root(count)
-    if setup.config.train.best_by != earlier.train.best_by:
+
+    has_other_corpora = setup.digests != progress.corpora
+    if is_branch:
+        start.trunk = checkpoint.run or checkpoint.path
+        progress.finished_steps = []
+        progress.forget_best()
+    else:
+        # A base that has moved is recorded at once, so that the checkpoint opens without being told again.
+        start.is_saved = progress.base == setup.base
+        if has_other_corpora or Milestones(earlier.train, progress, setup.corpora).finished:
+            progress.finished_steps = sorted({*progress.finished_steps, *progress.results()})
+    if progress.is_healthy:
+        progress.healthy_steps = progress.results()
+    if has_other_corpora or changes_to(earlier, setup.config, ("data.weights", "data.temperature", "data.window")):
+        progress.forget_losses()
+    if has_other_corpora:  # The mean is over other validation sets from now on.
+        progress.forget_best()
+    elif setup.config.train.best_by != earlier.train.best_by and not is_branch:
         choose_best_again(start)
+    progress.corpora = setup.digests
+    progress.position = setup.position
     return start
 
 

@@ -19,16 +19,26 @@ from mpitrain.training.rate import rate_at
 from mpitrain.training.spikes import is_spike
 
 STEPS_TO_DOUBLE_SCALE = 2000
+STEPS_BETWEEN_POSITIONS = 100
+"""From a logged position, `inspect --batch` finds the batches that follow."""
 
 
 class Stepper:
-    def __init__(self, engine: Engine, optimizer: Optimizer, batches: BatchSource, config: Config, position: Position):
+    def __init__(
+        self,
+        engine: Engine,
+        optimizer: Optimizer,
+        batches: BatchSource,
+        config: Config,
+        position: Position,
+        step: int = 0,
+    ):
         kernels = engine.kernels
         self.engine = engine
         self.optimizer = optimizer
         self.batches = batches
         self.config = config.train
-        self.loader = DataLoader(engine, batches, position, config.train.batch_tokens, config.layout.micro_batches)
+        self.loader = DataLoader(engine, batches, config, position, step)
         self.context = StepContext(config.train, kernels.empty(1, np.uint64), kernels.empty(1, kernels.sum_dtype))
         self.scales_loss = kernels.dtype == np.float16
 
@@ -58,9 +68,10 @@ class Stepper:
         norm = scaled_norm / loss_scale
 
         overflow = loss_scale > 1 and math.isfinite(loss) and not math.isfinite(norm)
-        if not overflow and not math.isfinite(loss + norm):
+        skipped = overflow or config.skips(step)
+        if not skipped and not math.isfinite(loss + norm):
             raise NotFiniteError(f"step {step} is not finite (loss {loss:g}, gradient norm {norm:g})")
-        skipped = overflow or is_spike(progress, config, loss, norm, batch.tokens)
+        skipped = skipped or is_spike(progress, config, loss, norm, batch.tokens / config.budget_at(step))
         if not skipped:
             # Each rank updates the weights that it owns (optim/), which under ZeRO are a shard.
             progress.updates += 1
@@ -75,8 +86,8 @@ class Stepper:
         progress.tokens_seen += batch.tokens
         metrics = {
             "step": step,
-            **means,
-            "grad_norm": None if overflow else norm,
+            **{name: float(mean) if math.isfinite(mean) else None for name, mean in means.items()},
+            "grad_norm": norm if math.isfinite(norm) else None,
             "lr": lr,
             "tokens": batch.tokens,
             "source_rows": batch.rows.source,
@@ -84,6 +95,8 @@ class Stepper:
             "epoch": self.batches.epochs(batch.position),
             "tokens_seen": progress.tokens_seen,
         }
+        if step % STEPS_BETWEEN_POSITIONS == 0:
+            metrics["position"] = batch.position
         return metrics | {"skipped": True} if skipped else metrics
 
     def set_context(self, dropout_key: int, loss_weight: float) -> None:

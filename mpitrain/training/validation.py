@@ -72,7 +72,7 @@ class Validator:
         return {
             name: BleuSet(corpus, train.eval_sentences, train.bleu_tokenizer)
             for name, corpus in self.corpora.items()
-            if corpus.kind == "pairs" and train.eval_sentences
+            if corpus.traits.translates and train.eval_sentences
         }
 
     def announce(self) -> None:

@@ -14,7 +14,7 @@ from mpitrain.config import Config, to_changes
 from mpitrain.config.stored import stored_config
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.model import Parameter, Transformer
-from mpitrain.model.parameter_groups import STORED, WEIGHTS
+from mpitrain.model.parameter_groups import WEIGHTS
 from mpitrain.model.parameters import Box
 from mpitrain.run.files import FOLDER
 from mpitrain.weights.spec import InferenceSpec, spec_of_old_run
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from mpitrain.comm import Communicator
 
 VERSION = 3
-GROUPS = STORED
 
 
 class Checkpoint:

@@ -110,8 +110,8 @@ def test_corpora_that_cannot_mix_are_refused(solo, tmp_path):
     for corpora, weights, cause in [
         ([pairs, text], [1, 1], "cannot mix"),
         ([text, other], [1, 1], "different vocabularies.*--vocab"),
-        ([pairs], [1, 1], "one positive weight"),
-        ([pairs, pairs], [1, 0], "one positive weight"),
+        ([pairs], [1, 1], "a weight for each of 1"),
+        ([pairs, pairs], [0, 0], "one positive"),
     ]:
         with pytest.raises(InputError, match=cause):
             Batches(corpora, weights, seed=1, context=8)
@@ -209,7 +209,7 @@ def test_the_replicas_shards_make_up_the_batch(kinds, data, replicas, micro_batc
     shards = on_replicas(replicas, lambda group: batches.take_shard(position, budget, micro_batches, group))
     assert rows_of([part for shard in shards for part in shard.micro_batches]) == rows_of([whole])
     assert all((len(parts), rows[-1], end) == (micro_batches, whole.tokens, after) for parts, rows, end in shards)
-    assert batches.advance(position, budget) == after
+    assert batches.advance(position, budget)[0] == after
 
 
 @pytest.mark.parametrize(("kind", "checksum"), [("pairs", 2284325208), ("mixed", 2707192966), ("text", 2985768144)])
@@ -256,7 +256,8 @@ def test_a_batch_of_conversations_counts_and_trains_only_the_marked_tokens():
     whole, position = batches.take(batches.first, budget)
     found = [whole.cut(index, index + 1) for index in range(len(whole))]
     assert sorted((one.inputs.tolist(), one.labels.tolist()) for one in found) == sorted(expected)
-    assert (whole.tokens, batches.epochs(position), batches.rows(budget)) == (budget, 1, len(tokens) - len(whole))
+    assert (whole.tokens, batches.epochs(position)) == (budget, 1)
+    assert batches.lengths().loss_share == pytest.approx(budget / (len(tokens) - len(whole)))
     assert len(batches.take(batches.first, budget - 1)[0]) == len(whole) - 1
     with pytest.raises(InputError, match="holds conversations"):
         configured([corpus], subword_dropout=0.1)

@@ -15,16 +15,13 @@ from tests.training import runs
     ("family", "changes", "words"),
     [
         ("translator", {"warmup": 40}, "after 1 of 40 steps, the learning rate is 0.00025, 2.5% of the 0.01"),
-        ("translator", {"final_lr": 0.001}, "train.final_lr (0.001) does nothing under train.decay = inverse-sqrt"),
         ("translator", {"decay": "cosine", "final_lr": 0.5}, "train.final_lr (0.5) is above train.lr (0.01)"),
         (
             "translator",
             {"batch_tokens": 10**5},
             "target tokens, so each step trains on all of them, and not on 100,000",
         ),
-        ("translator", {"best_by": "mean_loss"}, "chooses no checkpoint, since train.eval_every is 0"),
         ("translator", {"eval_every": 1, "patience": 3}, "train.patience (3) cannot end this run, which has only 1"),
-        ("translator", {"more": {"data.window": 9}}, "data.window (9) does nothing"),
         ("gpt2", {"batch_tokens": 33}, "sequences of 17 tokens, so a step trains on 17 tokens, not 33"),
         ("gpt2", {"batch_tokens": 10}, "a step trains on 17 tokens, not 10"),
         ("gpt2", {"batch_tokens": 34}, None),

@@ -104,7 +104,7 @@ def test_each_checkpoint_is_whole_when_its_callback_runs(comm, corpora, common_p
 
 def test_a_score_that_no_callback_adds_is_refused_and_no_work_is_lost(solo, corpora, tmp_path):
     with pytest.raises(InputError, match="not 'belu'; the nearest is 'bleu'"):
-        runs.train(solo, corpora.pairs, tmp_path, best_by="belu")
+        runs.train(solo, corpora.pairs, tmp_path, best_by="belu", eval_every=1)
     assert not list(tmp_path.iterdir())
     other = SimpleNamespace(on_validation=lambda run, metrics: metrics.update(other=1))
     with pytest.raises(InputError, match="no callback added such a number; they added: other"):

@@ -10,7 +10,7 @@ import mpitrain
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.synthetic import generate
 from mpitrain.errors import InputError
-from mpitrain.resolve import epochs
+from mpitrain.resolve import length
 from mpitrain.run.files import saved_steps
 from mpitrain.training import validation
 from mpitrain.training.validation import Validator
@@ -164,7 +164,7 @@ def test_epochs_end_with_the_step_that_completes_them(solo, corpora, others, tmp
 
 
 def test_a_long_runs_steps_are_estimated_once(solo, corpora, tmp_path, monkeypatch):
-    monkeypatch.setattr(epochs, "MOST_BATCHES", 20)
+    monkeypatch.setattr(length, "MOST_BATCHES", 20)
     stop = SimpleNamespace(on_step=lambda run, metrics: run.stop())
     steps = []
     for callbacks in [stop], []:
@@ -175,7 +175,7 @@ def test_a_long_runs_steps_are_estimated_once(solo, corpora, tmp_path, monkeypat
 
 
 def test_steps_and_epochs_together_are_refused(solo, corpora, tmp_path):
-    with pytest.raises(InputError, match="--steps or as --epochs"):
+    with pytest.raises(InputError, match="--steps, --epochs or"):
         runs.train(solo, corpora.pairs, tmp_path, steps=3, epochs=1)
 
 

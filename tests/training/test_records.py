@@ -3,7 +3,6 @@
 import json
 import os
 import threading
-import tracemalloc
 from types import SimpleNamespace
 
 import pytest
@@ -13,10 +12,8 @@ from hypothesis import strategies as st
 from mpitrain.comm import Communicator
 from mpitrain.errors import MpitrainError, StoppedEarly
 from mpitrain.run import records
-from mpitrain.run.folder import records_until, write_records
 from mpitrain.run.metrics_log import MetricsLog
 from mpitrain.run.migration import read_ending
-from mpitrain.run.progress import Progress
 from tests import tiny
 from tests.launch import ROOT
 from tests.training import runs
@@ -39,15 +36,14 @@ def test_records_read_alike_from_both_ends(tmp_path_factory, lines, end):
         assert list(records.read_records(path)) == whole == list(records.last_records(path))[::-1]
 
 
-def test_resuming_rewrites_the_metrics_in_flat_memory(tmp_path):
-    path = tmp_path / "metrics.jsonl"
-    write_records(path, ({"step": step, "loss": 1.5} for step in range(1, 10_001)))
-    tracemalloc.start()
-    write_records(path, records_until(path, Progress([], None, step=9_999)))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert next(records.last_records(path))["step"] == 9_999
-    assert peak < path.stat().st_size / 3
+@given(st.lists(LINES, max_size=8), st.sampled_from([b"", b"\n"]), st.integers())
+def test_a_log_is_cut_after_its_last_record_that_is_kept(tmp_path_factory, lines, end, step):
+    path = tmp_path_factory.getbasetemp() / "cut.jsonl"
+    path.write_bytes(b"\n".join(lines) + end)
+    records.cut_after(path, lambda record: record["step"] <= step)
+    while lines and not (lines[-1].endswith(b"}") and json.loads(lines[-1])["step"] <= step):
+        lines.pop()
+    assert path.read_bytes() == b"".join(line + b"\n" for line in lines)
 
 
 def test_steps_go_on_while_the_file_system_stalls(comm, corpora, common_path, monkeypatch):

@@ -67,11 +67,14 @@ def test_a_clean_run_skips_nothing_even_at_the_end_of_an_epoch(solo, corpora, tm
 
 
 def test_the_log_names_the_spike(solo, corpora, tmp_path, monkeypatch, capsys):
-    sums = Engine.all_reduce_loss_and_gradient_norm
+    sums = Engine.all_reduce_metrics_and_gradient_norm
     factors = iter([1] * 17 + [5])
-    monkeypatch.setattr(
-        Engine, "all_reduce_loss_and_gradient_norm", lambda self: np.multiply(sums(self), [next(factors), 1])
-    )
+
+    def spiking(self):
+        metrics, norm = sums(self)
+        return metrics | {"loss": metrics["loss"] * next(factors)}, norm
+
+    monkeypatch.setattr(Engine, "all_reduce_metrics_and_gradient_norm", spiking)
     runs.train(solo, corpora.pairs, tmp_path, steps=18, skip_spikes=6)
     assert "step 18 is skipped as a spike: loss" in capsys.readouterr().err
 
@@ -80,7 +83,7 @@ def test_a_spike_hides_no_later_one_and_a_lasting_rise_is_accepted():
     progress, config, noise = Progress([], None), TrainConfig(skip_spikes=6), np.random.default_rng(1)
 
     def decisions(losses):
-        return [is_spike(progress, config, loss + noise.normal(0, 0.05), 1.0, config.batch_tokens) for loss in losses]
+        return [is_spike(progress, config, loss + noise.normal(0, 0.05), 1.0, 1.0) for loss in losses]
 
     assert not any(decisions([3] * 200))
     assert decisions([1e6, 3, 4]) == [True, False, True]

@@ -1,0 +1,62 @@
+"""Refuses settings that do not fit the corpora, or that ask for something and can have no effect."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from mpitrain.config import Changes, Config
+from mpitrain.config.recipes import is_stored
+from mpitrain.data.corpus import Corpus
+from mpitrain.errors import InputError
+from mpitrain.losses import loss_of
+
+
+def check_fit(config: Config, corpora: Sequence[Corpus]) -> None:
+    model = config.model
+    train = config.train
+    for corpus in corpora:
+        if (corpus.traits.translates) != model.is_encoder_decoder:
+            needs = "a corpus of pairs" if model.is_encoder_decoder else "text or conversations (--text, --chat)"
+            raise InputError(
+                f"a model with {model.encoder_layers} encoder layers needs {needs}; {corpus.path} holds {corpus.kind}"
+            )
+        if model.vocab_size < corpus.vocabulary.size:
+            raise InputError(f"model.vocab_size is {model.vocab_size}, but the vocabulary has {corpus.vocabulary.size}")
+    longest = max(config.data.window, *(corpus.longest for corpus in corpora))
+    if model.positions == "learned" and longest > model.context:
+        raise InputError(f"examples have up to {longest} tokens, but model.context is {model.context}")
+    if train.best_by in ("bleu", "mean_bleu") and not (model.is_encoder_decoder and train.eval_sentences):
+        raise InputError(f"train.best_by = {train.best_by} needs a corpus of pairs, and train.eval_sentences above 0")
+    if train.patience and not validates(config, corpora):
+        raise InputError("train.patience needs a corpus with a validation set, and train.eval_every above 0")
+    if bool(train.first_batch_tokens) != bool(train.ramp_steps) or train.first_batch_tokens > train.batch_tokens:
+        raise InputError("a growing batch needs train.ramp_steps, and a train.first_batch_tokens up to --batch-tokens")
+    loss_of(model, train)  # A loss that is missing, or cannot work, is refused before any work.
+
+
+def validates(config: Config, corpora: Sequence[Corpus]) -> bool:
+    return bool(config.train.eval_every) and any(corpus.count("valid") for corpus in corpora)
+
+
+def without_effect(config: Config, corpora: Sequence[Corpus]) -> Iterator[tuple[str, str]]:
+    """Settings that nothing would read, each with what it needs."""
+    train = config.train
+    if train.decay != "wsd":
+        yield "train.cooldown", "train.decay = wsd; --anneal N cools any run down"
+    if train.decay in ("inverse-sqrt", "constant") and not (train.anneal or train.schedule):
+        yield "train.final_lr", "--anneal, or a train.decay that ends: cosine, linear or wsd"
+    if not any(corpus.traits.is_stream for corpus in corpora):
+        yield "data.window", "a corpus of text, since no other is cut into sequences"
+        yield "data.isolate_documents", "a corpus of text, since no other has several documents in a sequence"
+    if len(corpora) == 1 and config.data.temperature != 1:
+        yield "data.temperature", "several corpora"
+    if train.best_by != "loss" and not validates(config, corpora):
+        yield "train.best_by", "a corpus with a validation set, and train.eval_every above 0"
+
+
+def check_effects(config: Config, corpora: Sequence[Corpus], changes: Changes) -> None:
+    if is_stored(changes):  # A run's own config.toml names every setting, and so asks for none.
+        return
+    for key, needs in without_effect(config, corpora):
+        if changes.get(key):
+            raise InputError(f"{key} would have no effect: it needs {needs}")
