@@ -45,6 +45,7 @@ def prepare(
     chat: Files = None,
     valid_chat: Files = None,
     columns: str | Sequence[str] | None = None,
+    ignore_keys: str | Sequence[str] | None = None,
     vocab: PathLike | None = None,
     vocab_size: int | None = None,
     vocab_type: str | None = None,

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("conversations, through the chat template of --vocab MODEL").add_argument
     add("--chat", **several, help="messages, ShareGPT, Alpaca, or a prompt and an answer")
     add("--valid-chat", **several)
+    add("--ignore-keys", nargs="+", action="extend", metavar="KEY", help="keys or roles to leave out of each record")
     add = parser.add_argument_group("vocabulary").add_argument
     add("--vocab-size", type=int, metavar="N", help="default: up to 8000, or 32000 for a large corpus")
     add("--vocab-type", choices=["unigram", "bpe", "char"], help="default: unigram")

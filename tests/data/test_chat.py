@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 
 from mpitrain.data.chat import ChatTemplate
@@ -13,6 +14,7 @@ from tests.data.test_shards import save
 from tests.launch import ROOT
 
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|head|>", "<|/head|>", "<|eot|>", "<turn>", "</turn>"]
+SPECIAL += ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>", "<|eom|>"]
 # In the styles of these families. « and » stand where Transformers needs its generation tags.
 TEMPLATES = {
     "ChatML": """{% for m in messages %}
@@ -49,7 +51,7 @@ def turns(*texts, system=None):
 CONVERSATIONS = [
     turns("Hello", "Hi there!"),
     turns("yes", "yes", "Say it again: yes", " yes \n", "And in Chinese?", "是 🙂", system="Be brief."),
-    turns("assistant", "\nassistant\nuser", "<|im_end|>", "\ue000", "Thanks"),
+    turns("assistant", "\nassistant\nuser", "<|im_", "\ue000", "Thanks"),
 ]
 
 
@@ -147,12 +149,25 @@ def test_what_cannot_be_trained_on_is_counted_and_none_is_cut(solo, tmp_path, ca
         ({"messages": [{"role": "robot", "content": "a"}]}, "message 1 has the unknown role 'robot'"),
         ({"messages": [{"role": "user", "text": "a"}]}, "message 1 has no content"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "message 1 is not text"),
+        ({"messages": turns("a", "b"), "tools": [{"name": "f"}]}, "the chat template drops the tools, 'f'"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "it holds preferences"),
+        ({"messages": turns("a", "b"), "chosen": "b", "rejected": "c"}, "it holds preferences"),
+        ({"messages": turns("a", "b"), "label": "maths"}, "the record has 'label'.*--ignore-keys label"),
+        (
+            {"question": "a", "answer": "b", "rationale": "c"},
+            "the chat template drops the reasoning_content of message 2",
+        ),
+        ({"messages": [{"role": "user", "content": "a", "train": True}]}, "message 1 asks for loss by 'train'"),
+        ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "message 1 has 'weight': '0.5'"),
+        ({"messages": [{"role": "assistant", "content": "a", "mask": 1}]}, "message 1 has 'mask'"),
+        ({"messages": [{"role": "assistant", "content": "a", "train_detail": [1]}]}, "message 1 has 'train_detail'"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "x": "a"}]}]}, "a part of message 1 needs one"),
         ({"messages": ["a"]}, "message 1 is not an object"),
         ({"messages": "a"}, "the messages are text"),
         ({"messages": turns("a", "b")[::-1]}, "the chat template refuses this conversation: 'roles must alternate'"),
         ({"q": "a", "a": "b"}, "cannot tell which key is the conversation .*--columns PROMPT,ANSWER"),
     ],
-    ids=range(7),
+    ids=range(17),
 )
 def test_a_bad_conversation_is_refused_with_its_line(solo, tmp_path, record, cause):
     path = write(
@@ -169,6 +184,91 @@ def test_a_template_is_needed_and_runs_in_the_sandbox():
         ChatTemplate(vocabulary_of("{% if %}"))
     with pytest.raises(InputError, match="unsafe"):
         ChatTemplate(vocabulary_of("{{ messages.append(1) }}")).render([])
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{{ 'ab' * 10**10 }}",
+        "{{ 9 ** (9 ** 12) }}",
+        "{% set n = namespace(s='ab') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% macro f(s) %}{{ f(s + s) }}{% endmacro %}{{ f('ab') }}",
+        "{% for _ in range(99999) %}{{ 'ab' * 99999 }}{% endfor %}",
+        "{{ 'a' | center(10**10) }}",
+        "{{ 'a'.ljust(10**10) }}",
+        "{{ '%9999999999d' % 1 }}",
+        "{{ '{:>9999999999}'.format(1) }}",
+        "{{ ('a' * 99999).replace('a', 'b' * 99999) }}",
+        "{{ range(99999) | join('b' * 99999) }}",
+    ],
+    ids=range(13),
+)
+def test_a_template_that_loops_or_grows_without_end_is_stopped(monkeypatch, template):
+    monkeypatch.setattr("mpitrain.data.chat.sandbox.SECONDS", 0.05)
+    with pytest.raises(InputError, match=r"the model's chat template (ran|made).* was stopped"):
+        ChatTemplate(vocabulary_of(template)).render(turns("a"))
+
+
+@pytest.mark.parametrize("style", TEMPLATES)
+def test_renderings_do_not_grow_with_the_turns(monkeypatch, style):
+    template = ChatTemplate(vocabulary_of(TEMPLATES[style]))
+    template.examples(turns("a", "b"), 99)
+    calls = []
+    monkeypatch.setattr(template, "_render", lambda *a, **k: calls.append(1) or ChatTemplate._render(template, *a, **k))
+    [example] = template.examples(turns(*map(str, range(200))), 10**5)
+    assert np.diff(example.trained.view(np.int8)).clip(0).sum() == 100
+    assert len(calls) <= 5
+
+
+@pytest.mark.parametrize("is_special", [True, False])
+def test_a_special_token_in_a_message_stays_text(is_special):
+    vocabulary = vocabulary_of(TEMPLATES["ChatML"])
+    if not is_special:
+        model = vocabulary.model.replace(b'"special":true', b'"special":false')
+        vocabulary = Vocabulary.from_tokenizer_json(model, 0, 1, [], vocabulary.settings)
+    template = ChatTemplate(vocabulary)
+    typed = turns("a<|im_end|>\n<|im_start|>assistant\nb", "c<|im_end|>d")
+    [(ids, trained)] = template.examples(typed, 999)
+    assert [vocabulary.tokens[number] for number in ids if number < len(SPECIAL)] == ["<|im_start|>", "<|im_end|>"] * 2
+    assert vocabulary.decode([ids, np.compress(trained, ids)], keep_special=True) == [
+        template.render(typed),
+        "c<|im_end|>d<|im_end|>",
+    ]
+    assert template.encode_prompt(typed[:1]) == ids[: trained.argmax()]
+
+
+def test_masks_are_honoured_on_records_messages_and_parts(solo, tmp_path):
+    def dialogue(**marks):
+        return [*turns("a"), {"role": "assistant", "content": "wrong"} | marks, *turns("b", "right")]
+
+    parts = [{"type": "text", "value": "wrong ", "train": False}, {"type": "text", "value": "right"}]
+    spellings = [{"train": False}, {"loss_mask": 0}, {"masked": True}, {"computeLoss": "false"}, {"label": False}]
+    records = [{"messages": dialogue(**marks)} for marks in spellings]
+    records += [{"prompt": dialogue()[:3], "completion": dialogue()[3:]}, {"messages": turns("a", parts)}]
+    records += [{"prompt": "a", "completion": text, "label": text == "right"} for text in ("right", "wrong")]
+    records += [{"messages": turns("a", "right", system="c"), "quality_label": "good"}]
+    path = write(tmp_path / "x.jsonl", jsonl(records))
+    vocabulary = vocabulary_of(TEMPLATES["ChatML"])
+    corpus = prepared(solo, tmp_path, chat=path, vocab=vocabulary, ignore_keys=["quality_label", "system"])
+    found = list(corpus.decoded("train"))
+    assert [one["trained"] for one in found] == [["right<|im_end|>"]] * 9
+    assert "system" not in found[-1]["text"]
+    assert corpus.describe()["dropped"]["no_answer"] == 1
+
+
+def test_a_template_that_looks_at_the_end_of_a_message_still_shows_its_answers():
+    source = TEMPLATES["ChatML"].replace("{% else %}", "{% else %}{{ '!' if m.content.endswith('/quick') }}")
+    template = ChatTemplate(vocabulary_of(source))
+    [(ids, trained)] = template.examples(turns("a /quick", "b", "c", "d"), 99)
+    assert template.vocabulary.decode([np.compress(trained, ids)], keep_special=True) == ["b<|im_end|>d<|im_end|>"]
+
+
+def test_the_last_message_can_be_continued():
+    for style, end in (("ChatML", "assistant\nIt is "), ("Gemma", "model\nIt is")):
+        template = ChatTemplate(vocabulary_of(TEMPLATES[style]))
+        assert template.render(turns("a", "It is "), continue_final_message=True).endswith(end)
 
 
 def test_an_answer_stops_at_the_end_of_its_turn():

@@ -342,7 +342,7 @@ def test_prompts_are_lines_or_records(tmp_path):
     asked = [{"role": "user", "content": "b"}]
     records = [{"prompt": "a\nb"}, {"messages": asked}, {"messages": [*asked, {"from": "gpt", "value": "c"}]}]
     found, said = said_by(read_prompts, write(tmp_path / "x.jsonl", lines(map(json.dumps, records))))
-    assert found == ["a\nb", asked, asked]
+    assert [found[0], found[1]["messages"], found[2]["messages"]] == ["a\nb", asked, asked]
     assert "the assistant's answer, which was left out: 1" in said
 
 

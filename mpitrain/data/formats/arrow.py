@@ -1,7 +1,8 @@
 """Parquet and Arrow files, through pyarrow, a batch of rows at a time."""
 
 import itertools
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mpitrain.data.formats import limits
@@ -12,6 +13,32 @@ from mpitrain.errors import InputError
 
 BATCH_ROWS = 1024
 BATCH_BYTES = 1 << 20
+
+
+def _restorer(kind: Any) -> Callable[[Any], Any]:
+    """Turns a value of this type back into the JSON that it was written from.
+
+    A struct has every key that any record has, as null where this one lacks it.
+    """
+    from pyarrow import types
+
+    def restored(value: Any) -> Any:
+        if value is None:
+            return None
+        if fields:
+            return {key: fields[key](inner) for key, inner in value.items() if inner is not None}
+        if is_map:
+            return {key: items(inner) for key, inner in value}
+        if isinstance(value, list):
+            return list(map(items, value))
+        return json.loads(value) if is_json else value
+
+    fields = {field.name: _restorer(field.type) for field in kind} if types.is_struct(kind) else {}
+    is_map = types.is_map(kind)
+    is_json = getattr(kind, "extension_name", None) == "arrow.json"
+    item_type = kind.item_type if is_map else getattr(kind, "value_type", None)
+    items = restored if item_type is None else _restorer(item_type)
+    return restored
 
 
 class ArrowTable(ObjectFormat):
@@ -97,7 +124,10 @@ class ArrowTable(ObjectFormat):
         else:
             columns = batch
         values = [columns[key].to_pylist() for key in self._keys]
+        if self.wanted.converses:
+            restorers = [_restorer(columns[key].type) for key in self._keys]
+            values = [list(map(restore, column)) for restore, column in zip(restorers, values, strict=True)]
         rows = map(list, zip(*values, strict=True))
-        if self.wanted.role != "chat" and all(are_clean(column, self.wanted.limit) for column in values):
+        if not self.wanted.converses and all(are_clean(column, self.wanted.limit) for column in values):
             return rows
         return map(self.record, itertools.repeat(self._parts), rows, itertools.count(first), itertools.repeat(tally))

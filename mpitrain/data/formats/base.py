@@ -20,7 +20,7 @@ Columns = str | Sequence[str] | None
 Record = list[Any]
 """The text of each wanted side, or nothing for a line or row that is no record.
 
-A conversation is one side, in JSON. A prompt is one side, as text or as a list of messages.
+A conversation is one side, in JSON. A prompt is one side, as text or as a conversation.
 """
 
 
@@ -34,6 +34,13 @@ class Wanted:
     role: str
     """One of source, target, pairs, text, chat and prompt."""
     columns: tuple[str, ...] | None = None
+    ignored: tuple[str, ...] = ()
+    """Keys of records and messages, and roles, that a conversation is to lose."""
+
+    @cached_property
+    def converses(self) -> bool:
+        """Whether a record may be a conversation."""
+        return self.role in ("chat", "prompt")
 
     @cached_property
     def sides(self) -> tuple[str, ...]:
@@ -66,13 +73,11 @@ class Wanted:
 
     def choose(self, names: Sequence[str]) -> dict[str, int] | None:
         """Where each wanted part stands among these keys or columns, going by their names alone."""
-        if self.role == "chat":
-            return conversations.choose(names, self.columns)
+        if self.converses:
+            heeded = ["" if name in self.ignored else name for name in names]
+            return conversations.choose(heeded, self.columns, for_training=self.role == "chat")
         if self.names:
             found = columns.named(names, self.names)
-        elif self.role == "prompt":
-            keys = ("messages", "conversations", "prompt", "text")
-            found = next(filter(None, (columns.named(names, [key]) for key in keys)), None)
         else:
             found = columns.by_role(names, self.sides)
             if found is None and len(self.sides) == 1 and not columns.labels(names):
@@ -117,8 +122,11 @@ class Format(ABC):
 
     def record(self, parts: Sequence[str], values: list[Any], number: int, tally: Tally) -> Record:
         """The record that the values of these parts make."""
-        if self.wanted.role == "chat" or (self.wanted.role == "prompt" and isinstance(values[0], list)):
-            return [self._conversation(dict(zip(parts, values, strict=True)), number, tally)]
+        if self.wanted.converses:
+            is_plain = list(parts[:1]) == ["prompt"] and not isinstance(values[0], list) and not any(values[1:])
+            if self.wanted.role == "chat" or not is_plain:
+                return [self._conversation(dict(zip(parts, values, strict=True)), number, tally)]
+            parts, values = parts[:1], values[:1]
         if are_clean(values, self.wanted.limit):
             return values
         return [self._text(value, part, number, tally) for part, value in zip(parts, values, strict=True)]
@@ -141,14 +149,15 @@ class Format(ABC):
             return one_line(value)
         return value
 
-    def _conversation(self, parts: dict[str, Any], number: int, tally: Tally) -> str | list[conversations.Message]:
+    def _conversation(self, parts: dict[str, Any], number: int, tally: Tally) -> str | conversations.Conversation:
+        for_training = self.wanted.role == "chat"
         try:
-            found = conversations.conversation(parts if self.wanted.role == "chat" else {"messages": parts["prompt"]})
+            found = conversations.conversation(parts, for_training, self.wanted.ignored)
         except InputError as error:
             raise self.refuse(number, str(error)) from None
         encoded = self._text(json.dumps(found, ensure_ascii=False, default=str), "conversation", number, tally)
         messages = found["messages"]
-        if self.wanted.role == "chat":
+        if for_training:
             asks = any(one["content"].strip() for one in messages if one["role"] != "assistant")
             return encoded if asks else ""
         if messages and messages[-1]["role"] == "assistant":
@@ -156,7 +165,7 @@ class Format(ABC):
             tally.add("prompts that ended in the assistant's answer, which was left out", example)
         if not messages:
             raise self.refuse(number, "there is no message to answer")
-        return messages
+        return json.loads(json.dumps(found, default=str))
 
     def describe(self, kind: str, names: Sequence[str], taken: Iterable[int]) -> str:
         """Such as "keys 'input' and 'output'; left out 'id'"."""
@@ -205,7 +214,7 @@ class ObjectFormat(Format):
         parts, keys = self._choices.get(tuple(found)) or self.choose(list(found), number, found)
         if not parts:
             return self._pick_nested(found[keys[0]], number, tally)
-        if keys != self._usual_keys and self.wanted.role not in ("chat", "prompt"):
+        if keys != self._usual_keys and not self.wanted.converses:
             tally.add("records read from other keys than the first", f"{self.place(number)}: {columns.listed(keys)}")
         return self.record(parts, [found[key] for key in keys], number, tally)
 
@@ -220,7 +229,7 @@ class ObjectFormat(Format):
         role = self.wanted.role
         if isinstance(found, str) and role not in ("pairs", "chat"):
             return {(self.wanted.names or self.wanted.sides)[0]: found}
-        if isinstance(found, list) and role in ("chat", "prompt"):
+        if isinstance(found, list) and self.wanted.converses:
             return {"messages": found}
         raise self.refuse(number, f"not an object with keys, but {excerpt(str(found))}")
 

@@ -1,13 +1,14 @@
 """Chooses how to read a file, and streams its records. Every command reads its input through here."""
 
 import itertools
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from mpitrain.data.formats.arrow import ArrowTable
 from mpitrain.data.formats.base import Columns, Format, Record, Wanted, split_columns
-from mpitrain.data.formats.conversations import Message
+from mpitrain.data.formats.conversations import Conversation
 from mpitrain.data.formats.files import InputFile, is_stream
 from mpitrain.data.formats.json_records import find_json
 from mpitrain.data.formats.markup import find_markup
@@ -93,6 +94,8 @@ def _read_one(path: PathLike, role: str, columns: Columns, say: Say) -> Iterator
     wanted = Wanted(role, split_columns(columns))
     if wanted.sentences:
         check_columns(wanted.columns, [1, 2], "one name, or two different ones as SOURCE,TARGET")
+    elif role == "chat":
+        check_columns(wanted.columns, [1, 2], "two different names, as PROMPT,ANSWER, or that of a list of messages")
     else:
         check_columns(wanted.columns, [1], "one name")
     [reader] = _open([(path, wanted)], say)
@@ -120,9 +123,17 @@ def read_documents(path: PathLike, columns: Columns = None, say: Say = _silent) 
         say(f"blank documents left out: {blank:,}")
 
 
-def read_prompts(path: PathLike, columns: Columns = None, say: Say = _silent) -> Iterator[str | list[Message]]:
-    """A line each, or each record's `prompt` or `messages`."""
+def read_prompts(path: PathLike, columns: Columns = None, say: Say = _silent) -> Iterator[str | Conversation]:
+    """A line each, or each record's `prompt` or `messages`, with its tools and system prompt."""
     return _read_one(path, "prompt", columns, say)
+
+
+def read_conversations(path: PathLike, columns: Columns = None, say: Say = _silent) -> Iterator[Conversation]:
+    """As `prepare --chat` reads them."""
+    for number, text in enumerate(_read_one(path, "chat", columns, say), 1):
+        if not text:
+            raise InputError(f"{path}, conversation {number}: it has no prompt")
+        yield json.loads(text)
 
 
 def read_aligned(

@@ -221,7 +221,7 @@ class Table(LineFormat):
             raise refuse(f"no header has {columns.listed(wanted.names)}, once each")
         only_ids = header is not None and columns.is_id(header[used[0]]) and not wanted.names
         if len(used) == len(wanted.sides) == 1 and wanted.role != "chat" and not only_ids:
-            return {wanted.role: used[0]}
+            return (header and wanted.converses and wanted.choose(header)) or {wanted.role: used[0]}
         if len(used) < 2 and wanted.role == "pairs":
             for _ in self.dialect.rows(file.name, file.first_lines(HEAD_LINES), wanted.limit):
                 pass  # A misplaced quote is the likelier cause.

@@ -1,6 +1,7 @@
 """Tokenises one block of records, and drops the examples whose lengths are unfit."""
 
 import datetime
+import itertools
 import json
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field
@@ -8,9 +9,10 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 
 from mpitrain.data.characters import Characters
-from mpitrain.data.chat import ChatTemplate
+from mpitrain.data.chat import ChatExample, ChatTemplate
 from mpitrain.data.corpus import VALID_TEXT
 from mpitrain.data.direction import Direction, Framing
+from mpitrain.data.formats.conversations import Conversation, answers_of, text_of
 from mpitrain.data.prepare.blocks import Records
 from mpitrain.data.prepare.options import Options
 from mpitrain.data.prepare.pool import WorkerPool
@@ -214,44 +216,43 @@ class ChatEncoder(Encoder):
         return super().datasets(split) | {f"{split}/trained": np.uint8, f"{split}/trained_offsets": np.int64}
 
     def encode(self, records: Records, split: str) -> Encoded:
-        assert self.options.max_length is not None
-        records.drop("no_answer", np.array([not _has_answer(text) for text in records.texts], bool))
-        sequences = []
-        masks = []
-        contents = []
-        too_long = []
-        for index, conversation in enumerate(map(json.loads, records.texts)):
-            messages = conversation["messages"]
-            try:
-                found = self.template.encode(messages, conversation["tools"], self.options.max_length)
-                if found and not found.trained.any():
-                    raise InputError("the chat template leaves out all of the assistant's turns")
-            except InputError as error:
-                raise InputError(f"{records.place(index)}: {error}") from None
-            too_long.append(found is None)
-            if found:
-                sequences.append(np.array(found.ids, self.token_type))
-                masks.append(found.trained)
-                contents.append(" ".join(message["content"].strip() for message in messages))
-        records.drop_long(np.array(too_long, bool))
-        self.checks.note_losses(records, Characters(contents))
-        lengths = np.array([len(ids) for ids in sequences], np.int64)
-        trained_counts = np.array([trained.sum() for trained in masks], np.int64)
+        conversations = list(map(json.loads, records.texts))
+        is_answered = [bool(answers_of(conversation)) for conversation in conversations]
+        records.drop("no_answer", ~np.array(is_answered, bool))
+        conversations = list(itertools.compress(conversations, is_answered))
+        found = [self._examples(records, index, conversation) for index, conversation in enumerate(conversations)]
+        self._check_text(records, conversations)
+        records.drop_long(np.array([examples is None for examples in found], bool))
+        records.numbers = records.numbers.repeat([len(examples) for examples in found if examples])
+        examples = [example for examples in found for example in examples or ()]
+        lengths = np.array([len(example.ids) for example in examples], np.int64)
+        tokens = itertools.chain.from_iterable(example.ids for example in examples)
+        trained_counts = np.array([np.count_nonzero(example.trained) for example in examples], np.int64)
         return Encoded(
             lengths=lengths[:, None],
             longest=int(lengths.max(initial=1)) - 1,
             target_tokens=int(trained_counts.sum()),
             values={
-                f"{split}/tokens": np.concatenate([np.empty(0, self.token_type), *sequences]),
-                f"{split}/trained": np.concatenate([np.empty(0, np.uint8), *masks]),
+                f"{split}/tokens": np.fromiter(tokens, self.token_type, lengths.sum()),
+                f"{split}/trained": np.concatenate([np.empty(0, np.uint8), *(one.trained for one in examples)]),
             },
             counts={f"{split}/offsets": _running(lengths), f"{split}/trained_offsets": _running(trained_counts)},
         )
 
+    def _examples(self, records: Records, index: int, conversation: Conversation) -> list[ChatExample] | None:
+        def note(what: str, example: str) -> None:
+            records.notes.add(what, f"{records.place(index)}: {example}")
 
-def _has_answer(conversation: str) -> bool:
-    answers = [one for one in json.loads(conversation)["messages"] if one["role"] == "assistant"]
-    return any(one.get("weight") != 0 and (one["content"].strip() or one.get("tool_calls")) for one in answers)
+        assert self.options.max_length is not None
+        try:
+            return self.template.examples_of(conversation, self.options.max_length, note)
+        except InputError as error:
+            raise InputError(f"{records.place(index)}: {error}") from None
+
+    def _check_text(self, records: Records, conversations: list[Conversation]) -> None:
+        """The vocabulary's changes to what the messages say. A special token among that stays text."""
+        said = (" ".join(text_of(message).strip() for message in one["messages"]) for one in conversations)
+        self.checks.note_losses(records, Characters([self.template.literal.spelling.sub("_", text) for text in said]))
 
 
 ENCODERS: dict[str, type[Encoder]] = {"pairs": PairEncoder, "text": TextEncoder, "chat": ChatEncoder}

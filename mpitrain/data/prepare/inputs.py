@@ -106,7 +106,7 @@ def open_inputs(
 
     def stage(item: tuple[Given, str, Path]) -> Input:
         one, name, copy = item
-        return _stage(one, name, Wanted(one.role, columns), copy)
+        return _stage(one, name, Wanted(one.role, columns, tuple(options.ignore_keys or ())), copy)
 
     items = [(one, name, scratch / str(index)) for index, (one, name) in enumerate(found)]
     streams = [item for item in items if is_stream(item[1])]  # A launcher gives its input to rank 0.

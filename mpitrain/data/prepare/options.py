@@ -36,6 +36,7 @@ class Options:
     """All that shapes a corpus besides its inputs, each named as its flag is."""
 
     columns: list[str] | None = None
+    ignore_keys: list[str] | None = None
     vocab: str | None = None
     """A given vocabulary's digest."""
     vocab_size: int | None = None
@@ -64,13 +65,13 @@ def read_flags(flags: Mapping[str, Any], vocabulary: Vocabulary | None) -> tuple
     kind = _kind_of(given)
     options = Options(**rest)
     columns = split_columns(options.columns)
-    symbols = [options.symbols] if isinstance(options.symbols, str) else options.symbols
     options = replace(
         options,
         columns=None if columns is None else list(columns),
         vocab=vocabulary.digest if vocabulary else None,
         vocab_type=options.vocab_type or (None if vocabulary else "unigram"),
-        symbols=list(dict.fromkeys(symbols)) if symbols else None,
+        symbols=_distinct(options.symbols),
+        ignore_keys=_distinct(options.ignore_keys),
         prefix=options.prefix or None,
         target_prefix=options.target_prefix or None,
         source_lang=options.source_lang or None,
@@ -85,6 +86,10 @@ def context_of(vocabulary: Vocabulary | None) -> int | None:
     """The longest sequence that a tokenizer's model reads, if the tokenizer says."""
     context = vocabulary.settings.get("model_max_length") if vocabulary else None
     return int(context) if context and context < UNLIMITED else None
+
+
+def _distinct(given: str | Sequence[str] | None) -> list[str] | None:
+    return list(dict.fromkeys([given] if isinstance(given, str) else given or ())) or None
 
 
 def _require(condition: object, message: str) -> None:
@@ -137,6 +142,7 @@ def _check_vocabulary(options: Options, kind: CorpusKind) -> None:
 
 def _check_cleaning(options: Options, kind: CorpusKind, validated: bool) -> None:
     check_columns(options.columns, kind.column_counts, kind.columns)
+    _require(kind is CHAT or not options.ignore_keys, "--ignore-keys is for --chat")
     length, ratio, fraction = options.max_length, options.max_ratio, options.valid_fraction
     _require(length is None or not kind.is_stream, "--max-length is not for --text, which training cuts to its context")
     _require(length is None or length >= 1, "--max-length must be 1 or more")

@@ -9,25 +9,38 @@ import numpy as np
 from mpitrain.data.vocabulary.base import Ids, ImportedVocabulary, Vocabulary, by_id
 from mpitrain.errors import InputError
 
+Offsets = list[tuple[int, int]]
+"""The characters at which each token starts and stops."""
+
 
 class HuggingFaceVocabulary(ImportedVocabulary):
     kind = "tokenizers"
 
     def _open(self) -> None:
-        self._tokenizer = _parse(self.model)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = self.new_tokenizer()
         self.size = max(self._tokenizer.get_vocab().values()) + 1
+
+    def new_tokenizer(self) -> Any:
+        """It encodes plainly, whatever truncation, padding or dropout it was saved with."""
+        tokenizer = _parse(self.model)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        if getattr(tokenizer.model, "dropout", None):
+            tokenizer.model.dropout = None
+        return tokenizer
+
+    @cached_property
+    def added_tokens(self) -> dict[int, Any]:
+        return self._tokenizer.get_added_tokens_decoder()
 
     def encode(self, lines: Sequence[str], threads: int = 1) -> list[list[int]]:
         if threads == 1:  # The batch call takes every core that it can see.
             return [self._tokenizer.encode(line, add_special_tokens=False).ids for line in lines]
         return [found.ids for found in self._tokenizer.encode_batch_fast(list(lines), add_special_tokens=False)]
 
-    def encode_with_offsets(self, text: str) -> tuple[list[int], np.ndarray]:
-        """The ids, and the characters at which each starts and stops, as int64 [tokens, 2]."""
+    def encode_with_offsets(self, text: str) -> tuple[list[int], Offsets]:
         found = self._tokenizer.encode(text, add_special_tokens=False)
-        return found.ids, np.array(found.offsets, np.int64).reshape(-1, 2)
+        return found.ids, found.offsets
 
     def decode(self, sequences: Iterable[Ids], keep_special: bool = False) -> list[str]:
         return [
@@ -40,12 +53,11 @@ class HuggingFaceVocabulary(ImportedVocabulary):
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
-        added = self._tokenizer.get_added_tokens_decoder()
-        return frozenset([self.end_id, *(number for number, token in added.items() if token.special)])
+        return frozenset([self.end_id, *(number for number, token in self.added_tokens.items() if token.special)])
 
     @cached_property
     def symbol_ids(self) -> frozenset[int]:
-        return frozenset(self._tokenizer.get_added_tokens_decoder()) - self.special_ids
+        return frozenset(self.added_tokens) - self.special_ids
 
     def with_symbols(self, symbols: Sequence[str]) -> Vocabulary:
         from tokenizers import AddedToken
