@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mpitrain.cli import COMMANDS, options, parse
@@ -13,12 +13,14 @@ from mpitrain.config.recipes import over_recipe
 from mpitrain.console import Console
 from mpitrain.errors import InputError
 from mpitrain.slurm.arrays import TASK, for_task, tasks_of
+from mpitrain.slurm.grid import grid_points
 from mpitrain.slurm.request import LONGEST_NAME, JobRequest
 from mpitrain.slurm.script import write_script
 from mpitrain.slurm.submission import submit
 
 CONTINUING = ("train", "translate", "score", "generate")
 """The commands that stop at a warning, and go on from there."""
+OUR_PROGRAM = (sys.executable, "-m", "mpitrain")
 CHECKED_TASKS = 100
 
 
@@ -34,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--account", metavar="A")
     add("--name", metavar="NAME", help="in squeue; by default that of the run or the output")
     add("--array", action=options.Once, metavar="SPEC", help=f"a job for each index, as in 0-7; {TASK} stands for it")
+    add("--grid", action="append", default=[], metavar="KEY=A,B", help="a run for each combination of these settings")
     add("--after", action="append", default=[], metavar="JOB", help="start once these jobs have succeeded")
     add("--launcher", choices=["mpirun", "srun"], help="default: mpirun, if there is one")
     add("--sbatch", action="append", default=[], metavar="OPTION", help="any other, such as --sbatch=--qos=long")
@@ -63,6 +66,12 @@ def output_of(words: Sequence[str]) -> str | None:
     return output
 
 
+def without_output(command: Sequence[str]) -> list[str]:
+    flags = [index for index, word in enumerate(command) if word.partition("=")[0] == "--out"]
+    values = [index + 1 for index in flags if command[index] == "--out"]
+    return [word for index, word in enumerate(command) if index not in (*flags, *values)]
+
+
 def default_name(verb: str | None, output: str | None) -> str:
     """squeue shows only eight characters, so the part that tells jobs apart must come first."""
     name = re.sub(r"[^\w.+=-]", "_", Path((output or "").replace(TASK, "")).name).strip("._-")
@@ -73,8 +82,10 @@ def request_of(args: argparse.Namespace, command: Sequence[str]) -> JobRequest:
     words = mpitrain_words(command)
     verb = words[0] if words else None
     output = output_of(words)
+    if args.grid and not (verb == "train" and output and command[-len(words) :] == words):
+        raise InputError("--grid needs a `train` command with --out, the folder for its runs, and no shell around it")
     return JobRequest(
-        command=command,
+        command=without_output(command) if args.grid else command,
         name=default_name(verb, output) if args.name is None else args.name,
         continues=verb in CONTINUING and output not in (None, "-"),
         run=output if verb == "train" and "$" not in str(output) else None,  # Only a shell knows what $X is.
@@ -87,6 +98,7 @@ def request_of(args: argparse.Namespace, command: Sequence[str]) -> JobRequest:
         partition=args.partition,
         account=args.account,
         array=args.array,
+        grid=grid_points(args.grid, str(output)) if args.grid else (),
         after=[job.strip() for jobs in args.after for job in re.split("[,:]", jobs)],
         launcher=args.launcher,
         sbatch=[option if option.startswith("-") else f"--{option}" for option in args.sbatch],
@@ -127,15 +139,30 @@ def check_command(words: Sequence[str], request: JobRequest) -> list[str]:
     return [f"there is no {path} yet. If another job makes it, name that job with --after." for path in missing]
 
 
-def check(request: JobRequest, words: Sequence[str] | None, console: Console) -> None:
-    """Finds a slip now, and not after hours in the queue."""
-    check_array(request)
-    if words is None:
+def check_grid(request: JobRequest) -> None:
+    if not request.grid:
         return
+    given = options.changes(parse([*mpitrain_words(request.command), f"--out={request.run}"]))
+    if both := given.keys() & request.grid[0].settings:
+        raise InputError(f"the command sets {min(both)}, and so does --grid; leave it out of the command")
+
+
+def commands_of(request: JobRequest) -> Iterator[list[str]]:
+    """The words after `mpitrain`: for each run of a grid, or for the first tasks of an array."""
+    words = request.command[len(OUR_PROGRAM) :]
+    if request.grid:
+        return ([*words, *point.arguments()] for point in request.grid)
     tasks: Sequence[int | None] = tasks_of(request.array_spec) if request.array_spec else [None]
-    warnings = []
-    for task in tasks[:CHECKED_TASKS]:
-        warnings += check_command([for_task(word, task) for word in words], request)
+    return ([for_task(word, task) for word in words] for task in tasks[:CHECKED_TASKS])
+
+
+def check(request: JobRequest, is_ours: bool, console: Console) -> None:
+    """Finds a slip now, and not after hours in the queue. A wrapper's command may see other files."""
+    check_array(request)
+    check_grid(request)
+    if not is_ours:
+        return
+    warnings = [warning for words in commands_of(request) for warning in check_command(words, request)]
     for warning in dict.fromkeys(warnings):
         console.say(f"WARNING: {warning}")
 
@@ -148,10 +175,10 @@ def run(args: argparse.Namespace) -> None:
     if given[0] in COMMANDS:
         given = ["mpitrain", *given]
     is_ours = given[0] == "mpitrain"
-    request = request_of(args, [sys.executable, "-m", *given] if is_ours else given)
+    request = request_of(args, [*OUR_PROGRAM, *given[1:]] if is_ours else given)
     script = write_script(request, Path.cwd())
     try:
-        check(request, given[1:] if is_ours else None, console)
+        check(request, is_ours, console)
     except InputError as error:
         if not args.dry_run:
             raise

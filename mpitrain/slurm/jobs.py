@@ -14,7 +14,7 @@ from mpitrain.slurm.arrays import for_task, tasks_of
 from mpitrain.slurm.script import LABEL
 from mpitrain.slurm.submission import log_name, script_copy
 
-READ_BYTES = 1 << 16
+READ_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -95,8 +95,9 @@ class Jobs:
             for task in tasks_of(label["array"]) if label["array"] else [None]:
                 job = self.find(number if task is None else f"{number}_{task}")
                 log = script.parent / log_name(label["log"], number, task)
-                run = Path(os.path.realpath(script.parent / for_task(label["run"], task)))
+                folder = label["grid"][task] if label.get("grid") else for_task(label["run"], task)
+                run = Path(os.path.realpath(script.parent / folder))
                 cause_note = script.parent / notes.cause_name(job.id)
                 yield run, replace(job, log=log, cause_note=cause_note, submitted=submitted)
-        except (OSError, ValueError, KeyError, TypeError, InputError):
+        except (OSError, ValueError, LookupError, TypeError, InputError):
             return  # The script is gone, does not train, or was edited.

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from mpitrain.errors import InputError
 from mpitrain.slurm.arrays import tasks_of
 from mpitrain.slurm.durations import slurm_seconds
+from mpitrain.slurm.grid import GridPoint
 
 WARNING_SECONDS = 120
 MOST = {"nodes": 65_536, "ranks_per_node": 4096, "cpus_per_rank": 4096}
@@ -60,6 +61,8 @@ class JobRequest:
     partition: str | None = None
     account: str | None = None
     array: str | None = None
+    grid: Sequence[GridPoint] = ()
+    """Each is a task of an array, and adds its arguments to the command."""
     after: Sequence[str] = ()
     launcher: str | None = None
     sbatch: Sequence[str] = ()
@@ -79,13 +82,15 @@ class JobRequest:
         for job in self.after:
             if not re.fullmatch(JOB_ID, job):
                 raise InputError(f"--after takes a job id, or several with commas between, not {job!r}")
+        if self.grid and (self.array or self._extra("--array", "-a")):
+            raise InputError("--grid makes its own array; in place of --array, give another, such as train.seed=1,2")
         if self.array_spec is not None:
             tasks_of(self.array_spec)
 
     @property
     def array_spec(self) -> str | None:
         given = self._extra("--array", "-a")
-        return given[-1] if given else self.array
+        return given[-1] if given else self._own_array()
 
     @property
     def waits(self) -> bool:
@@ -114,7 +119,7 @@ class JobRequest:
             "time": self.time,
             "partition": self.partition,
             "account": self.account,
-            "array": self.array,
+            "array": self._own_array(),
             "dependency": self._dependency(),
             "kill-on-invalid-dep": "yes" if self.after else None,
             "output": "mpitrain-%A_%a.log" if self.array_spec else "mpitrain-%j.log",
@@ -127,6 +132,9 @@ class JobRequest:
         if self.continues:
             options.append(Option("--no-kill"))
         return options + [option for option in self._extras() if option.name not in ("--dependency", "-d")]
+
+    def _own_array(self) -> str | None:
+        return f"0-{len(self.grid) - 1}" if self.grid else self.array
 
     def _extras(self) -> list[Option]:
         return [Option.parse(text) for text in self.sbatch]

@@ -60,13 +60,20 @@ def log_pattern(request: JobRequest) -> str:
 def write_script(request: JobRequest, folder: Path) -> str:
     lines = ["#!/bin/bash", *map(directive, request.options())]
     if request.run:
-        lines.append(LABEL + json.dumps({"run": request.run, "array": request.array_spec, "log": log_pattern(request)}))
+        label = {"run": request.run, "array": request.array_spec, "log": log_pattern(request)}
+        lines.append(LABEL + json.dumps(label | {"grid": [point.run for point in request.grid]}))
     lines += ["", launch_function(), "", f"LAUNCHER={request.launcher or default_launcher()}"]
     if tools := own_mpi():
         lines.append(f'export PATH={quoted(str(tools))}:"$PATH"')
     lines.append(f"cd {quoted(str(folder))} || exit")
     if request.run:
         lines.append(f'export {notes.CAUSE_VARIABLE}="$PWD/{notes.cause_name("$(mpitrain_job)")}"')
-    words = map(quoted_for_array if request.array_spec else quoted, request.command)
+    words = list(map(quoted_for_array if request.array_spec else quoted, request.command))
+    if request.grid:
+        lines.append("case $SLURM_ARRAY_TASK_ID in")
+        for task, point in enumerate(request.grid):
+            lines.append(f"  {task}) set -- {' '.join(map(quoted, point.arguments()))} ;;")
+        lines.append("esac")
+        words.append('"$@"')
     lines.append(" ".join(["launch", *words]))
     return "\n".join(lines) + "\n"

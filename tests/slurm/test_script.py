@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from mpitrain.cli import parse
+from mpitrain.cli.options import changes
 from mpitrain.slurm import allocation
 from mpitrain.slurm.jobs import Jobs, KnownJob
 from tests.resilience.runs import wait_for
@@ -174,3 +176,15 @@ def test_each_state_of_a_job_has_its_meaning(program, states, meaning):
         program("squeue", f"echo 41 {state}")
         job = KnownJob("41", state)
         assert (job.is_waiting, job.is_running, job.other_state, allocation.has_ended("41")) == meaning
+
+
+def test_each_task_of_a_grid_trains_one_combination_in_its_own_folder(start, program):
+    program("mpirun", 'eval "set -- ${@: -1}"; printf "%s\\n" "${@:5}" > words')
+    grid = "--grid", "data.weights=[1, 2],[2,1]", "--grid", "train.init=a/b, $(c) 'd,e',f"
+    job = start("train", "--out", "runs", "--data", "a.h5", "b.h5", options=grid, **TASK | {"SLURM_ARRAY_TASK_ID": "4"})
+    assert end_of(job)[0] == 0 and "--array=0-5" in read("arguments").split()
+    args = parse(read("words").splitlines())
+    assert changes(args).items() >= {"data.weights": [2, 1], "train.init": "$(c) 'd,e'"}.items()
+    assert args.out == "runs/weights=2_1,init=c_d_e"
+    runs = {known.id: run for run, (known,) in Jobs(Path()).by_run.items()}
+    assert len(runs) == 6 and runs["41_4"] == Path(args.out).absolute()
