@@ -13,8 +13,7 @@ from mpitrain.decode.sequences import OpenSequences, Tokens, packed
 from mpitrain.kernels import Array
 from mpitrain.kernels.arena import Arena
 from mpitrain.model import Activations, Unit, Workspace, extensions
-from mpitrain.model.embedding import first_token
-from mpitrain.model.sublayer import Sublayer
+from mpitrain.model.sublayer import ResidualUnit
 from mpitrain.parallel.engine import Engine
 
 Summarize = Callable[[Workspace, Array, slice, int], tuple[np.ndarray, ...]]
@@ -37,7 +36,7 @@ class LabelScores(NamedTuple):
 
 
 def after_first_step(unit: Unit) -> bool:
-    return not (unit.stack == "encoder" and isinstance(unit, Sublayer))
+    return not (unit.stack == "encoder" and isinstance(unit, ResidualUnit))
 
 
 def log_sum_exp(x: np.ndarray) -> np.ndarray:
@@ -63,7 +62,8 @@ class Decoder:
     sequences: OpenSequences
 
     def __init__(self, engine: Engine, observe: Callable[[Unit, Activations], None] | None = None) -> None:
-        self.engine, self.observe = engine, observe
+        self.engine = engine
+        self.observe = observe
         self.engines = [engine]
         self.vocab_size = engine.model.config.vocab_size
         self.cache = KeyValueCache(engine)
@@ -134,7 +134,8 @@ class Decoder:
 
     def _step(self, tokens: Tokens, last: int | np.ndarray, summarize: Summarize) -> list[np.ndarray]:
         """Joins the summaries of the logits after each sequence's `last` tokens: rows down, vocabulary parts across."""
-        executor, pipeline = self.engine.executor, self.engine.mesh.pipeline
+        executor = self.engine.executor
+        pipeline = self.engine.mesh.pipeline
         flat, counts = packed(tokens)
         if self.sequences.encoded:
             extensions.check_decoding(self.engine.model.config)
@@ -155,12 +156,13 @@ class Decoder:
         return pipeline.broadcast_object(joined, root=pipeline.size - 1) if pipeline.size > 1 else joined
 
     def _summarize_logits(self, work: Workspace, hidden: Array, summarize: Summarize) -> list[np.ndarray]:
-        head, tensor = self.engine.model.head, self.engine.mesh.tensor
-        buffer = head.buffer(work, len(hidden))
+        output = self.engine.model.head.output
+        tensor = self.engine.mesh.tensor
+        buffer = output.buffer(work, len(hidden))
         parts = []
-        for index, tile in enumerate(head.tiles):
-            chunks = head.chunks(work, hidden, index, buffer)
-            summaries = [summarize(work, chunk.logits, chunk.rows, first_token(tile)) for chunk in chunks]
+        for index in range(len(output.tiles)):
+            chunks = output.chunks(work, hidden, index, buffer)
+            summaries = [summarize(work, chunk.logits, chunk.rows, chunk.first_token) for chunk in chunks]
             parts.append([np.vstack(arrays) for arrays in zip(*summaries, strict=True)])
         if tensor.size > 1:
             parts = [part for theirs in tensor.gather_objects(parts) for part in theirs]

@@ -30,8 +30,8 @@ def hidden_states(engine: Engine, source: Sequence[int], tokens: Sequence[int], 
             return
         output = activations.encoder_output if activations.hidden is None else activations.hidden
         values = engine.kernels.download(output).astype(np.float64)
-        if unit is engine.model.head and config.scale_logits:
-            values *= config.width**0.5
+        if unit is engine.model.head:
+            values /= engine.model.head.factor
         states[engine.model.units.index(unit)] = values
 
     decoder = Decoder(engine, observe)

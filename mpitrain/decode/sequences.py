@@ -75,7 +75,9 @@ class OpenSequences:
         """The sources in the first step, and no rows after it."""
         unread = slice(0 if self.encoded else None)
         self.encoded = True
-        tokens, starts, lengths = self.source_tokens[unread], self.source_starts[unread], self.source_lengths[unread]
+        tokens = self.source_tokens[unread]
+        starts = self.source_starts[unread]
+        lengths = self.source_lengths[unread]
         table = np.stack([starts, lengths, starts, lengths], axis=1)
         attention = segments(arena, table, ranges(np.zeros_like(starts), lengths), None)
         return Sequences(arena.put(tokens), attention.positions, attention, slice(0, len(tokens)))

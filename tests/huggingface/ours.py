@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from mpitrain.batch import Batch, offsets_of
+from mpitrain.batch import Batch, Lengths, offsets_of
 from mpitrain.config import Layout, TrainConfig
 from mpitrain.console import Console
 from mpitrain.decode.decoder import Decoder
 from mpitrain.model.workspace import StepContext
 from mpitrain.parallel.devices import choose_kernels
 from mpitrain.parallel.engine import Engine
-from mpitrain.parallel.partition import Lengths
 
 SILENT = Console(False)
 
