@@ -19,6 +19,8 @@ TRAINED = {
     "gpt2": ("GPT2LMHeadModel", "text", "gpt2", {}),
     "no biases": ("GPT2LMHeadModel", "text", "gpt2", {"biases": False, "activation": "gelu"}),
     "sinusoidal": ("GPT2LMHeadModel", "text", "tiny", {}),
+    "muP": ("GPT2LMHeadModel", "text", "gpt2", {"mup_base_width": 4}),
+    "muP translator": ("PegasusForConditionalGeneration", "pairs", "tiny", {"mup_base_width": 4}),
     "llama": ("LlamaForCausalLM", "text", "gpt2", tiny.FAMILIES["llama"] | {"kv_heads": 2, "head_width": 6}),
 }
 

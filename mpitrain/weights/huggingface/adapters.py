@@ -109,6 +109,10 @@ class AdapterWeights:
         if base is None or base.model != tuned.model or has_new_rows:
             reason = "did not start from --init" if base is None else "has tokens or sublayers that its base lacks"
             raise InputError(f"{tuned.description} {reason}, so it is no adapter of a model; leave out --adapter")
+        if tuned.model.mup_base_width:
+            raise InputError(
+                "the export of a muP model has rescaled weights, which no adapter fits; leave out --adapter"
+            )
         if len(tuned.terms) > 1:
             raise InputError("a mean of adapters is no adapter of their rank; leave out --adapter or --average")
         self.tuned = tuned

@@ -13,7 +13,7 @@ import numpy as np
 from mpitrain.config import ModelConfig, TrainConfig
 from mpitrain.console import Console
 from mpitrain.errors import InputError
-from mpitrain.model import Transformer
+from mpitrain.model import Transformer, mup
 from mpitrain.model.positions import sinusoids
 from mpitrain.system import outputs
 from mpitrain.system.files import discard, draft_of, publish, write_whole, writing
@@ -70,7 +70,7 @@ class Weights:
         if name not in self.parameters and name.endswith(".positions.weight"):
             return sinusoids(self.model.context, self.model)
         parameter = self.parameters.get(name, self.parameters["embedding.weight"])
-        values = self.saved.read(parameter, parameter.box)
+        values = self.saved.read(parameter, parameter.box) * mup.folded_factor(self.saved.model, name)
         scaled = name == "embedding.weight" and self.saved.model.scale_embeddings != self.model.scale_embeddings
         return values * self.model.width**0.5 if scaled else values
 
@@ -225,8 +225,9 @@ def export(
     overwrite: bool = False,
 ) -> None:
     """Collective; rank 0 writes. `training` gives the dropout rates, and `start` is what the training began from."""
-    family = choose_family(saved.model)
-    model = restated(family, saved.model)
+    model = dataclasses.replace(saved.model, mup_base_width=0)  # `Weights` folds its factors in.
+    family = choose_family(model)
+    model = restated(family, model)
     model = dataclasses.replace(model, context=max(model.context, saved.spec.window))
 
     def write() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import mmap
 import os
 import re
 import time
@@ -23,9 +24,9 @@ from mpitrain.weights.huggingface.extra import library
 from mpitrain.weights.huggingface.folder import is_adapter, no_weights, reading, weight_files
 from mpitrain.weights.huggingface.pickled import open_pickled
 
-FLOATS = ("F16", "BF16", "F32", "F64", "float16", "bfloat16", "float32", "float64")
+DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
+TYPE_NAMES = {code: name for name, code in DTYPES.items()}
 METADATA = {"format": "pt", "writer": "mpitrain"}
-DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 ROWS_AT_ONCE = 4096
 WORTH_CACHING = 1 << 24
 """Bytes. A smaller file is hashed in about the time that a note of its digest takes."""
@@ -34,7 +35,6 @@ SETTLED_SECONDS = 2.0
 
 
 def open_safetensors(path: Path) -> Any:
-    library("ml_dtypes")  # It teaches NumPy bfloat16, and is too slow to import at every start.
     safetensors = library("safetensors")
     with reading(path):
         try:
@@ -43,24 +43,30 @@ def open_safetensors(path: Path) -> Any:
             raise ValueError(error) from None
 
 
-class LazyTensor:
+class MappedTensor:
     """A tensor of a safetensors file, with as much of an array's interface as `Tensors` needs."""
 
-    def __init__(self, stored: Any) -> None:
-        self.stored = stored
-        self.shape = tuple(stored.get_shape())
-        self.dtype = stored.get_dtype()
+    def __init__(self, mapping: mmap.mmap, data_start: int, entry: Mapping[str, Any]) -> None:
+        self.mapping = mapping
+        self.start = data_start + entry["data_offsets"][0]
+        self.shape = tuple(entry["shape"])
+        self.dtype = entry["dtype"]
 
     def __getitem__(self, box: Box) -> np.ndarray:
-        return self.stored[box]
+        values = np.ndarray(self.shape, number_type(TYPE_NAMES[self.dtype]), self.mapping, self.start)[box].copy()
+        self.mapping.madvise(mmap.MADV_DONTNEED)  # Else the process would hold the file beside the model.
+        return values
 
 
 def open_tensors(path: Path) -> Mapping[str, Any]:
     if path.suffix == ".bin":
         with reading(path):
             return open_pickled(path)
-    file = open_safetensors(path)
-    return {name: LazyTensor(file.get_slice(name)) for name in file.keys()}  # noqa: SIM118
+    names = open_safetensors(path).keys()  # The library checks the header against the file.
+    with reading(path), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return {name: MappedTensor(mapping, file.tell(), header[name]) for name in names}
 
 
 def file_digest(path: Path) -> str:
@@ -102,7 +108,7 @@ class Tensors:
 
     def shape(self, name: str) -> tuple[int, ...]:
         tensor = self.stored[name.removeprefix(self.prefix)]
-        if str(tensor.dtype) not in FLOATS:
+        if str(tensor.dtype) not in DTYPES | TYPE_NAMES:
             raise InputError(f"{name} is {tensor.dtype}; quantised weights are not supported")
         return tensor.shape
 
@@ -118,7 +124,7 @@ class Tensors:
 
 
 def number_type(name: str) -> np.dtype:
-    library("ml_dtypes")
+    library("ml_dtypes")  # It teaches NumPy bfloat16, and is too slow to import at every start.
     return np.dtype(name)
 
 
