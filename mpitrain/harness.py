@@ -11,18 +11,18 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from mpitrain.api.common import PathLike
 from mpitrain.api.loading import open_models
 from mpitrain.comm import world
 from mpitrain.data.chat import ChatTemplate
-from mpitrain.decode.generator import GenerationSettings
-from mpitrain.decode.sampling import Sampler
 from mpitrain.decode.scorer import Example, TokenScorer, continuation_example
 from mpitrain.decode.text import encode_context
 from mpitrain.errors import InputError
+from mpitrain.system.hashing import stable_hash
 
 try:
     from lm_eval import utils
@@ -39,15 +39,24 @@ __all__ = ["HarnessModel"]
 
 @register_model("mpitrain")
 class HarnessModel(TemplateLM):
-    """Takes the arguments of `mpitrain.load`."""
+    """Takes the arguments of `mpitrain.load`, and those that the harness's own models have for a chat template."""
 
     def __init__(
-        self, model: PathLike | Sequence[PathLike], batch_size: Any = None, max_batch_size: Any = None, **options: Any
+        self,
+        model: PathLike | Sequence[PathLike],
+        batch_size: Any = None,
+        max_batch_size: Any = None,
+        chat_template_args: Mapping[str, Any] | None = None,
+        enable_thinking: bool | None = None,
+        **options: Any,
     ) -> None:
         # The harness's command always passes batch sizes and a device, by default "cuda:0". Ours are chosen by rank.
         if options.get("device") not in ("cpu", "cuda"):
             options.pop("device", None)
         super().__init__()
+        self.chat_template_kwargs = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self.chat_template_kwargs["enable_thinking"] = enable_thinking
         self.loaded = open_models(model, **options)
         self.loaded.require_language_model()
         self.vocabulary = self.loaded.vocabulary
@@ -62,7 +71,12 @@ class HarnessModel(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return self.vocabulary.digest
+        """It names the harness's cache of rendered requests."""
+        return f"{self.vocabulary.digest}-{stable_hash(repr((self.loaded.spec.template, self.chat_template_kwargs))):x}"
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.vocabulary, source=self.loaded.spec.template)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is False:
@@ -70,15 +84,19 @@ class HarnessModel(TemplateLM):
         return encode_context(self.vocabulary, string)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        """Without a leading start token, which tokenizing adds again."""
-        text = ChatTemplate(self.vocabulary).render(chat_history, add_generation_prompt=add_generation_prompt)
+        """Without a leading start token, which tokenizing adds again. A last answer is one for the model to finish."""
+        text = self.template.render(
+            {"messages": chat_history, "chat_template_kwargs": self.chat_template_kwargs},
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
         if self.vocabulary.start_id == self.vocabulary.end_id:
             return text
         return text.removeprefix(self.vocabulary.decode([[self.vocabulary.start_id]], keep_special=True)[0])
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         examples = [
-            continuation_example(context, continuation, self.loaded.window, f"request {number}")
+            continuation_example(context, continuation, self.loaded.window, f"request {number}", truncate=True)
             for number, (_, context, continuation) in enumerate(requests, 1)
         ]
         return [(score.logprob, score.greedy) for score in self.loaded.run(TokenScorer(self.loaded.decoder), examples)]
@@ -93,24 +111,30 @@ class HarnessModel(TemplateLM):
         return [math.fsum(next(scores).logprob for _ in examples) for examples in by_request]
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
-        groups: dict[GenerationSettings, list[int]] = {}
+        groups: dict[tuple, list[int]] = {}
         for index, request in enumerate(requests):
-            groups.setdefault(settings_of(request.args[1]), []).append(index)
+            groups.setdefault(tuple(options_of(request.args[1]).items()), []).append(index)
         texts: dict[int, str] = {}
-        for settings, indices in groups.items():
-            results = self.loaded.run(self.loaded.generator(settings), [requests[index].args[0] for index in indices])
+        for options, indices in groups.items():
+            generator = self.loaded.generator(**dict(options), truncate=True)
+            results = self.loaded.run(generator, [requests[index].args[0] for index in indices])
             texts |= {index: result.text for index, result in zip(indices, results, strict=True)}
         return [texts[index] for index in range(len(requests))]
 
 
-def settings_of(arguments: dict[str, Any]) -> GenerationSettings:
+def options_of(arguments: dict[str, Any]) -> dict[str, Any]:
     given = dict(normalize_gen_kwargs(arguments))
     temperature = given.pop("temperature", 1.0)
-    sampler = Sampler(temperature if given.pop("do_sample") else 0.0, given.pop("top_k", 0), given.pop("top_p", 1.0))
-    settings = GenerationSettings(given.pop("max_gen_toks"), sampler, stop=tuple(filter(None, given.pop("until"))))
+    options = {
+        "max_tokens": given.pop("max_gen_toks"),
+        "temperature": temperature if given.pop("do_sample") else 0.0,
+        "top_k": given.pop("top_k", None),
+        "top_p": given.pop("top_p", None),
+        "stop": tuple(filter(None, given.pop("until"))),
+    }
     if given:
         raise InputError(f"the task generates with {', '.join(given)}, which mpitrain does not have")
-    return settings
+    return options
 
 
 if __name__ == "__main__":

@@ -12,10 +12,8 @@ from mpitrain.api.common import PathLike
 from mpitrain.api.loading import LoadedModels, open_models
 from mpitrain.comm import Communicator
 from mpitrain.decode import introspection, scores
-from mpitrain.decode.generator import GenerationSettings, Prompt
-from mpitrain.decode.sampling import Sampler
-from mpitrain.decode.scorer import Example, TokenScorer, check_positions, translation_example, windows
-from mpitrain.decode.search import LENGTH_PENALTY, search_for
+from mpitrain.decode.generator import Prompt
+from mpitrain.decode.scorer import Example, TokenScorer, check_positions, summed, translation_example, windows
 from mpitrain.decode.text import encode_context
 from mpitrain.errors import InputError
 
@@ -24,6 +22,11 @@ def check_lists(**lists: Sequence[Any]) -> None:
     for name, lines in lists.items():
         if isinstance(lines, str):
             raise InputError(f"{name} must be a list of lines, not one string")
+
+
+def check_conversations(items: Sequence[Prompt]) -> None:
+    if isinstance(items, Mapping) or any(isinstance(item, Mapping) and "role" in item for item in items):
+        raise InputError("this takes a list of prompts or conversations, so put a single conversation in a list")
 
 
 class Model:
@@ -40,10 +43,12 @@ class Model:
         self,
         lines: Sequence[str],
         beam: int | None = None,
-        length_penalty: float = LENGTH_PENALTY,
-        prefix: str = "",
+        length_penalty: float | None = None,
+        prefix: str | None = None,
         *,
-        target_prefix: str = "",
+        target_prefix: str | None = None,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
         max_tokens: int | None = None,
         nbest: int | None = None,
         temperature: float | None = None,
@@ -51,18 +56,20 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
     ) -> list[Any]:
-        """One translation for each line, in order. The beam is 4 by default.
+        """One translation for each line, in order. What is not given is the model's own; the beam is otherwise 4.
 
         `prefix` goes before each line, as T5 needs, and each translation starts with `target_prefix`. With `nbest`,
         a line gets a list of hypotheses, best first, each with `text`, `logprob` and `score`. `temperature`, `top_k` or
         `top_p` samples instead of searching.
         """
         check_lists(lines=lines)
-        search = search_for(
+        translator = self._loaded.translator(
             beam=beam,
             length_penalty=length_penalty,
             prefix=prefix,
             target_prefix=target_prefix,
+            source_lang=source_lang,
+            target_lang=target_lang,
             max_tokens=max_tokens,
             nbest=nbest,
             temperature=temperature,
@@ -70,7 +77,7 @@ class Model:
             top_p=top_p,
             seed=seed,
         )
-        translations = self._loaded.run(self._loaded.translator(search), lines)
+        translations = self._loaded.run(translator, lines)
         if nbest is None:
             return [translation.text for translation in translations]
         return [translation.as_json()["hypotheses"] for translation in translations]
@@ -95,54 +102,88 @@ class Model:
         return metric.score(self.translate(sources, **search))
 
     def evaluate_text(self, documents: Sequence[str]) -> dict[str, Any]:
-        """`loss`, `perplexity` and `tokens`, over consecutive windows. An end token separates the documents."""
-        loaded, vocabulary = self._loaded, self._loaded.vocabulary
+        """`loss`, `perplexity` and `tokens`, with each document read alone, in consecutive windows."""
+        loaded = self._loaded
+        vocabulary = loaded.vocabulary
         loaded.require_language_model()
         documents = [documents] if isinstance(documents, str) else documents
-        tokens = [token for ids in vocabulary.encode(documents) for token in (vocabulary.end_id, *ids)]
-        if len(tokens) < 2:
+        examples = [
+            example
+            for ids in vocabulary.encode(documents)
+            for example in windows([vocabulary.start_id, *ids], loaded.window)
+        ]
+        if not examples:
             raise InputError("there is no text to evaluate")
-        tokens[0] = vocabulary.start_id
-        found = self._loaded.run(TokenScorer(loaded.decoder), windows(tokens, loaded.window))
-        loss = -math.fsum(score.logprob for score in found) / (len(tokens) - 1)
-        return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": len(tokens) - 1}
+        total = summed(loaded.run(TokenScorer(loaded.decoder), examples))
+        loss = -total.logprob / total.tokens
+        return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": total.tokens}
 
     def generate(
         self,
         prompt: str | Sequence[Prompt],
-        max_tokens: int = 100,
-        temperature: float = 1.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int = 1,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
         *,
         chat: bool = False,
         stop: str | Sequence[str] = (),
+        truncate: bool = False,
     ) -> Any:
         """The prompt with its continuation, which ends before any text in `stop`. A list of prompts gives a list.
 
         With `chat`, a prompt is a user's message, and the result is the answer alone. So it is for a prompt in the list
-        that is itself a list of messages, each with `role` and `content`.
+        that is a conversation: a list of messages, or a record with `messages` and perhaps `tools`. What is not given
+        is the model's own. A prompt that does not fit is refused, unless `truncate` lets the model read only its end.
         """
         prompts = [prompt] if isinstance(prompt, str) else prompt
-        if any(isinstance(each, Mapping) for each in prompts):
-            raise InputError("generate takes a list of prompts, so put a conversation's list of messages in a list")
-        sampler = Sampler(temperature, top_k, top_p, seed)
-        stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        generator = self._loaded.generator(GenerationSettings(max_tokens, sampler, chat, stops))
+        check_conversations(prompts)
+        generator = self._loaded.generator(
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            chat=chat,
+            stop=stop,
+            truncate=truncate,
+        )
         texts = [result.echo + result.text for result in self._loaded.run(generator, prompts)]
         return texts[0] if isinstance(prompt, str) else texts
 
-    def score(self, sources: Sequence[str], targets: Sequence[str], prefix: str = "") -> list[dict[str, Any]]:
+    def score(
+        self,
+        sources: Sequence[str],
+        targets: Sequence[str],
+        prefix: str | None = None,
+        *,
+        target_prefix: str | None = None,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
+        truncate: bool = False,
+    ) -> list[dict[str, Any]]:
         """For each pair, the target's `logprob` after its source (natural, summed), and its number of `tokens`.
 
-        A translator's end token is scored; a language model's is not.
+        A translator's end token is scored; a language model's is not, and nor is a prefix or a language code.
         """
         check_lists(sources=sources, targets=targets)
         if len(sources) != len(targets):
             raise InputError(f"there are {len(sources):,} sources and {len(targets):,} targets")
+        choice = {
+            "prefix": prefix,
+            "target_prefix": target_prefix,
+            "source_lang": source_lang,
+            "target_lang": target_lang,
+        }
         pairs = list(zip(sources, targets, strict=True))
-        return [score.as_json() for score in self._loaded.run(self._loaded.scorer(prefix), pairs)]
+        return [score.as_json() for score in self._loaded.run(self._loaded.pair_scorer(choice, truncate), pairs)]
+
+    def score_chat(self, conversations: Sequence[Prompt], *, truncate: bool = False) -> list[dict[str, Any]]:
+        """For each conversation, the `logprob` and the number of the `tokens` that would carry loss in training."""
+        check_lists(conversations=conversations)
+        check_conversations(conversations)
+        return [score.as_json() for score in self._loaded.run(self._loaded.chat_scorer(truncate), conversations)]
 
     def logits(self, text: str, target: str | None = None) -> np.ndarray:
         """[tokens, vocabulary]: row i predicts what follows token i.
@@ -162,11 +203,12 @@ class Model:
         return introspection.hidden_states(self._engine, example.source, example.inputs, stack)
 
     def _example(self, text: str, target: str | None) -> Example:
-        loaded, vocabulary = self._loaded, self._loaded.vocabulary
+        loaded = self._loaded
+        vocabulary = loaded.vocabulary
         if len(loaded.engines) > 1:
             raise InputError("an ensemble has no logits or hidden states of its own: load one of its members")
         if loaded.translates:
-            example = translation_example(vocabulary, text, target or "")
+            example = translation_example(loaded.engines, loaded.tagger({}), (text, target or ""), "the text")
         elif target is None:
             example = Example([], encode_context(vocabulary, text), [])
         else:
@@ -185,6 +227,7 @@ def load(
     average: int | None = None,
     best: bool = False,
     last: bool = False,
+    ignore_generation_config: bool = False,
     settings: Mapping[str, Any] | None = None,
     comm: Communicator | None = None,
     **layout: Any,
@@ -194,4 +237,14 @@ def load(
     A run gives its best checkpoint if it was validated, which `best` insists on. `last` takes its newest, and
     `average=N` the mean of its N newest. Layout flags are keywords (`tp=`, `device=`).
     """
-    return Model(open_models(model, average=average, best=best, last=last, settings=settings, comm=comm, **layout))
+    loaded = open_models(
+        model,
+        average=average,
+        best=best,
+        last=last,
+        ignore_generation_config=ignore_generation_config,
+        settings=settings,
+        comm=comm,
+        **layout,
+    )
+    return Model(loaded)

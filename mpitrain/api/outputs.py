@@ -14,8 +14,8 @@ from pathlib import Path
 from xopen import xopen
 
 from mpitrain.comm import Communicator
-from mpitrain.decode.remarks import Tally
-from mpitrain.errors import InputError, unwritable_output
+from mpitrain.decode.remarks import RemarkCounts
+from mpitrain.errors import unwritable_output
 from mpitrain.system.files import discard, is_stream, replacing, write_whole
 from mpitrain.system.hashing import stable_hash
 
@@ -25,19 +25,7 @@ Write = Callable[[str], object]
 
 def are_files(comm: Communicator, paths: Iterable[str]) -> bool:
     """Collective. If not, there is a pipe or a terminal, which cannot be read again and may keep rank 0 waiting."""
-    return comm.on_root(lambda: not any(path == "-" or is_stream(path) for path in paths), bounded=True)
-
-
-def check_output(output: str, inputs: Iterable[str]) -> None:
-    """Before the work, so that none is lost."""
-    path = Path(output)
-    if output == "-":
-        return
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(f"cannot write {output}: it is a folder, or its folder is missing or read-only")
-    for source in inputs:
-        if path.is_file() and Path(source).is_file() and path.samefile(source):
-            raise InputError(f"--output would overwrite the input, {source}")
+    return comm.ask_root(lambda: not any(path == "-" or is_stream(path) for path in paths))
 
 
 def write_standard_output(text: str) -> None:
@@ -82,16 +70,16 @@ class Blocks:
             path for path in self.output.parent.glob(glob.escape(self.stem) + ".*.unfinished") if path != self.folder
         ]
 
-    def read(self) -> Iterator[tuple[str, Tally]]:
+    def read(self) -> Iterator[tuple[str, RemarkCounts]]:
         """Each block's text, and the tally up to its end."""
         first = 0
         while (path := self.folder / f"{first}.json").exists():
             block = json.loads(path.read_bytes())
-            tally = Tally(**block["tally"])
+            tally = RemarkCounts(**block["tally"])
             yield block["text"], tally
             first = tally.lines
 
-    def add(self, first: int, text: str, tally: Tally) -> None:
+    def add(self, first: int, text: str, tally: RemarkCounts) -> None:
         block = {"text": text, "tally": dataclasses.asdict(tally)}
         write_whole(self.folder / f"{first}.json", json.dumps(block).encode())
 

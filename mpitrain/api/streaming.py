@@ -13,7 +13,7 @@ from typing import Any
 from mpitrain.api.loading import LoadedModels
 from mpitrain.api.outputs import Blocks, are_files, open_output
 from mpitrain.console import Advance
-from mpitrain.decode.remarks import Tally
+from mpitrain.decode.remarks import RemarkCounts
 from mpitrain.decode.replicas import RootDealer, Task
 from mpitrain.errors import InputError, StoppedEarly
 from mpitrain.stopping.monitor import Stop, StopMonitor
@@ -29,41 +29,44 @@ BLOCK_CHARACTERS = 1 << 22
 @dataclass(frozen=True)
 class Job:
     task: Task
-    inputs: Sequence[str]
     read: Callable[[Callable[[str], None]], Iterator[Any]]
     """Given where to say what it took, the items of the inputs."""
-    output: str
     render: Callable[[int, Any], str]
     """From an item's number and result to its output."""
     settings: Any
     """All else that the output depends on."""
-    time_limit: str
-    began: float
-    """By `time.monotonic`: the time limit covers loading the model too."""
 
 
 class Stream:
     """Rank 0 reads and writes. The others take part in each block, and know only how many lines are done."""
 
-    def __init__(self, loaded: LoadedModels, job: Job) -> None:
-        self.loaded, self.job = loaded, job
-        self.comm, self.console = loaded.comm, loaded.console
+    def __init__(
+        self, loaded: LoadedModels, job: Job, inputs: Sequence[str], output: str, time_limit: str, began: float
+    ) -> None:
+        """`began` is by `time.monotonic`: the time limit covers loading the model too."""
+        self.inputs = inputs
+        self.output = output
+        self.time_limit = time_limit
+        self.began = began
+        self.loaded = loaded
+        self.job = job
+        self.comm = loaded.comm
+        self.console = loaded.console
         self.dealer = RootDealer(job.task)
         self.between_files = False
         self.done = 0
-        self.tally = Tally()
+        self.tally = RemarkCounts()
         self.items: Iterator[Any] = iter(())
         self.block: list[Any] = []
 
     def run(self) -> None:
-        job = self.job
-        rereadable = are_files(self.comm, job.inputs)
-        total, digest = self.comm.on_root(self.survey, bounded=True) if rereadable else (0, "")
-        self.items = job.read((lambda text: None) if rereadable else self.console.say)
-        self.between_files = rereadable and are_files(self.comm, [job.output])
+        rereadable = are_files(self.comm, self.inputs)
+        total, digest = self.comm.ask_root(self.survey) if rereadable else (0, "")
+        self.items = self.job.read((lambda text: None) if rereadable else self.console.say)
+        self.between_files = rereadable and are_files(self.comm, [self.output])
         if self.between_files:
             self.run_in_blocks(total, digest)
-        elif job.time_limit:
+        elif self.time_limit:
             raise InputError("--time-limit needs files for input and output, since nothing else can be continued")
         else:
             self.run_directly(total)
@@ -81,7 +84,7 @@ class Stream:
     def run_directly(self, total: int) -> None:
         with contextlib.ExitStack() as stack:
             with self.comm.together():
-                write = stack.enter_context(open_output(self.job.output)) if self.comm.rank == 0 else len
+                write = stack.enter_context(open_output(self.output)) if self.comm.rank == 0 else len
 
             def keep(first: int, text: str) -> None:
                 try:
@@ -95,13 +98,15 @@ class Stream:
 
     def run_in_blocks(self, total: int, input_digest: str) -> None:
         precision = self.job.task.engine.kernels.precision
-        identity = repr((__version__, input_digest, self.loaded.digests(), precision, self.job.settings))
-        blocks = Blocks(self.job.output, hashlib.sha256(identity.encode()).hexdigest())
-        began = self.done = self.comm.on_root(lambda: self.resume(blocks, total), bounded=True)
+        identity = repr(
+            (__version__, input_digest, self.loaded.digests(), self.loaded.spec, precision, self.job.settings)
+        )
+        blocks = Blocks(self.output, hashlib.sha256(identity.encode()).hexdigest())
+        began = self.done = self.comm.ask_root(lambda: self.resume(blocks, total))
         with contextlib.ExitStack() as stack:
             signals = stack.enter_context(catching_signals())
-            signals.began = self.job.began
-            monitor = stack.enter_context(StopMonitor(self.comm, signals, time_limit=self.job.time_limit))
+            signals.began = self.began
+            monitor = stack.enter_context(StopMonitor(self.comm, signals, time_limit=self.time_limit))
             try:
                 self.work(
                     total,
@@ -113,9 +118,9 @@ class Stream:
                     monitor.ask_for_requeue()
                 raise StoppedEarly(
                     f"stopped by {monitor.reason} after line {self.done:,} of {total:,}. "
-                    f"Run the same command to continue {self.job.output}."
+                    f"Run the same command to continue {self.output}."
                 ) from None
-            self.comm.on_root(lambda: self.publish(blocks, total), bounded=True)
+            self.comm.ask_root(lambda: self.publish(blocks, total))
 
     def resume(self, blocks: Blocks, total: int) -> int:
         for _, tally in blocks.read():
@@ -124,11 +129,11 @@ class Stream:
             self.console.say(f"Continuing after line {self.tally.lines:,} of {total:,}.")
             self.items = itertools.islice(self.items, self.tally.lines, None)
         elif blocks.others():
-            self.console.say(f"The unfinished {self.job.output} has another input, model or settings; starting anew.")
+            self.console.say(f"The unfinished {self.output} has another input, model or settings; starting anew.")
         return self.tally.lines
 
     def publish(self, blocks: Blocks, total: int) -> None:
-        with open_output(self.job.output) as write:
+        with open_output(self.output) as write:
             written = 0
             for text, tally in blocks.read():
                 write(text)

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpitrain.cli import options
 
 if TYPE_CHECKING:
     from mpitrain.api.loading import LoadedModels
+    from mpitrain.api.streaming import Job
 
-SEARCH = ("beam", "length_penalty", "prefix", "target_prefix", "max_tokens", "temperature", "top_k", "top_p")
+DIRECTION = ("prefix", "target_prefix", "source_lang", "target_lang")
+SEARCH = ("beam", "length_penalty")
+SAMPLING = ("max_tokens", "temperature", "top_k", "top_p")
 
 
 def add_models(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL", help=f"{options.MODEL_HELP}; several are an ensemble")
+    parser.add_argument(
+        "--ignore-generation-config", action="store_true", help="take mpitrain's defaults in place of the model's"
+    )
     add_choice(parser)
 
 
@@ -44,12 +51,20 @@ def add_output(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(began=time.monotonic())
 
 
-def add_prefix(parser: Any) -> None:
-    parser.add_argument("--prefix", default="", metavar="TEXT", help="put before each source, such as T5's task")
+def add_direction(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("direction (default: the one that the model was trained in)")
+    group.add_argument("--prefix", metavar="TEXT", help="put before each source, such as T5's task")
+    group.add_argument("--target-prefix", metavar="TEXT", help="starts each target, and is not scored")
+    group.add_argument("--source-lang", metavar="CODE", help="a multilingual model's code, such as fra_Latn")
+    group.add_argument("--target-lang", metavar="CODE", help="the same for the target")
+
+
+def add_truncate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--truncate", action="store_true", help="of a text too long for the model, read only the end")
 
 
 def add_sampling(parser: Any) -> None:
-    parser.add_argument("--temperature", type=float, metavar="X", help="0 is greedy (default 1)")
+    parser.add_argument("--temperature", type=float, metavar="X", help="0 is greedy (default: the model's, or 1)")
     parser.add_argument("--top-k", type=int, metavar="N", help="draw from the N likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest that sum to P")
     parser.add_argument(
@@ -58,37 +73,60 @@ def add_sampling(parser: Any) -> None:
 
 
 def add_search(parser: argparse.ArgumentParser) -> None:
+    add_direction(parser)
     group = parser.add_argument_group("search")
-    group.add_argument("--beam", type=int, metavar="N", help="1 is greedy (default 4)")
+    group.add_argument("--beam", type=int, metavar="N", help="1 is greedy (default: the model's, or 4)")
     group.add_argument(
-        "--length-penalty", type=float, default=0.6, metavar="X", help="scores are divided by ((5 + length) / 6)^X"
+        "--length-penalty",
+        type=float,
+        metavar="X",
+        help="scores are divided by ((5 + length) / 6)^X (default: the model's penalty, or 0.6)",
     )
-    add_prefix(group)
-    group.add_argument(
-        "--target-prefix", default="", metavar="TEXT", help="starts each translation, as NLLB's language"
-    )
-    group.add_argument(
-        "--max-tokens", type=int, metavar="N", help="of a translation (default: twice the source's + 16)"
-    )
+    group.add_argument("--max-tokens", type=int, metavar="N", help="of a translation (default: until it ends)")
     add_sampling(parser.add_argument_group("sampling, which any of the first three puts in place of the search"))
 
 
+def sampling_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in SAMPLING} | {"seed": args.sampling_seed}
+
+
+def direction_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in DIRECTION}
+
+
 def search_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in SEARCH} | {"seed": args.sampling_seed}
+    return {name: getattr(args, name) for name in SEARCH} | direction_keywords(args) | sampling_keywords(args)
 
 
-def load(args: argparse.Namespace, inputs: Sequence[str]) -> LoadedModels:
-    """Checks the output first, since loading may take minutes."""
+def guarded(args: argparse.Namespace, inputs: Sequence[str]) -> contextlib.AbstractContextManager[None]:
+    """Checks the output before all else, since loading may take minutes."""
+    from mpitrain.api.common import guarded_output
+    from mpitrain.comm import world
+    from mpitrain.system.outputs import TEXT
+    from mpitrain.weights.choosing import split_step
+
+    models = [split_step(name)[0] for name in args.models]
+    return guarded_output(world(), args.output or "-", TEXT, [*inputs, *models], flag="--output")
+
+
+def load(args: argparse.Namespace) -> LoadedModels:
     from mpitrain.api.loading import LoadedModels
-    from mpitrain.api.outputs import check_output
     from mpitrain.comm import world
 
-    world().on_root(lambda: check_output(args.output or "-", inputs), bounded=True)
-    loaded = LoadedModels(world(), args.models, options.changes(args), args.average, args.best, args.last)
-    loaded.console.say(f"Model: {loaded.description}")
-    if "-" in inputs:
-        loaded.console.say("Reading standard input. Only a job that reads and writes files can be continued.")
-    return loaded
+    changes = options.changes(args)
+    return LoadedModels(
+        world(), args.models, changes, args.average, args.best, args.last, args.ignore_generation_config
+    )
+
+
+def stream(args: argparse.Namespace, inputs: Sequence[str], job_for: Callable[[LoadedModels], Job]) -> None:
+    from mpitrain.api.streaming import Stream
+
+    with guarded(args, inputs):
+        loaded = load(args)
+        if "-" in inputs:
+            loaded.console.say("Reading standard input. Only a job that reads and writes files can be continued.")
+        Stream(loaded, job_for(loaded), inputs, args.output or "-", args.stop_before, args.began).run()
 
 
 def json_line(value: Any) -> str:

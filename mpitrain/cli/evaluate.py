@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,12 @@ from mpitrain.errors import InputError
 if TYPE_CHECKING:
     from mpitrain.api.loading import LoadedModels
 
-TRANSLATION_ONLY = ("output", "against", "tokenize", "sampling_seed", *set(decoding.SEARCH) - {"length_penalty"})
+TRANSLATION_ONLY = (
+    *("output", "against", "tokenize", "sampling_seed"),
+    *decoding.DIRECTION,
+    *decoding.SEARCH,
+    *decoding.SAMPLING,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,9 +65,12 @@ def evaluate_text(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     if ignored := sorted(name for name in TRANSLATION_ONLY if getattr(args, name) not in (None, "")):
         console.say(f"A perplexity involves no translation, so these have no effect: {', '.join(ignored)}.")
     documents = read_whole(read_documents(args.text, args.columns, console.say), [args.text])
-    loaded = decoding.load(args, [args.text])
+    loaded = decoding.load(args)
     result = Model(loaded).evaluate_text(documents) | what_was_scored(loaded) | {"window": loaded.window}
-    return result, "loss {loss:.4f}, perplexity {perplexity:.2f} over {tokens:,} tokens".format(**result)
+    size = sum(len(document.encode()) for document in documents)
+    result["bits_per_byte"] = result["loss"] * result["tokens"] / math.log(2) / size
+    summary = "loss {loss:.4f}, perplexity {perplexity:.2f} over {tokens:,} tokens; {bits_per_byte:.4f} bits per byte"
+    return result, summary.format(**result)
 
 
 def baseline(args: argparse.Namespace, sources: list[str]) -> tuple[list[str], str]:
@@ -73,37 +82,46 @@ def baseline(args: argparse.Namespace, sources: list[str]) -> tuple[list[str], s
     from mpitrain.data.formats import read_lines
     from mpitrain.weights.opening import is_run
 
-    comm, path = world(), Path(args.against)
-    if comm.on_root(lambda: path.exists() and not path.is_dir() and path.suffix != ".h5", bounded=True):
+    comm = world()
+    path = Path(args.against)
+    if comm.ask_root(lambda: path.exists() and not path.is_dir() and path.suffix != ".h5"):
         lines = read_whole(read_lines(args.against, side="target", say=Console(comm.rank == 0).say), [args.against])
         if len(lines) != len(sources):
             raise InputError(f"{args.source} has {len(sources):,} lines, but {args.against} has {len(lines):,}")
         return lines, args.against
-    choice = (args.average, args.best, args.last) if comm.ask_root(lambda: is_run(path)) else (None, False, False)
-    loaded = LoadedModels(comm, [args.against], options.changes(args), *choice)
+    chooses = comm.ask_root(lambda: is_run(path))
+    loaded = LoadedModels(
+        comm,
+        [args.against],
+        options.changes(args),
+        average=args.average if chooses else None,
+        best=args.best and chooses,
+        last=args.last and chooses,
+        ignore_generation_config=args.ignore_generation_config,
+    )
     with contextlib.closing(loaded):
         return Model(loaded).translate(sources, **decoding.search_keywords(args)), loaded.description
 
 
 def evaluate_translations(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    from mpitrain.api.inference import Model
     from mpitrain.api.outputs import are_files, open_output
     from mpitrain.comm import world
     from mpitrain.console import Console
     from mpitrain.data.formats import read_aligned
     from mpitrain.decode.scores import Metric
-    from mpitrain.decode.search import search_for
 
-    comm, console = world(), Console(world().rank == 0)
-    search = search_for(**decoding.search_keywords(args))
+    comm = world()
+    console = Console(comm.rank == 0)
     inputs = [args.source, *args.reference]
     rows = read_whole(read_aligned(args.source, args.reference, args.columns, console.say), inputs)
     sources = [source for source, _ in rows]
     references = list(zip(*(lines for _, lines in rows), strict=True))
     metric = Metric(len(sources), references, args.tokenize, console)
-    loaded = decoding.load(args, [*inputs, *filter(None, [args.against])])
+    loaded = decoding.load(args)
+    translator = loaded.translator(**decoding.search_keywords(args))
+    search = translator.search
     against = baseline(args, sources) if args.against else None
-    translations = Model(loaded).translate(sources, **decoding.search_keywords(args))
+    translations = [translation.text for translation in loaded.run(translator, sources)]
 
     def write() -> None:
         with open_output(args.output) as output:
@@ -111,12 +129,13 @@ def evaluate_translations(args: argparse.Namespace) -> tuple[dict[str, Any], str
 
     if args.output:
         comm.on_root(write, bounded=are_files(comm, [args.output]))
-    result = comm.on_root(lambda: metric.score(translations), bounded=True) | what_was_scored(loaded)
-    result |= {"sentences": len(sources), "references": args.reference, "search": dataclasses.asdict(search)}
+    result = comm.ask_root(lambda: metric.score(translations)) | what_was_scored(loaded)
+    result |= {"sentences": len(sources), "references": args.reference}
+    result["search"] = dataclasses.asdict(search) | dataclasses.asdict(translator.tagger.direction)
     console.say(f"Scored {len(sources):,} sentence(s) against {len(references)} reference(s) each, with {search}.")
     summary = "BLEU {bleu:.2f}, chrF {chrf:.2f} ({signature})"
     if against:
-        result |= comm.on_root(lambda: metric.compare(translations, against[0]), bounded=True) | {"against": against[1]}
+        result |= comm.ask_root(lambda: metric.compare(translations, against[0])) | {"against": against[1]}
         summary += (
             "\nagainst {against}: BLEU {against_bleu:.2f} (p = {p_value:.4f}), "
             "chrF {against_chrf:.2f} (p = {chrf_p_value:.4f}), by paired bootstrap"
@@ -129,6 +148,10 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("give --source and --reference for a translator, or --text for a language model")
     from mpitrain.comm import world
 
-    result, summary = evaluate_text(args) if args.text else evaluate_translations(args)
+    if args.text:
+        result, summary = evaluate_text(args)
+    else:
+        with decoding.guarded(args, [args.source, *args.reference, *filter(None, [args.against])]):
+            result, summary = evaluate_translations(args)
     if world().rank == 0:
         print(json.dumps(result) if args.json else summary)

@@ -7,6 +7,7 @@ from mpitrain.cli import decoding, options
 from mpitrain.errors import InputError
 
 if TYPE_CHECKING:
+    from mpitrain.api.loading import LoadedModels
     from mpitrain.decode.generator import Generation
 
 
@@ -20,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chat", action="store_true", help="a prompt is a user's message; print the answer alone")
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end before this; may be repeated")
     parser.add_argument("--json", action="store_true", help="a line of JSON for each prompt, with `text` and `finish`")
-    parser.add_argument("--max-tokens", type=int, default=100, metavar="N", help="new tokens (default 100)")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="new tokens (default: until the text ends)")
+    decoding.add_truncate(parser)
     decoding.add_sampling(parser)
     options.add_layout(parser)
 
@@ -39,30 +41,26 @@ def as_json(number: int, result: Generation) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.api.streaming import Job, Stream
+    from mpitrain.api.streaming import Job
     from mpitrain.data.formats import read_prompts
-    from mpitrain.decode.generator import GenerationSettings
-    from mpitrain.decode.sampling import sampler_for
 
     if args.columns and args.input is None:
         raise InputError("--columns names a column of --input, and --prompt has none")
-    sampler = sampler_for(args.temperature, args.top_k, args.top_p, args.sampling_seed)
-    settings = GenerationSettings(args.max_tokens, sampler, args.chat, tuple(args.stop))
     inputs = [] if args.input is None else [args.input]
-    loaded = decoding.load(args, inputs)
     render = as_json if args.json else as_one_line if inputs else as_text
-    if render is as_one_line:
-        loaded.console.say(
-            r"Each result is one line, with line breaks as \n and backslashes as \\; --json has the text."
+
+    def job_for(loaded: LoadedModels) -> Job:
+        sampling = decoding.sampling_keywords(args)
+        generator = loaded.generator(chat=args.chat, stop=args.stop, truncate=args.truncate, **sampling)
+        if render is as_one_line:
+            loaded.console.say(
+                r"Each result is one line, with line breaks as \n and backslashes as \\; --json has the text."
+            )
+        return Job(
+            task=generator,
+            read=lambda say: read_prompts(args.input, args.columns, say) if inputs else iter([args.prompt]),
+            render=render,
+            settings=(generator.settings, render.__name__),
         )
-    job = Job(
-        task=loaded.generator(settings),
-        inputs=inputs,
-        read=lambda say: read_prompts(args.input, args.columns, say) if inputs else iter([args.prompt]),
-        output=args.output or "-",
-        render=render,
-        settings=(settings, render.__name__),
-        time_limit=args.stop_before,
-        began=args.began,
-    )
-    Stream(loaded, job).run()
+
+    decoding.stream(args, inputs, job_for)

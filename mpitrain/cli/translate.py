@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from mpitrain.cli import decoding, options
 
 if TYPE_CHECKING:
+    from mpitrain.api.loading import LoadedModels
     from mpitrain.decode.translator import Translation
 
 
@@ -36,22 +37,19 @@ def as_nbest_list(number: int, translation: Translation) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.api.streaming import Job, Stream
+    from mpitrain.api.streaming import Job
     from mpitrain.data.formats import read_lines
-    from mpitrain.decode.search import search_for
 
-    search = search_for(nbest=args.nbest, **decoding.search_keywords(args))
     source = args.input or "-"
-    loaded = decoding.load(args, [source])
     render = as_json if args.json else as_nbest_list if args.nbest else as_text
-    job = Job(
-        task=loaded.translator(search),
-        inputs=[source],
-        read=lambda say: read_lines(source, side="source", columns=args.columns, say=say),
-        output=args.output or "-",
-        render=render,
-        settings=(search, render.__name__),
-        time_limit=args.stop_before,
-        began=args.began,
-    )
-    Stream(loaded, job).run()
+
+    def job_for(loaded: LoadedModels) -> Job:
+        translator = loaded.translator(nbest=args.nbest, **decoding.search_keywords(args))
+        return Job(
+            task=translator,
+            read=lambda say: read_lines(source, side="source", columns=args.columns, say=say),
+            render=render,
+            settings=(translator.search, decoding.direction_keywords(args), render.__name__),
+        )
+
+    decoding.stream(args, [source], job_for)

@@ -10,13 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpitrain.decode.decoder import Candidates
-from mpitrain.decode.ensemble import AnyDecoder
+from mpitrain.decode.ensemble import AnyDecoder, likeliest
+from mpitrain.decode.search import Search
 from mpitrain.decode.sequences import Tokens
-
-
-def length_penalty(length: Any, exponent: float) -> Any:
-    """A hypothesis scores its log-probability over this (Wu et al. 2016). The end token counts in the length."""
-    return ((5 + length) / 6) ** exponent
 
 
 class Hypothesis(NamedTuple):
@@ -30,9 +26,7 @@ class Hypothesis(NamedTuple):
 
 @dataclass(frozen=True)
 class BeamSearch:
-    beam: int
-    nbest: int
-    length_penalty: float
+    search: Search
     forced_ids: Sequence[int]
     """What every hypothesis starts with: the start token and any target prefix. They are not scored."""
     end_id: int
@@ -60,18 +54,20 @@ class BeamSearch:
             length = tokens.shape[1]
             ended = tokens[:, -1] == self.end_id
             finished = ended | (length >= limits[sentences])
-            scores = logprobs / length_penalty(length, self.length_penalty)
+            scores = logprobs / self.penalty(length)
             for row in np.flatnonzero(finished & (scores > to_beat[sentences])):
                 body = tokens[row, :-1] if ended[row] else tokens[row]
                 found = results[sentences[row]]
                 hypothesis = Hypothesis(body.tolist(), float(logprobs[row]), float(scores[row]), cut=not ended[row])
                 bisect.insort(found, hypothesis, key=lambda each: -each.score)
-                del found[self.nbest :]
-                if len(found) == self.nbest:
+                del found[self.search.nbest :]
+                if len(found) == self.search.nbest:
                     to_beat[sentences[row]] = found[-1].score
 
             alive = ~finished & (self.best_possible(logprobs, length, limits[sentences]) > to_beat[sentences])
-            sentences, logprobs, tokens = sentences[alive], logprobs[alive], tokens[alive]
+            sentences = sentences[alive]
+            logprobs = logprobs[alive]
+            tokens = tokens[alive]
             unread = tokens[:, -1:]
             decoder.select(parents[alive])
         return results
@@ -80,24 +76,35 @@ class BeamSearch:
         """Each hypothesis's next tokens, with -inf for forbidden ones. One of its first two must print."""
         length = tokens.shape[1]
         spare = len(self.banned_ids) + (len(self.blank_ids) if length < 2 else 0)
-        logprobs, ids = decoder.best(unread, self.beam + spare)
+        logprobs, ids = self.best(decoder, unread, tokens, self.search.beam + spare)
         forbidden = np.isin(ids, self.banned_ids)
         if length == 0:
             forbidden |= ids == self.end_id
         elif length == 1:
             forbidden |= np.isin(ids, self.blank_ids) & np.isin(tokens, self.blank_ids)
-        forbidden |= np.cumsum(~forbidden, axis=1) > self.beam  # The spare ones would only lengthen the sort.
+        forbidden |= np.cumsum(~forbidden, axis=1) > self.search.beam  # The spare ones would only lengthen the sort.
         return Candidates(np.where(forbidden, -np.inf, logprobs), ids)
+
+    def best(self, decoder: AnyDecoder, unread: np.ndarray, tokens: np.ndarray, count: int) -> Candidates:
+        if not self.search.constraints:
+            return decoder.best(unread, count)
+        logprobs = decoder.logprobs(unread)
+        start, *forced = self.forced_ids  # Transformers counts the forced tokens among the new ones.
+        for row, written in zip(logprobs, tokens, strict=True):
+            self.search.constraints.apply(row, [start], [*forced, *written], [self.end_id])
+        return likeliest(logprobs, count)
 
     def fittest(self, sentences: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The row and column of each sentence's `beam` best candidates, sentence by sentence."""
         rows, columns = np.nonzero(totals > -np.inf)
         order = np.lexsort((-totals[rows, columns], sentences[rows]))
         ordered = sentences[rows[order]]
-        order = order[np.arange(len(order)) - np.searchsorted(ordered, ordered) < self.beam]
+        order = order[np.arange(len(order)) - np.searchsorted(ordered, ordered) < self.search.beam]
         return rows[order], columns[order]
 
     def best_possible(self, logprobs: np.ndarray, length: int, limits: np.ndarray) -> np.ndarray:
         """A log-probability only falls, so an open hypothesis can at best keep its own under the kindest penalty."""
-        longest, shortest = length_penalty(limits, self.length_penalty), length_penalty(length + 1, self.length_penalty)
-        return logprobs / np.maximum(longest, shortest)
+        return logprobs / np.maximum(self.penalty(limits), self.penalty(length + 1))
+
+    def penalty(self, length: Any) -> Any:
+        return self.search.penalty(length, forced=len(self.forced_ids) - 1)

@@ -17,6 +17,14 @@ def log_mean(logprobs: Sequence[np.ndarray]) -> np.ndarray:
     return peak + np.log(sum(np.exp(each - peak) for each in logprobs)) - math.log(len(logprobs))
 
 
+def likeliest(logprobs: np.ndarray, count: int) -> Candidates:
+    count = min(count, logprobs.shape[1])
+    ids = np.sort(np.argpartition(-logprobs, count - 1, axis=1)[:, :count], axis=1)
+    values = np.take_along_axis(logprobs, ids, 1)
+    order = np.argsort(-values, axis=1, kind="stable")
+    return Candidates(np.take_along_axis(values, order, 1), np.take_along_axis(ids, order, 1))
+
+
 class Ensemble:
     """Stands in for a `Decoder`. The members have the same layout, so each rank sees the same sequences in all."""
 
@@ -40,13 +48,11 @@ class Ensemble:
     def logprobs(self, tokens: Tokens) -> np.ndarray:
         return log_mean([member.logprobs(tokens)[:, : self.vocab_size] for member in self.members])
 
+    def logits(self, tokens: Tokens) -> np.ndarray:
+        return self.logprobs(tokens)
+
     def best(self, tokens: Tokens, count: int) -> Candidates:
-        logprobs = self.logprobs(tokens)
-        count = min(count, self.vocab_size)
-        ids = np.sort(np.argpartition(-logprobs, count - 1, axis=1)[:, :count], axis=1)
-        values = np.take_along_axis(logprobs, ids, 1)
-        order = np.argsort(-values, axis=1, kind="stable")
-        return Candidates(np.take_along_axis(values, order, 1), np.take_along_axis(ids, order, 1))
+        return likeliest(self.logprobs(tokens), count)
 
     def score(self, tokens: Tokens, labels: Tokens) -> LabelScores:
         """`greedy` holds where all members agree, which is enough for their mean to, but more than it needs."""

@@ -2,41 +2,67 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from mpitrain.data.chat import ChatTemplate
-from mpitrain.data.losses import kinds_of_loss
+from mpitrain.data.round_trip import kinds_of_loss
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.decode import limits
+from mpitrain.decode.defaults import ModelDefaults
 from mpitrain.decode.ensemble import AnyDecoder
 from mpitrain.decode.replicas import Pause, batches
-from mpitrain.decode.sampling import Finish, Sample, Sampler, draw
-from mpitrain.decode.text import encode_context
+from mpitrain.decode.sampling import Drawer, Finish, Sample, Sampler
+from mpitrain.decode.text import check_fits, decode_continuation, encode_context
 from mpitrain.errors import InputError
+from mpitrain.weights.spec import InferenceSpec
 
-Prompt = str | Sequence[Mapping[str, Any]]
-"""Text, or a conversation's messages."""
-HOST_CACHE_VALUES, DEVICE_CACHE_VALUES = 1 << 27, 1 << 31
-LEAD_IN = 8
-"""Tokens of the prompt that are decoded with a continuation, whose first space and character depend on them."""
+Prompt = Any
+"""Text; or a conversation, as its messages or as a record that has them."""
+HOST_CACHE_VALUES = 1 << 27
+DEVICE_CACHE_VALUES = 1 << 31
+TYPICAL_TOKENS = 256
+"""What a batch expects each of its prompts to gain, at most."""
 
 
 @dataclass(frozen=True)
 class GenerationSettings:
-    max_tokens: int = 100
+    max_tokens: int | None = None
+    """None writes to the end token, within the model's own limit or its window."""
     sampler: Sampler = field(default_factory=Sampler)
     chat: bool = False
     """Takes a prompt of plain text for a user's message."""
     stop: tuple[str, ...] = ()
+    truncate: bool = field(default=False, repr=False)
+    """It is no part of a job's identity, so that one which met a long prompt can go on with it."""
 
     def __post_init__(self) -> None:
-        limits.check_range("the number of tokens to generate", self.max_tokens, 0, limits.MOST_TOKENS)
+        limits.check_range("the number of tokens to generate", self.max_tokens or 0, 0, limits.MOST_TOKENS)
         if "" in self.stop:
             raise InputError("a text to stop at cannot be empty")
+
+
+def as_texts(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+def generation_for(
+    defaults: ModelDefaults,
+    *,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    chat: bool = False,
+    stop: str | Sequence[str] = (),
+    truncate: bool = False,
+) -> GenerationSettings:
+    """From a user's options, where None is one that was not given."""
+    sampler = defaults.sampler(temperature, top_k, top_p, seed)
+    return GenerationSettings(max_tokens, sampler, chat, as_texts(stop) or as_texts(defaults.stop_strings), truncate)
 
 
 class Generation(NamedTuple):
@@ -51,63 +77,106 @@ class Generator:
     title = "generating"
     block = 128
 
-    def __init__(self, decoder: AnyDecoder, vocabulary: Vocabulary, window: int, settings: GenerationSettings) -> None:
-        self.decoder, self.engine = decoder, decoder.engines[0]
-        self.vocabulary, self.window, self.settings = vocabulary, window, settings
-        self.banned_ids = limits.unwanted_ids(vocabulary, decoder.vocab_size)
+    def __init__(
+        self,
+        decoder: AnyDecoder,
+        vocabulary: Vocabulary,
+        spec: InferenceSpec,
+        settings: GenerationSettings,
+        defaults: ModelDefaults,
+    ) -> None:
+        self.decoder = decoder
+        self.engine = decoder.engines[0]
+        self.vocabulary = vocabulary
+        self.spec = spec
+        self.settings = settings
+        self.defaults = defaults
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.vocabulary)
+        return ChatTemplate(self.vocabulary, source=self.spec.template)
 
     def size(self, prompt: Prompt) -> int:
         return len(str(prompt))
 
     def work(self, numbers: Sequence[int], prompts: Sequence[Prompt], pause: Pause) -> list[Generation]:
-        settings = self.settings
         with self.engine.comm.together():
             samples = [self.sample(number, prompt) for number, prompt in zip(numbers, prompts, strict=True)]
         values = DEVICE_CACHE_VALUES if self.engine.kernels.on_device else HOST_CACHE_VALUES
         budget = limits.cache_rows(self.engine, values)
+        drawer = Drawer(
+            decoder=self.decoder,
+            sampler=self.settings.sampler,
+            banned_ids=limits.unwanted_ids(self.vocabulary, self.decoder.vocab_size),
+            constraints=self.defaults.constraints,
+            window=self.spec.window,
+            cache_rows=budget,
+            stopped=lambda sample: self.before_stop(sample) is not None,
+        )
         least = budget * self.decoder.vocab_size // limits.MOST_LOGPROBS
-        costs = [max(min(len(sample.prompt) + sample.limit, self.window), least) for sample in samples]
+        lengths = (len(sample.prompt) + min(sample.limit, TYPICAL_TOKENS) for sample in samples)
+        costs = [max(min(length, self.spec.window), least) for length in lengths]
         for batch in batches(self.engine, costs, budget, pause):
-            draw(
-                self.decoder,
-                [samples[index] for index in batch],
-                settings.sampler,
-                banned_ids=self.banned_ids,
-                window=self.window,
-                stopped=self.stopped,
-            )
+            drawer.draw([samples[index] for index in batch])
         return [self.result(prompt, sample) for prompt, sample in zip(prompts, samples, strict=True)]
 
+    def is_text(self, prompt: Prompt) -> bool:
+        return isinstance(prompt, str) and not self.settings.chat
+
     def sample(self, number: int, prompt: Prompt) -> Sample:
-        if isinstance(prompt, str) and not self.settings.chat:
-            tokens, end_ids = encode_context(self.vocabulary, prompt), self.vocabulary.stop_ids
+        name = f"prompt {number + 1:,}"
+        end_ids = set(self.spec.stop_ids)
+        if self.is_text(prompt):
+            tokens = encode_context(self.vocabulary, prompt)
+            continues_text = bool(prompt)
         else:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            tokens, end_ids = self.template.encode_prompt(messages), self.template.stop_ids
-        return Sample((), tokens, self.settings.sampler.key(number), self.settings.max_tokens, end_ids)
+            conversation = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            end_ids |= self.template.stop_ids
+            try:
+                tokens = self.template.encode_prompt(conversation)
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
+            continues_text = False
+        if not self.settings.truncate:
+            check_fits(name, len(tokens), self.spec.window)
+        key = self.settings.sampler.key(number)
+        return Sample((), tokens, key, self.limit(len(tokens)), end_ids, continues_text=continues_text)
 
-    def continuation(self, sample: Sample) -> str:
-        lead_in = sample.prompt[-LEAD_IN:]
-        before, whole = self.vocabulary.decode([lead_in, [*lead_in, *sample.tokens]])
-        return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
+    def limit(self, prompt_tokens: int) -> int:
+        if self.settings.max_tokens is not None:
+            return self.settings.max_tokens
+        window = self.spec.window
+        room = window if prompt_tokens > window else max(window - prompt_tokens, 1)
+        return min(room, self.defaults.limit(prompt_tokens) or room)
 
-    def stopped(self, sample: Sample) -> bool:
+    def text_of(self, sample: Sample, count: int | None = None, keep_special: bool = False) -> str:
+        """What its first `count` tokens, or all, add to the prompt."""
+        if sample.continues_text:
+            return decode_continuation(self.vocabulary, sample.tokens[:count], keep_special)
+        return self.vocabulary.decode([sample.tokens[:count]], keep_special)[0]
+
+    def before_stop(self, sample: Sample) -> str | None:
+        """The text before the first stop, if there is one. A stop may spell special tokens, which the text lacks."""
         if not self.settings.stop:
-            return False
-        text = self.continuation(sample)
-        return any(stop in text for stop in self.settings.stop)
+            return None
+        spelt = self.text_of(sample, keep_special=True)
+        end = min((spelt.index(stop) for stop in self.settings.stop if stop in spelt), default=None)
+        if end is None:
+            return None
+        count = len(sample.tokens)
+        while not spelt[:end].startswith(whole_tokens := self.text_of(sample, count, keep_special=True)):
+            count -= 1
+        return self.text_of(sample, count) + spelt[len(whole_tokens) : end]
 
     def result(self, prompt: Prompt, sample: Sample) -> Generation:
-        text = self.continuation(sample)
-        end = min((text.index(stop) for stop in self.settings.stop if stop in text), default=None)
-        echo = prompt if isinstance(prompt, str) and not self.settings.chat else ""
-        remarks = kinds_of_loss(self.vocabulary, [prompt if isinstance(prompt, str) else ""])[0]
-        if len(sample.prompt) > self.window:
-            remarks.append(f"had a prompt longer than the model's {self.window:,} tokens, whose start was not read")
-        elif len(sample.prompt) + len(sample.tokens) - 1 > self.window:
-            remarks.append(f"outgrew the model's {self.window:,} tokens, and went on from the last half of them")
-        return Generation(echo, text[:end], sample.finish, remarks)
+        window = self.spec.window
+        text = self.before_stop(sample)
+        echo = prompt if self.is_text(prompt) else ""
+        remarks = kinds_of_loss(self.vocabulary, [echo])[0]
+        if len(sample.prompt) > window:
+            remarks.append(f"had a prompt longer than the model's {window:,} tokens, whose start was not read")
+        elif len(sample.prompt) + len(sample.tokens) - 1 > window:
+            remarks.append(f"outgrew the model's {window:,} tokens, and went on from the last half of them")
+        if sample.finish == "length" and self.settings.max_tokens is None:
+            remarks.append("reached the model's own limit before they ended; with --max-tokens they go on")
+        return Generation(echo, self.text_of(sample) if text is None else text, sample.finish, remarks)

@@ -16,12 +16,12 @@ class Remarked(Protocol):
 
 
 @dataclass
-class Tally:
+class RemarkCounts:
     lines: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     first_lines: dict[str, int] = field(default_factory=dict)
 
-    def add(self, results: Iterable[Remarked]) -> Tally:
+    def add(self, results: Iterable[Remarked]) -> RemarkCounts:
         for result in results:
             self.lines += 1
             for remark in result.remarks:

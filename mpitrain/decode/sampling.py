@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from mpitrain.decode.decoder import Candidates
+from mpitrain.decode.constraints import NO_CONSTRAINTS, Constraints
+from mpitrain.decode.decoder import Candidates, log_sum_exp
 from mpitrain.decode.ensemble import AnyDecoder
 from mpitrain.decode.sequences import Tokens
 from mpitrain.errors import InputError
@@ -35,8 +39,8 @@ class Sampler:
             raise InputError(f"top-k must be 0 or more and top-p above 0 up to 1, not {self.top_k} and {self.top_p}")
 
     def key(self, line: int, sample: int = 0) -> int:
-        """Names one sequence's draws. The first sample of line 0 has those of a lone prompt."""
-        return stable_hash(self.seed, "sample", *((line, sample) if line or sample else ()))
+        """Names one sequence's draws."""
+        return stable_hash(self.seed, "sample", line, sample)
 
     def choose(self, logits: np.ndarray, key: int, draw: int) -> int:
         if self.temperature == 0:
@@ -65,13 +69,11 @@ class Sampler:
             return Candidates(np.where(np.isin(ids, banned_ids), -np.inf, logprobs), ids)
         logprobs = decoder.logprobs(unread)
         logprobs[:, banned_ids[banned_ids < logprobs.shape[1]]] = -np.inf
-        return Candidates(logprobs, np.broadcast_to(np.arange(logprobs.shape[1]), logprobs.shape))
+        return whole(logprobs)
 
 
-def sampler_for(temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None) -> Sampler:
-    """With the defaults for what is not given."""
-    given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    return Sampler(**{name: value for name, value in given.items() if value is not None})
+def whole(logprobs: np.ndarray) -> Candidates:
+    return Candidates(logprobs, np.broadcast_to(np.arange(logprobs.shape[1]), logprobs.shape))
 
 
 @dataclass
@@ -85,56 +87,90 @@ class Sample:
     limit: int
     """Of drawn tokens."""
     end_ids: Collection[int]
+    continues_text: bool = False
+    """Whether its tokens go on with the prompt's text, and do not start one."""
     tokens: list[int] = field(default_factory=list)
     """Those drawn, without an end token."""
     logprob: float = 0.0
     """Under the model itself, whatever the temperature."""
     finish: Finish | None = None
+    forgotten: int = 0
+    """How many of its first tokens the decoder no longer reads."""
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.tokens) - self.forgotten
 
 
-def draw(
-    decoder: AnyDecoder,
-    samples: Sequence[Sample],
-    sampler: Sampler,
-    banned_ids: np.ndarray,
-    window: float = math.inf,
-    stopped: Callable[[Sample], bool] = lambda sample: False,
-) -> None:
-    """Extends the samples until each has finished.
+@dataclass(frozen=True)
+class Drawer:
+    """Extends samples until each has finished."""
 
-    One that outgrows the window leaves the batch, and goes on in a later round from the last half of a window, so that
-    this is rare.
-    """
-    waiting = []
-    for sample in samples:
-        if sample.limit:
-            waiting.append((sample, sample.prompt[-int(min(window, len(sample.prompt))) :]))
-        else:
-            sample.finish = "length"
-    while decoder.anyone(bool(waiting)):
-        batch = [sample for sample, _ in waiting]
-        unread = [context for _, context in waiting]
-        room = np.array([window - len(context) for context in unread])
-        waiting = []
-        decoder.begin([sample.source for sample in batch])
-        while decoder.anyone(bool(batch)):
-            candidates = sampler.candidates(decoder, unread, banned_ids)
-            for sample, logprobs, ids in zip(batch, candidates.logprobs, candidates.ids, strict=True):
-                column = sampler.choose(logprobs, sample.key, len(sample.tokens))
-                sample.logprob += float(logprobs[column])
-                if ids[column] in sample.end_ids:
-                    sample.finish = "end"
-                    continue
-                sample.tokens.append(int(ids[column]))
-                if stopped(sample):
-                    sample.finish = "stop"
-                elif len(sample.tokens) >= sample.limit:
-                    sample.finish = "length"
-            unfinished = np.array([sample.finish is None for sample in batch], bool)
-            for row in np.flatnonzero(unfinished & (room < 1)):
-                waiting.append((batch[row], [*batch[row].prompt, *batch[row].tokens][-max(int(window) // 2, 1) :]))
-            rows = np.flatnonzero(unfinished & (room >= 1))
-            batch = [batch[row] for row in rows]
+    decoder: AnyDecoder
+    sampler: Sampler
+    banned_ids: np.ndarray
+    constraints: Constraints = NO_CONSTRAINTS
+    window: int = sys.maxsize
+    """A sample that outgrows it goes on in a later round from the last half of a window, so that this is rare."""
+    cache_rows: int = sys.maxsize
+    """A batch that outgrows these goes on in smaller ones, since nobody knows before how long its samples get."""
+    stopped: Callable[[Sample], bool] = lambda sample: False
+
+    def draw(self, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            sample.forgotten = max(len(sample.prompt) - self.window, 0)
+            if not sample.limit:
+                sample.finish = "length"
+        waiting = [sample for sample in samples if not sample.finish]
+        rows = self.cache_rows
+        while self.decoder.anyone(bool(waiting)):
+            count = bisect.bisect(list(itertools.accumulate(sample.length for sample in waiting)), rows)
+            self.draw_round(waiting[: max(count, 1)])
+            waiting = [sample for sample in waiting if not sample.finish]
+            rows = self.cache_rows // 2
+
+    def draw_round(self, batch: list[Sample]) -> None:
+        unread = [[*sample.prompt, *sample.tokens][sample.forgotten :] for sample in batch]
+        cached = 0
+        self.decoder.begin([sample.source for sample in batch])
+        while self.decoder.anyone(bool(batch)):
+            cached += sum(map(len, unread))
+            for sample, (token, logprob) in zip(batch, self.next_tokens(batch, unread), strict=True):
+                self.extend(sample, token, logprob)
+            going_on = []
+            for row, sample in enumerate(batch):
+                if sample.length > self.window:
+                    sample.forgotten += sample.length - max(self.window // 2, 1)
+                elif not sample.finish:
+                    going_on.append(row)
+            if cached > self.cache_rows and cached > sum(batch[row].length for row in going_on[:1]):
+                going_on = []
+            batch = [batch[row] for row in going_on]
             unread = [sample.tokens[-1:] for sample in batch]
-            room = room[rows] - 1
-            decoder.select(rows)
+            self.decoder.select(np.array(going_on, int))
+
+    def next_tokens(self, batch: Sequence[Sample], unread: Tokens) -> Iterator[tuple[int, float]]:
+        """Each sample's, with its log-probability."""
+        if self.constraints:  # A repetition penalty acts on the logits themselves.
+            scores = self.decoder.logits(unread)
+            logprobs, ids = whole(scores - log_sum_exp(scores))
+            scores[:, self.banned_ids[self.banned_ids < scores.shape[1]]] = -np.inf
+            for sample, row in zip(batch, scores, strict=True):
+                self.constraints.apply(row, sample.prompt, sample.tokens, sample.end_ids)
+        else:
+            logprobs, ids = self.sampler.candidates(self.decoder, unread, self.banned_ids)
+            scores = logprobs
+        for row, sample in enumerate(batch):
+            column = self.sampler.choose(scores[row], sample.key, len(sample.tokens))
+            yield int(ids[row, column]), float(logprobs[row, column])
+
+    def extend(self, sample: Sample, token: int, logprob: float) -> None:
+        sample.logprob += logprob
+        if token in sample.end_ids:
+            sample.finish = "end"
+            return
+        sample.tokens.append(token)
+        if self.stopped(sample):
+            sample.finish = "stop"
+        elif len(sample.tokens) >= sample.limit:
+            sample.finish = "length"

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mpitrain.batch import offsets_of
-from mpitrain.data.losses import kinds_of_loss
-from mpitrain.data.vocabulary import Vocabulary
+from mpitrain.data.chat import ChatTemplate
+from mpitrain.data.round_trip import kinds_of_loss
 from mpitrain.decode.ensemble import AnyDecoder
+from mpitrain.decode.limits import MOST_TOKENS
 from mpitrain.decode.replicas import Pause, batches
-from mpitrain.decode.text import decoder_input, encode_context
+from mpitrain.decode.tagging import PairTagger
+from mpitrain.decode.text import check_fits, encode_context
 from mpitrain.errors import InputError
 from mpitrain.parallel.engine import Engine
 
-HOST_TOKENS, DEVICE_TOKENS = 2048, 32768
+HOST_TOKENS = 2048
+DEVICE_TOKENS = 32768
 """In one batch."""
 
 
@@ -35,6 +42,8 @@ class Example(NamedTuple):
     labels: list[int]
     """What follows each of the last inputs."""
     remarks: Sequence[str] = ()
+    counted: np.ndarray | slice = slice(None)
+    """The labels that are scored."""
 
 
 def check_positions(engines: Sequence[Engine], example: Example, name: str) -> None:
@@ -49,7 +58,8 @@ class TokenScorer:
     block = 1024
 
     def __init__(self, decoder: AnyDecoder) -> None:
-        self.decoder, self.engine = decoder, decoder.engines[0]
+        self.decoder = decoder
+        self.engine = decoder.engines[0]
 
     def size(self, example: Example) -> int:
         return len(example.source) + len(example.inputs)
@@ -63,64 +73,97 @@ class TokenScorer:
             found = self.decoder.score([examples[index].inputs for index in batch], labels)
             offsets = offsets_of([len(each) for each in labels]).tolist()
             for index, start, stop in zip(batch, offsets, offsets[1:], strict=False):
-                logprob = float(found.logprobs[start:stop].sum())
-                greedy = bool(found.greedy[start:stop].all())
-                scores[index] = Score(logprob, stop - start, greedy, examples[index].remarks)
+                example = examples[index]
+                logprobs = found.logprobs[start:stop][example.counted]
+                greedy = bool(found.greedy[start:stop][example.counted].all())
+                scores[index] = Score(float(logprobs.sum()), len(logprobs), greedy, example.remarks)
         return [scores[index] for index in range(len(examples))]
 
 
 class Scorer:
-    """Of pairs of texts."""
+    """Scores a user's items, each of which `examples` turns into tokens."""
 
-    title, block = TokenScorer.title, TokenScorer.block
+    title = TokenScorer.title
+    block = TokenScorer.block
 
-    def __init__(self, decoder: AnyDecoder, vocabulary: Vocabulary, window: int, prefix: str) -> None:
-        self.decoder, self.engine = decoder, decoder.engines[0]
-        self.vocabulary, self.window, self.prefix = vocabulary, window, prefix
+    def __init__(self, decoder: AnyDecoder, examples: Callable[[Any, str], list[Example]]) -> None:
+        """`examples` takes an item, and its name for a message."""
+        self.decoder = decoder
+        self.engine = decoder.engines[0]
+        self.examples = examples
 
-    def size(self, pair: Sequence[str]) -> int:
-        return sum(map(len, pair))
+    def size(self, item: Any) -> int:
+        return len(str(item))
 
-    def work(self, numbers: Sequence[int], pairs: Sequence[Sequence[str]], pause: Pause) -> list[Score]:
+    def work(self, numbers: Sequence[int], items: Sequence[Any], pause: Pause) -> list[Score]:
         with self.engine.comm.together():
-            examples = [
-                self.example(self.prefix + source, target, f"line {number + 1:,}")
-                for number, (source, target) in zip(numbers, pairs, strict=True)
-            ]
-        return TokenScorer(self.decoder).work(numbers, examples, pause)
-
-    def example(self, source: str, target: str, name: str) -> Example:
-        vocabulary, config = self.vocabulary, self.engine.model.config
-        remarks = kinds_of_loss(vocabulary, [f"{source} {target}"])[0]
-        if not config.is_encoder_decoder:
-            context, continuation = encode_context(vocabulary, source), vocabulary.encode([target])[0]
-            example = continuation_example(context, continuation, self.window, name)
-            return example._replace(remarks=[*remarks, *example.remarks])
-        example = translation_example(vocabulary, source, target)
-        check_positions(self.decoder.engines, example, name)
-        if max(len(example.source), len(example.inputs)) > config.context:
-            remarks.append(f"exceeded the model's context of {config.context:,} tokens, but were scored whole")
-        return example._replace(remarks=remarks)
+            by_item = [self.examples(item, f"line {n + 1:,}") for n, item in zip(numbers, items, strict=True)]
+        scores = iter(TokenScorer(self.decoder).work(numbers, list(itertools.chain(*by_item)), pause))
+        return [summed([next(scores) for _ in examples]) for examples in by_item]
 
 
-def translation_example(vocabulary: Vocabulary, source: str, target: str) -> Example:
-    tokens = vocabulary.encode_targets([target])[0]
-    return Example(
-        source=vocabulary.framed_source(vocabulary.encode([source])[0]),
-        inputs=decoder_input(vocabulary, tokens),
-        labels=[*tokens, vocabulary.end_id],
+def summed(scores: Sequence[Score]) -> Score:
+    return Score(
+        logprob=math.fsum(score.logprob for score in scores),
+        tokens=sum(score.tokens for score in scores),
+        greedy=all(score.greedy for score in scores),
+        remarks=list(dict.fromkeys(remark for score in scores for remark in score.remarks)),
     )
 
 
-def continuation_example(context: list[int], continuation: list[int], window: int, name: str) -> Example:
+def translation_example(engines: Sequence[Engine], tagger: PairTagger, pair: Sequence[str], name: str) -> Example:
+    source, target = pair
+    [(tags, ids)] = tagger.sources([source])
+    forced, labels = tagger.target(target)
+    remarks = kinds_of_loss(tagger.vocabulary, [f"{source} {target}"])[0]
+    example = Example(tagger.framing.source(tags + ids), forced + labels[:-1], labels, remarks)
+    check_positions(engines, example, name)
+    context = engines[0].model.config.context
+    if max(len(example.source), len(example.inputs)) > context:
+        remarks.append(f"exceeded the model's context of {context:,} tokens, but were scored whole")
+    return example
+
+
+def continuation_example(
+    context: list[int], continuation: list[int], window: int, name: str, truncate: bool
+) -> Example:
     if len(continuation) > window:
         raise InputError(f"{name}: the target has {len(continuation):,} tokens, but the model reads {window:,}")
     inputs = context + continuation[:-1]
+    if not truncate:
+        check_fits(name, len(inputs), window)
     remarks = [f"exceeded the model's {window:,} tokens, so their start was not read"] if len(inputs) > window else []
     return Example([], inputs[-window:], continuation, remarks)
 
 
+def text_example(tagger: PairTagger, pair: Sequence[str], window: int, name: str, truncate: bool) -> Example:
+    """For a language model, whose context is the source between the two prefixes."""
+    source, target = pair
+    vocabulary = tagger.vocabulary
+    context = encode_context(vocabulary, tagger.direction.prefix + source + tagger.direction.target_prefix)
+    example = continuation_example(context, vocabulary.encode([target])[0], window, name, truncate)
+    return example._replace(remarks=[*kinds_of_loss(vocabulary, [f"{source} {target}"])[0], *example.remarks])
+
+
+def chat_examples(template: ChatTemplate, record: Any, window: int, name: str, truncate: bool) -> list[Example]:
+    """Those that `prepare` would store, of which the tokens that carry loss are scored."""
+    try:
+        conversations = template.examples(record, MOST_TOKENS)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    if conversations is None:
+        raise InputError(f"{name} has more than {MOST_TOKENS:,} tokens")
+    examples = []
+    for ids, trained in conversations:
+        if trained.any():
+            first, last = np.flatnonzero(trained)[[0, -1]]
+            example = continuation_example(ids[:first], ids[first : last + 1], window, name, truncate)
+            examples.append(example._replace(counted=trained[first : last + 1]))
+    return examples
+
+
 def windows(tokens: list[int], window: int) -> list[Example]:
     """Consecutive windows, in which every token but the first is a label once."""
-    inputs, labels = tokens[:-1], tokens[1:]
+    inputs = tokens[:-1]
+    labels = tokens[1:]
     return [Example([], inputs[at : at + window], labels[at : at + window]) for at in range(0, len(labels), window)]

@@ -22,7 +22,8 @@ def tokenizer_for(references: Iterable[str]) -> str:
     Japanese gets `char`, not `ja-mecab`, so that a score does not depend on what is installed.
     """
     text = "".join(references)
-    han, other = len(HAN.findall(text)), len(OTHER_UNSPACED.findall(text))
+    han = len(HAN.findall(text))
+    other = len(OTHER_UNSPACED.findall(text))
     if han + other <= 0.3 * sum(map(str.isalpha, text)):
         return "13a"
     return "zh" if other < 0.1 * han else "char"
@@ -88,10 +89,16 @@ class Metric:
         systems = [("baseline", baseline), ("system", translations)]
         test = PairedTest(systems, {"BLEU": self.bleu, "CHRF": CHRF()}, self.references, test_type="bs")
         results: Any = test()[1]
-        bleu, chrf = results["BLEU"], results["chrF2"]
+        bleu = results["BLEU"]
+        chrf = results["chrF2"]
+
+        def p_value(theirs: Any, ours: Any) -> float:
+            """sacreBLEU counts the resamples that differ by more than the systems do, and 0 is never more than 0."""
+            return 1.0 if ours.score == theirs.score else ours.p_value
+
         return {
             "against_bleu": bleu[0].score,
             "against_chrf": chrf[0].score,
-            "p_value": bleu[1].p_value,
-            "chrf_p_value": chrf[1].p_value,
+            "p_value": p_value(*bleu),
+            "chrf_p_value": p_value(*chrf),
         }

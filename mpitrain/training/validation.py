@@ -38,8 +38,7 @@ class BleuSet:
         self.references = [references[number] for number in sample]
         self.tokenizer = tokenizer or tokenizer_for(self.references)
         bleu_metric(self.tokenizer)  # One that is missing is refused now, and not at the first validation.
-        self.target_prefix = corpus.file.attributes["options"].get("target_prefix") or ""
-        """It starts each target that the model learnt, but no reference."""
+        self.direction = corpus.direction
         self.mean_length = corpus.token_count("valid") / 2 / self.total
 
     def scores(self, translations: list[str]) -> Record:
@@ -64,6 +63,7 @@ class Validator:
         self.config = setup.config
         self.console = console
         self.vocabulary = setup.vocabulary
+        self.window = setup.spec.window
         self.corpora = setup.validated_corpora() if setup.config.train.eval_every else {}
         self.bleu_sets = engine.comm.ask_root(self.read_bleu_sets)
 
@@ -95,15 +95,15 @@ class Validator:
         with self.console.progress("validation sentence", len(sentences.sources)) as advance:
             for start in range(0, len(sentences.sources), size):
                 check()
-                texts = translate_lines(
+                translations += translate_lines(
                     engine=self.engine,
                     vocabulary=self.vocabulary,
+                    window=self.window,
+                    direction=sentences.direction,
                     lines=sentences.sources[start : start + size],
                     beam=train.eval_beam,
                     console=self.console,
-                    target_prefix=sentences.target_prefix,
                 )
-                translations += [text.removeprefix(sentences.target_prefix.strip()).strip() for text in texts]
                 advance(len(translations))
         return translations
 

@@ -51,10 +51,6 @@ class InferenceSpec:
         )
 
 
-def direction_of(corpus: Corpus) -> Direction:
-    return Direction.of(corpus.file.attributes["options"]).checked(corpus.vocabulary)
-
-
 def template_of(vocabulary: Vocabulary) -> Any:
     return vocabulary.settings.get("chat_template")
 
@@ -71,7 +67,7 @@ def spec_for_run(
     stop_ids = vocabulary.stop_ids.union(origin.stop_ids, ChatTemplate(chats[0].vocabulary).stop_ids if chats else ())
     return InferenceSpec(
         window=max(origin.window, config.data.window or 0, *(corpus.longest for corpus in corpora)),
-        directions=tuple(dict.fromkeys(direction_of(corpus) for corpus in corpora if corpus.kind == "pairs")),
+        directions=tuple(dict.fromkeys(corpus.direction for corpus in corpora if corpus.traits.translates)),
         template=template_of(chats[0].vocabulary) if chats else origin.template,
         stop_ids=tuple(sorted(stop_ids)),
         generation={key: value for key, value in origin.generation.items() if key not in OF_THE_OLD_TASK},
@@ -87,7 +83,7 @@ def spec_of_old_run(config: Config, corpus_digests: Sequence[str], vocabulary: V
     for path, digest in zip(config.data.corpora if model.is_encoder_decoder else (), corpus_digests, strict=False):
         with contextlib.suppress(InputError), contextlib.closing(Corpus(path)) as corpus:
             if corpus.digest == digest:
-                directions.append(direction_of(corpus))
+                directions.append(corpus.direction)
     return InferenceSpec(
         window=trained_on if trained_on and not config.train.init else max(trained_on, model.context),
         directions=tuple(dict.fromkeys(directions)),

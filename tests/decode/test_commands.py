@@ -57,8 +57,8 @@ def test_score_reads_a_table_and_compresses_its_output(command, translator_run, 
 def test_generate_gives_one_result_for_each_prompt(command, language_model_run, language_model, tmp_path):
     prompts = [*PROMPTS, "A cat.\nThe"]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
-    expected = language_model.generate(prompts, 6, stop="e")
-    words = "generate", language_model_run, "--max-tokens", 6, "--stop", "e"
+    expected = language_model.generate(prompts, 6, stop="e", truncate=True)
+    words = "generate", language_model_run, "--max-tokens", 6, "--stop", "e", "--truncate"
     results = json_lines(command(*words, "--input", "in.jsonl", "--json").out)
     assert [prompt + result["text"] for prompt, result in zip(prompts, results, strict=True)] == expected
     assert {result["finish"] for result in results} == {"stop", "length"}
@@ -76,6 +76,19 @@ def test_evaluate_says_what_it_scored(command, translator_run, translator, tmp_p
     assert result["against_chrf"] == earlier["chrf"]
     from_file = json.loads(command("evaluate", translator_run, *words, "--against", "earlier.de").out)
     assert from_file | {"against": None} == result | {"against": None}
+
+
+def test_an_output_is_as_private_as_its_input(command, translator_run, tmp_path):
+    (tmp_path / "test.en").chmod(0o600)
+    command("translate", translator_run, "--input", "test.en", "--output", "a", "--max-tokens", 1)
+    command("evaluate", translator_run, "--source", "test.de", "--reference", "test.en", "--output", "b", "--beam", 1)
+    assert [(tmp_path / name).stat().st_mode & 0o077 for name in "ab"] == [0, 0]
+
+
+def test_bits_per_byte_count_the_bytes_of_the_text(command, language_model_run, tmp_path):
+    (tmp_path / "text").write_text("The dog.\n")
+    found = json.loads(command("evaluate", language_model_run, "--text", "text", "--json").out)
+    assert 2 ** found["bits_per_byte"] == pytest.approx(found["perplexity"])  # Each character is a byte and a token.
 
 
 @pytest.fixture
@@ -126,6 +139,13 @@ def test_a_changed_job_starts_anew_and_leaves_the_other(command, translator_run,
         ("translate RUN --input test.en --time-limit 5", "needs files for input and output"),
         ("translate RUN --input test.en --best --average 2", "--average"),
         ("score RUN --source test.en --target test.de --output test.de", "would overwrite the input"),
+        ("translate RUN --input test.* --output test.de", "would overwrite the input"),
+        ("translate RUN --input test.en --output CHECKPOINT", "would overwrite"),
+        ("evaluate RUN --source test.en --reference *.de --output test.de", "would overwrite the input"),
+        ("translate RUN@7 --input test.en", "no checkpoint of step 7; the steps that it keeps are: 30, 60"),
+        ("translate RUN@30 --input test.en --last", "--last needs a run folder"),
+        ("translate RUN --input test.en --target-lang de", "has no language codes"),
+        ("score RUN --source test.en --chat test.de", "give --source and --target, or --chat"),
         ("evaluate RUN --source test.en --reference test.de --against short", "has 6 lines, but short has 1"),
         ("score RUN --source test.en --target short --output out", "short"),
     ],
@@ -133,5 +153,6 @@ def test_a_changed_job_starts_anew_and_leaves_the_other(command, translator_run,
 def test_bad_input_is_refused_before_any_output(command, translator_run, tmp_path, words, message):
     (tmp_path / "short").write_text("Hallo\n")
     with pytest.raises(InputError, match=message):
-        command(*(translator_run if word == "RUN" else word for word in words.split()))
+        words = words.replace("CHECKPOINT", "RUN/checkpoints/step-00000060.h5")
+        command(*(word.replace("RUN", str(translator_run)) for word in words.split()))
     assert sorted(os.listdir(tmp_path)) == ["short", "test.de", "test.en"]

@@ -33,8 +33,8 @@ def of_translators(single, ensemble):
 
 def of_language_models(single, ensemble):
     return [
-        single.generate(PROMPTS, 4, top_k=5),
-        single.score(PROMPTS, ["dog", "A", " a cat", ""]),
+        single.generate(PROMPTS, 4, top_k=5, truncate=True),
+        single.score(PROMPTS, ["dog", "A", " a cat", ""], truncate=True),
         single.hidden_states("The dog"),
         ensemble.evaluate_text(["The dog sees the cat. A cat."]),
     ]

@@ -1,6 +1,7 @@
 """What `mpitrain.load` returns."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -14,7 +15,6 @@ from mpitrain.console import Console
 from mpitrain.data.synthetic import generate
 from mpitrain.decode.decoder import Decoder
 from mpitrain.decode.scores import Metric, tokenizer_for
-from mpitrain.decode.search import Search
 from mpitrain.errors import InputError
 from tests import tiny
 
@@ -52,7 +52,7 @@ def test_lines_in_equal_lines_out(translator, capfd):
 
 
 def test_the_prefix_reaches_every_part(translator):
-    task = translator._loaded.translator(Search(prefix="The dog sees "))
+    task = translator._loaded.translator(prefix="The dog sees ")
     prefix, parts = task.vocabulary.encode(["The dog sees"])[0], task.parts_of(["a cat " * 70])
     assert len(parts) > 1
     assert all(part.source[: len(prefix)] == prefix and len(part.source) <= 64 for part in parts)
@@ -96,7 +96,7 @@ def test_an_ensemble_takes_the_mean_of_probabilities(solo, translator_run):
     assert ensemble.score(SOURCES[:1], REFERENCES[:1])[0]["logprob"] == pytest.approx(
         np.log(mean[range(len(labels)), labels]).sum()
     )
-    twins = mpitrain.load([translator_run] * 2, comm=solo, precision="float64")
+    twins = mpitrain.load([translator_run] * 2, last=True, comm=solo, precision="float64")
     assert twins.translate(SOURCES[:2]) == members[-1].translate(SOURCES[:2])
 
 
@@ -114,12 +114,31 @@ def test_a_sample_depends_on_the_seed_and_its_line(translator):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_prompt_is_continued_alike_alone_and_in_a_batch(language_model, temperature, capfd):
-    together = language_model.generate(PROMPTS, 30, temperature)
+    together = language_model.generate(PROMPTS, 30, temperature, truncate=True)
     said = capfd.readouterr().err
     assert "1 of 4 line(s), first line 3, had a prompt longer than the model's 17 tokens" in said
     assert all(text.startswith(prompt) for text, prompt in zip(together, PROMPTS, strict=True))
     assert together[0] == language_model.generate(PROMPTS[0], 30, temperature)
-    assert together[2] == language_model.generate(["A", "A", PROMPTS[2]], 30, temperature)[2]
+    assert together[2] == language_model.generate(["A", "A", PROMPTS[2]], 30, temperature, truncate=True)[2]
+
+
+def test_a_text_that_does_not_fit_is_refused(language_model):
+    for call in (lambda: language_model.generate(PROMPTS, 1), lambda: language_model.score(PROMPTS, ["a"] * 4)):
+        with pytest.raises(InputError, match=r"3 has 32 tokens.*context of 17.*--truncate"):
+            call()
+
+
+def test_each_document_is_scored_alone(language_model):
+    documents = ["The dog sees the cat. A cat sees", "A cat."]
+    alone = [language_model.evaluate_text([document]) for document in documents]
+    expected = np.average([each["loss"] for each in alone], weights=[each["tokens"] for each in alone])
+    for order in (documents, documents[::-1]):
+        assert language_model.evaluate_text(order)["loss"] == pytest.approx(expected, rel=1e-12)
+
+
+def test_equal_systems_do_not_differ():
+    found = Metric(len(SOURCES), [REFERENCES], None, Console(False)).compare(SOURCES, SOURCES)
+    assert found["p_value"] == found["chrf_p_value"] == 1
 
 
 def test_generation_stops_before_a_text(language_model):
@@ -155,30 +174,26 @@ def test_the_wrong_kind_of_model_is_refused(translator, language_model):
 
 
 def sacrebleu(*arguments):
-    command = [sys.executable, "-m", "sacrebleu", *arguments, "-m", "bleu", "chrf", "-w", "6", "-f", "json"]
-    return json.loads(subprocess.run(command, capture_output=True, check=True, timeout=100).stdout)
+    command = [sys.executable, "-m", "sacrebleu", *arguments, "-m", "bleu", "chrf", "-w", "6"]
+    return subprocess.run(command, capture_output=True, check=True, timeout=100, text=True).stdout
 
 
 def test_scores_and_p_values_equal_the_sacrebleu_command(translator, tmp_path):
     others = [line.replace("der", "ein").replace("Der", "Ein") for line in REFERENCES]
     references = tiny.write_pairs(tmp_path, "references", zip(REFERENCES, others, strict=True))
-    ours, baseline = translator.translate(SOURCES), translator.translate(SOURCES, beam=1, max_tokens=5)
+    ours, baseline = translator.translate(SOURCES), [*REFERENCES[:2], *SOURCES[2:]]
     systems = tiny.write_pairs(tmp_path, "systems", zip(baseline, ours, strict=True))
 
-    bleu, chrf = sacrebleu(*references, "-i", systems[1])
+    bleu, chrf = json.loads(sacrebleu(*references, "-i", systems[1], "-f", "json"))
     expected = {"bleu": bleu["score"], "chrf": chrf["score"], "signature": bleu["signature"]}
     assert translator.evaluate(SOURCES, [REFERENCES, others]) == pytest.approx(expected, abs=1e-6)
     assert chrf["score"] > 0 and "nrefs:2" in bleu["signature"]
 
-    theirs, system = sacrebleu(*references, "-i", *systems, "--paired-bs")
-    assert Metric(len(SOURCES), [REFERENCES, others], None, Console(False)).compare(ours, baseline) == pytest.approx(
-        {
-            "against_bleu": theirs["BLEU"]["score"],
-            "against_chrf": theirs["chrF2"]["score"],
-            "p_value": system["BLEU"]["p_value"],
-            "chrf_p_value": system["chrF2"]["p_value"],
-        }
-    )
+    table = sacrebleu(*references, "-i", *systems, "--paired-bs", "-f", "text")  # Its JSON fails on NumPy's floats.
+    expected = [*re.findall(r"([\d.]+) \([\d.]+ ±", table)[:2], *re.findall(r"p = ([\d.]+)\)", table)]
+    found = Metric(len(SOURCES), [REFERENCES, others], None, Console(False)).compare(ours, baseline)
+    keys = "against_bleu", "against_chrf", "p_value", "chrf_p_value"
+    assert [found[key] for key in keys] == pytest.approx(list(map(float, expected)), abs=1e-4)
 
 
 @pytest.mark.parametrize(

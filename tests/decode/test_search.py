@@ -8,13 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpitrain.decode.beam import BeamSearch, length_penalty
-from mpitrain.decode.sampling import Sample, Sampler, draw
+from mpitrain.decode.beam import BeamSearch
+from mpitrain.decode.sampling import Drawer, Sample, Sampler
+from mpitrain.decode.search import Search
 from tests.decode.toy import BLANK, END, START, VOCAB, Toy, decoder_of, log_probability
 
 
 def search(beam, penalty, nbest=1):
-    return BeamSearch(beam, nbest, penalty, [START], END, np.array([START]), np.array([START, END, BLANK]))
+    return BeamSearch(
+        Search(beam, penalty, nbest=nbest), [START], END, np.array([START]), np.array([START, END, BLANK])
+    )
 
 
 @settings(max_examples=20)
@@ -26,7 +29,7 @@ def test_a_wide_beam_equals_exhaustive_search(seed, penalty, nbest, members):
         bodies = [body for n in range(limit + 1) for body in itertools.product(range(BLANK, VOCAB), repeat=n)]
         wholes = {body: (*body, END)[:limit] for body in bodies if set(body[:2]) - {BLANK}}
         logprobs = {body: log_probability(toys, source, whole) for body, whole in wholes.items()}
-        scores = {body: logprobs[body] / length_penalty(len(whole), penalty) for body, whole in wholes.items()}
+        scores = {body: logprobs[body] / ((5 + len(whole)) / 6) ** penalty for body, whole in wholes.items()}
         best = sorted(scores, key=scores.get, reverse=True)[:nbest]
         assert [tuple(each.tokens) for each in found] == best
         assert [each.logprob for each in found] == pytest.approx([logprobs[body] for body in best])
@@ -68,24 +71,31 @@ def test_a_draw_follows_the_distribution(options, expected):
     np.testing.assert_allclose(np.bincount(draws, minlength=4) / 3000, expected, atol=0.025)
 
 
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, [245, 30, 318, 75, 305, 21, 132, 415, 219, 219]),
-        ({"top_k": 20, "seed": 7}, [491, 313, 339, 131, 75, 371, 11, 11, 36, 313]),
-        ({"top_p": 0.9, "temperature": 1.5}, [327, 424, 440, 371, 490, 317, 440, 324, 401, 401]),
-    ],
-)
-def test_a_lone_prompt_keeps_its_released_draws(options, expected):
-    sampler, logits = Sampler(**options), 3 * np.sin(np.arange(500.0) ** 2)
-    assert [sampler.choose(logits, sampler.key(0), number) for number in range(10)] == expected
+@given(st.integers(0, 1000), st.integers(1, 40))
+def test_a_small_cache_changes_no_sample_and_is_not_outgrown(seed, rows):
+    class Counting(Toy):
+        def begin(self, sources):
+            super().begin(sources)
+            self.rows = 0
+
+        def logprobs(self, tokens):
+            assert self.rows <= max(rows, 12)
+            self.rows += sum(map(len, tokens))
+            return super().logprobs(tokens)
+
+    def drawn(toy, **limit):
+        samples = [Sample([0], [START] * (1 + line % 3), Sampler().key(line), 9, [END]) for line in range(8)]
+        Drawer(toy, Sampler(), np.empty(0, int), **limit).draw(samples)
+        return samples
+
+    assert drawn(Counting(seed), cache_rows=rows) == drawn(Toy(seed))
 
 
 @pytest.mark.parametrize("members", [1, 2])
 def test_samples_of_many_lines_follow_the_model(members):
     toys, sampler, count = [Toy(3 + member) for member in range(members)], Sampler(), 2000
     samples = [Sample([0], [START], sampler.key(line), limit=2, end_ids=[END]) for line in range(count)]
-    draw(decoder_of(toys), samples, sampler, banned_ids=np.empty(0, int))
+    Drawer(decoder_of(toys), sampler, banned_ids=np.empty(0, int)).draw(samples)
     seen = collections.Counter((*sample.tokens, END)[:2] for sample in samples)
     for tokens in [(END,), *itertools.product(set(range(VOCAB)) - {END}, range(VOCAB))]:
         expected = count * np.exp(log_probability(toys, 0, tokens))

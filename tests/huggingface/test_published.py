@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from mpitrain.data.direction import Direction, Framing
 from mpitrain.errors import MpitrainError
 from mpitrain.weights.huggingface import hub, open_pretrained
 from tests.huggingface import peer
@@ -43,7 +44,7 @@ def test_logits_and_ids_match(solo, name):
     saved, tokenizer = open_pretrained(solo, name, SILENT), transformers.AutoTokenizer.from_pretrained(folder)
     source, inputs = saved.vocabulary.encode([SOURCE, TEXT])
     if saved.model.is_encoder_decoder:
-        source = saved.vocabulary.framed_source(source)
+        source = Framing(saved.vocabulary, Direction()).source(source)
     assert source == tokenizer(SOURCE).input_ids
     inputs = [saved.vocabulary.start_id, *inputs]
     error = peer.logit_error(solo, saved, peer.load(folder), source, inputs, precision="float32")

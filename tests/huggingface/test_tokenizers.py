@@ -9,6 +9,7 @@ import pytest
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 import mpitrain
+from mpitrain.data.direction import Direction, Framing
 from mpitrain.errors import InputError
 from mpitrain.model import Transformer
 from mpitrain.weights.huggingface import export
@@ -31,7 +32,7 @@ def both_ways(solo, folder):
 
 
 def sources(vocabulary, lines):
-    return [vocabulary.framed_source(ids) for ids in vocabulary.encode(lines)]
+    return [Framing(vocabulary, Direction()).source(ids) for ids in vocabulary.encode(lines)]
 
 
 def test_tokens_that_were_added_to_marian(solo, random_folder, tmp_path):
@@ -107,11 +108,9 @@ def test_mt5_needs_only_its_sentencepiece_model(solo, tmp_path):
         assert sources(vocabulary, LINES) == tokenizer(LINES).input_ids == expected
 
 
-@pytest.mark.parametrize("name", ["M2M100", "MBart50", "MBart", "Nllb"])
-def test_language_codes(solo, tmp_path, name):
-    """M2M-100 and mBART-50 are published without a tokenizer.json."""
-    folder, config = tmp_path / "model", {"tokenizer_class": f"{name}Tokenizer"}
-    french, code = {"M2M100": ("fr", "__fr__"), "Nllb": ("fra_Latn",) * 2}.get(name, ("fr_XX",) * 2)
+def multilingual(folder, name):
+    """Gives its tokenizer. M2M-100 and mBART-50 are published without a tokenizer.json."""
+    config = {"tokenizer_class": f"{name}Tokenizer"}
     model_type, kind = ("mbart", "unigram") if "MBart" in name else ("m2m_100", "bpe")
     pieces = published(folder, model_type, "sentencepiece.bpe.model", kind, config)
     if name == "M2M100":
@@ -122,16 +121,23 @@ def test_language_codes(solo, tmp_path, name):
         vocab = [(piece, model.GetScore(number)) for number, piece in enumerate(pieces)]
         original = transformers.MBart50Tokenizer(vocab=vocab)
     else:
-        languages = {"extra_special_tokens": ["eng_Latn", "fra_Latn"]} if name == "Nllb" else {}
+        languages = {"extra_special_tokens": ["eng_Latn", "fra_Latn", "deu_Latn"]} if name == "Nllb" else {}
         original = transformers.AutoTokenizer.from_pretrained(folder, **languages)
-    expected = original(LINES).input_ids
     if name in ("MBart", "Nllb"):
         original.save_pretrained(folder)
     else:
         codes = original.lang_token_to_id if name == "M2M100" else original.lang_code_to_id
         (folder / "special_tokens_map.json").write_text(json.dumps({"additional_special_tokens": list(codes)}))
+    return original
+
+
+@pytest.mark.parametrize("name", ["M2M100", "MBart50", "MBart", "Nllb"])
+def test_language_codes(solo, tmp_path, name):
+    french, code = {"M2M100": ("fr", "__fr__"), "Nllb": ("fra_Latn",) * 2}.get(name, ("fr_XX",) * 2)
+    original = multilingual(tmp_path / "model", name)
+    expected = original(LINES).input_ids
     original.src_lang = french
-    for vocabulary, _ in both_ways(solo, folder):
+    for vocabulary, _ in both_ways(solo, tmp_path / "model"):
         assert sources(vocabulary, LINES) == expected
         assert sources(vocabulary, [f"{code} {line}" for line in LINES]) == original(LINES).input_ids
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "export")(LINES).input_ids == expected

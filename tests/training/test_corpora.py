@@ -61,19 +61,6 @@ def test_each_corpus_is_validated_on_an_even_sample(solo, corpora, others, tmp_p
     assert "chosen by the mean bleu over pairs, chinese" in said
 
 
-def test_a_target_prefix_is_forced_and_not_scored(solo, corpora, tmp_path, monkeypatch):
-    pairs = generate(20, seed=5)
-    corpus = prepare(solo, tmp_path, "tagged", corpora.pairs, pairs[3:], pairs[:3], target_prefix="de: ")
-
-    def perfect(lines, target_prefix, **_):
-        assert target_prefix == "de: "
-        return [target_prefix + dict(pairs)[line] for line in lines]
-
-    monkeypatch.setattr(validation, "translate_lines", perfect)
-    runs.train(solo, corpus, tmp_path / "run", steps=1, eval_every=1, eval_sentences=3)
-    assert tiny.records(tmp_path / "run", "valid")[0]["valid_bleu"] == pytest.approx(100)
-
-
 def test_a_tokenizer_that_was_asked_for_is_used_or_refused(solo, others, tmp_path, capsys):
     changes = {"steps": 1, "eval_every": 1, "eval_sentences": 1}
     with pytest.raises(InputError, match="no tokenizer 'zn'"):

@@ -105,21 +105,6 @@ class Vocabulary(ABC):
         """The language codes of NLLB and mBART. The default one stands in `source_start` or `source_end`."""
         return tuple(self.settings.get("language_ids", ()))
 
-    def framed_source(self, ids: Sequence[int]) -> list[int]:
-        """All that the encoder reads of a source. A language code at its start replaces the default one."""
-        before, after = self.frames(pairs=True)[0]
-        languages = self.language_ids
-        if not ids or ids[0] not in languages or set(languages).isdisjoint(before + after):
-            return [*before, *ids, *after]
-        start, end = ([ids[0] if one in languages else one for one in frame] for frame in (before, after))
-        return [*start, *ids[1:], *end]
-
-    def frames(self, pairs: bool) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
-        """The ids that a corpus stores before and after a source and a target, or else a document."""
-        if not pairs:
-            return [((), (self.end_id,))]
-        return [(self.source_start, (self.end_id, *self.source_end)), (self.target_start, (self.end_id,))]
-
     @property
     def stop_ids(self) -> frozenset[int]:
         """Any of these ends generation."""
