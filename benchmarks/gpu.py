@@ -25,7 +25,7 @@ from sentencepiece import SentencePieceProcessor
 from mpitrain.config import PRESETS
 from mpitrain.kernels import Attention, Segments, host_kernels
 from mpitrain.kernels.cuda import CudaKernels
-from mpitrain.kernels.cuda.check import RandomArrays
+from mpitrain.kernels.scenarios import RandomArrays
 
 TOKENS = {"base": 25_000, "gpt2": 32_768}
 GPT2_VOCAB = 50_304
@@ -158,9 +158,9 @@ class Race:
 
 def attention_times(kernels, lengths, heads, window):
     make, starts, rows = RandomArrays(kernels), lengths.cumsum() - lengths, int(lengths.sum())
-    table = make.put(np.stack([starts, lengths, starts, lengths], axis=1))
+    table = make.indices(np.stack([starts, lengths, starts, lengths], axis=1))
     positions, longest = np.arange(rows) - starts.repeat(lengths), int(lengths.max())
-    segments = Segments(table, make.put(positions), most_queries=longest, most_keys=longest)
+    segments = Segments(table, make.indices(positions), most_queries=longest, most_keys=longest)
     q, k, v, out, dq, dk, dv, dout = (make.values(rows, 64 * heads) for _ in range(8))
     inputs = out, make.sums(rows, heads), q, k, v, segments, Attention(64, 0.125, True, window=window)
     forward = seconds_each(kernels, lambda: kernels.attend(*inputs))

@@ -14,10 +14,11 @@ from mpitrain.cost.zero_trace import zero_collectives
 from mpitrain.parallel.dry_run import PASSES
 from mpitrain.parallel.flat_buffers import FlatBuffer
 from mpitrain.parallel.tracing import Collective
+from mpitrain.stopping.monitor import REASONS
 
 AGREEMENTS = (
     Collective("world", "all_reduce", 16),  # The loss and the gradient norm.
-    Collective("world", "all_reduce", 32),  # Whether to stop.
+    Collective("world", "all_reduce", 4 * (len(REASONS) + 1)),  # Whether to stop.
     Collective("world", "all_reduce", 8),  # Whether a save has ended.
 )
 LOADER_BYTES = 24

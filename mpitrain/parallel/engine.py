@@ -43,10 +43,6 @@ class StepBatch(NamedTuple):
         return int(self.rows.labelled)
 
 
-def typical_lengths(batch: Batch | UnreadBatch) -> Lengths:
-    return Lengths(int(batch.source_offsets[-1]) / len(batch), int(batch.target_offsets[-1]) / len(batch))
-
-
 class Engine:
     def __init__(
         self,

@@ -44,15 +44,15 @@ def kernels(request):
 
 @pytest.fixture
 def agree(kernels):
-    """`@agree` runs a scenario on the reference and on the back end, and compares every array it made."""
+    """Runs a scenario on the reference and on the back end, and compares every array it made."""
 
-    def run(scenario):
+    def run(scenario, *arguments):
         expected, found, again = Bench(ReferenceKernels(kernels.dtype)), Bench(kernels), Bench(kernels)
         with np.errstate(all="ignore"):
-            scenario(expected.kernels, expected)
-        scenario(kernels, found)
+            scenario(expected.kernels, expected, *arguments)
+        scenario(kernels, found, *arguments)
         found.assert_close(expected)
-        scenario(kernels, again)
+        scenario(kernels, again, *arguments)
         again.assert_same_bits(found)
 
     return run

@@ -48,7 +48,7 @@ def test_only_the_operands_are_rounded(kernels, m, n, k, flip_a, flip_b):
     ]:
         kernels.matmul(out, a, b, **options)
         np.testing.assert_allclose(out, expected, rtol=0, atol=1e-5 * max(k, 1) ** 0.5)
-    list(make.contents())  # checks the fences
+    make.check_fences()
 
 
 def test_ties_round_to_even_and_nan_stays_nan(kernels):
@@ -80,7 +80,7 @@ def test_long_attention_is_rounded_and_follows_float32(kernels, length, head_wid
         lse = make.blank(length, 2)
         kernels.attend(out, lse, q, k, v, segments, attention)
         kernels.attend_backward(dq, dk, dv, None, dout, out, lse, q, k, v, segments, attention)
-        list(make.contents())  # checks the fences
+        make.check_fences()
         return out, dq, dk, dv
 
     for found, expected in zip(both_passes(kernels), both_passes(CpuKernels()), strict=True):

@@ -32,7 +32,7 @@ def test_a_product(cpu, rows, inputs, outputs):
     cpu.matmul(found, x, weight.T, bias)
     cpu.matmul(expected, x, weight.astype(np.float32).T, bias.astype(np.float32))
     assert np.isfinite(found).all() and (found == expected).all()
-    list(make.contents())  # checks the fences
+    make.check_fences()
 
 
 def published(parameter, box):

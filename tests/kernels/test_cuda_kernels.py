@@ -5,9 +5,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from mpitrain.kernels import Adam, Attention, Segments, random
+from mpitrain.kernels import Adam, Attention, Segments, random, scenarios
 from mpitrain.kernels.cuda import CudaKernels, gpu_count
-from tests.kernels import test_contract as contract
 from tests.kernels.bench import Bench
 from tests.kernels.emulator import emulated_kernels
 
@@ -33,19 +32,19 @@ def test_self_check_passes(kernels):
 
 @cases("width", [512, 768, 1024, 1001, 8200])
 def test_wide_norms(agree, width):
-    contract.test_norm(agree, 21, width, True, True)
+    agree(scenarios.norm, 21, width, True, True)
 
 
 @cases("head_width, causal", [(64, False), (64, True), (80, True), (136, True)])
 def test_attention_around_the_edges_of_tiles(agree, head_width, causal):
     sizes = [(15, 17), (63, 64), (64, 65), (65, 63), (129, 129), (2, 128)]
-    contract.test_attention(agree, contract.Layout(sizes, 2, 1, head_width, causal), "plain")
+    agree(scenarios.attention, scenarios.AttentionCase(sizes, 2, 1, head_width, causal), "plain")
 
 
 @cases("extra", ["plain", "dropout", "bias"])
 def test_attention_in_small_tiles(agree, extra):
     sizes = [(32, 32), (0, 0), (17, 31), (16, 16), (3, 0), (0, 9)]
-    contract.test_attention(agree, contract.Layout(sizes, 2, 2, 64, True), extra)
+    agree(scenarios.attention, scenarios.AttentionCase(sizes, 2, 2, 64, True), extra)
 
 
 def test_attention_dropout_masks_are_exact(kernels):

@@ -51,16 +51,16 @@ def wanted_sources(precision):
     """The self-check's variants, and in bfloat16 also those of the presets and of unusual models."""
     kernels = DeviceKernels(precision, Collector())
     make = check.RandomArrays(kernels)
-    for calls in check.CHECKS:
-        list(calls(kernels, make))
+    for scenario, *arguments in check.CHECKS.values():
+        scenario(kernels, make, *arguments)
     if precision != "bfloat16":
         return kernels.device.wanted
     for width in 7, 512, 768, 4096:
         x, weight, sums = make.values(2, width), make.values(width), make.sums(width)
         kernels.norm_backward(x, sums, sums, x, x, make.sums(2, 2), weight, True, True)
         kernels.residual(x, x, x, weight, None)
-    segments, bias = Segments(make.put([[0, 2, 0, 2]]), make.put([0, 1]), 64, 64), make.values(32, 1)
-    for width, extras in (10, ()), (128, ()), (32, (make.dropout(2), bias, make.put([0]))):
+    segments, bias = Segments(make.indices([[0, 2, 0, 2]]), make.indices([0, 1]), 64, 64), make.values(32, 1)
+    for width, extras in (10, ()), (128, ()), (32, (make.dropout(0.25, 2), bias, make.indices([0]))):
         x = make.values(2, width)
         kernels.attend(x, make.sums(2, 1), x, x, x, segments, Attention(width, 1.0, True, *extras))
     for width in 128, 256:  # Mistral's heads and Gemma's
@@ -88,7 +88,7 @@ def test_every_kernel_compiles_and_stays_in_registers(precision, architecture):
         assert "warning" not in log and names <= set(spilled)
         assert max(spilled.values()) <= MOST_SPILLED, source[:200]
         compiled |= set(spilled)
-    texts = (path.read_text() for path in Path(sources.__file__).parent.glob("*.cu"))
+    texts = (path.read_text() for path in Path(sources.__file__).parent.glob("*.cu*"))
     assert compiled == {name for text in texts for name in re.findall(r"^KERNEL\(.*?\) (\w+)\(", text, re.MULTILINE)}
 
 

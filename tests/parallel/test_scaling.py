@@ -19,6 +19,6 @@ def test_a_step_s_counts_follow_the_plan_and_a_rank_reads_its_own_tokens(comm, s
             nodes = on_pretend_nodes(group, 2)
             counts, plan = scaling.count(nodes, corpus, common_path / "run", LAYOUTS[layout], tiny.settings())
             nodes.free()
-            assert counts["messages"] == pytest.approx(plan["messages"], rel=0.1)
-            assert counts["bytes sent"] == pytest.approx(plan["bytes sent"], rel=0.1)
+            assert counts["messages"] == plan["messages"]
+            assert counts["bytes sent"] == pytest.approx(plan["bytes sent"], rel=1e-4)
             assert counts["tokens read"] == pytest.approx(2 * scaling.TOKENS_PER_RANK, rel=0.25)  # on both sides
