@@ -30,6 +30,8 @@ class Part:
     timed: bool = False
     """It measures speed, so it has the machine to itself."""
     needs_card: bool = False
+    probe: Command | None = None
+    """If this fails, the host lacks a tool, and the part is unavailable rather than failed."""
     proof: str = ""
     """A pattern that its log must hold: pytest succeeds even if it skips every test."""
 
@@ -57,16 +59,17 @@ def parts(work: Path, device: str) -> list[Part]:
         return python("benchmarks/gpu.py", job, "--device", device, *folders, *small, *flags)
 
     def sanitizer(tool: str) -> Part:
-        command: Command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *python("-c", SELF_CHECK)]
-        return Part(tool, [command], needs_card=True)
+        under: Command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+        probe = under + python("-c", "import cupy; cupy.cuda.runtime.malloc(1)")
+        return Part(tool, [under + python("-c", SELF_CHECK)], needs_card=True, probe=probe)
 
     host = [python("-m", "kit.requirements"), two_ranks + python("-m", "mpitrain", "doctor")]
     main_job = python("-m", "kit.main_job", work / "data" / "multi30k-tok", work / "main-job", "--device", device)
     transports = two_ranks + pytest("-m", "gpu and ranks", "tests/comm")
     rounds = ["--rounds", "1"]
     return [
-        Part("host", [["nvidia-smi"], *host] if on_card else host),
         Part("main-job", [main_job]),
+        Part("host", [["nvidia-smi"], *host] if on_card else host),
         Part("warm-base", [race("base", "--warm-up")]),
         Part("warm-gpt2", [race("gpt2", "--warm-up")]),
         *(tests(f"kernels-{name}", contract, "-k", f"cuda-{name}", needs_card=True) for name in PRECISIONS),
@@ -74,6 +77,8 @@ def parts(work: Path, device: str) -> list[Part]:
         tests("kernel-edges", "tests/kernels/test_cuda_kernels.py", needs_card=True),
         tests("reference", training, "-k", "reference"),
         tests("features", training, "-k", "feature"),
+        tests("chat", training, "-k", "chat"),
+        tests("8b-layer", training, "-k", "8b"),
         tests("resume", training, "-k", "resume or checkpoint"),
         tests("two-ranks-staged", training, "-k", "two_ranks and staged"),
         tests("two-ranks-direct", training, "-k", "two_ranks and (direct or nccl)", needs_card=True),

@@ -9,6 +9,7 @@ import fnmatch
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tarfile
@@ -24,6 +25,7 @@ from kit.parts import CHECK_SECONDS, Command, Part, parts
 PROJECT = Path(__file__).resolve().parent.parent
 ALL_SECONDS = 525
 """With the time that it takes to stop a part, under 9 minutes."""
+UNAVAILABLE = "unavailable"
 GRACE_SECONDS = 3
 POLL_SECONDS = 0.1
 MPI_SETTINGS = {
@@ -61,11 +63,21 @@ def unpack(kit: Path, work: Path) -> dict[str, str]:
     return environment | {"PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
 
 
+def loopback_works() -> bool:
+    """Open MPI's launcher reaches its ranks through it, and without it fails with only a status."""
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as own, socket.create_connection(own.getsockname(), timeout=2):
+            return True
+    except OSError:
+        return False
+
+
 class Runner:
     def __init__(self, environment: dict[str, str], logs: Path, results: Path) -> None:
         self.environment, self.logs = environment, logs
         self.summary, self.archive = results / "summary.txt", results / "logs.zip"
         self.failed: list[str] = []
+        self.unavailable: list[str] = []
         self.writing, self.interrupted = threading.Lock(), threading.Event()
         for folder in logs, results:
             folder.mkdir(parents=True, exist_ok=True)
@@ -106,13 +118,15 @@ class Runner:
         began, log = time.monotonic(), self.logs / f"{part.name}.log"
         log.write_text("")
         fault = "NOT RUN" if began >= deadline or self.interrupted.is_set() else ""
+        if not fault and part.probe and self.execute(part.probe, log, min(began + seconds, deadline)) == "FAILED":
+            fault = UNAVAILABLE
         for command in part.commands:
             fault = fault or self.execute(command, log, min(began + seconds, deadline))
         text = log.read_text("utf-8", "replace")
         if not fault and not re.search(part.proof, text):
             fault = "NO TEST RAN"
         if fault:
-            self.failed.append(part.name)
+            (self.unavailable if fault == UNAVAILABLE else self.failed).append(part.name)
         with self.writing, zipfile.ZipFile(self.archive, "a", zipfile.ZIP_DEFLATED) as archive:
             archive.write(log, log.name)
         shown = text.strip().splitlines()[-(7 if fault or part.timed else 1) :]
@@ -160,6 +174,8 @@ def main() -> None:
             signal.signal(ending, lambda *_: runner.interrupted.set())
         if args.device == "cpu":
             runner.say("The CPU stands in for the card, at small sizes: no figure below says anything about a GPU.")
+        if not loopback_works():
+            runner.say("Loopback is down, so every part with two ranks will fail; `ip link set lo up` brings it up.")
         chosen = []
         for part in parts(work, args.device):
             if not any(fnmatch.fnmatch(part.name, pattern) for pattern in args.parts or ["*"]):
@@ -170,7 +186,8 @@ def main() -> None:
                 chosen.append(part)
         runner.run_all(chosen, args.jobs, args.patience, began)
     verdict = f"; not {', '.join(runner.failed)}" if runner.failed else ""
-    passed = len(chosen) - len(runner.failed)
+    verdict += f"; unavailable: {', '.join(runner.unavailable)}" if runner.unavailable else ""
+    passed = len(chosen) - len(runner.failed) - len(runner.unavailable)
     runner.say(f"{passed} of {len(chosen)} parts passed in {time.monotonic() - began:.0f} s{verdict}")
     sys.exit(1 if runner.failed else 0)
 

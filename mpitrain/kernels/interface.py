@@ -159,6 +159,14 @@ class Kernels(ABC):
         """As `download`, with one wait for all."""
         return [self.download(x) for x in arrays]
 
+    def pinned(self, count: int, dtype: Any) -> np.ndarray:
+        """Zeros on the host, which `transfer` reaches without the host's help."""
+        return np.zeros(count, dtype)
+
+    def transfer(self, x: Array, pinned: np.ndarray, to_host: bool) -> None:
+        """Queues a copy between flat arrays of one type, and does not wait for it."""
+        self.copy(*((pinned, x) if to_host else (x, pinned)))
+
     def address(self, x: Array) -> int:
         return x.ctypes.data
 

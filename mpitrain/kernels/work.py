@@ -63,7 +63,8 @@ def attention(matmuls: int, arguments: Sequence[Any], download: Download) -> tup
 
 
 STREAMING = (
-    *("upload", "copy", "add", "scale", "sum_rows", "residual", "residual_backward", "activate", "activate_backward"),
+    *("upload", "transfer", "copy", "add", "scale", "sum_rows"),
+    *("residual", "residual_backward", "activate", "activate_backward"),
     *("norm", "norm_backward", "head_norm", "head_norm_backward", "rotate"),
     *("logit_statistics", "loss", "loss_backward", "top", "sum_squares", "adamw"),
 )
@@ -77,7 +78,7 @@ WORK: dict[str, Work] = dict.fromkeys(STREAMING, streaming) | {
 FUSIONS = ("cross_entropy", "bias_activate_backward", "adamw_ranges")
 """Each is priced as the plain kernels that define it."""
 BOOKKEEPING = (
-    *("empty", "capacity", "row_stride", "address", "download", "download_all"),
+    *("empty", "pinned", "capacity", "row_stride", "address", "download", "download_all"),
     *("replay", "between_graphs", "drop_graphs", "synchronize"),
 )
 """The methods of `Kernels` that compute nothing."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -35,7 +36,7 @@ class Resident:
         self.arrays = []
 
 
-class OnHost(Resident):
+class Offloaded(Resident, ABC):
     """Pieces pass through a small buffer on the device, where the same kernel updates them."""
 
     offloaded = True
@@ -44,51 +45,54 @@ class OnHost(Resident):
         super().__init__(kernels, arrays, min(length, PIECE))
         self.kernels = kernels
         self.length = length
-        self.reserve(arrays * length)
 
-    def reserve(self, count: int) -> None:
-        self.host = np.zeros(count, self.kernels.sum_dtype)
-
-    def read(self, at: int, count: int) -> np.ndarray:
-        return self.host[at : at + count]
-
-    def write(self, at: int, values: np.ndarray) -> None:
-        self.host[at : at + len(values)] = values
+    @abstractmethod
+    def move(self, staged: Array, at: int, out: bool) -> None:
+        """Fills the buffer from a place in the state, or with `out` writes it there."""
 
     @contextmanager
     def open(self, start: int, count: int, write: bool) -> Iterator[list[Array]]:
         staged = [array[:count] for array in self.arrays]
         for index, array in enumerate(staged):
-            self.kernels.upload(array, self.read(index * self.length + start, count))
+            self.move(array, index * self.length + start, out=False)
         yield staged
         for index, array in enumerate(staged if write else []):
-            self.write(index * self.length + start, self.kernels.download(array))
+            self.move(array, index * self.length + start, out=True)
 
 
-class OnDisk(OnHost):
+class OnHost(Offloaded):
+    """The state is pinned, so an update queues all its copies and kernels, and waits for none."""
+
+    def __init__(self, kernels: Kernels, arrays: int, length: int) -> None:
+        super().__init__(kernels, arrays, length)
+        self.host = kernels.pinned(arrays * length, kernels.sum_dtype)
+
+    def move(self, staged: Array, at: int, out: bool) -> None:
+        self.kernels.transfer(staged, self.host[at : at + len(staged)], to_host=out)
+
+
+class OnDisk(Offloaded):
     """The file has no name, so it goes with the process, however that ends."""
 
     def __init__(self, kernels: Kernels, arrays: int, length: int, folder: str) -> None:
-        self.folder = folder or tempfile.gettempdir()
-        self.itemsize = kernels.sum_dtype.itemsize
         super().__init__(kernels, arrays, length)
-
-    def reserve(self, count: int) -> None:
+        self.folder = folder or tempfile.gettempdir()
+        size = arrays * length * kernels.sum_dtype.itemsize
         try:
             self.file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
-            os.posix_fallocate(self.file.fileno(), 0, max(count * self.itemsize, 1))
+            os.posix_fallocate(self.file.fileno(), 0, max(size, 1))
         except OSError as error:
             raise InputError(
-                f"cannot offload {count * self.itemsize:,} bytes to {self.folder}: {error.strerror}; "
+                f"cannot offload {size:,} bytes to {self.folder}: {error.strerror}; "
                 "name a local disk with room as layout.offload_folder"
             ) from None
 
-    def read(self, at: int, count: int) -> np.ndarray:
-        data = os.pread(self.file.fileno(), count * self.itemsize, at * self.itemsize)
-        return np.frombuffer(data, self.kernels.sum_dtype, count)
-
-    def write(self, at: int, values: np.ndarray) -> None:
-        if os.pwrite(self.file.fileno(), values.data, at * self.itemsize) < values.nbytes:
+    def move(self, staged: Array, at: int, out: bool) -> None:
+        offset = at * staged.itemsize
+        if not out:
+            data = os.pread(self.file.fileno(), staged.nbytes, offset)
+            self.kernels.upload(staged, np.frombuffer(data, staged.dtype, len(staged)))
+        elif os.pwrite(self.file.fileno(), self.kernels.download(staged).data, offset) < staged.nbytes:
             raise MpitrainError(f"the disk of {self.folder} is full; the last checkpoint is unharmed")
 
     def close(self) -> None:

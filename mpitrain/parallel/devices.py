@@ -9,7 +9,7 @@ from mpitrain.config import Layout
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels import Kernels, host_kernels
-from mpitrain.kernels.cuda import CudaKernels, gpu_count, has_driver
+from mpitrain.kernels.cuda import checked_kernels, gpu_count, has_driver
 from mpitrain.placement import choose_gpu, default_threads
 
 UNTRIED = "The CUDA back end has never run on a GPU; its kernels are checked against the reference at each start."
@@ -21,8 +21,7 @@ def cuda_kernels(comm: Communicator, precision: str, console: Console) -> Kernel
         console.say(UNTRIED)
     index, users = choose_gpu(comm, max(count, 1))
     with comm.together(), comm.working("compiling kernels"):
-        kernels = CudaKernels("bfloat16" if precision == "auto" else precision, index)
-        kernels.self_check()
+        kernels = checked_kernels("bfloat16" if precision == "auto" else precision, index)
     kernels.memory_bytes //= users
     if comm.all_reduce_object(users, max) > 1:
         console.say("There are fewer GPUs than ranks, so some ranks share one.")

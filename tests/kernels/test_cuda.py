@@ -1,5 +1,6 @@
 """The CUDA back end's Python side, with neither a GPU nor a compiler."""
 
+import os
 import sys
 import weakref
 from types import SimpleNamespace
@@ -83,6 +84,27 @@ def test_a_job_that_was_allotted_gpus_needs_them_unless_it_asks_for_the_cpu(comm
     with pytest.raises(InputError, match="allotted GPUs, but float64"):
         choose(precision="float64")
     assert not choose(device="cpu", precision="float64").on_device
+
+
+def test_any_error_of_a_card_at_the_start_is_one_message_with_the_cure(comm, monkeypatch):
+    def broken(precision, index):
+        if comm.rank == comm.size - 1:
+            raise RuntimeError("Failed to find CUDA headers.\nPlease install them")
+        return SimpleNamespace(self_check=lambda: None)
+
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr("mpitrain.kernels.cuda.CudaKernels", broken)
+    with pytest.raises(InputError, match=r"Failed to find CUDA headers\. Please.*pip install"):
+        devices.choose_kernels(comm, Layout(device="cuda"), SimpleNamespace(say=print))
+
+
+def test_cupys_cache_goes_to_the_node_where_the_home_cannot_hold_it(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    environment = {"XDG_CACHE_HOME": str(tmp_path / "file"), "TMPDIR": str(tmp_path)}
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setitem(sys.modules, "cupy", cupy_that_counts(lambda: 1))
+    assert gpu_count() == 1
+    assert environment["CUPY_CACHE_DIR"] == str(tmp_path / f"mpitrain-{os.getuid()}" / "cupy")
 
 
 def test_bad_choices_are_refused(monkeypatch):

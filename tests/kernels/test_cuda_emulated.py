@@ -74,7 +74,7 @@ def train(corpus, solo, tmp_path):
         ("bfloat16", T5 | {"train.attention_dropout": 0.1, "train.activation_dropout": 0.1}, 3e-2),
         ("float16", ROTARY, 1e-2),
         *(pytest.param("bfloat16", changes, 3e-2, id=name) for name, changes in FEATURES.items()),
-        pytest.param("float32", {"train.consistency": 1.0, "train.loss_terms": ["z_loss"]}, 1e-4, id="r-drop"),
+        pytest.param("float32", {"train.consistency": 1.0, "train.loss_terms": ["z_loss"]}, 1e-4, id="loss terms"),
         pytest.param("float32", {"train.loss": "hardest", "layout.tiles": 2}, 1e-4, id="sequence loss"),
     ],
 )
@@ -101,9 +101,8 @@ def test_emulated_gpus_on_each_transport(comm, cupy, corpus, train, common_path,
         pytest.skip("needs four ranks")
     expected = comm.on_root(lambda: curve(train("reference", steps=4, precision="float64")))
     kernels = DeviceKernels("float32", StreamedEmulator(cupy, monkeypatch))
-    monkeypatch.setattr(kernels, "self_check", lambda: None)
     monkeypatch.setattr(devices, "gpu_count", lambda: 1)
-    monkeypatch.setattr(devices, "CudaKernels", lambda *_: kernels)
+    monkeypatch.setattr(devices, "checked_kernels", lambda *_: kernels)
     monkeypatch.setattr(device_path, "mpi_is_cuda_aware", lambda: True)
     monkeypatch.setenv("MPITRAIN_DEVICE_PATH", transport)
     synchronizations = []
@@ -139,6 +138,15 @@ def test_uploads_survive_a_lap_of_the_pinned_ring(driver, monkeypatch):
         sent.append((out, values))
     for out, values in sent:
         np.testing.assert_array_equal(kernels.download(out), values)
+
+
+def test_offloaded_state_gives_the_same_bits_and_resumes(driver, train, solo, monkeypatch):
+    monkeypatch.setattr(type(solo), "use_device", lambda self, **_: "no transport")
+    monkeypatch.setattr("mpitrain.optim.offload.PIECE", 20_000)
+    monkeypatch.setattr("mpitrain.kernels.cuda.kernels.DeviceKernels.self_check", lambda self: None)
+    resident = train("resident", steps=3, device="cuda")
+    train("offloaded", steps=2, device="cuda", offload="host")
+    assert curve(train("offloaded", steps=3, device="cuda", offload="host")).tolist() == curve(resident).tolist()
 
 
 def test_an_old_card_is_refused(driver):

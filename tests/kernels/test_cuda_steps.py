@@ -9,13 +9,16 @@ from mpitrain.batch import Batch, BatchSize, Lengths, micro_batch_edges, offsets
 from mpitrain.config import PRESETS, changed
 from mpitrain.cost.peak_memory import memory_of
 from mpitrain.cost.workload import Workload
-from mpitrain.data.batches import BatchShard
+from mpitrain.data.batches import BatchShard, training_batches
+from mpitrain.data.corpus import Corpus
 from mpitrain.kernels.cuda.kernels import DeviceKernels
 from mpitrain.optim import make_optimizer
 from mpitrain.parallel.engine import Engine
 from mpitrain.run.progress import Progress
+from mpitrain.system.hashing import splitmix64
 from mpitrain.training.step import Stepper
 from tests.kernels.emulator.counting import CountingDevice
+from tests.launch import ROOT
 
 GPT2_LARGE = {"model.decoder_layers": 36, "model.width": 1280, "model.heads": 20, "model.ffn_width": 5120}
 MODELS = {
@@ -56,8 +59,9 @@ class RandomBatches:
 
 
 class CountedRun:
-    def __init__(self, comm, name, micro_batches=1, size_of_step=lambda step: 1):
-        self.config = config = changed(MODELS[name], {"layout.micro_batches": micro_batches, "train.eval_every": 0})
+    def __init__(self, comm, name, micro_batches=1, size_of_step=lambda step: 1, offload="none"):
+        changes = {"layout.micro_batches": micro_batches, "layout.offload": offload, "train.eval_every": 0}
+        self.config = config = changed(MODELS[name], changes)
         self.device = CountingDevice()
         self.kernels = DeviceKernels("bfloat16", self.device)
         batches = RandomBatches(config.model, size_of_step)
@@ -98,6 +102,43 @@ def test_a_steady_step_launches_little_and_waits_once(solo, name):
     for _ in range(3):
         counts = run.steps(1)
         assert counts["launches"] <= 10 and counts["waits"] == 1 and counts["captures"] == 0
+
+
+def test_an_offloaded_update_waits_for_nothing(solo):
+    run = CountedRun(solo, "base", offload="host")
+    assert run.steps(2)["waits"] == 2
+
+
+def test_a_chat_whose_share_of_loss_varies_tenfold_stays_within_the_plan(solo):
+    """The plan is made from the first steps, whose answers are long; the later ones have many more rows."""
+    corpus = Corpus(ROOT / "tests/formats/corpus-v2.h5")
+    config = changed(MODELS["gpt2"], {"train.batch_tokens": 4096, "layout.micro_batches": 1, "train.eval_every": 0})
+    batches = training_batches([corpus], config)
+    batches.longest = 1000
+    batches.sources[0].count = 1 << 20
+    share = 0.5
+
+    def spans_after(drawn, count):
+        rows = 200 + splitmix64(1, int(drawn.sum()) + np.arange(count)).astype(np.int64) % 800
+        return np.stack([0 * rows, rows, (share * rows).astype(int), 0 * rows, 0 * rows], axis=1)
+
+    def read(spans):
+        offsets = offsets_of(spans[:, 1])
+        tokens = np.zeros(offsets[-1], np.int32)
+        return Batch(tokens[:0], 0 * offsets, tokens, tokens, offsets)
+
+    batches.spans_after, batches._read, batches.typical = spans_after, read, 300
+    device = CountingDevice()
+    kernels = DeviceKernels("bfloat16", device)
+    engine = Engine(solo, config.model, config.layout, kernels, batches.lengths(), config.train)
+    stepper = Stepper(engine, make_optimizer(engine, config.train), batches, config, batches.first)
+    progress = Progress(corpora=[], position=batches.first)
+    rows = []
+    for share in (0.5, 0.5, 0.45, 0.42, 0.3, 0.1, 0.05, 0.5):  # noqa: B007
+        rows.append(stepper.step(progress)["target_rows"])
+    assert max(rows) > 9 * min(rows)
+    memory = memory_of(Workload(config.model, config.train, 4096, engine.lengths, kernels), config.layout)
+    assert 0.8 < device.peak_bytes / (memory.total - memory.runtime) <= 1
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import pytest
 from mpitrain.kernels.cuda import gpu_count
 from tests.comm.test_device import LOGGED
 from tests.kernels.emulator.runs import FEATURES, SMALL, curve, write_pairs
+from tests.launch import ROOT
 
 pytestmark = pytest.mark.gpu
 
@@ -62,6 +63,31 @@ def test_a_feature_gives_float64s_curve(train, feature):
     expected, _ = train(f"{feature}-float64", flags, device="cpu", precision="float64")
     run, _ = train(feature, flags, precision=precision)
     np.testing.assert_allclose(curve(run), curve(expected), rtol=TOLERANCE[precision])
+
+
+def test_a_chat_model_trains_and_generates_as_on_the_cpu(launch, corpus, tmp_path):
+    flags = ["--data", ROOT / "tests/formats/corpus-v2.h5", "--steps", 8, "--batch-tokens", 32]
+    flags += [f"--set={key}={value}" for key, value in (SMALL | {"model.encoder_layers": 0}).items()]
+    answers = []
+    for name, device in ("card", DEVICE), ("host", "cpu"):
+        where = ["--device", device, "--precision", "float32"]
+        launch.mpitrain(0, "train", *flags, *where, "--out", tmp_path / name)
+        answers.append(
+            launch.mpitrain(0, "generate", tmp_path / "card", *where, "--prompt", "Hi", "--max-tokens", 12).stdout
+        )
+    np.testing.assert_allclose(curve(tmp_path / "card"), curve(tmp_path / "host"), rtol=1e-3)
+    assert answers[0] == answers[1]
+
+
+def test_a_layer_of_an_8b_model_learns(train):
+    """Llama 3's shapes, which reach other variants of the kernels. The CPU stands in at a sixteenth of the width."""
+    heads = 32 if DEVICE == "cuda" else 2
+    shape = {"width": 128 * heads, "heads": heads, "kv_heads": max(heads // 4, 1), "ffn_width": 448 * heads}
+    shape |= {"positions": "rotary", "norm": "rms", "gated": True, "activation": "silu", "biases": False}
+    flags = " ".join(f"--set=model.{key}={value}" for key, value in shape.items())
+    run, _ = train("8b", f"{flags} --lr 1e-4", precision="bfloat16")
+    losses = curve(run)[:, 0]
+    assert losses[-1] < losses[0] - 0.3
 
 
 @pytest.mark.parametrize("transport", LOGGED)

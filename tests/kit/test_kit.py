@@ -28,6 +28,8 @@ def test_it_goes_on_past_every_kind_of_failure(tmp_path):
         shell("hangs", "echo so far; exec sleep 100", seconds=0.5),
         shell("skips", "echo 5 skipped", proof=parts.TESTS_RAN),
         Part("absent", [["no-such-program"]]),
+        shell("lacking", "exit 1", probe=["no-such-program"]),
+        shell("probed", "exit 1", probe=["true"]),
         shell("works", "true", "echo 5 passed", proof=parts.TESTS_RAN),
     ]
     runner.run_all(chosen, at_once=5, patience=1, began=time.monotonic())
@@ -36,14 +38,25 @@ def test_it_goes_on_past_every_kind_of_failure(tmp_path):
         "hangs": "TIMED OUT",
         "skips": "NO TEST RAN",
         "absent": "FAILED",
+        "lacking": "unavailable",
+        "probed": "FAILED",
         "works": "passed",
         "last": "passed",
     }
-    assert sorted(runner.failed) == ["absent", "fails", "hangs", "skips"]
+    assert sorted(runner.failed) == ["absent", "fails", "hangs", "probed", "skips"]
     with zipfile.ZipFile(runner.archive) as logs:
         assert logs.read("fails.log") == b"the cause\n"
         assert logs.read("hangs.log") == b"so far\n"
         assert b"TIMED OUT" in logs.read("last.log"), "the summary is written as it goes"
+
+
+def test_it_notices_when_loopback_is_down(monkeypatch):
+    def unreachable(*_, **__):
+        raise OSError("Network is unreachable")
+
+    assert run.loopback_works()
+    monkeypatch.setattr(run.socket, "create_connection", unreachable)
+    assert not run.loopback_works()
 
 
 def test_slow_checks_leave_the_races_their_time(tmp_path):

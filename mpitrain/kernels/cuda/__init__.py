@@ -2,12 +2,14 @@
 
 import ctypes
 import importlib
+import os
 import warnings
 
-from mpitrain.errors import InputError
+from mpitrain.errors import InputError, MpitrainError
+from mpitrain.kernels.cpu.cache import folders
 from mpitrain.kernels.cuda.kernels import DeviceKernels
 
-__all__ = ["CudaKernels", "gpu_count", "has_driver"]
+__all__ = ["CudaKernels", "checked_kernels", "gpu_count", "has_driver"]
 
 PRECISIONS = ("bfloat16", "float16", "float32")
 INSTALL = "run `make install CUDA=13` or `pip install 'mpitrain[cuda13]'` (12 for a driver older than 580)"
@@ -25,6 +27,9 @@ def has_driver() -> bool:
 
 def visible_gpus() -> int:
     """At least one, or an error that says why there is none."""
+    # Importing CuPy makes its cache, by default in a home folder that may be read-only.
+    if "CUPY_CACHE_DIR" not in os.environ and (writable := [each for each in folders() if os.access(each, os.W_OK)]):
+        os.environ["CUPY_CACHE_DIR"] = str(writable[0] / "cupy")
     try:
         with warnings.catch_warnings(action="ignore"):
             cupy = importlib.import_module("cupy")
@@ -52,6 +57,22 @@ def gpu_count() -> int:
         return visible_gpus()
     except InputError:
         return 0
+
+
+def checked_kernels(precision: str, index: int) -> DeviceKernels:
+    """The kernels of a card on which they have just run, and have agreed with the reference."""
+    try:
+        kernels = CudaKernels(precision, index)
+        kernels.self_check()
+    except (MpitrainError, MemoryError):
+        raise
+    except Exception as error:  # The driver, the compiler and cuBLASLt each raise their own kinds.
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(
+            f"GPU {index} cannot run the kernels ({type(error).__name__}: {cause}). If CUDA's headers or libraries are "
+            f"missing, {INSTALL}; otherwise check the card with nvidia-smi, or use --device cpu"
+        ) from None
+    return kernels
 
 
 class CudaKernels(DeviceKernels):

@@ -19,8 +19,9 @@ struct alignas(16) Query {
 #endif
 };
 
-// A head of the `tile`th run of a segment's rows. Heads come first, as they share lines of memory.
-struct Task { Segment segment; int head, tile; };
+// A head of a tile of a segment's rows, which starts after `skipped` of them.
+struct Task { Segment segment; int head, skipped; };
+constexpr int IDLE = 0x7fffffff, LIST_THREADS = 256;
 
 struct Attention {
   Matrix q, k, v;
@@ -31,8 +32,10 @@ struct Attention {
   int rows, heads, group, segments, causal, window, reach, bucket_count;
   float scale;
 
-  METHOD Task task(unsigned index, unsigned own_heads, unsigned tiles) const {
-    return {table[index / own_heads / tiles], int(index % own_heads), int(index / own_heads % tiles)};
+  // `tiles` comes from `list_tiles`; without it, each segment is one tile. Heads come first, as they share memory.
+  METHOD Task task(unsigned index, unsigned own_heads, const int* tiles) const {
+    const unsigned tile = index / own_heads;
+    return {table[tiles ? tiles[2 * tile] : tile], int(index % own_heads), tiles ? tiles[2 * tile + 1] : 0};
   }
 
   METHOD int key_row(int key) const { return key_rows ? key_rows[key] : key; }
@@ -77,3 +80,33 @@ struct Attention {
     return own;
   }
 };
+
+// One block writes the segment and the skipped rows of every real tile, and IDLE in the rest of `count` places. So the
+// grid need not know any length, and a long sequence among short ones gets as many blocks as it has tiles.
+// Under a causal mask, late queries and early keys have the most to do, so they come first.
+KERNEL(LIST_THREADS) list_tiles(int* tiles, int count, int tile_rows, int of_keys, Attention a) {
+  __shared__ int counts[LIST_THREADS];
+  const int each = (a.segments + LIST_THREADS - 1) / LIST_THREADS;
+  const int first = threadIdx.x * each, stop = min(first + each, a.segments);
+  auto tiles_of = [&](int at) {
+    return ((of_keys ? a.table[at].keys : a.table[at].queries) + tile_rows - 1) / tile_rows;
+  };
+  int own = 0, place = 0, total = 0;
+  for (int segment = first; segment < stop; ++segment) own += tiles_of(segment);
+  counts[threadIdx.x] = own;
+  __syncthreads();
+  for (int other = 0; other < LIST_THREADS; ++other) {
+    if (other == int(threadIdx.x)) place = total;
+    total += counts[other];
+  }
+  for (int segment = first; segment < stop; ++segment) {
+    for (int tile = 0, all = tiles_of(segment); tile < all; ++tile, ++place) {
+      tiles[2 * place] = segment;
+      tiles[2 * place + 1] = (of_keys ? tile : all - 1 - tile) * tile_rows;
+    }
+  }
+  for (int idle = total + threadIdx.x; idle < count; idle += LIST_THREADS) {
+    tiles[2 * idle] = 0;
+    tiles[2 * idle + 1] = IDLE;
+  }
+}

@@ -79,55 +79,50 @@ class AttentionLaunch:
             self.tasks_in_block, self.shared, self.bucket_bytes = PLAIN_WARPS, 0, 0
             self.settings |= {"VECTOR": vector}
 
-    def tiles(self, rows: int) -> int:
-        """A segment's tasks for each head: enough for twice the mean segment, and they loop over a longer one.
+    def most_tiles(self, rows: int) -> int:
+        """A bound that depends on no sequence's length, so that one graph serves many batches."""
+        return (rows + len(self.segments.table) * (self.tile - 1)) // self.tile
 
-        So a launch does not depend on the longest sentence, and one graph serves more batches.
-        """
-        return blocks(2 * blocks(rows, max(1, len(self.segments.table))), self.tile)
-
-    def query_tiles(self) -> int:
-        return 1 if self.segments.most_queries == 1 else self.tiles(self.rows)
-
-    def run(self, kernel: str, heads: int, tiles: int, *arguments: Any, more_shared: int = 0) -> None:
+    def run(self, kernel: str, tiles: Array | None, *arguments: Any, more_shared: int = 0) -> None:
+        """Lists the real tiles in `tiles`, and gives each head of each a task. Without, a segment is one tile."""
+        of_keys = kernel == "attend_dkv"
+        count = len(self.segments.table if tiles is None else tiles)
+        if tiles is not None and count:
+            self.launch(f"{self.source}.list_tiles", 1, tiles, count, self.tile, of_keys, self.struct, **self.settings)
         self.launch(
             f"{self.source}.{kernel}",
-            blocks(len(self.segments.table) * tiles * heads, self.tasks_in_block),
+            blocks(count * (self.key_heads if of_keys else self.heads), self.tasks_in_block),
             *arguments,
             self.struct,
             tiles,
+            count,
             threads=self.threads,
             shared=self.shared + more_shared,
             **self.settings,
         )
 
     def forward(self, out: Array, lse: Array) -> None:
-        self.run("attend", self.heads, self.query_tiles(), Matrix(out), lse)
+        decodes = self.segments.most_queries == 1
+        tiles = None if decodes else self.launch.workspace(self.most_tiles(self.rows), 2, dtype=np.int32)
+        self.run("attend", tiles, Matrix(out), lse)
 
     def backward(
         self, dq: Array, dk: Array, dv: Array, dbias: Array | None, dout: Array, out: Array, lse: Array
     ) -> None:
-        tiles = self.query_tiles()
-        key_tiles = self.tiles(self.key_count)
-        parts = 0 if dbias is None else len(self.segments.table) * tiles
-        split, width = self.heads * self.rows * self.query_bytes, self.buckets * self.heads
-        space = self.launch.workspace(split + parts * width * 4, dtype=np.uint8)
-        queries, partials = space[:split], None
-        if parts * width:
-            partials = space[split:].view(np.float32).reshape(1, parts, width)
+        query_tiles = self.most_tiles(self.rows)
+        key_tiles = self.most_tiles(self.key_count)
+        width = 0 if dbias is None else self.buckets * self.heads
+        partials_from = self.heads * self.rows * self.query_bytes
+        tiles_from = partials_from + 4 * query_tiles * width
+        space = self.launch.workspace(tiles_from + 8 * max(query_tiles, key_tiles), dtype=np.uint8)
+        queries = space[:partials_from]
+        tiles = space[tiles_from:].view(np.int32).reshape(-1, 2)
+        partials = None
+        if query_tiles * width:
+            partials = space[partials_from:tiles_from].view(np.float32).reshape(1, query_tiles, width)
             copy(self.launch, partials, None)
-        self.run(
-            "attend_dq",
-            self.heads,
-            tiles,
-            Matrix(dq),
-            partials,
-            queries,
-            Matrix(dout),
-            Matrix(out),
-            lse,
-            more_shared=self.bucket_bytes,
-        )
-        self.run("attend_dkv", self.key_heads, key_tiles, Matrix(dk), Matrix(dv), queries, Matrix(dout))
+        arguments = Matrix(dq), partials, queries, Matrix(dout), Matrix(out), lse
+        self.run("attend_dq", tiles[:query_tiles], *arguments, more_shared=self.bucket_bytes)
+        self.run("attend_dkv", tiles[:key_tiles], Matrix(dk), Matrix(dv), queries, Matrix(dout))
         if partials is not None:
             add_partials(self.launch, partials, dbias)

@@ -41,21 +41,15 @@ DEVICE void store_head(Real* row, const float (&sums)[SLOTS], float factor) {
   EACH(slot, SLOTS) if (32 * slot + lane() < WIDTH) assign(row[32 * slot + lane()], sums[slot] * factor);
 }
 
-// Calls visit(task) for this warp's rows of its segment. A segment has `warps` for each head, which take its rows in
-// turn, so that the grid need not know the longest segment.
-template <class Visit> DEVICE void own_rows(const Attention& a, int heads, int warps, bool of_keys, Visit visit) {
+// A tile is one row here. The last block may have warps to spare.
+DEVICE Task own_task(const Attention& a, int heads, const int* tiles, int count) {
   const unsigned index = blockIdx.x * WARPS + warp();
-  if (index / heads / warps >= a.segments) return;
-  Task task = a.task(index, heads, warps);
-  _Pragma("unroll 1") for (; task.tile < (of_keys ? task.segment.keys : task.segment.queries); task.tile += warps) {
-    visit(task);
-    __syncwarp();
-  }
+  return index / heads < count ? a.task(index, heads, tiles) : Task{{}, 0, IDLE};
 }
 
 DEVICE void row_forward(const Task& task, Matrix out, float* lse, const Attention& a) {
   Scratch& scratch = warp_scratch();
-  const int head = task.head, key_head = head / a.group, row = task.segment.first_query + task.tile;
+  const int head = task.head, key_head = head / a.group, row = task.segment.first_query + task.skipped;
   const Query query = a.query(row);
   const int keys = a.visible(task.segment.keys, query.position);
   keep(scratch.own[0], a.q.row(row) + head * WIDTH);
@@ -79,11 +73,11 @@ DEVICE void row_forward(const Task& task, Matrix out, float* lse, const Attentio
   if (lane() == 0) lse[i64(row) * a.heads + head] = keys > 0 ? (largest + log2f(total)) * LN_2 : 0.f;
 }
 
-// dbias is null, or zeros [segments * warps, buckets, heads] to which each warp adds its share.
+// dbias is null, or zeros [tiles, buckets, heads] to which each warp adds its share.
 DEVICE void row_dq(const Task& task, Matrix dq, float* dbias, Query* queries, Matrix dout, Matrix out, const float* lse,
                    const Attention& a) {
   Scratch& scratch = warp_scratch();
-  const int head = task.head, key_head = head / a.group, row = task.segment.first_query + task.tile;
+  const int head = task.head, key_head = head / a.group, row = task.segment.first_query + task.skipped;
   Query query = a.query(row);
   const int keys = a.visible(task.segment.keys, query.position);
   keep(scratch.own[0], a.q.row(row) + head * WIDTH);
@@ -120,7 +114,7 @@ DEVICE void row_dq(const Task& task, Matrix dq, float* dbias, Query* queries, Ma
 DEVICE void row_dkv(const Task& task, Matrix dk, Matrix dv, const Query* queries, Matrix dout, const Attention& a) {
   Scratch& scratch = warp_scratch();
   const Segment segment = task.segment;
-  const int key = task.tile, key_row = a.key_row(segment.first_key + key);
+  const int key = task.skipped, key_row = a.key_row(segment.first_key + key);
   const int start = a.first_to_see(segment, key), stop = a.first_past(segment, key);
   keep(scratch.own[0], a.k.row(key_row) + task.head * WIDTH);
   keep(scratch.own[1], a.v.row(key_row) + task.head * WIDTH);
@@ -144,15 +138,19 @@ DEVICE void row_dkv(const Task& task, Matrix dk, Matrix dv, const Query* queries
   store_head(dv.row(key_row) + task.head * WIDTH, value_sums, 1.f);
 }
 
-KERNEL(WARPS * 32) attend(Matrix out, float* lse, Attention a, int warps) {
-  own_rows(a, a.heads, warps, false, [&](const Task& task) { row_forward(task, out, lse, a); });
+KERNEL(WARPS * 32) attend(Matrix out, float* lse, Attention a, const int* tiles, int count) {
+  const Task task = own_task(a, a.heads, tiles, count);
+  if (task.skipped < task.segment.queries) row_forward(task, out, lse, a);
 }
 
 KERNEL(WARPS * 32) attend_dq(Matrix dq, float* dbias, Query* queries, Matrix dout, Matrix out, const float* lse,
-                             Attention a, int warps) {
-  own_rows(a, a.heads, warps, false, [&](const Task& task) { row_dq(task, dq, dbias, queries, dout, out, lse, a); });
+                             Attention a, const int* tiles, int count) {
+  const Task task = own_task(a, a.heads, tiles, count);
+  if (task.skipped < task.segment.queries) row_dq(task, dq, dbias, queries, dout, out, lse, a);
 }
 
-KERNEL(WARPS * 32) attend_dkv(Matrix dk, Matrix dv, const Query* queries, Matrix dout, Attention a, int warps) {
-  own_rows(a, a.heads / a.group, warps, true, [&](const Task& task) { row_dkv(task, dk, dv, queries, dout, a); });
+KERNEL(WARPS * 32) attend_dkv(Matrix dk, Matrix dv, const Query* queries, Matrix dout, Attention a, const int* tiles,
+                              int count) {
+  const Task task = own_task(a, a.heads / a.group, tiles, count);
+  if (task.skipped < task.segment.keys) row_dkv(task, dk, dv, queries, dout, a);
 }

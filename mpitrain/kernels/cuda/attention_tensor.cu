@@ -1,7 +1,5 @@
 // Attention on tensor cores. A block owns one head of a tile of a segment's rows, which it keeps in registers.
 // The other side's tiles pass through shared memory, the next arriving while this one is used.
-// A segment gets `tiles` blocks for each head, which take its tiles in turn: one long sentence in a batch should
-// not give every short one a row of idle blocks.
 // A tile at an `edge` needs masks, and skips the squares that are wholly hidden; the others run without a branch.
 
 #include "attention.cuh"
@@ -129,7 +127,7 @@ DEVICE void tile_forward(QueryTile own, Matrix out, float* lse, const Attention&
   store_strip(out, own.head, own.first, own.count, nullptr, mixed, factors, shared.stages[0][0]);
 }
 
-// dbias is null, or zeros [segments * tiles, buckets, heads] that get each block's share. Until then each thread
+// dbias is null, or zeros [tiles, buckets, heads] that get each block's share. Until then each thread
 // keeps its own sums, as [buckets, THREADS] behind `Shared`.
 DEVICE void tile_dq(QueryTile own, Matrix dq, float* dbias, Query* queries, Matrix dout, Matrix out, const float* lse,
                     const Attention& a) {
@@ -268,32 +266,19 @@ DEVICE void tile_dkv(const Task& task, int first_key, Matrix dk, Matrix dv, cons
   store_strip(dv, task.head, first, keys, a.key_rows, value_sums, {1.f, 1.f}, shared.stages[0][1]);
 }
 
-// Calls visit(rows skipped) for this block's tiles of `rows`.
-template <class Visit> DEVICE void own_tiles(int rows, int first_tile, int tiles, Visit visit) {
-  _Pragma("unroll 1") for (int skipped = first_tile * TILE; skipped < rows; skipped += tiles * TILE) {
-    visit(skipped);
-    __syncthreads();
-  }
-}
-
-// Under a causal mask, late queries and early keys have the most to do, so their blocks start first.
-
-KERNEL(THREADS, FORWARD_RESIDENT) attend(Matrix out, float* lse, Attention a, int tiles) {
+KERNEL(THREADS, FORWARD_RESIDENT) attend(Matrix out, float* lse, Attention a, const int* tiles, int count) {
   const Task task = a.task(blockIdx.x, a.heads, tiles);
-  own_tiles(task.segment.queries, tiles - 1 - task.tile, tiles,
-            [&](int skipped) { tile_forward({task, skipped}, out, lse, a); });
+  if (task.skipped < task.segment.queries) tile_forward({task, task.skipped}, out, lse, a);
 }
 
 KERNEL(THREADS, BACKWARD_RESIDENT) attend_dq(Matrix dq, float* dbias, Query* queries, Matrix dout, Matrix out,
-                                             const float* lse, Attention a, int tiles) {
+                                             const float* lse, Attention a, const int* tiles, int count) {
   const Task task = a.task(blockIdx.x, a.heads, tiles);
-  own_tiles(task.segment.queries, tiles - 1 - task.tile, tiles,
-            [&](int skipped) { tile_dq({task, skipped}, dq, dbias, queries, dout, out, lse, a); });
+  if (task.skipped < task.segment.queries) tile_dq({task, task.skipped}, dq, dbias, queries, dout, out, lse, a);
 }
 
 KERNEL(THREADS, BACKWARD_RESIDENT) attend_dkv(Matrix dk, Matrix dv, const Query* queries, Matrix dout, Attention a,
-                                              int tiles) {
+                                              const int* tiles, int count) {
   const Task task = a.task(blockIdx.x, a.heads / a.group, tiles);
-  own_tiles(task.segment.keys, task.tile, tiles,
-            [&](int skipped) { tile_dkv(task, skipped, dk, dv, queries, dout, a); });
+  if (task.skipped < task.segment.keys) tile_dkv(task, task.skipped, dk, dv, queries, dout, a);
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -125,6 +126,25 @@ class CupyDevice(Device):
             copies.append(values)
         self.synchronize()
         return [values if values.flags.owndata else values.copy() for values in copies]
+
+    @memory_errors()
+    def pin(self, host: np.ndarray) -> np.ndarray:
+        """CuPy's pool of pinned memory would round the size up to a power of two."""
+
+        def unpin(address: int) -> None:
+            self.synchronize()
+            runtime.hostUnregister(address)
+
+        if host.size:
+            runtime.hostRegister(host.ctypes.data, host.nbytes, 0)
+            weakref.finalize(host, unpin, host.ctypes.data).atexit = False
+        return host
+
+    def transfer(self, x: Array, pinned: np.ndarray, to_host: bool) -> None:
+        if to_host:
+            runtime.memcpyAsync(pinned.ctypes.data, x.data.ptr, x.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr)
+        else:
+            runtime.memcpyAsync(x.data.ptr, pinned.ctypes.data, x.nbytes, runtime.memcpyHostToDevice, self.stream.ptr)
 
     def synchronize(self) -> None:
         self.stream.synchronize()

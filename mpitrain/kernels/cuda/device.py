@@ -66,6 +66,14 @@ class Device(ABC):
     def read(self, arrays: Sequence[Array]) -> list[np.ndarray]:
         """Copies of contiguous arrays, after all earlier work."""
 
+    def pin(self, host: np.ndarray) -> np.ndarray:
+        """Locks the array's pages for as long as it lives."""
+        return host
+
+    @abstractmethod
+    def transfer(self, x: Array, pinned: np.ndarray, to_host: bool) -> None:
+        """Copies between contiguous arrays, in turn with all other work."""
+
     @abstractmethod
     def synchronize(self) -> None: ...
 

@@ -56,6 +56,12 @@ class DeviceKernels(Kernels):
         self.launch.graphs.refuse_in_capture("a download")
         return self.device.read([self.contiguous(x) for x in arrays])
 
+    def pinned(self, count: int, dtype: Any) -> np.ndarray:
+        return self.device.pin(super().pinned(count, dtype))
+
+    def transfer(self, x: Array, pinned: np.ndarray, to_host: bool) -> None:
+        self.device.transfer(x, pinned, to_host)
+
     def contiguous(self, x: Array) -> Array:
         if x.flags.c_contiguous:
             return x

@@ -102,6 +102,10 @@ class Emulator(Device):
     def read(self, arrays):
         return [x.copy() for x in arrays]
 
+    def transfer(self, x, pinned, to_host):
+        ends = pinned.ctypes.data, self.address(x)
+        self.submit(lambda: ctypes.memmove(*(ends if to_host else ends[::-1]), pinned.nbytes))
+
     def synchronize(self):
         pass
 

@@ -48,6 +48,9 @@ class CountingDevice(Device):
     def write(self, out, raw):
         pass
 
+    def transfer(self, x, pinned, to_host):
+        pass
+
     def read(self, arrays):
         self.synchronize()
         return [np.ones(x.shape, x.dtype) for x in arrays]

@@ -136,6 +136,8 @@ def emulate_driver(monkeypatch):
         "cuda.Stream": new_stream,
         "cuda.get_current_stream": lambda: stream if stream.current else new_stream.null,
         "cuda.alloc_pinned_memory": bytearray,
+        "cuda.runtime.hostRegister": lambda address, size, flags: None,
+        "cuda.runtime.hostUnregister": lambda address: None,
         "cuda.runtime.getDeviceCount": lambda: 1,
         "cuda.runtime.getDeviceProperties": lambda index: properties,
         "cuda.runtime.memcpyAsync": lambda to, source, size, kind, on: stream.submit(

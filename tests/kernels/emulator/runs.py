@@ -11,7 +11,8 @@ WINDOWS |= {"model.kv_heads": 1, "model.qk_norm": True, "model.norm_place": "san
 FEATURES = {
     "windows": WINDOWS,
     "lora": {"train.lora_rank": 8, "train.lora_dropout": 0.1},
-    "muon": {"train.optimizer": "muon"},
+    "muon": {"train.optimizer": "muon", "model.mup_base_width": 32, "train.weight_decay": 0.1},
+    "r-drop": {"train.consistency": 1.0, "layout.offload": "host"},
 }
 """Settings that call kernels, or give them shapes and types, which the presets do not."""
 
