@@ -207,7 +207,7 @@ def attention(kernels: Kernels, make: RandomArrays, case: AttentionCase, extra: 
 def loss(kernels: Kernels, make: RandomArrays, rows: int, vocab: int, parts: int, smoothing: float) -> None:
     labels = make.indices(np.where(np.arange(rows) % 4 == 1, NO_LABEL, make.random.integers(0, vocab, rows)))
     edges = [vocab * part // parts for part in range(parts + 1)]
-    logits = [make.values(rows, width, scale=3) for width in np.diff(edges)]
+    logits = [make.values(rows, width, scale=3) for width in np.diff(edges).tolist()]
     stats, lse = make.blank_sums(parts, rows, 4), make.blank_sums(rows)
     scale = make.array([0.7], kernels.sum_dtype)
     for part in range(parts):
