@@ -68,10 +68,6 @@ def add_layout(parser: argparse.ArgumentParser) -> None:
     add_flags(parser.add_argument_group("layout, which changes the speed and never the result"), flags.LAYOUT)
 
 
-def add_average(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--average", type=int, metavar="N", help="use the mean of a run's N newest checkpoints")
-
-
 def changes(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that the flags and `--set` give."""
     result = flags.as_changes({flag: getattr(args, flag, None) for flag in flags.KEYS})

@@ -37,6 +37,7 @@ class Scenario:
     """The layout's settings that the user has fixed."""
     read_batch: Callable[[], Batch] | None = None
     """Reads a sample of a step's batch, if there is a corpus."""
+    vocabulary_bytes: int = 0
 
     @staticmethod
     def of(setup: Setup, changes: Changes) -> Scenario:
@@ -45,11 +46,21 @@ class Scenario:
             lengths=setup.batches().lengths(),
             given=given_in(changes),
             read_batch=partial(setup.batches().sample, setup.config.train.batch_tokens),
+            vocabulary_bytes=setup.vocabulary_bytes,
         )
 
     def workload(self, kernels: Kernels, ranks: int = 1, ranks_per_node: int = 1) -> Workload:
         model, train = self.config.model, self.config.train
-        return Workload(model, train, train.batch_tokens, self.lengths, kernels, ranks, ranks_per_node)
+        return Workload(
+            model,
+            train,
+            train.batch_tokens,
+            self.lengths,
+            kernels,
+            ranks,
+            ranks_per_node,
+            vocabulary_bytes=self.vocabulary_bytes,
+        )
 
     def search(self, cluster: Cluster, limit: int) -> Search:
         workload = self.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)

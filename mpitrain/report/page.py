@@ -45,7 +45,7 @@ class Markup(str):
 
 class Axis(NamedTuple):
     field: str
-    """Of a curve's points."""
+    """Which field of a curve's points runs across."""
     name: str
     unit: float
     title_ending: str = ""

@@ -81,6 +81,12 @@ class Setup:
     def spec(self) -> InferenceSpec:
         return spec_for_run(self.config, self.corpora, self.vocabulary, self.origin.spec if self.origin else None)
 
+    @property
+    def vocabulary_bytes(self) -> int:
+        """What the tokenizers take in each rank. Equal vocabularies are one object."""
+        held = [*(corpus.vocabulary for corpus in self.corpora), self.vocabulary]
+        return sum(vocabulary.memory_bytes for vocabulary in {id(one): one for one in held}.values())
+
     def with_changes(self, changes: Changes) -> Setup:
         return dataclasses.replace(self, config=changed(self.config, changes))
 

@@ -17,7 +17,7 @@ from mpitrain.stopping.signals import CANCELS, STOPS, Signals
 
 REQUEST, TIME_LIMIT, JOB_END = "a request", "the time limit", "the end of the job"
 REASONS = (REQUEST, *(number.name for number in STOPS), TIME_LIMIT, JOB_END)
-"""Of several at once, the first counts."""
+"""When several come at once, the first counts."""
 FINAL_REASONS = (REQUEST, *(number.name for number in CANCELS))
 """No job requeues after these."""
 ASSUMED_BYTES_A_SECOND = 100e6

@@ -28,7 +28,10 @@ def is_alive(process: int) -> bool:
 
 
 def start_time(process: int) -> int | None:
-    """Clock ticks since boot, which tell a process from an earlier one with its id; None if it is not alive."""
+    """Clock ticks since boot, which tell a process from an earlier one with its id; None if it is not alive.
+
+    psutil's creation time will not do: it moves when the clock is set, and locks compare it across processes.
+    """
     fields = _status_fields(process)
     return int(fields[19]) if fields and fields[0] != b"Z" else None
 

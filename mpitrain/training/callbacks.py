@@ -38,12 +38,12 @@ class Run:
 
     @property
     def rank(self) -> int:
-        """Of this process. Rank 0 is the one that logs."""
+        """This process's rank. Rank 0 is the one that logs."""
         return self._engine.comm.rank
 
     @property
     def names(self) -> list[str]:
-        """Of all parameters, as in a checkpoint's `weights/` group."""
+        """All parameters' names, as in a checkpoint's `weights/` group."""
         return list(self._engine.model.shapes)
 
     def stop(self) -> None:

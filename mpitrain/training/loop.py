@@ -228,6 +228,7 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
         kernels=kernels,
         ranks=comm.size,
         ranks_per_node=comm.ranks_per_node,
+        vocabulary_bytes=start.setup.vocabulary_bytes,
     )
     start.setup = start.setup.with_layout(fit_to_memory(comm, workload, config.layout, console))
     config = start.setup.config

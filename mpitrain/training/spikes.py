@@ -13,7 +13,7 @@ WINDOW = 128
 FEWEST = 16
 """Fewer steps than this give no deviation that can be trusted."""
 LEAST_DEVIATION = 0.01
-"""Of the mean. Without it, any wobble on a flat curve would be a spike."""
+"""A share of the mean. Without it, any wobble on a flat curve would be a spike."""
 
 
 def _stands_out(recent: list[float], value: float, deviations: float) -> bool:
