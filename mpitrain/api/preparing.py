@@ -13,7 +13,7 @@ from mpitrain.data.prepare.options import Files
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from mpitrain.storage import open_file
-from mpitrain.weights.opening import open_model
+from mpitrain.weights.opening import open_vocabulary
 
 
 def load_vocabulary(comm: Communicator, name: PathLike) -> tuple[Vocabulary, int | None]:
@@ -25,8 +25,7 @@ def load_vocabulary(comm: Communicator, name: PathLike) -> tuple[Vocabulary, int
         return not Path(name).is_file() and Path(name).suffix not in (".model", ".h5", ".json")
 
     if comm.ask_root(is_model):
-        saved = open_model(comm, name, Console(comm.rank == 0))
-        return saved.vocabulary, saved.model.context
+        return open_vocabulary(comm, name, Console(comm.rank == 0))
     return comm.ask_root(lambda: read_vocabulary(Path(name))), None
 
 

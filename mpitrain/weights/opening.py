@@ -10,6 +10,7 @@ from typing import TypedDict
 from mpitrain.comm import Communicator
 from mpitrain.config import ModelConfig
 from mpitrain.console import Console
+from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from mpitrain.run.files import BASE
 from mpitrain.weights.average import open_average
@@ -17,8 +18,9 @@ from mpitrain.weights.checkpoint import Checkpoint
 from mpitrain.weights.choosing import open_checkpoint, split_step
 from mpitrain.weights.huggingface import adapters
 from mpitrain.weights.huggingface.family import QuantisedError
-from mpitrain.weights.huggingface.folder import ADAPTER_CONFIG, CONFIG, is_adapter, read_model
+from mpitrain.weights.huggingface.folder import ADAPTER_CONFIG, CONFIG, has_tokenizer, is_adapter, read_model
 from mpitrain.weights.huggingface.pretrained import fetch, open_pretrained
+from mpitrain.weights.huggingface.tokenizer import read_tokenizer_alone
 from mpitrain.weights.saved import SavedModel
 from mpitrain.weights.tuned import Tuned
 
@@ -91,10 +93,22 @@ def open_shape(comm: Communicator, name: Name, console: Console) -> ModelConfig:
     """A model's settings. Of a Hugging Face model it needs only config.json. Collective."""
     if comm.ask_root(lambda: is_ours(name)):
         return open_checkpoint(Path(name), comm).model
-    folder = fetch(comm, os.fspath(name), console, weights=False)
+    folder = fetch(comm, os.fspath(name), console, need="shape")
     if comm.ask_root(lambda: is_adapter(folder)):
         return open_model(comm, name, console).model
     return comm.ask_root(lambda: read_model(folder))
+
+
+def open_vocabulary(comm: Communicator, name: Name, console: Console) -> tuple[Vocabulary, int | None]:
+    """A model's vocabulary and context. Of a Hugging Face model it needs only the tokenizer. Collective."""
+    if comm.ask_root(lambda: is_ours(name) and not has_tokenizer(Path(name))):
+        checkpoint = open_checkpoint(Path(name), comm)
+        return checkpoint.vocabulary, checkpoint.model.context
+    folder = fetch(comm, os.fspath(name), console, need="tokenizer")
+    if comm.ask_root(lambda: is_adapter(folder)):
+        adapted = open_model(comm, name, console)
+        return adapted.vocabulary, adapted.model.context
+    return comm.ask_root(lambda: read_tokenizer_alone(folder, console))
 
 
 def is_partial(checkpoint: Checkpoint) -> bool:

@@ -20,7 +20,7 @@ from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.model import Transformer
 from mpitrain.weights.huggingface import export, exporting, hub, open_pretrained, tensors
-from mpitrain.weights.opening import open_model, open_shape
+from mpitrain.weights.opening import open_model, open_shape, open_vocabulary
 from mpitrain.weights.spec import InferenceSpec
 from tests import tiny
 from tests.huggingface.ours import SILENT
@@ -255,6 +255,20 @@ def test_a_tokenizer_that_was_changed_after_the_export_counts(solo, tmp_path):
     edit(path, normalizer={"type": "Lowercase"})
     vocabulary = open_pretrained(solo, str(path.parent), SILENT).vocabulary
     assert vocabulary.encode(["AB"]) == Random("gpt2").vocabulary.encode(["ab"])
+
+
+def test_a_vocabulary_needs_only_the_tokenizer(solo, tmp_path):
+    folder = exported(solo, tmp_path, "llama")
+    (folder / "original-vocabulary.model").unlink()
+    expected = open_model(solo, folder, SILENT).vocabulary.digest
+    (folder / "model.safetensors").unlink()
+    edit(folder / "config.json", model_type="mamba")
+    vocabulary, context = open_vocabulary(solo, folder, SILENT)
+    assert (vocabulary.digest, context) == (expected, 64)
+    for name in ("config.json", "generation_config.json"):
+        (folder / name).unlink()
+    vocabulary, context = open_vocabulary(solo, folder, SILENT)
+    assert (vocabulary.digest, context) == (expected, None)
 
 
 def test_without_the_extra(solo, tmp_path, monkeypatch):

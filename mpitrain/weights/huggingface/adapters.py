@@ -195,7 +195,8 @@ def use_of(folder: Path, model: ModelConfig, base: SavedModel, console: Console)
     """An adapter may bring new tokens, a chat template and settings. What it lacks is its base's."""
     vocabulary = base.vocabulary
     if has_tokenizer(folder):
-        vocabulary = read_tokenizer(folder, model, console, base.folder if isinstance(base, Pretrained) else None)
+        base_folder = base.folder if isinstance(base, Pretrained) else None
+        vocabulary = read_tokenizer(folder, model.vocab_size, model.is_encoder_decoder, console, base_folder)
     spec = read_spec(folder, model, vocabulary) if (folder / GENERATION).exists() else base.spec
     own_template = template_of(vocabulary) if has_tokenizer(folder) else None
     stop_ids = tuple(sorted(vocabulary.stop_ids.union(spec.stop_ids)))

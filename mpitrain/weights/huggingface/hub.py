@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Literal
 
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError
@@ -14,6 +15,7 @@ from mpitrain.weights.huggingface.folder import (
     SENTENCEPIECE_FILES,
     SMALL_FILES,
     TOKENIZER,
+    TOKENIZER_CONFIG,
     has_tokenizer,
     is_adapter,
     no_weights,
@@ -26,10 +28,12 @@ MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]{0,95}(@\w[\w./-]{0,95})?", re.AS
 """After an @ comes a revision: a branch, a tag or a commit."""
 ANSWER_SECONDS = 5.0
 """A compute node's firewall often drops packets instead of refusing them."""
+Need = Literal["weights", "shape", "tokenizer"]
+"""The part of a model that must be there. The last two take only its small files."""
 
 
-def locate(name: str, console: Console, weights: bool = True) -> Path:
-    """On one rank. Without `weights`, the small files will do."""
+def locate(name: str, console: Console, need: Need = "weights") -> Path:
+    """On one rank."""
     if name and Path(name).is_dir():
         return Path(name).absolute()
     is_path = Path(split(name)[0].partition("/")[0]).is_dir()  # A mistyped one must not be sent to the hub.
@@ -39,7 +43,7 @@ def locate(name: str, console: Console, weights: bool = True) -> Path:
         library("huggingface_hub")
     except InputError as error:
         raise InputError(f"there is no folder {name}. If it is a model's name: {error}") from None
-    return cached(name, weights) or download(name, console, weights)
+    return cached(name, need) or download(name, console, need)
 
 
 def pinned(name: str, folder: Path) -> str:
@@ -52,21 +56,22 @@ def split(name: str) -> tuple[str, str | None]:
     return repository, revision or None
 
 
-def cached(name: str, weights: bool) -> Path | None:
+def cached(name: str, need: Need) -> Path | None:
     """A whole copy is used without asking the hub, so a job neither waits for it nor changes model midway."""
     repository, revision = split(name)
-    for config in (CONFIG, ADAPTER_CONFIG):
+    for config in (CONFIG, ADAPTER_CONFIG, *([TOKENIZER_CONFIG] if need == "tokenizer" else [])):
         path = library("huggingface_hub").try_to_load_from_cache(repository, config, revision=revision)
         if isinstance(path, str):
             folder = Path(path).parent
             files = weight_files(folder)
             has_weights = files and all((folder / file).exists() for file in files)
-            whole = has_weights and (is_adapter(folder) or has_tokenizer(folder))
-            return folder if whole or not weights else None
+            has_text = is_adapter(folder) or has_tokenizer(folder)
+            enough = {"weights": has_weights and has_text, "shape": True, "tokenizer": has_text}
+            return folder if enough[need] else None
     return None
 
 
-def download(name: str, console: Console, weights: bool) -> Path:
+def download(name: str, console: Console, need: Need) -> Path:
     """The small files come first: a model that is refused costs no time, and a copy with weights is whole."""
     hub = library("huggingface_hub")
     repository, revision = split(name)
@@ -76,7 +81,7 @@ def download(name: str, console: Console, weights: bool) -> Path:
         raise InputError(f"there is no folder {name}, and {why_not(name, error)}") from None
     listed = {file.rfilename for file in info.siblings or ()}
     adapter = ADAPTER_CONFIG in listed
-    if CONFIG not in listed and not adapter:
+    if CONFIG not in listed and not adapter and need != "tokenizer":
         raise InputError(f"there is no folder {name}, and the model of that name has no {CONFIG}")
 
     def fetch(files: list[str]) -> Path:
@@ -88,9 +93,9 @@ def download(name: str, console: Console, weights: bool) -> Path:
 
     console.say(f"Downloading {name} into {library('huggingface_hub.constants').HF_HUB_CACHE}")
     folder = fetch([*SMALL_FILES, NAMED_TEMPLATES, *(() if TOKENIZER in listed else SENTENCEPIECE_FILES)])
-    if not adapter:
+    if not adapter and need != "tokenizer":
         read_model(folder)
-    if not weights:
+    if need != "weights":
         return folder
     first = next((file for file in weight_choices(adapter) if file in listed), None)
     if first is None:

@@ -23,7 +23,7 @@ from mpitrain.weights.huggingface.families import family_of
 from mpitrain.weights.huggingface.family import Family, Stored
 from mpitrain.weights.huggingface.folder import CONFIG, read_json, read_model, reading, weight_files
 from mpitrain.weights.huggingface.generation import read_spec
-from mpitrain.weights.huggingface.hub import locate, pinned
+from mpitrain.weights.huggingface.hub import Need, locate, pinned
 from mpitrain.weights.huggingface.tensors import Tensors
 from mpitrain.weights.huggingface.tokenizer import read_tokenizer
 from mpitrain.weights.spec import InferenceSpec
@@ -134,7 +134,7 @@ def survey(name: str, folder: Path, console: Console) -> Contents:
             raise InputError(f"the weights lack {usual}, which a {family.architecture} with its own head has")
         expected[embedding] = expected.pop(usual)
         places = find_places(tensors, expected, f"a {family.architecture} with this {CONFIG}", unused)
-    vocabulary = read_tokenizer(folder, model, console)
+    vocabulary = read_tokenizer(folder, model.vocab_size, model.is_encoder_decoder, console)
     return Contents(
         name=name,
         source=pinned(name, folder),
@@ -148,12 +148,12 @@ def survey(name: str, folder: Path, console: Console) -> Contents:
     )
 
 
-def fetch(comm: Communicator, name: str, console: Console, weights: bool = True) -> Path:
+def fetch(comm: Communicator, name: str, console: Console, need: Need = "weights") -> Path:
     """Collective. Rank 0 finds the folder, or downloads it."""
 
     def on_root() -> Path:
         with comm.busy(f"fetching {name}"):
-            return locate(name, console, weights)
+            return locate(name, console, need)
 
     return comm.on_root(on_root)
 

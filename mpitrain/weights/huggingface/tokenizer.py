@@ -31,6 +31,7 @@ from mpitrain.weights.huggingface.folder import (
     has_tokenizer,
     json_bytes,
     read_json,
+    read_model,
     reading,
 )
 from mpitrain.weights.spec import InferenceSpec
@@ -147,8 +148,10 @@ def decoder_start(marks: Json) -> int:
     return start
 
 
-def read_tokenizer(folder: Path, model: ModelConfig, console: Console, base: Path | None = None) -> Vocabulary:
-    """`base` is the folder of an adapter's base model, whose config.json names the special tokens' ids."""
+def read_tokenizer(
+    folder: Path, rows: int | None, translates: bool, console: Console, base: Path | None = None
+) -> Vocabulary:
+    """`rows` are the embedding's, if there is a model. `base` is the folder of an adapter's base, with its ids."""
     if not has_tokenizer(folder):
         raise InputError(
             f"{folder} has no {TOKENIZER}, no SentencePiece model, nor Marian's {', '.join(MARIAN_FILES)}. "
@@ -173,11 +176,11 @@ def read_tokenizer(folder: Path, model: ModelConfig, console: Console, base: Pat
             tokenizer = library("tokenizers").Tokenizer.from_buffer(data)
             ids = tokenizer.get_vocab()
             for token in WITHOUT_A_ROW:
-                if ids.get(token) == model.vocab_size:
+                if token in ids and ids[token] == rows:
                     data = without_token(data, token)
                     del ids[token]
     with reading(folder):
-        if not marian and (original := own_vocabulary(folder, data, model.is_encoder_decoder)):
+        if not marian and (original := own_vocabulary(folder, data, translates)):
             return original
         settings = settings_of(given, marks, ids)
         ends = listed(marks.get("eos_token_id"))
@@ -186,7 +189,7 @@ def read_tokenizer(folder: Path, model: ModelConfig, console: Console, base: Pat
         if end is None:
             raise InputError(f"neither eos_token_id in {CONFIG} nor eos_token in {TOKENIZER_CONFIG} names an end token")
         before, after = ([], [end]) if marian else frame_of(tokenizer)
-        if model.is_encoder_decoder:
+        if translates:
             start = decoder_start(marks)
             settings |= translator_settings(before, after, end, given, ids)
             if not after:
@@ -197,10 +200,10 @@ def read_tokenizer(folder: Path, model: ModelConfig, console: Console, base: Pat
             start = before[0] if before else end
 
         size = max(ids.values()) + 1
-        if size > model.vocab_size or not (0 <= start < size and 0 <= end < size):
+        if size > (rows or size) or not (0 <= start < size and 0 <= end < size):
             raise InputError(
                 f"the tokenizer ({size} tokens) does not fit the model "
-                f"({model.vocab_size}, with start token {start} and end token {end})"
+                f"({rows}, with start token {start} and end token {end})"
             )
         singles = [words[0] for words in marks.get("bad_words_ids", []) if len(words) == 1]
         banned = [token for token in (*marks.get("suppress_tokens", []), *singles) if 0 <= token < size]
@@ -210,6 +213,17 @@ def read_tokenizer(folder: Path, model: ModelConfig, console: Console, base: Pat
             extras["tokenizer_config"] = {key: given[key] for key in MULTILINGUAL_KEYS if key in given}
         make = MarianVocabulary if marian else Vocabulary.from_tokenizer_json
         return make(data, start, end, banned, settings, {key: value for key, value in extras.items() if value})
+
+
+def read_tokenizer_alone(folder: Path, console: Console) -> tuple[Vocabulary, int | None]:
+    """With the model's context, if that is known. The folder may have no model, or one of a family that we lack."""
+    try:
+        model = read_model(folder)
+    except InputError:
+        config = read_json(folder / CONFIG)
+        vocabulary = read_tokenizer(folder, None, bool(config.get("is_encoder_decoder")), console)
+        return vocabulary, config.get("max_position_embeddings")
+    return read_tokenizer(folder, model.vocab_size, model.is_encoder_decoder, console), model.context
 
 
 def without_token(tokenizer_json: bytes, token: str) -> bytes:
