@@ -9,7 +9,6 @@ Equal calls give equal bits.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -101,7 +100,7 @@ class Adam:
 
 
 class AdamRange(NamedTuple):
-    """A flat range of parameters, as `Kernels.adamw` takes it, with factors on the learning rate and the decay."""
+    """A flat range of parameters, with factors on the learning rate and the decay."""
 
     master: Annotated[Accum, "count"]
     rounded: Annotated[Float, "count"] | None
@@ -109,6 +108,7 @@ class AdamRange(NamedTuple):
     second_moment: Annotated[Accum, "count"]
     gradient: Annotated[Accum, "count"]
     decay_from: int
+    """Where in the range weight decay starts."""
     lr_scale: float = 1.0
     decay_scale: float = 1.0
 
@@ -446,17 +446,8 @@ class Kernels(ABC):
         """total[0] += the sum of squares. `total` is float64."""
 
     @abstractmethod
-    def adamw(
-        self,
-        master: Annotated[Accum, "count"],
-        rounded: Annotated[Float, "count"] | None,
-        first_moment: Annotated[Accum, "count"],
-        second_moment: Annotated[Accum, "count"],
-        gradient: Annotated[Accum, "count"],
-        adam: Adam,
-        decay_from: int,
-    ) -> None:
-        """Updates master weights and moments, and their `rounded` copy if any. Decay starts at `decay_from`."""
+    def adamw(self, each: AdamRange, adam: Adam) -> None:
+        """Updates the master weights and moments, and the `rounded` copy if there is one."""
 
     # Fusions. Each is defined by the kernels above, and a back end may do it in fewer passes over memory.
 
@@ -492,9 +483,4 @@ class Kernels(ABC):
     def adamw_ranges(self, ranges: tuple[AdamRange, ...], adam: Adam) -> None:
         """`adamw` on each range. Given the same tuple at every step, a device needs one launch and no set-up."""
         for each in ranges:
-            scaled = dataclasses.replace(
-                adam, lr=adam.lr * each.lr_scale, weight_decay=adam.weight_decay * each.decay_scale
-            )
-            self.adamw(
-                each.master, each.rounded, each.first_moment, each.second_moment, each.gradient, scaled, each.decay_from
-            )
+            self.adamw(each, adam)

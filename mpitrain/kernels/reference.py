@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import erf, expit, logsumexp
 
 from mpitrain.kernels import random
-from mpitrain.kernels.interface import NO_LABEL, Adam, Array, Attention, Dropout, Kernels, Segments
+from mpitrain.kernels.interface import NO_LABEL, Adam, AdamRange, Array, Attention, Dropout, Kernels, Segments
 
 
 def wide(x: Array) -> np.ndarray:
@@ -109,14 +109,7 @@ class ReferenceKernels(Kernels):
         dbias += wide(dy).sum(0)
 
     def norm(
-        self,
-        out: Array,
-        stats: Array,
-        x: Array,
-        weight: Array,
-        bias: Array | None,
-        epsilon: float,
-        center: bool,
+        self, out: Array, stats: Array, x: Array, weight: Array, bias: Array | None, epsilon: float, center: bool
     ) -> None:
         mean = wide(x).mean(1, keepdims=True) * center
         inverse = (((wide(x) - mean) ** 2).mean(1, keepdims=True) + epsilon) ** -0.5
@@ -265,21 +258,14 @@ class ReferenceKernels(Kernels):
     def sum_squares(self, total: Array, x: Array) -> None:
         total += wide(x) @ wide(x)
 
-    def adamw(
-        self,
-        master: Array,
-        rounded: Array | None,
-        first_moment: Array,
-        second_moment: Array,
-        gradient: Array,
-        adam: Adam,
-        decay_from: int,
-    ) -> None:
+    def adamw(self, each: AdamRange, adam: Adam) -> None:
+        master, rounded, first_moment, second_moment, gradient, decay_from, lr_scale, decay_scale = each
+        lr = adam.lr * lr_scale
         gradient = wide(gradient) * adam.gradient_scale
         first_moment[...] = adam.beta1 * wide(first_moment) + (1 - adam.beta1) * gradient
         second_moment[...] = adam.beta2 * wide(second_moment) + (1 - adam.beta2) * gradient**2
         deviation = np.sqrt(wide(second_moment) / (1 - adam.beta2**adam.step)) + adam.epsilon
-        master[decay_from:] *= 1 - adam.lr * adam.weight_decay
-        master -= adam.lr * wide(first_moment) / (1 - adam.beta1**adam.step) / deviation
+        master[decay_from:] *= 1 - lr * adam.weight_decay * decay_scale
+        master -= lr * wide(first_moment) / (1 - adam.beta1**adam.step) / deviation
         if rounded is not None:
             rounded[...] = master

@@ -234,7 +234,7 @@ def optimizer(kernels: Kernels, make: RandomArrays, sizes: Sequence[int]) -> Non
         rounded = None if number % 2 else make.blank(size)
         ranges.append(AdamRange(make.sums(size), rounded, first, second, gradient, size // 3, 0.5**number, 1.5**number))
         kernels.sum_squares(make.array([2.0], np.float64), gradient)
-        kernels.adamw(*ranges[-1][:5], Adam(0.1, 0.9, 0.98, 1e-9, 0.5, 1, 0.7), decay_from=size * (number % 2))
+        kernels.adamw(ranges[-1]._replace(decay_from=size * (number % 2)), Adam(0.1, 0.9, 0.98, 1e-9, 0.5, 1, 0.7))
     same_each_step = tuple(ranges)
     for step in 2, 3:
         kernels.adamw_ranges(same_each_step, Adam(0.1 * step, 0.9, 0.98, 1e-9, 0.5, step, -0.7))

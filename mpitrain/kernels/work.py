@@ -66,9 +66,10 @@ STREAMING = (
     *("upload", "transfer", "copy", "add", "scale", "sum_rows"),
     *("residual", "residual_backward", "activate", "activate_backward"),
     *("norm", "norm_backward", "head_norm", "head_norm_backward", "rotate"),
-    *("logit_statistics", "loss", "loss_backward", "top", "sum_squares", "adamw"),
+    *("logit_statistics", "loss", "loss_backward", "top", "sum_squares"),
 )
 WORK: dict[str, Work] = dict.fromkeys(STREAMING, streaming) | {
+    "adamw": lambda arguments, download: streaming(arguments[0], download),
     "matmul": product,
     "embed": partial(lookup, 0),
     "embed_backward": partial(lookup, 1),

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from mpitrain.model.norm import Norm, SavedNorm
 from mpitrain.model.packed_batch import Stack
-from mpitrain.model.parameters import Bucket, Initializer, Parameter
+from mpitrain.model.parameters import Initializer, Parameter
 from mpitrain.model.spec import ModelSpec
 from mpitrain.model.token_table import TokenTable
 from mpitrain.model.unit import Activations, Unit
 from mpitrain.model.workspace import Workspace
-
-
-def first_token(tile: Bucket) -> int:
-    return tile.parameters[0].box[0].start
 
 
 class Embedding(Unit):

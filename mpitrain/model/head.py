@@ -30,7 +30,6 @@ class Head(StackEnd):
         """It multiplies the last hidden states."""
         self.loss = loss
         self.replayable = loss is None or loss.replayable
-        self.tiles, self.buffer, self.chunks = self.output.tiles, self.output.buffer, self.output.chunks
 
     def scaled(self, work: Workspace, x: Hidden) -> Hidden:
         if self.factor == 1:

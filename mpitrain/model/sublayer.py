@@ -107,9 +107,6 @@ class ResidualUnit(Unit):
         return gradient
 
 
-Sublayer = ResidualUnit
-
-
 class SavedBranch(NamedTuple):
     x: Hidden
     column_parallel: SavedLinear

@@ -33,7 +33,7 @@ class AdamW(Optimizer):
             self.kernels.adamw_ranges(self.resident_ranges, adam)
             return
         for each in self._ranges():
-            self.kernels.adamw_ranges((each,), adam)
+            self.kernels.adamw(each, adam)
 
     def _ranges(self) -> Iterator[AdamRange]:
         """Where the state is offloaded, a range is written back when the next one is asked for."""

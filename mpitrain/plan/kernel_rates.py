@@ -17,7 +17,7 @@ from mpitrain.batch import Lengths
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout, ModelConfig, TrainConfig
 from mpitrain.cost.cluster import KernelRate
-from mpitrain.cost.fitting import DEVICE_TOKENS, HOST_TOKENS
+from mpitrain.cost.micro_batches import DEVICE_TOKENS, HOST_TOKENS
 from mpitrain.cost.workload import Workload
 from mpitrain.kernels import Kernels
 from mpitrain.kernels.work import BOOKKEEPING, FUSIONS, KernelCall, describe_call

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from mpitrain.config import Layout
 from mpitrain.cost.cluster import Cluster, parse_size
-from mpitrain.cost.fitting import efficient_micro_batches
+from mpitrain.cost.micro_batches import efficient_micro_batches
 from mpitrain.cost.peak_memory import Memory, least_bytes, memory_of
 from mpitrain.cost.step_time import StepTime, StepTimeModel
 from mpitrain.cost.workload import Workload

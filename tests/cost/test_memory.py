@@ -13,7 +13,7 @@ from mpitrain.batch import Lengths
 from mpitrain.config import PRESETS, Layout, TrainConfig
 from mpitrain.console import Console
 from mpitrain.cost import fitting, limits, peak_memory, zero_trace
-from mpitrain.cost.fitting import default_micro_batches
+from mpitrain.cost.micro_batches import HOST_TOKENS, default_micro_batches
 from mpitrain.cost.peak_memory import memory_of
 from mpitrain.cost.workload import Workload
 from mpitrain.kernels import host_kernels
@@ -186,7 +186,7 @@ def test_neighbours_buffers_count_as_resident_but_take_no_room():
 def test_the_default_is_efficient_until_memory_demands_more():
     workload, layout = big(), Layout()
     need = {micros: memory_of(workload, replace(layout, micro_batches=micros)).total for micros in range(1, 81)}
-    efficient = -(-2000 // fitting.HOST_TOKENS)
+    efficient = -(-2000 // HOST_TOKENS)
     assert default_micro_batches(workload, layout, 100 * GIB) == efficient
     assert default_micro_batches(workload, layout, need[10]) == 10
     assert default_micro_batches(workload, layout, need[10] - 1) == min(n for n in need if need[n] < need[10])

@@ -1,5 +1,6 @@
 """Schedules, loss terms and sublayers from a user's file, the examples among them."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def focal(log_z, log_p):
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    for registry in (extensions.SCHEDULES, extensions.LOSS_TERMS, extensions.SUBLAYERS):
+    for registry in (extensions.SCHEDULES, extensions.LOSSES, extensions.LOSS_TERMS, extensions.SUBLAYERS):
         monkeypatch.setattr(registry, "entries", {})
     extend.load(EXAMPLES / "sublayer.py")
     extend.load(EXAMPLES / "z_loss.py")
@@ -80,6 +81,18 @@ def test_an_example_is_short_and_passes_its_check(name, capsys):
 )
 def test_the_examples_match_one_process_and_resume(comm, solo, corpora, common_path, family, ranks, layout):
     assert_layout_matches(comm, solo, corpora, common_path, family, EVERYTHING, ranks, layout)
+
+
+@pytest.mark.parametrize("loss", ["train.loss=squared", "train.loss_terms=z_loss"])
+def test_the_manuals_code_is_one_file_that_passes_its_check_and_trains(solo, corpora, tmp_path, loss):
+    page = (EXAMPLES.parent / "docs/extending.md").read_text()
+    (tmp_path / "own.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    extend.load(tmp_path / "own.py")
+    for name in ("squared", "z_loss", "mix"):
+        extend.check(name)
+    settings = dict([loss.split("=")]) | {"model.sublayers": "mix", "train.schedule": "halving"}
+    losses = tiny.curve(train(solo, corpora, tmp_path / "run", "gpt2", settings, steps=8))[:, 3]
+    assert losses[-1] < 0.95 * losses[0]
 
 
 def test_a_sublayer_that_mixes_tokens_matches_one_process(comm, solo, corpora, common_path):

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from mpitrain.kernels import Adam, Attention, Segments, random, scenarios
+from mpitrain.kernels import Adam, AdamRange, Attention, Segments, random, scenarios
 from mpitrain.kernels.cuda import CudaKernels, gpu_count
 from tests.kernels.bench import Bench
 from tests.kernels.emulator import emulated_kernels
@@ -90,7 +90,7 @@ def test_adamw_gives_a_weight_the_same_bits_in_any_shard(kernels):
         arrays = make.sums(300), make.blank(300), make.sums(300), make.array(np.ones(300), np.float32), make.sums(300)
         for start, stop in pairwise(edges):
             adam = Adam(0.1, 0.9, 0.98, 1e-9, 0.1, 3, 0.7)
-            kernels.adamw(*(x[start:stop] for x in arrays), adam, max(0, 100 - start))
+            kernels.adamw(AdamRange(*(x[start:stop] for x in arrays), max(0, 100 - start)), adam)
         results.append(make)
     results[0].assert_same_bits(results[1])
 

@@ -6,13 +6,19 @@ import pytest
 import mpitrain
 from mpitrain import extend
 from mpitrain.errors import InputError
+from mpitrain.model.extensions import LOSSES
 from tests import tiny
 from tests.launch import ROOT
 from tests.model import test_gradients
 from tests.model.runs import SP, assert_layout_matches, assert_same, ids, train
 
-extend.load(ROOT / "examples/loss.py")
 HARDEST = {"train.loss": "hardest"}
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    monkeypatch.setattr(LOSSES, "entries", {})
+    extend.load(ROOT / "examples/loss.py")
 
 
 def register(name, compute, metrics=()):
@@ -33,7 +39,7 @@ def test_the_cross_entropy_as_a_users_loss_trains_as_the_built_in_one(solo, corp
     assert [record["plain/tokens"] for record in tiny.records(run)] == [1, 1, 1]
     valid, same = (tiny.records(each, "valid_loss")[-1]["valid_loss"] for each in (run, expected))
     assert valid == pytest.approx(same)
-    del mpitrain.model.extensions.LOSSES.entries["plain"]
+    LOSSES.entries.clear()
     mpitrain.load(run, comm=solo).close()  # A model opens without the loss that trained it.
 
 
@@ -61,11 +67,8 @@ def test_layout_matches_one_process(comm, solo, corpora, common_path, family, ra
 )
 def test_the_check_names_a_fault(compute, fault):
     register("faulty", compute)
-    try:
-        with pytest.raises(InputError, match=fault):
-            extend.check("faulty")
-    finally:
-        del mpitrain.model.extensions.LOSSES.entries["faulty"]
+    with pytest.raises(InputError, match=fault):
+        extend.check("faulty")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 from mpitrain.kernels.cpu.library import Library
 from mpitrain.kernels.cpu.pool import Pool
 from mpitrain.kernels.cpu.target import Target
-from mpitrain.kernels.interface import Adam, Array, Attention, Dropout, Kernels, Segments
+from mpitrain.kernels.interface import Adam, AdamRange, Array, Attention, Dropout, Kernels, Segments
 from mpitrain.kernels.random import threshold
 
 GRAIN = 8192
@@ -295,30 +295,22 @@ class CpuKernels(Kernels):
         self.run("sum_squares", len(sums), sums, x)
         total += sums.sum()
 
-    def adamw(
-        self,
-        master: Array,
-        rounded: Array | None,
-        first_moment: Array,
-        second_moment: Array,
-        gradient: Array,
-        adam: Adam,
-        decay_from: int,
-    ) -> None:
+    def adamw(self, each: AdamRange, adam: Adam) -> None:
+        lr = adam.lr * each.lr_scale
         self.run(
             "adamw",
-            self.parts(master.size),
-            master,
-            rounded,
-            first_moment,
-            second_moment,
-            gradient,
+            self.parts(each.master.size),
+            each.master,
+            each.rounded,
+            each.first_moment,
+            each.second_moment,
+            each.gradient,
             1 - adam.beta1,
             1 - adam.beta2,
             adam.epsilon,
             adam.gradient_scale,
-            adam.lr / (1 - adam.beta1**adam.step),
+            lr / (1 - adam.beta1**adam.step),
             (1 - adam.beta2**adam.step) ** -0.5,
-            adam.lr * adam.weight_decay,
-            decay_from,
+            lr * adam.weight_decay * each.decay_scale,
+            each.decay_from,
         )

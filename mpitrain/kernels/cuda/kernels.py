@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from mpitrain.kernels.cuda import copies, matmul, norms, optimizer
+from mpitrain.kernels.cuda import copies, matmul
 from mpitrain.kernels.cuda.attention import AttentionLaunch
 from mpitrain.kernels.cuda.device import Device
 from mpitrain.kernels.cuda.launcher import Launcher, Matrix, blocks, dropout_struct
+from mpitrain.kernels.cuda.norms import NormKernels
+from mpitrain.kernels.cuda.optimizer import OptimizerKernels
 from mpitrain.kernels.cuda.sums import add_partials, column_sum_grid, drop_and_sum
-from mpitrain.kernels.interface import Adam, AdamRange, Array, Attention, Dropout, Kernels, Segments, T
+from mpitrain.kernels.interface import Array, Attention, Dropout, Segments, T
 
 EMBEDDING_OWNERS = 1024
 CROSS_ENTROPY_THREADS = 1024
 
 
-class DeviceKernels(Kernels):
+class DeviceKernels(NormKernels, OptimizerKernels):
     on_device = True
 
     def __init__(self, precision: str, device: Device) -> None:
@@ -30,7 +32,6 @@ class DeviceKernels(Kernels):
         self.device, self.launch = device, Launcher(device, self.dtype)
         self.memory_bytes = device.memory_bytes
         self.head_elements = min(1 << 28, device.memory_bytes // 128)
-        self.range_table: optimizer.RangeTable | None = None
 
     def self_check(self) -> None:
         """Compares every kernel with the reference on small inputs; raises MpitrainError for one that differs."""
@@ -104,32 +105,6 @@ class DeviceKernels(Kernels):
     def sum_rows(self, dbias: Array, dy: Array) -> None:
         drop_and_sum(self.launch, None, dbias, dy, None)
 
-    def norm(
-        self,
-        out: Array,
-        stats: Array,
-        x: Array,
-        weight: Array,
-        bias: Array | None,
-        epsilon: float,
-        center: bool,
-    ) -> None:
-        norms.norm(self.launch, out, stats, x, weight, bias, float(epsilon), center)
-
-    def norm_backward(
-        self,
-        dx: Array,
-        dweight: Array | None,
-        dbias: Array | None,
-        dy: Array,
-        x: Array,
-        stats: Array,
-        weight: Array,
-        center: bool,
-        add: bool,
-    ) -> None:
-        norms.norm_backward(self.launch, dx, dweight, dbias, dy, x, stats, weight, center, add)
-
     def by_vector(self, name: str, arrays: tuple, shape: tuple[int, int], *rest: Any, **settings: Any) -> None:
         """A kernel with a thread for each vector of `shape`."""
         vector = self.launch.vector(shape[1], *arrays)
@@ -174,14 +149,6 @@ class DeviceKernels(Kernels):
                 threads=128,
                 VECTOR=vector,
             )
-
-    def head_norm(self, out: Array, inverse_rms: Array, x: Array, weight: Array, epsilon: float) -> None:
-        norms.head_norm(self.launch, out, inverse_rms, x, weight, float(epsilon))
-
-    def head_norm_backward(
-        self, dx: Array, dweight: Array | None, dy: Array, x: Array, inverse_rms: Array, weight: Array
-    ) -> None:
-        norms.head_norm_backward(self.launch, dx, dweight, dy, x, inverse_rms, weight)
 
     def rotate(self, x: Array, positions: Array, table: Array, inverse: bool) -> None:
         heads, half = x.shape[1] // table.shape[1], table.shape[1] // 2
@@ -231,23 +198,6 @@ class DeviceKernels(Kernels):
         rows, width = logits.shape
         self.launch("head.top", rows, values, columns, Matrix(logits), width, columns.shape[1])
 
-    def sum_squares(self, total: Array, x: Array) -> None:
-        optimizer.sum_squares(self.launch, total, x)
-
-    def adamw(
-        self,
-        master: Array,
-        rounded: Array | None,
-        first_moment: Array,
-        second_moment: Array,
-        gradient: Array,
-        adam: Adam,
-        decay_from: int,
-    ) -> None:
-        optimizer.adamw(
-            self.launch, AdamRange(master, rounded, first_moment, second_moment, gradient, decay_from), adam
-        )
-
     def cross_entropy(
         self,
         losses: Array,
@@ -287,8 +237,3 @@ class DeviceKernels(Kernels):
             **macros,
         )
         add_partials(self.launch, partials, dbias)
-
-    def adamw_ranges(self, ranges: tuple[AdamRange, ...], adam: Adam) -> None:
-        if self.range_table is None or self.range_table.ranges is not ranges:
-            self.range_table = optimizer.range_table(self.launch, ranges)
-        optimizer.adamw_ranges(self.launch, self.range_table, adam)

@@ -4,7 +4,7 @@ from typing import Any
 
 from mpitrain.kernels.cuda.launcher import THREADS, Launcher, Matrix, blocks
 from mpitrain.kernels.cuda.sums import RESIDENT, add_partials
-from mpitrain.kernels.interface import Array
+from mpitrain.kernels.interface import Array, Kernels
 
 
 def power_of_two(count: int) -> int:
@@ -21,100 +21,120 @@ def row_macros(width: int, vector: int) -> dict[str, Any]:
     return {"VECTOR": vector, "ROW_THREADS": row_threads, "THREADS": threads, "CHUNKS": chunks, "RESIDENT": resident}
 
 
-def norm(
-    launch: Launcher,
-    out: Array,
-    stats: Array,
-    x: Array,
-    weight: Array,
-    bias: Array | None,
-    epsilon: float,
-    center: bool,
-) -> None:
-    rows, width = x.shape
-    macros = row_macros(width, launch.vector(width, out, x, weight, bias))
-    threads = macros["THREADS"]
-    grid = blocks(rows * macros["ROW_THREADS"], threads)
-    launch(
-        "norm.norm_forward", grid, out, stats, x, weight, bias, rows, width, epsilon, center, threads=threads, **macros
-    )
-
-
-def norm_backward(
-    launch: Launcher,
-    dx: Array,
-    dweight: Array | None,
-    dbias: Array | None,
-    dy: Array,
-    x: Array,
-    stats: Array,
-    weight: Array,
-    center: bool,
-    add: bool,
-) -> None:
-    rows, width = x.shape
-    if not rows:
-        return
-    macros = row_macros(width, launch.vector(width, dx, dy, x, weight))
-    threads = macros["THREADS"]
-    grid = min(blocks(rows * macros["ROW_THREADS"], threads), macros["RESIDENT"] * launch.device.multiprocessors)
-    partials = launch.workspace(2, grid, width)
-    launch(
-        "norm.norm_backward",
-        grid,
-        dx,
-        partials,
-        dy,
-        x,
-        stats,
-        weight,
-        rows,
-        width,
-        center,
-        add,
-        threads=threads,
-        **macros,
-    )
-    if dweight is not None:
-        add_partials(launch, partials, dweight, dbias)
-    elif dbias is not None:
-        add_partials(launch, partials[1:], dbias)
-
-
 def head_macros(launch: Launcher, weight: Array, *matrices: Array) -> dict[str, Any]:
     width = len(weight)
     vector = launch.vector(width, weight, *matrices)
     return {"WIDTH": width, "VECTOR": vector, "HEAD_THREADS": min(32, power_of_two(width // vector))}
 
 
-def head_norm(launch: Launcher, out: Array, inverse_rms: Array, x: Array, weight: Array, epsilon: float) -> None:
-    rows, heads = inverse_rms.shape
-    macros = head_macros(launch, weight, out, x)
-    grid = blocks(rows * heads * macros["HEAD_THREADS"], THREADS)
-    launch("head_norm.head_norm", grid, Matrix(out), inverse_rms, Matrix(x), weight, rows, heads, epsilon, **macros)
+class NormKernels(Kernels):
+    launch: Launcher
 
+    def norm(
+        self, out: Array, stats: Array, x: Array, weight: Array, bias: Array | None, epsilon: float, center: bool
+    ) -> None:
+        rows, width = x.shape
+        macros = row_macros(width, self.launch.vector(width, out, x, weight, bias))
+        threads = macros["THREADS"]
+        grid = blocks(rows * macros["ROW_THREADS"], threads)
+        self.launch(
+            "norm.norm_forward",
+            grid,
+            out,
+            stats,
+            x,
+            weight,
+            bias,
+            rows,
+            width,
+            float(epsilon),
+            center,
+            threads=threads,
+            **macros,
+        )
 
-def head_norm_backward(
-    launch: Launcher, dx: Array, dweight: Array | None, dy: Array, x: Array, inverse_rms: Array, weight: Array
-) -> None:
-    rows, heads = inverse_rms.shape
-    if not rows * heads:
-        return
-    macros = head_macros(launch, weight, dx, dy, x)
-    grid = min(blocks(rows * heads * macros["HEAD_THREADS"], THREADS), RESIDENT * launch.device.multiprocessors)
-    partials = None if dweight is None else launch.workspace(1, grid, len(weight))
-    launch(
-        "head_norm.head_norm_backward",
-        grid,
-        Matrix(dx),
-        partials,
-        Matrix(dy),
-        Matrix(x),
-        inverse_rms,
-        weight,
-        rows,
-        heads,
-        **macros,
-    )
-    if dweight is not None:
-        add_partials(launch, partials, dweight)
+    def norm_backward(
+        self,
+        dx: Array,
+        dweight: Array | None,
+        dbias: Array | None,
+        dy: Array,
+        x: Array,
+        stats: Array,
+        weight: Array,
+        center: bool,
+        add: bool,
+    ) -> None:
+        rows, width = x.shape
+        if not rows:
+            return
+        macros = row_macros(width, self.launch.vector(width, dx, dy, x, weight))
+        threads = macros["THREADS"]
+        grid = min(
+            blocks(rows * macros["ROW_THREADS"], threads), macros["RESIDENT"] * self.launch.device.multiprocessors
+        )
+        partials = self.launch.workspace(2, grid, width)
+        self.launch(
+            "norm.norm_backward",
+            grid,
+            dx,
+            partials,
+            dy,
+            x,
+            stats,
+            weight,
+            rows,
+            width,
+            center,
+            add,
+            threads=threads,
+            **macros,
+        )
+        if dweight is not None:
+            add_partials(self.launch, partials, dweight, dbias)
+        elif dbias is not None:
+            add_partials(self.launch, partials[1:], dbias)
+
+    def head_norm(self, out: Array, inverse_rms: Array, x: Array, weight: Array, epsilon: float) -> None:
+        rows, heads = inverse_rms.shape
+        macros = head_macros(self.launch, weight, out, x)
+        grid = blocks(rows * heads * macros["HEAD_THREADS"], THREADS)
+        self.launch(
+            "head_norm.head_norm",
+            grid,
+            Matrix(out),
+            inverse_rms,
+            Matrix(x),
+            weight,
+            rows,
+            heads,
+            float(epsilon),
+            **macros,
+        )
+
+    def head_norm_backward(
+        self, dx: Array, dweight: Array | None, dy: Array, x: Array, inverse_rms: Array, weight: Array
+    ) -> None:
+        rows, heads = inverse_rms.shape
+        if not rows * heads:
+            return
+        macros = head_macros(self.launch, weight, dx, dy, x)
+        grid = min(
+            blocks(rows * heads * macros["HEAD_THREADS"], THREADS), RESIDENT * self.launch.device.multiprocessors
+        )
+        partials = None if dweight is None else self.launch.workspace(1, grid, len(weight))
+        self.launch(
+            "head_norm.head_norm_backward",
+            grid,
+            Matrix(dx),
+            partials,
+            Matrix(dy),
+            Matrix(x),
+            inverse_rms,
+            weight,
+            rows,
+            heads,
+            **macros,
+        )
+        if dweight is not None:
+            add_partials(self.launch, partials, dweight)

@@ -1,29 +1,11 @@
 """Launches the gradient's norm and AdamW."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from mpitrain.kernels.cuda.copies import sweep_bounds
 from mpitrain.kernels.cuda.launcher import Launcher, blocks, type_name
 from mpitrain.kernels.cuda.sums import RESIDENT
-from mpitrain.kernels.interface import Adam, AdamRange, Array
-
-
-class RangeTable(NamedTuple):
-    """Ranges as the device sees them."""
-
-    ranges: tuple[AdamRange, ...]
-    structs: Array
-    length: int
-    grid: int
-
-
-def sum_squares(launch: Launcher, total: Array, x: Array) -> None:
-    if grid := min(blocks(blocks(x.size, 16)), RESIDENT * launch.device.multiprocessors):
-        partials = launch.workspace(grid, dtype=np.float64)
-        launch("optimizer.sum_squares", grid, partials, x, *sweep_bounds(launch, x), In=type_name(x))
-        launch("optimizer.add_total", 1, total, partials, grid, In=type_name(x))
+from mpitrain.kernels.interface import Adam, AdamRange, Array, Kernels
 
 
 def adam_struct(adam: Adam) -> tuple:
@@ -56,20 +38,36 @@ def range_struct(launch: Launcher, each: AdamRange, first_block: int) -> tuple:
     return *arrays, *bounds, np.int64(each.decay_from), first_block, grid_of(each), *scales
 
 
-def adamw(launch: Launcher, each: AdamRange, adam: Adam) -> None:
-    launch("optimizer.adamw", grid_of(each), range_struct(launch, each, 0), adam_struct(adam), In="float32")
+class OptimizerKernels(Kernels):
+    launch: Launcher
+    tabled: tuple[AdamRange, ...] | None = None
+    """The ranges whose structs are on the device, in `table`."""
 
+    def sum_squares(self, total: Array, x: Array) -> None:
+        launch = self.launch
+        if grid := min(blocks(blocks(x.size, 16)), RESIDENT * launch.device.multiprocessors):
+            partials = launch.workspace(grid, dtype=np.float64)
+            launch("optimizer.sum_squares", grid, partials, x, *sweep_bounds(launch, x), In=type_name(x))
+            launch("optimizer.add_total", 1, total, partials, grid, In=type_name(x))
 
-def range_table(launch: Launcher, ranges: tuple[AdamRange, ...]) -> RangeTable:
-    structs, grid = [], 0
-    for each in filter(grid_of, ranges):
-        structs.append(launch.device.encode(range_struct(launch, each, first_block=grid)).tobytes())
-        grid += grid_of(each)
-    raw = np.frombuffer(b"".join(structs), np.uint8)
-    on_device = launch.empty(len(raw), np.uint8)
-    launch.device.write(on_device, raw)
-    return RangeTable(ranges, on_device, len(structs), grid)
+    def adamw(self, each: AdamRange, adam: Adam) -> None:
+        self.launch(
+            "optimizer.adamw", grid_of(each), range_struct(self.launch, each, 0), adam_struct(adam), In="float32"
+        )
 
+    def adamw_ranges(self, ranges: tuple[AdamRange, ...], adam: Adam) -> None:
+        if ranges is not self.tabled:
+            self.make_table(ranges)
+        self.launch("optimizer.adamw_ranges", self.grid, self.table, self.count, adam_struct(adam), In="float32")
 
-def adamw_ranges(launch: Launcher, table: RangeTable, adam: Adam) -> None:
-    launch("optimizer.adamw_ranges", table.grid, table.structs, table.length, adam_struct(adam), In="float32")
+    def make_table(self, ranges: tuple[AdamRange, ...]) -> None:
+        structs = []
+        self.grid = 0
+        for each in filter(grid_of, ranges):
+            structs.append(self.launch.device.encode(range_struct(self.launch, each, self.grid)).tobytes())
+            self.grid += grid_of(each)
+        raw = np.frombuffer(b"".join(structs), np.uint8)
+        self.table = self.empty(len(raw), np.uint8)
+        self.upload(self.table, raw)
+        self.count = len(structs)
+        self.tabled = ranges
