@@ -43,8 +43,8 @@ class Logits:
         self.log_z: Annotated[Accum, "rows"] = work.scratch.take(len(self), dtype=sum_dtype)
         self.cross_entropy: Annotated[Accum, "rows 2"] = work.scratch.take(len(self), 2, dtype=sum_dtype)
         """With label smoothing, and without."""
-        self.scored = 0
-        """So many rows have their `log_z` and `cross_entropy`."""
+        self.scored = -1
+        """So many rows have their `log_z` and `cross_entropy`. Even without rows, a round's collectives are due."""
         self.dhidden: Hidden = None
         work.kernels.copy(work.batch.metrics, None)
 
