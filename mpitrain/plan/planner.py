@@ -12,14 +12,15 @@ from mpitrain.batch import Batch, Lengths
 from mpitrain.config import Changes, Config, Layout, Mark, TrainConfig, keys_with
 from mpitrain.config.flags import LAYOUT
 from mpitrain.cost.cluster import Cluster, parse_size
-from mpitrain.cost.fitting import default_micro_batches, holds_snapshot
+from mpitrain.cost.fitting import holds_snapshot
 from mpitrain.cost.limits import USABLE
+from mpitrain.cost.micro_batches import default_micro_batches
 from mpitrain.cost.peak_memory import memory_of, readable, snapshot_bytes
 from mpitrain.cost.workload import Workload
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels
 from mpitrain.parallel.mesh import check_layout, obstacle
-from mpitrain.plan.search import Candidate, Search
+from mpitrain.plan.search import Candidate, LayoutSearch
 from mpitrain.resolve.setup import Setup
 
 SHOWN = 6
@@ -62,9 +63,9 @@ class Scenario:
             vocabulary_bytes=self.vocabulary_bytes,
         )
 
-    def search(self, cluster: Cluster, limit: int) -> Search:
+    def search(self, cluster: Cluster, limit: int) -> LayoutSearch:
         workload = self.workload(cluster.idle_kernels(), cluster.ranks, cluster.ranks_per_node)
-        return Search(workload, cluster, limit, self.config.layout, self.given)
+        return LayoutSearch(workload, cluster, limit, self.config.layout, self.given)
 
     def fits(self, cluster: Cluster, limit: int) -> bool:
         search = self.search(cluster, limit)
@@ -108,7 +109,7 @@ def flags_of(layout: Layout) -> list[str]:
     return words
 
 
-def what_would_fit(scenario: Scenario, search: Search) -> str:
+def what_would_fit(scenario: Scenario, search: LayoutSearch) -> str:
     cluster, limit = search.cluster, search.limit
     lean = (each for mesh in search.meshes() for each in search.lean_layouts(mesh))
     least, layout = min(lean, key=lambda pair: pair[0])
@@ -129,7 +130,7 @@ def saves_midway(train: TrainConfig, step_seconds: float) -> bool:
     return by_steps or 0 < train.save_minutes * 60 < train.steps * step_seconds
 
 
-def with_snapshot(scenario: Scenario, search: Search, candidate: Candidate) -> Candidate:
+def with_snapshot(scenario: Scenario, search: LayoutSearch, candidate: Candidate) -> Candidate:
     """Adds the memory for saves in the background, or turns them off. No layout is passed over for their sake."""
     layout, time, memory = candidate
     workload, cluster = search.workload, search.cluster

@@ -73,7 +73,7 @@ class Leaderboard:
         return len(self.leaders) < self.places or at_best < self.leaders[-1].time.seconds
 
 
-class Search:
+class LayoutSearch:
     """`base` has the settings that are not searched; `given` names those that the user has fixed."""
 
     def __init__(self, workload: Workload, cluster: Cluster, limit: int, base: Layout, given: Collection[str]) -> None:
