@@ -1,13 +1,15 @@
-"""All-reduce from 1 KiB to 256 MiB, beside mpi4py's Allreduce and PyTorch's Gloo.
+"""Collectives from 1 KiB to 256 MiB, beside mpi4py's and PyTorch's Gloo.
 
-    mpiexec -n 2 python benchmarks/collectives.py
+    mpiexec -n 2 python benchmarks/collectives.py [--all]
     python benchmarks/collectives.py --hosts 4 --ranks 8 --rate 1gbit     # needs root; hosts are network namespaces
 
 Contenders take turns. A turn's time is the slowest rank's, and the table has the median turn. "Ours" is the
 default, on an ordinary array and on one from `allocate`; --algorithms adds what the default chooses from.
+--all times the other collectives too, where the size is that of the whole array.
 """
 
 import argparse
+import functools
 import os
 import sys
 import time
@@ -43,9 +45,9 @@ def contenders(comm, args):
     def ours(algorithm, wait=True):
         own = comm.split(0)
         own.algorithm = algorithm
-        return lambda x: own.all_reduce(x, wait=wait).wait()
+        return own.all_reduce if wait else lambda x: own.all_reduce(x, wait=False).wait()
 
-    calls = {"mpi4py": (lambda x: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, x), False)}
+    calls = {"mpi4py": (functools.partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE), False)}
     if not args.no_gloo:
         interface = ("lo", "127.0.0.1") if comm.local_size == comm.size else ("link0", "10.0.0.1")
         calls["Gloo"] = start_gloo(comm, interface), False
@@ -65,6 +67,52 @@ def measure(comm, call, x, repeats):
     return max(comm.gather_objects(time.perf_counter() - began)) / repeats
 
 
+def repeats_for(size):
+    return min(200, max(1, (32 << 20) // size))
+
+
+def size_name(size):
+    return f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB"
+
+
+def other_collectives(comm, size):
+    """By name: mpi4py's call, and ours."""
+    from mpi4py import MPI
+
+    theirs = MPI.COMM_WORLD
+    share = size // 4 // comm.size
+    whole, other, own = (np.zeros(length, np.float32) for length in (share * comm.size, share * comm.size, share))
+    counts = [share] * comm.size
+    return {
+        "reduce": (lambda _: theirs.Reduce(whole, other), lambda _: comm.reduce(whole)),
+        "broadcast": (lambda _: theirs.Bcast(whole), lambda _: comm.broadcast(whole)),
+        "all_gather": (lambda _: theirs.Allgather(own, whole), lambda _: comm.all_gather(whole, own)),
+        "reduce_scatter": (
+            lambda _: theirs.Reduce_scatter_block(whole, own),
+            lambda _: comm.reduce_scatter(own, whole),
+        ),
+        "gather": (lambda _: theirs.Gather(own, whole), lambda _: comm.gather(whole, own)),
+        "scatter": (lambda _: theirs.Scatter(whole, own), lambda _: comm.scatter(own, whole)),
+        "all_to_all": (lambda _: theirs.Alltoall(whole, other), lambda _: comm.all_to_all(other, whole)),
+        "all_to_all, counts": (
+            lambda _: theirs.Alltoallv([whole, counts], [other, counts]),
+            lambda _: comm.all_to_all(other, whole, counts, counts),
+        ),
+    }
+
+
+def time_the_others(comm, sizes, turns, say):
+    rows = {}
+    for size in sizes:
+        for name, pair in other_collectives(comm, size).items():
+            times = [[measure(comm, call, None, repeats_for(size)) for call in pair] for _ in range(turns)]
+            theirs, ours = np.median(times, axis=0)
+            rows.setdefault(name, []).append(f"{ours * 1e6:,.0f} ({theirs / ours:.2f})")
+    say(f"\n| Ours | {' | '.join(map(size_name, sizes))} |\n| --- {'| ---: ' * len(sizes)}|")
+    for name, cells in rows.items():
+        say(f"| {name} | {' | '.join(cells)} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--hosts", type=int, default=0)
@@ -73,6 +121,7 @@ def main():
     parser.add_argument("--smallest", type=int, default=1, metavar="KIB")
     parser.add_argument("--largest", type=int, default=256, metavar="MIB")
     parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--all", action="store_true")
     parser.add_argument("--algorithms", action="store_true")
     parser.add_argument("--no-gloo", action="store_true")
     args = parser.parse_args()
@@ -100,14 +149,13 @@ def main():
             x[:] = 0  # so that sums stay finite
         for _ in range(args.turns):
             for name, (call, allocated) in calls.items():
-                repeats = min(20, max(1, (32 << 20) // size))
+                repeats = repeats_for(size)
                 times[name].append(measure(comm, call, arrays[allocated][: size // 4], repeats))
         medians = [np.median(turns) for turns in times.values()]
-        cells = [f"{median * 1e6:,.0f} ({medians[0] / median:.2f})" for median in medians]
-        say(
-            f"| {f'{size >> 20} MiB' if size >> 20 else f'{size >> 10} KiB'} | {' | '.join(cells)} |",
-            flush=True,
-        )
+        cells = [f"{median * 1e6:,.1f} ({medians[0] / median:.2f})" for median in medians]
+        say(f"| {size_name(size)} | {' | '.join(cells)} |", flush=True)
+    if args.all:
+        time_the_others(comm, sizes, args.turns, say)
 
 
 if __name__ == "__main__":

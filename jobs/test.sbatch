@@ -18,4 +18,4 @@ LAUNCHER=${LAUNCHER:-mpirun} # or srun
 source <(python -m mpitrain.slurm)
 scratch=$(mktemp -d "$PWD/.test-XXXXXX") || exit # the ranks write files together, so all nodes must see it
 trap 'rm -rf "$scratch"' EXIT
-launch env TMPDIR="$scratch" python -m pytest -q -p no:cacheprovider "$@"
+launch env TMPDIR="$scratch" python -m pytest -q -p mpitrain.testing -p no:cacheprovider "$@"

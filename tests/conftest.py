@@ -1,26 +1,24 @@
 """The suite runs alone or as `mpiexec -n N python -m pytest`.
 
-Under a launcher, tests that take `comm` run on all ranks together, tests that take `launch` are skipped
-(launchers do not nest), and the others are dealt out among the ranks.
+Under a launcher, every rank runs every test, but for those that take `launch`: launchers do not nest.
+The fixtures `comm` and `common_path` come from the plugin that users have too.
 """
 
 import os
-import shutil
-import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from mpitrain.comm import launcher
 from tests.launch import SHARED_DATA, Launcher
+
+pytest_plugins = ["mpitrain.testing"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-LAUNCHED = any(int(os.environ.get(name, 1)) > 1 for name in SIZES)
+LAUNCHED = launcher.launch().size > 1
 
 
 def world():
@@ -29,25 +27,13 @@ def world():
     return world(timeout=280)
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "comm" in item.fixturenames:
             item.add_marker("ranks")
         elif LAUNCHED and "launch" in item.fixturenames:
             item.add_marker(pytest.mark.skip(reason="starts its own ranks; run it without mpiexec"))
-    yield
-    if LAUNCHED:
-        together = [item for item in items if item.get_closest_marker("ranks")]
-        apart = [item for item in items if not item.get_closest_marker("ranks")]
-        items[:] = together + apart[world().rank :: world().size]
-
-
-def pytest_runtest_logreport(report):
-    if LAUNCHED and report.failed and "ranks" in report.keywords:  # the others would wait for this rank
-        print(f"\n{report.nodeid} failed on rank {world().rank}\n{report.longreprtext}", file=sys.__stderr__)
-        sys.__stderr__.flush()
-        os._exit(1)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -60,12 +46,6 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture(scope="session")
-def comm():
-    """All launched ranks."""
-    return world()
-
-
-@pytest.fixture(scope="session")
 def _alone():
     return world().split(world().rank)
 
@@ -74,16 +54,6 @@ def _alone():
 def solo(_alone):
     """A communicator of this rank alone. Splitting is collective, so launched ranks do it first of all."""
     return _alone
-
-
-@pytest.fixture
-def common_path(comm):
-    """A temporary folder that is the same on every rank. Across nodes, TMPDIR must be shared."""
-    path = Path(comm.broadcast_object(tempfile.mkdtemp() if comm.rank == 0 else None))
-    yield path
-    comm.barrier()
-    if comm.rank == 0:
-        shutil.rmtree(path)
 
 
 @pytest.fixture

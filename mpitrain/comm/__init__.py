@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from mpitrain.comm.errors import CommError
 
 if TYPE_CHECKING:
-    from mpitrain.comm.communicator import Communicator, Pending, world
+    from mpitrain.comm.communicator import Communicator, Pending, world, wrap
 
-__all__ = ["CommError", "Communicator", "Pending", "world"]
+__all__ = ["CommError", "Communicator", "Pending", "world", "wrap"]
 
 
 def __getattr__(name: str) -> Any:

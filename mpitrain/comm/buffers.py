@@ -4,11 +4,12 @@ import functools
 import itertools
 import operator
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from mpitrain.comm import dlpack
 from mpitrain.comm.errors import CommError
 
 Array = Any  # NumPy's or CuPy's
@@ -21,26 +22,26 @@ def on_device(x: Array) -> bool:
     return not isinstance(x, np.ndarray)
 
 
-def flat(x: Array, written: bool) -> Array:
-    """A one-dimensional view, never a copy."""
+def checked(x: Array, written: bool) -> Array:
+    """NumPy's or CuPy's view of the caller's array, never a copy."""
+    if type(x) is np.ndarray and x.flags.carray and not x.dtype.hasobject:
+        return x
     if isinstance(x, np.ndarray):
-        if written and not x.flags.writeable:
-            raise CommError("this call writes to an array that is read-only; pass a copy")
-        if x.dtype.hasobject:
-            raise CommError("an array of Python objects cannot be sent; use broadcast_object or gather_objects")
         x = np.asarray(x)
     elif not (hasattr(type(x), "__cuda_array_interface__") and hasattr(x, "flags")):
-        raise CommError(f"expected a NumPy or CuPy array, not {type(x).__name__}")
+        x = dlpack.view_of(x)
+    if written and not on_device(x) and not x.flags.writeable:
+        raise CommError("this call writes to an array that is read-only; pass a copy")
+    if x.dtype.hasobject:
+        raise CommError("an array of Python objects cannot be sent; use broadcast_object or gather_objects")
     if not x.flags.c_contiguous:
         raise CommError(f"the array of shape {x.shape} is not contiguous in C order; pass a contiguous copy")
-    return x.reshape(-1)
+    return x
 
 
-def flat_pair(out: Array, x: Array) -> tuple[Array, Array]:
-    out, x = flat(out, written=True), flat(x, written=False)
-    if out.dtype != x.dtype or on_device(out) != on_device(x):
-        raise CommError(f"input and output must be of one type, not {describe(x)} and {describe(out)}")
-    return out, x
+def nothing_like(x: Array) -> Array:
+    """An empty array of that type, in that memory."""
+    return x.ravel()[:0]
 
 
 def shortened(text: str, length: int) -> str:
@@ -54,12 +55,25 @@ def type_name(dtype: np.dtype) -> str:
     return shortened(str(dtype), 40)
 
 
+def shape_name(x: Array) -> str:
+    """Axes of length 1 are left out, as they move no element."""
+    return " x ".join(str(length) for length in x.shape if length != 1) or "1"
+
+
+def kind_name(x: Array) -> str:
+    return f"{type_name(x.dtype)}{' on a GPU' if on_device(x) else ''}"
+
+
 def describe(x: Array) -> str:
-    return f"{x.size} {type_name(x.dtype)}{' on a GPU' if on_device(x) else ''}"
+    return f"{shape_name(x)} {kind_name(x)}"
 
 
 def is_half(dtype: np.dtype) -> bool:
     return type_name(dtype) in ("float16", "bfloat16")
+
+
+def sum_type(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32) if is_half(dtype) else dtype
 
 
 def check_reduction(op: str, dtype: np.dtype) -> None:
@@ -75,12 +89,14 @@ def address(x: Array) -> int:
 
 
 def overlap(a: Array, b: Array) -> bool:
+    if not on_device(a):
+        return np.may_share_memory(a, b)
     first, second = address(a), address(b)
     return max(first, second) < min(first + a.nbytes, second + b.nbytes)
 
 
 def copy(out: Array, x: Array) -> None:
-    if address(out) != address(x):
+    if not on_device(x) or address(out) != address(x):  # NumPy itself skips a copy onto the same place.
         out[...] = x
 
 
@@ -123,12 +139,3 @@ def even_edges(count: int, size: int) -> Edges:
 def root_edges(count: int, size: int, root: int) -> Edges:
     """The root owns everything: a reduce-scatter becomes a reduce, and an all-gather a broadcast."""
     return (0,) * (root + 1) + (count,) * (size - root)
-
-
-def edges_of(count: int, size: int, counts: Sequence[int] | None) -> Edges:
-    if counts is None:
-        return even_edges(count, size)
-    counts = list(map(operator.index, counts))
-    if len(counts) != size or min(counts) < 0 or sum(counts) != count:
-        raise CommError(f"counts must be {size} numbers, none negative, that add up to {count}, not {counts}")
-    return edges_from(counts)

@@ -5,27 +5,31 @@ from __future__ import annotations
 import functools
 import operator
 import os
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from mpitrain.comm import buffers, device_path, files, runtime, selection, splitting
-from mpitrain.comm.algorithms import dispatch, objects
-from mpitrain.comm.buffers import Array, Edges, describe, flat
+from mpitrain.comm import buffers, device_path, files, fusing, plans, runtime, selection, splitting
+from mpitrain.comm.algorithms import objects
+from mpitrain.comm.buffers import Array, checked, describe
 from mpitrain.comm.errors import CommError
-from mpitrain.comm.group import Call, Group
-from mpitrain.comm.progress import Pending, Steps, blocking
+from mpitrain.comm.group import Group, nothing_more
+from mpitrain.comm.progress import Pending, blocking
 from mpitrain.comm.transports import mailbox
 
 T = TypeVar("T")
 Counts = Sequence[int] | None
+Arrays = Array | Sequence[Array]
+Planner = Callable[..., plans.Plan]
+NOTHING = np.empty(0, np.uint8)
+MOST_PLANS = 256
 
 
 class Communicator:
-    """A group of ranks. Get one from `world()` or `split`; docs/communicator.md describes every call."""
+    """A group of ranks. Get one from `world()`, `wrap` or `split`; docs/communicator.md describes every call."""
 
     def __init__(self, group: Group, algorithm: str = "auto", agreement: bool = True) -> None:
         self._group = group
@@ -41,66 +45,69 @@ class Communicator:
         """The fullest node has this many."""
         self.shares_memory = group.window is not None
         """Whether the ranks of each node pass data through shared memory."""
-        self._messages: Counter[tuple[bool, int]] = Counter()
+        if not group.is_world:
+            weakref.finalize(self, group.free).atexit = False
 
     @property
     def waited_seconds(self) -> float:
         """How long callers have been blocked in this communicator."""
         return self._group.waited_seconds
 
-    def all_reduce(self, x: Array, op: str = "sum", wait: bool = True) -> Pending:
+    def all_reduce(self, x: Arrays, op: str = "sum", wait: bool = True) -> Pending:
         """In place. `op` is sum, mean, max or min. Every rank gets the same bits."""
-        x = flat(x, written=True)
-        buffers.check_reduction(op, x.dtype)
-        return self._start(f"all_reduce ({op})", x, wait, lambda call: dispatch.all_reduce(call, x, op))
+        return self._in_place(plans.AllReduce, (op,), x, True, wait)
 
-    def reduce(self, x: Array, op: str = "sum", root: int = 0, wait: bool = True) -> Pending:
+    def reduce(self, x: Arrays, op: str = "sum", root: int = 0, wait: bool = True) -> Pending:
         """In place on the root; the other ranks' arrays are left as they are."""
         root = self._check_rank(root)
-        x = flat(x, written=self.rank == root)
-        buffers.check_reduction(op, x.dtype)
-        out = x if self.rank == root else np.empty_like(x, shape=0)
-        edges = buffers.root_edges(x.size, self.size, root)
-        what = f"reduce ({op}, root {root})"
-        return self._start(what, x, wait, lambda call: dispatch.reduce_scatter(call, out, x, edges, op))
+        return self._in_place(plans.Reduce, (op, root), x, self.rank == root, wait)
 
-    def broadcast(self, x: Array, root: int = 0, wait: bool = True) -> Pending:
+    def broadcast(self, x: Arrays, root: int = 0, wait: bool = True) -> Pending:
         root = self._check_rank(root)
-        x = flat(x, written=self.rank != root)
-        return self._start(f"broadcast (root {root})", x, wait, lambda call: dispatch.broadcast(call, x, root))
+        return self._in_place(plans.Broadcast, (root,), x, self.rank != root, wait)
 
     def all_gather(self, out: Array, x: Array, counts: Counts = None, wait: bool = True) -> Pending:
         """Joins every rank's `x` in `out`. `x` may be this rank's share of `out`."""
-        out, x = buffers.flat_pair(out, x)
-        what, edges = self._shares("all_gather", out, x, counts)
-        if self.size == 1:
-            buffers.copy(out, x)
-        return self._start(what, out, wait, lambda call: dispatch.all_gather(call, out, x, edges))
+        return self._start(plans.AllGather, (_tuple(counts),), *_pair(out, x), wait)
 
     def reduce_scatter(
         self, out: Array, x: Array, op: str = "sum", counts: Counts = None, wait: bool = True
     ) -> Pending:
         """Puts this rank's share of the reduced `x` in `out`, which may be that share of `x`."""
-        out, x = buffers.flat_pair(out, x)
-        buffers.check_reduction(op, x.dtype)
-        what, edges = self._shares(f"reduce_scatter ({op})", x, out, counts)
-        if buffers.overlap(out, x) and buffers.address(out) != buffers.address(x) + edges[self.rank] * x.itemsize:
-            raise CommError("the output of reduce_scatter must be this rank's share of the input, or lie apart")
-        if self.size == 1:
-            buffers.copy(out, x)
-        return self._start(what, x, wait, lambda call: dispatch.reduce_scatter(call, out, x, edges, op))
+        out, x = _pair(out, x)
+        if buffers.overlap(out, x):
+            before = buffers.even_edges(x.size, self.size)[self.rank] if counts is None else sum(counts[: self.rank])
+            if buffers.address(out) != buffers.address(x) + int(before) * x.itemsize:
+                raise CommError("the output of reduce_scatter must be this rank's share of the input, or lie apart")
+        return self._start(plans.ReduceScatter, (op, _tuple(counts)), out, x, wait)
 
-    def all_to_all(self, out: Array, x: Array, wait: bool = True) -> Pending:
-        """Block r of `out` is this rank's block of rank r's `x`."""
-        out, x = buffers.flat_pair(out, x)
-        if out.size != x.size or x.size % self.size:
-            self._refuse(f"all_to_all of {x.size} elements into {out.size}; both must be {self.size} equal blocks")
-        if self.size == 1:
-            buffers.copy(out, x)
-        return self._start("all_to_all", x, wait, lambda call: dispatch.all_to_all(call, out, x))
+    def gather(self, out: Array, x: Array, counts: Counts = None, root: int = 0, wait: bool = True) -> Pending:
+        """Joins every rank's `x` in the root's `out`. The other ranks' `out` and `counts` are not used."""
+        root = self._check_rank(root)
+        x = checked(x, written=False)
+        out = out if self.rank == root else buffers.nothing_like(x).copy()
+        return self._start(plans.Gather, (_tuple(counts), root), *_pair(out, x), wait)
+
+    def scatter(self, out: Array, x: Array, counts: Counts = None, root: int = 0, wait: bool = True) -> Pending:
+        """Puts this rank's share of the root's `x` in `out`. The other ranks' `x` and `counts` are not used."""
+        root = self._check_rank(root)
+        out = checked(out, written=True)
+        x = x if self.rank == root else buffers.nothing_like(out)
+        return self._start(plans.Scatter, (_tuple(counts), root), *_pair(out, x), wait)
+
+    def all_to_all(
+        self, out: Array, x: Array, send_counts: Counts = None, receive_counts: Counts = None, wait: bool = True
+    ) -> Pending:
+        """Block r of `out` is this rank's block of rank r's `x`. Blocks are equal unless there are counts.
+
+        Without `receive_counts`, the ranks first tell each other their `send_counts`.
+        """
+        if send_counts is None and receive_counts is None:
+            return self._start(plans.AllToAll, (), *_pair(out, x), wait)
+        return self._start(plans.Exchange, (_tuple(send_counts), _tuple(receive_counts)), *_pair(out, x), wait)
 
     def barrier(self, wait: bool = True) -> Pending:
-        return self._group.start("barrier", dispatch.barrier, wait)
+        return self._start(plans.Barrier, (), NOTHING, NOTHING, wait)
 
     def post(self, key: Hashable, x: Array, to: int) -> Pending:
         """Offers `x` to one rank. It finishes once that rank has fetched it, which frees the key."""
@@ -153,13 +160,14 @@ class Communicator:
         """A copy for one other thread, which may use it while this thread goes on. Its waits never spin."""
         copy = self.split(0)
         copy._group.background = True
+        copy._group.may_spin = False
         return copy
 
     def free(self) -> None:
         """Waits for nobody. Operations under way still finish, and allocated arrays stay valid."""
-        if self._group is runtime.start().world:
-            raise CommError("the world cannot be freed; free only what split returned")
-        self._group.freed = True
+        if self._group.is_world:
+            raise CommError("the world cannot be freed; free only what wrap or split returned")
+        self._group.free()
 
     def abort(self, reason: str = "no reason was given") -> None:
         """On every rank, fails this communicator's waiting and later calls with a CommError."""
@@ -195,15 +203,17 @@ class Communicator:
 
         They wait for as long as it takes or, if it is `bounded`, up to the slow time-out.
         """
-        return runtime.start().watchdog.busy(what, bounded)
+        return self._group.registry.busy(what, bounded)
 
     def working(self, what: str) -> AbstractContextManager[None]:
         """`busy` for mpitrain's own work, which is bounded unless it waits for something of the user's."""
         return self.busy(what, bounded=True)
 
-    def together(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def together(self) -> Iterator[None]:
         """If the body raises MpitrainError or OSError on any rank, all raise the lowest such rank's error."""
-        return objects.together(self._group)
+        with objects.together(self._group):
+            yield
 
     def on_root(self, function: Callable[[], T], bounded: bool = False) -> T:
         """Runs on rank 0, inside `busy`; every rank gets the result, or the error."""
@@ -219,50 +229,99 @@ class Communicator:
         """`on_root` for mpitrain's own work, which is bounded."""
         return self.on_root(function, bounded=True)
 
-    def open_file(self, path: str | os.PathLike) -> AbstractContextManager[files.SharedFile]:
+    @contextmanager
+    def open_file(self, path: str | os.PathLike) -> Iterator[files.SharedFile]:
         """Collective. Opens an existing file for all ranks to write through MPI-IO."""
-        return files.open_shared(self._group, runtime.start().watchdog, os.fspath(path))
+        with files.open_shared(self._group, os.fspath(path)) as file:
+            yield file
 
     def _check_rank(self, rank: int) -> int:
-        if not isinstance(rank, int | np.integer) or not 0 <= rank < self.size:
+        if not isinstance(rank, (int, np.integer)) or not 0 <= rank < self.size:
             raise CommError(f"there is no rank {rank!r}: this communicator has ranks 0 to {self.size - 1}")
         return int(rank)
 
-    def _start(self, what: str, x: Array, wait: bool, work: Callable[[Call], Steps]) -> Pending:
+    def _in_place(self, kind: Planner, options: tuple, x: Arrays, written: bool, wait: bool) -> Pending:
+        if not isinstance(x, (list, tuple)):
+            x = checked(x, written)
+            return self._start(kind, options, x, x, wait)
+        arrays = [checked(each, written) for each in x] or [NOTHING.view(np.float32)]
+        fusing.check(arrays)
+        one_of_each_type = {each.dtype: each for each in arrays}
+        by_type = {dtype: kind(self._group, each, each, *options) for dtype, each in one_of_each_type.items()}
         if self.size == 1:
             self._group.check_usable()
             return self._group.nothing_to_do
-        what = f"{what} of {describe(x)}"
-        if self.algorithm != "auto":
-            _check_algorithm(self.algorithm)
-            what += f" by {self.algorithm}"
-        return self._group.start(what, work, wait, x, self.algorithm, self.agreement)
+        name = by_type[arrays[0].dtype].what.partition(" of ")[0]
+        what = self._with_algorithm(f"{name} of {len(x)} arrays [{', '.join(map(describe, arrays))}]")
+        work = functools.partial(fusing.run, plans=by_type, arrays=arrays, written=written)
+        return self._group.start(buffers.shortened(what, 160), work, wait, arrays[0], self.algorithm, self.agreement)
 
-    def _refuse(self, what: str) -> None:
-        """Sizes often come from the data, and so are wrong on some ranks only; the others must hear."""
-        self._group.start(what, dispatch.barrier)
-        raise CommError(f"cannot do {what}")
+    def _start(self, kind: Planner, options: tuple, out: Array, x: Array, wait: bool) -> Pending:
+        group = self._group
+        key: tuple = (kind, options, out.shape, x.shape, x.dtype, type(x), self.algorithm)
+        plan = group.plans.get(key) or self._plan(key, kind, options, out, x)
+        in_place = out is x
+        x = x.ravel()
+        out = x if in_place else out.ravel()
+        if plan.table:
+            return group.start_at_table(plan.table, plan.pick, out, x, wait)
+        if self.size == 1:
+            group.check_usable()
+            if not in_place:
+                buffers.copy(out, x)
+            return group.nothing_to_do
+        cargo = plan.cargo(x)
+        is_checked = self.agreement or plan.needs_agreement or cargo is not None
+        whole = out if kind is plans.AllGather else x
+        work = functools.partial(plan.run, out=out, x=x)
+        return group.start(plan.what, work, wait, whole, self.algorithm, is_checked, cargo)
 
-    def _shares(self, what: str, whole: Array, share: Array, counts: Counts) -> tuple[str, Edges]:
-        edges = buffers.edges_of(whole.size, self.size, counts)
-        if share.size != (due := edges[self.rank + 1] - edges[self.rank]):
-            self._refuse(f"{what} with a share of {share.size} elements, where {due} of {whole.size} are due")
-        if counts is not None and edges != buffers.even_edges(whole.size, self.size):
-            what += f" with counts {buffers.shortened(str([int(count) for count in counts]), 64)}"
-        return what, edges
+    def _plan(self, key: tuple, kind: Planner, options: tuple, out: Array, x: Array) -> plans.Plan:
+        group = self._group
+        try:
+            plan = kind(group, out, x, *options)
+        except plans.MisfitError as error:
+            self._refuse(str(error))
+        plan.what = self._with_algorithm(plan.what)
+        if self.algorithm == "auto" and not buffers.on_device(x):
+            plan.take_shortcuts(group, x)
+        if len(group.plans) >= MOST_PLANS:
+            group.plans.clear()
+        group.plans[key] = plan
+        return plan
+
+    def _with_algorithm(self, what: str) -> str:
+        return what if self.algorithm == "auto" else f"{what} by {_check_algorithm(self.algorithm)}"
+
+    def _refuse(self, what: str) -> NoReturn:
+        """Raises on all ranks, since the others' calls differ from this one."""
+        self._group.start(what, nothing_more)
+        raise CommError(f"cannot do {what}") from None
 
     def _transfer(self, outgoing: bool, space: str, key: Hashable, x: Array, peer: int, wait: bool) -> Pending:
         group = self._group
         peer = self._check_rank(peer)
-        x = flat(x, written=not outgoing)
+        x = checked(x, written=not outgoing)
         if space == "keys":
             mailbox.check_key(key)
             what = f"{'post' if outgoing else 'fetch'} {key!r} of {describe(x)}"
         else:
-            self._messages[outgoing, peer] += 1
-            key = f"message {self._messages[outgoing, peer]}"
+            group.messages[outgoing, peer] += 1
+            key = f"message {group.messages[outgoing, peer]}"
             what = f"{'send' if outgoing else 'receive'} of {describe(x)}"
         return (group.post if outgoing else group.fetch)(what, space, key, x, peer, wait)
+
+
+def _pair(out: Array, x: Array) -> tuple[Array, Array]:
+    out = checked(out, written=True)
+    x = checked(x, written=False)
+    if out.dtype != x.dtype or type(out) is not type(x):
+        raise CommError(f"input and output must be of one type, not {describe(x)} and {describe(out)}")
+    return out, x
+
+
+def _tuple(counts: Counts) -> plans.Counts:
+    return None if counts is None else tuple(map(operator.index, counts))
 
 
 def _check_algorithm(name: str) -> str:
@@ -271,9 +330,18 @@ def _check_algorithm(name: str) -> str:
     return name
 
 
+def _default_algorithm() -> str:
+    return _check_algorithm(os.environ.get("MPITRAIN_ALGORITHM") or "auto")
+
+
+def _check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout > 0:
+        raise CommError(f"the time-out must be a positive number of seconds, not {timeout}")
+
+
 @functools.cache
 def _world() -> Communicator:
-    return Communicator(runtime.start().world, _check_algorithm(os.environ.get("MPITRAIN_ALGORITHM") or "auto"))
+    return Communicator(runtime.start().world, _default_algorithm())
 
 
 def world(timeout: float | None = None) -> Communicator:
@@ -281,9 +349,21 @@ def world(timeout: float | None = None) -> Communicator:
 
     So does a wait longer than `timeout` seconds: by default the last value given, MPITRAIN_TIMEOUT, or 600.
     """
-    if timeout is not None and not timeout > 0:
-        raise CommError(f"the time-out must be a positive number of seconds, not {timeout}")
-    runtime.start().check()
-    if timeout is not None:
-        runtime.start().watchdog.timeout = timeout
+    _check_timeout(timeout)
+    runtime.start(timeout).check(timeout)
     return _world()
+
+
+def wrap(comm: Any, timeout: float | None = None) -> Communicator:
+    """Collective over an mpi4py communicator, and no other ranks. One of ours is given back as it is.
+
+    The program keeps its exception hook and its exit. A wait longer than `timeout` raises CommError.
+    """
+    _check_timeout(timeout)
+    if isinstance(comm, Communicator):
+        return comm
+    running = runtime.join(comm, timeout)
+    running.check(timeout)
+    group = splitting.split(running.world, color=0, key=0, what="wrap")
+    assert group
+    return Communicator(group, _default_algorithm())

@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpitrain.comm import mpi
-from mpitrain.comm.algorithms import dispatch, objects
-from mpitrain.comm.buffers import as_bytes, flat, pieces
+from mpitrain.comm.algorithms import objects
+from mpitrain.comm.buffers import as_bytes, checked, pieces
 from mpitrain.comm.errors import CommError
-from mpitrain.comm.group import Group
-from mpitrain.comm.supervision.watchdog import Watchdog
+from mpitrain.comm.group import Group, nothing_more
 from mpitrain.errors import MpitrainError
 
 LONG_RUN_BYTES = 32 << 10
 """Gathering runs of this length on one rank costs more than it saves."""
 ROUND_BYTES = 64 << 20
+LONG_PATH = 200
+"""Open MPI's shared file pointers, which a wrapping program may have left on, abort on paths near 256 bytes."""
 PAGE_BYTES = 64 << 10
 """The largest page that a client may have."""
 
@@ -38,22 +39,21 @@ class _Load(NamedTuple):
 
 
 class SharedFile:
-    def __init__(self, group: Group, watchdog: Watchdog, path: str, descriptor: int) -> None:
+    def __init__(self, group: Group, path: str, descriptor: int) -> None:
         self._group = group
-        self._watchdog = watchdog
         self._path = path
         self._descriptor = descriptor
         on_nfs = file_system(descriptor).startswith("nfs")
         self._locks_pages = objects.all_reduce(group, "open_file", on_nfs and not group.one_node, max)
         # ROMIO takes what precedes a colon for a kind of file system, and naming one would turn its own detection off.
-        name = f"/proc/self/fd/{descriptor}" if ":" in path and not _is_open_mpi() else path
+        name = f"/proc/self/fd/{descriptor}" if ":" in path or len(path) > LONG_PATH else path
         self._file = self._together("open", mpi.File.Open, group.mpi, name, mpi.MODE_RDWR)
 
     def write_all(self, offsets: np.ndarray, lengths: np.ndarray, data: np.ndarray) -> None:
         """Collective. Fills this rank's ascending runs of bytes, of which there may be none, with `data`."""
         group = self._group
         with objects.together(group):
-            data = as_bytes(flat(data, written=False))
+            data = as_bytes(checked(data, written=False).ravel())
             offsets, lengths = _joined_runs(np.asarray(offsets, np.int64), np.asarray(lengths, np.int64), data.size)
         if self._locks_pages:
             self._together("write", self._write_under_lock, offsets, lengths, data)
@@ -80,8 +80,8 @@ class SharedFile:
 
     def _together(self, verb: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """MPI-IO blocks, so all ranks first agree that they have come to it."""
-        self._group.start(f"{verb} of a shared file", dispatch.barrier)
-        with objects.together(self._group), self._watchdog.busy(f"the {verb} of {self._path}", bounded=True):
+        self._group.start(f"{verb} of a shared file", nothing_more)
+        with objects.together(self._group), self._group.registry.busy(f"the {verb} of {self._path}", True):
             try:
                 return function(*arguments)
             except (mpi.Exception, OSError) as error:
@@ -174,12 +174,12 @@ def _cut(offsets: np.ndarray, lengths: np.ndarray, start: int, stop: int) -> tup
 
 
 @contextmanager
-def open_shared(group: Group, watchdog: Watchdog, path: str) -> Iterator[SharedFile]:
+def open_shared(group: Group, path: str) -> Iterator[SharedFile]:
     with ExitStack() as stack:
         with objects.together(group):  # MPI may hang if only some ranks can open it.
             descriptor = os.open(path, os.O_RDWR)
             stack.callback(os.close, descriptor)
-        file = SharedFile(group, watchdog, path, descriptor)
+        file = SharedFile(group, path, descriptor)
         try:
             yield file
         except MpitrainError as error:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import time
+from collections import Counter
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from mpitrain.comm import agreement, mpi
-from mpitrain.comm.agreement import Consensus
+from mpitrain.comm.agreement import Cargo, Consensus, Table
 from mpitrain.comm.buffers import Array, as_bytes, pieces
 from mpitrain.comm.errors import CommError
 from mpitrain.comm.progress import Pending, Ready, Steps, interleave
@@ -18,10 +23,13 @@ from mpitrain.comm.transports.mailbox import Address, End
 from mpitrain.comm.transports.memory import DeviceMemory, HostMemory
 from mpitrain.comm.transports.nccl import Connections
 from mpitrain.comm.transports.regions import NOWHERE
-from mpitrain.comm.transports.window import SharedWindow, open_window
+from mpitrain.comm.transports.window import BRIEFLY, ONCE, SharedWindow, open_window
 
+WORLD = "world"
+"""The context of the group that all others are split from."""
 PIECE_LIMIT = 1 << 30
 """Elements in one MPI call; most libraries count in 32 bits."""
+Pick = Callable[[np.ndarray, list[np.ndarray]], None]
 TAGS = 32767
 """The least that MPI guarantees."""
 PIECES_IN_FLIGHT = 64
@@ -38,6 +46,7 @@ class Call:
     """Whether all ranks can make MPI's blocking calls."""
     place: bytes = NOWHERE
     """Where the array lies in shared memory, if that is the same on all ranks."""
+    cargo: Cargo | None = None
 
     def send(self, x: Array, to: int, channel: int = 0, piece_bytes: int = CHUNK_BYTES) -> Steps:
         """Messages between two ranks keep their order within a channel. An empty array sends nothing."""
@@ -63,12 +72,22 @@ class Call:
         return interleave(moves, PIECES_IN_FLIGHT if self.memory is group.transports.host else 1)
 
 
+def nothing_more(call: Call) -> Steps:
+    """The work of a collective that the agreement completes, such as a barrier."""
+    yield from ()
+
+
 class Groups:
-    """The groups of this process, by their contexts."""
+    """The world, or a wrapped communicator, and the groups that were split from it, by their contexts."""
+
+    busy: Callable[[str, bool], AbstractContextManager[None]]
+    """Their watchdog's."""
 
     def __init__(self, transports: Transports) -> None:
         self.transports = transports
         self.groups: dict[str, Group] = {}
+        self.retired: list[Any] = []
+        """MPI's communicators that were given up with calls under way."""
         self._early_aborts: dict[str, str] = {}
         transports.mailbox.on_abort = self._on_abort
 
@@ -95,8 +114,7 @@ class Group:
         self.registry = registry
         self.transports = registry.transports
         self.engine = self.transports.engine
-        self.mpi = handle
-        self.context = context
+        self.is_world = context == WORLD
         self.topology = topology
         self.members: list[int] = topology.members.tolist()
         self.rank: int = handle.rank
@@ -108,19 +126,32 @@ class Group:
         self.one_node = topology.node_count == 1
         self.background = False
         """Whether its callers share their cores with computation, and so must not spin."""
+        self.may_spin = not self.engine.crowded
         self.piece_limit = PIECE_LIMIT
-        self.calls = 0
         self.waited_seconds = 0.0
-        self.failure: str | None = None
         self.freed = False
-        self.nccl = Connections(self.members[self.rank])
         self._nccl_ranks: tuple[frozenset[int], ...] = ()
         self._uses_nccl = False
-        self.nothing_to_do = self._last = Pending(self, None)
+        self.nothing_to_do = Pending(self, None)
+        self.connect(handle, context)
+
+    def connect(self, handle: Any, context: str) -> None:
+        """Collective, and blocking. Sets up all that calls leave their traces in."""
+        self.mpi = handle
+        self.context = context
+        self.calls = 0
+        self.messages: Counter[tuple[bool, int]] = Counter()
+        """How many were sent to each rank, and received from it."""
+        self.plans: dict[Hashable, Any] = {}
+        """What earlier calls have worked out, by their arguments."""
+        self.failure: str | None = None
+        self._was_interrupted = False
+        self.nccl = Connections(self.members[self.rank])
+        self._last = self.nothing_to_do
         self.window: SharedWindow | None = None
         self.inter_node: Group | None = None
         """This rank, and the rank at the same place on each other node. It lives and dies with this group."""
-        if topology.node_count < self.size:
+        if self.topology.node_count < self.size:
             self.window = open_window(handle, self.neighbours, self.local_rank)
         if self.window and not self.one_node:
             self.inter_node = self._join_other_nodes()
@@ -146,7 +177,10 @@ class Group:
 
     def check_usable(self) -> None:
         if self.failure or self.freed:
-            raise CommError(self.failure or "this communicator has been freed")
+            raise self._unusable()
+
+    def _unusable(self) -> CommError:
+        return CommError(self.failure or "this communicator has been freed")
 
     def start(
         self,
@@ -156,21 +190,42 @@ class Group:
         x: Array = None,
         algorithm: str = "auto",
         checked: bool = True,
+        cargo: Cargo | None = None,
     ) -> Pending:
         """Queues a collective on the array `x`. A group's collectives run one after the other."""
         self.check_usable()
         self.calls += 1
         transports = self.transports
-        call = Call(self, transports.memory_of(x), algorithm)
+        call = Call(self, transports.memory_of(x), algorithm, cargo=cargo)
         if checked:
-            may_spin = not (self.engine.crowded or self.background)  # MPI's blocking calls spin.
-            call.blocking = wait and (may_spin or algorithm == "mpi")
+            call.blocking = wait and (self.may_spin or algorithm == "mpi")  # MPI's blocking calls spin.
         if isinstance(call.memory, DeviceMemory):
             return self._start_on_device(call, call.memory, what, work, wait, checked)
         if checked and x is not None:
             call.place = transports.regions.place_of(x)
         steps = self._collective(call, self.calls, what, work, [self._last.finished], checked)
         self._last = Pending(self, steps, what, self.calls)
+        return self.engine.start(self._last, wait)
+
+    def start_at_table(self, table: Table, pick: Pick, out: np.ndarray, x: np.ndarray, wait: bool) -> Pending:
+        """If the other ranks keep step, the call is over before the engine would have heard of it."""
+        window = self.window
+        if self.failure or self.freed or window is None:
+            raise self._unusable()
+        self.calls += 1
+        steps = self._at_table(window, table, pick, out, x, self.calls, wait and self.may_spin)
+        if self._last.steps is None:
+            began = time.monotonic()
+            for ready in steps:
+                if not ready():
+                    break
+            else:
+                self.waited_seconds += time.monotonic() - began
+                return self.nothing_to_do
+        else:
+            ready = self._last.finished
+        self._last = Pending(self, steps, table.what, self.calls)
+        self._last.ready = ready
         return self.engine.start(self._last, wait)
 
     def result(self, what: str, work: Callable[[Call], Steps]) -> Any:
@@ -233,27 +288,47 @@ class Group:
         for ready in before:
             if not ready():
                 yield ready
-        if checked and self.size > 1 and (summary := (yield from self._agree(call, what))):
-            if summary.low != summary.high:
-                told = [f"{self.name(rank)} called {text}" for rank, text in summary.sides()]
-                raise CommError(f"ranks disagree on collective {number}: {told[0]}, but {told[1]}")
-            call.blocking = summary.blocking
-            call.place = summary.place
+        if self.window:
+            self.window.polls = BRIEFLY if call.blocking else ONCE
+        if checked and self.size > 1:
+            consensus = yield from self._agree(call, what)
+            if not consensus.holds():
+                raise self._disagreement(consensus, number)
+            call.blocking = consensus.blocking
+            call.place = consensus.place
         return (yield from work(call))
 
+    def _at_table(
+        self, window: SharedWindow, table: Table, pick: Pick, out: np.ndarray, x: np.ndarray, number: int, spins: bool
+    ) -> Steps:
+        window.polls = BRIEFLY if spins else ONCE
+        inputs = table.inputs[window.half]
+        if table.has_input:
+            inputs[window.rank][...] = x
+        yield window.sign(table.signature)
+        if notes := window.differing_notes():
+            raise self._disagreement(Consensus.of_notes(self.ranks_on_node, notes), number)
+        table.quietly(pick, out, inputs)
+
     def _agree(self, call: Call, what: str) -> Steps:
-        """Gives the summary of all ranks, or None if it is known to be this rank's own."""
         signature = agreement.sign(what, call.blocking, call.place)
         messages = self.transports.messages
+        if cargo := call.cargo:
+            cargo.load()
         if self.window is None:
-            return (yield from agreement.by_messages(messages, self.mpi, Consensus.of(self.rank, signature)))
-        summary = yield from agreement.in_node(self.window, self.ranks_on_node, signature)
+            own = Consensus.of(self.rank, signature.packed)
+            return (yield from agreement.by_messages(messages, self.mpi, own, cargo))
+        adds = self.one_node or self.local_rank == 0
+        consensus = yield from agreement.in_node(self.window, self.ranks_on_node, signature, cargo, adds)
         if self.one_node:
-            return summary
-        summary = summary or Consensus.of(self.rank, signature)
+            return consensus
         if self.inter_node and self.local_rank == 0:
-            summary = yield from agreement.by_messages(messages, self.inter_node.mpi, summary)
-        return (yield from agreement.from_first_in_node(self.window, summary))
+            consensus = yield from agreement.by_messages(messages, self.inter_node.mpi, consensus, cargo)
+        return (yield from agreement.from_first_in_node(self.window, consensus, cargo))
+
+    def _disagreement(self, consensus: Consensus, number: int) -> CommError:
+        told = [f"{self.name(rank)} called {text}" for rank, text in consensus.sides()]
+        return CommError(f"ranks disagree on collective {number}: {told[0]}, but {told[1]}")
 
     def on_failure(self, pending: Pending, error: BaseException) -> None:
         """A CommError has reached all whom it concerns. Anything else would leave the others waiting."""
@@ -261,23 +336,41 @@ class Group:
             self.abort(f"{pending.what} failed with {error!r}")
 
     def abort(self, reason: str) -> None:
-        with self.engine.lock:
-            self.fail(f"{self.name(self.rank)} aborted the communicator: {reason}")
-            self.engine.sweep()
+        self.fail(f"{self.name(self.rank)} aborted the communicator: {reason}")
+        self.engine.sweep()
 
     def fail(self, reason: str) -> None:
         """Each rank passes the news on once, so it costs the same whether one rank aborts or all do."""
-        if self.failure is None:
+        with self.engine.lock:
+            if self.failure is None:
+                self.fail_here(reason)
+                for rank in relays(self.rank, self.size):
+                    self.transports.mailbox.tell_abort(self.context, self.members[rank], reason)
+
+    def fail_here(self, reason: str) -> None:
+        with self.engine.lock:
             self.failure = reason
+            self._was_interrupted |= self._is_in_use()
             self.engine.fail(self, CommError(reason))
             self.nccl.abort()
-            for rank in relays(self.rank, self.size):
-                self.transports.mailbox.tell_abort(self.context, self.members[rank], reason)
+            self.drop_memory()
+
+    def free(self) -> None:
+        self.freed = True
+        self.drop_memory()
+
+    def drop_memory(self) -> None:
+        """A group that has ended needs no other rank to return its window, once its own calls are over."""
+        if (self.freed or self.failure) and not self._is_in_use():
+            self.window = None
+            self.plans = {}
 
     def can_release(self) -> bool:
-        """An aborted group may have MPI calls under way for ever, so it is kept."""
-        in_use = any(pending.group is self for pending in tuple(self.engine.operations))
-        return self.freed and not self.failure and not in_use
+        """An interrupted call may leave messages behind, which MPI would hand to the next owner of the handle."""
+        return bool(self.freed or self.failure) and not (self.is_world or self._was_interrupted or self._is_in_use())
+
+    def _is_in_use(self) -> bool:
+        return any(pending.group is self for pending in tuple(self.engine.operations))
 
     def handles(self) -> list[Any]:
         return [self.mpi, self.inter_node.mpi] if self.inter_node else [self.mpi]
@@ -287,4 +380,4 @@ class Group:
         self.nccl.destroy()
         for handle in self.handles():
             handle.Free()
-        self.window = self.inter_node = None
+        self.inter_node = None

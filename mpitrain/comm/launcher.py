@@ -41,6 +41,12 @@ def local_rank() -> int | None:
     return next((int(value) for value in values if value.isdecimal()), None)
 
 
+def is_on_one_host() -> bool:
+    """False where the launcher does not say."""
+    local_sizes = (os.environ.get(name) for name in ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"))
+    return str(launch().size) in local_sizes
+
+
 def mismatch(library: str, size: int) -> str | None:
     """The wrong launcher starts N ranks that each believe they are alone, and write the same files."""
     launched = launch()

@@ -36,6 +36,10 @@ def initialize() -> None:
     if not initialized:
         mpi.Init_thread()
         atexit.register(lambda: mpi.Is_finalized() or mpi.Finalize())
+    check_threads()
+
+
+def check_threads() -> None:
     if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
         raise CommError(
             f"{library()} did not grant MPI_THREAD_MULTIPLE; leave mpi4py.rc.thread_level at 'multiple', "

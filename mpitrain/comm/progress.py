@@ -83,6 +83,8 @@ class Owner(Protocol):
 
     def on_failure(self, pending: Pending, error: BaseException) -> None: ...
 
+    def fail(self, reason: str) -> None: ...
+
 
 class Pending:
     """An operation under way. Its buffers must be left alone until it has finished."""
@@ -104,6 +106,10 @@ class Pending:
 
     def finished(self) -> bool:
         return self.steps is None
+
+    def is_inside_mpi(self) -> bool:
+        """Whether its thread is in a blocking call, where no error can reach it."""
+        return type(self.ready) is _Blocking
 
     def done(self) -> bool:
         """Whether it has finished, without blocking. Raises its error if it has failed."""

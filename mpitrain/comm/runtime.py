@@ -1,18 +1,20 @@
-"""Starts MPI once, and holds what all communicators of the process share."""
+"""Starts MPI once, and holds what the communicators share that come from the world, or from one that is wrapped."""
 
 from __future__ import annotations
 
 import functools
 import os
 import socket
+import sys
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.comm import launcher, loading, mpi
+from mpitrain.comm import launcher, loading, mpi, roll_call
 from mpitrain.comm.errors import CommError
-from mpitrain.comm.group import Group, Groups
+from mpitrain.comm.group import WORLD, Group, Groups
 from mpitrain.comm.progress import ProgressEngine
 from mpitrain.comm.selection import Traffic
 from mpitrain.comm.supervision import limits
@@ -26,10 +28,6 @@ from mpitrain.slurm import allocation
 from mpitrain.system.cgroups import allowed_cores
 from mpitrain.version import __version__
 
-NO_CONTACT = (
-    "mpitrain: MPI started, but the ranks could not reach each other. On hosts with several network "
-    "interfaces, name the right one (OMPI_MCA_btl_tcp_if_include, UCX_NET_DEVICES), and check for a firewall"
-)
 LEAST_CONTACT_SECONDS = 10
 PRETEND = "MPITRAIN_PRETEND_NODE_SIZE"
 
@@ -72,8 +70,9 @@ class _Census(NamedTuple):
 
 
 class Runtime:
-    def __init__(self, time_limits: limits.Limits, sentinel: Sentinel) -> None:
-        everyone = mpi.COMM_WORLD.Dup()
+    def __init__(self, ranks: Any, time_limits: limits.Limits, sentinel: Sentinel, owns_job: bool) -> None:
+        """Collective over MPI's communicator `ranks`. Unless it `owns_job`, it ends nothing that can go on."""
+        everyone = ranks.Dup()
         node = everyone.Split_type(mpi.COMM_TYPE_SHARED)
         arrivals = everyone.gather(_Arrival(socket.gethostname(), node.bcast(everyone.rank), __version__))
         census = everyone.bcast(arrivals and _Census.of(arrivals))
@@ -83,25 +82,32 @@ class Runtime:
         self.stopped = False
         self.transports = Transports(engine, everyone)
         self.registry = Groups(self.transports)
-        self.world = Group(self.registry, everyone, "world", census.topology())
+        self.world = Group(self.registry, everyone, WORLD, census.topology())
         self.registry.add(self.world)
-        self.watchdog = Watchdog(self.world, time_limits, sentinel)
+        self.in_mpi_world = ranks.group.Translate_ranks(None, mpi.COMM_WORLD.group)
+        self.watchdog = Watchdog(self.world, time_limits, sentinel, None if owns_job else self.in_mpi_world)
+        self.registry.busy = self.watchdog.busy
         self.exits = Exits(everyone.Dup(), self.world.name(everyone.rank), self.watchdog, self.stop)
 
-    def check(self) -> None:
-        if problem := launcher.mismatch(loading.library(), self.world.size) or self._problem:
+    def check(self, timeout: float | None) -> None:
+        """Raises what is wrong with the job, and otherwise takes on the time-out."""
+        if problem := launcher.mismatch(loading.library(), mpi.COMM_WORLD.size) or self._problem:
             raise CommError(problem)
         limits.check_environment()
+        if timeout is not None:
+            self.watchdog.timeout = timeout
 
-    def stop(self) -> None:
-        """On all ranks, as they end. No thread may call MPI once it is finalized."""
-        if not self.stopped:
-            self.stopped = self.exits.left = True
-            self.watchdog.stop()
-            self.transports.engine.stop()
-            self.transports.mailbox.close()
+    def stop(self, together: bool = True) -> None:
+        """As the ranks end. No thread may call MPI once it is finalized."""
+        if self.stopped:
+            return
+        self.stopped = self.exits.left = True
+        self.watchdog.stop()
+        self.transports.engine.stop()
+        self.transports.mailbox.close()
+        if together:
             handles = [handle for group in self.registry.groups.values() for handle in group.handles()]
-            self.transports.messages.drain(self.transports.mailbox.data, handles)
+            self.transports.messages.drain(self.transports.mailbox.data, handles + self.registry.retired)
 
 
 def _is_crowded(node: Any) -> bool:
@@ -114,8 +120,18 @@ def _sentinel() -> Sentinel:
     return Sentinel()
 
 
-@functools.cache
-def start() -> Runtime:
+_started: list[Runtime] = []
+_joined: list[Runtime] = []
+
+
+def start(timeout: float | None = None) -> Runtime:
+    """The runtime of all ranks."""
+    if not _started:
+        _started.append(_start(timeout))
+    return _started[0]
+
+
+def _start(timeout: float | None) -> Runtime:
     time_limits = limits.Limits.from_environment()
     launched = launcher.launch()
     sentinel = _sentinel()
@@ -129,20 +145,44 @@ def start() -> Runtime:
         raise
     if mpi.COMM_WORLD.size > 1:  # Not every launcher is known by its variables.
         sentinel.start(f"rank {mpi.COMM_WORLD.rank} on {socket.gethostname()}")
-    # The watchdog needs the very connections that are made here. A stopped rank is named before this guard speaks.
-    patience = min(time_limits.timeout, limits.DEFAULT_TIMEOUT) + LEAST_CONTACT_SECONDS
-    guard = threading.Timer(patience, abort_job, (NO_CONTACT, 1))
-    guard.start()
+    # A stopped rank is named by its sentinel before the roll is called.
+    patience = min(timeout or time_limits.timeout, limits.DEFAULT_TIMEOUT) + LEAST_CONTACT_SECONDS
+    roll_call.await_world(patience)
+    guard = threading.Timer(patience, abort_job, (f"mpitrain: {roll_call.NO_CONTACT}", 1))
+    guard.start()  # The watchdog needs the very connections that are made here.
     try:
-        runtime = Runtime(time_limits, sentinel)
+        runtime = Runtime(mpi.COMM_WORLD, time_limits, sentinel, owns_job=True)
     finally:
         guard.cancel()
     runtime.exits.install()
-    # MPI deletes this attribute first thing when it is finalized, also if the program does that itself.
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: runtime.stop()), True)
+    _on_finalize(runtime.stop)
     if runtime.world.rank == 0 and runtime.world.size > 1 and allocation.job() and loading.is_from_a_wheel():
         say(f"mpitrain: this job runs on {loading.library()} from a wheel; {loading.WHEEL_FIX}")
     return runtime
+
+
+def join(ranks: Any, timeout: float | None) -> Runtime:
+    """Collective over an mpi4py communicator. Those with the same ranks share a runtime, and so its two threads."""
+    if "mpi4py.MPI" not in sys.modules or not isinstance(ranks, mpi.Intracomm) or not ranks:
+        found = "MPI.COMM_NULL" if type(ranks).__module__ == "mpi4py.MPI" and not ranks else type(ranks).__name__
+        raise CommError(f"expected a communicator of mpitrain, or an intracommunicator of mpi4py, not {found}")
+    loading.check_threads()
+    members = ranks.group.Translate_ranks(None, mpi.COMM_WORLD.group)
+    for runtime in _joined:
+        if runtime.in_mpi_world == members and not runtime.world.failure:
+            return runtime
+    time_limits = limits.Limits.from_environment()
+    roll_call.await_wrapped(ranks, timeout or time_limits.timeout)
+    runtime = Runtime(ranks, time_limits, Sentinel(), owns_job=False)
+    runtime.exits.install_as_guest()
+    _on_finalize(lambda: runtime.exits.leave(0, None))
+    _joined.append(runtime)
+    return runtime
+
+
+def _on_finalize(function: Callable[[], None]) -> None:
+    """MPI deletes this attribute first thing when it is finalized, also if the program does that itself."""
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: function()), True)
 
 
 def traffic() -> Traffic:

@@ -32,11 +32,13 @@ class Division(NamedTuple):
     freed_by_all: list[str]
 
 
-def split(parent: Group, color: Hashable, key: int) -> Group | None:
+def split(parent: Group, color: Hashable, key: int, what: str = "split") -> Group | None:
     registry = parent.registry
+    for group in registry.groups.copy().values():
+        group.drop_memory()
     freed = {context: group.size for context, group in registry.groups.copy().items() if group.can_release()}
-    wishes = objects.gather_to_root(parent, "split", Wish(color, key, freed))
-    division = objects.broadcast(parent, "split", wishes and _divide(wishes))
+    wishes = objects.gather_to_root(parent, what, Wish(color, key, freed))
+    division = objects.broadcast(parent, what, wishes and _divide(wishes))
     ranks = division.order[division.colors[division.order] == division.colors[parent.rank]]
 
     def make() -> Group | None:
@@ -55,7 +57,7 @@ def split(parent: Group, color: Hashable, key: int) -> Group | None:
             registry.add(group)
         return group
 
-    return parent.result("split", lambda _: blocking(make))
+    return parent.result(what, lambda _: blocking(make))
 
 
 def _divide(wishes: list[Wish]) -> Division:

@@ -21,6 +21,8 @@ class NodeMap:
         """The ranks, node after node."""
         self.node_starts = np.cumsum(self.node_sizes) - self.node_sizes
         self.local_ranks = np.argsort(self.by_node) - self.node_starts[self.nodes]
+        self.carriers = self.local_ranks * self.inter_node_groups // self.node_sizes[self.nodes]
+        """For each rank, the inter-node group that carries its share."""
 
     def subset(self, ranks: Sequence[int] | np.ndarray) -> NodeMap:
         return NodeMap(self.members[ranks], self.nodes[ranks], self.hosts[ranks])

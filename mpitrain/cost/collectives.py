@@ -4,9 +4,20 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mpitrain.comm.selection import CHUNK_BYTES, Traffic, choose, halvings, least_bytes, piece_bytes
+from mpitrain.comm.selection import (
+    CARGO_BYTES,
+    CHUNK_BYTES,
+    PEERS_IN_FLIGHT,
+    TABLE_BYTES,
+    Traffic,
+    choose,
+    halvings,
+    least_bytes,
+    passes_of,
+    piece_bytes,
+)
 
-SUMMARY_BYTES = 345
+CONSENSUS_BYTES = 345
 """One message of the agreement between nodes."""
 HEADER_BYTES = 128
 """About what the offer and the answer of one transfer take together."""
@@ -30,14 +41,21 @@ def phases(
     """All that one call runs by default, on a buffer of `nbytes` in even shares, in a group of equal nodes."""
     if nodes * ranks_per_node == 1:
         return []
+    is_cargo = path == "host" and collective == "all_reduce" and nbytes <= CARGO_BYTES
+    on_table = nbytes if collective == "all_gather" else nbytes * ranks_per_node
+    at_table = path == "host" and nodes == 1 and on_table <= TABLE_BYTES
     agreement = []
     if ranks_per_node > 1:
-        agreement.append(Phase("shared", between_nodes=False, hops=min(nodes, 2), messages=0, bytes=0))
+        read = on_table if is_cargo or at_table else 0
+        agreement.append(Phase("shared", between_nodes=False, hops=min(nodes, 2), messages=0, bytes=read))
     if rounds := len(halvings(nodes)):
-        sent = rounds * SUMMARY_BYTES
-        agreement.append(Phase("agreement", between_nodes=True, hops=rounds, messages=rounds, bytes=sent))
-    if collective == "barrier" or not nbytes:
+        sent = rounds * (CONSENSUS_BYTES + nbytes * is_cargo)
+        hops = rounds + (nodes.bit_count() > 1)
+        agreement.append(Phase("agreement", between_nodes=True, hops=hops, messages=rounds, bytes=sent))
+    if collective == "barrier" or not nbytes or is_cargo or at_table:
         return agreement
+    if collective == "all_to_all":
+        return agreement + _all_to_all_phases(nbytes, nodes, ranks_per_node, path)
     return agreement + _data_phases(collective, nbytes, nodes, ranks_per_node, blocking, path)
 
 
@@ -50,14 +68,9 @@ def transfer(nbytes: int) -> Traffic:
     return Traffic(messages=2 + math.ceil(nbytes / CHUNK_BYTES), bytes=nbytes + HEADER_BYTES)
 
 
-def _passes(collective: str) -> int:
-    """An all-reduce is a reduce-scatter and an all-gather."""
-    return 2 if collective == "all_reduce" else 1
-
-
 def _data_phases(collective: str, nbytes: int, nodes: int, per_node: int, blocking: bool, path: str) -> list[Phase]:
     ranks = nodes * per_node
-    passes = _passes(collective)
+    passes = passes_of(collective)
     rounds = len(halvings(ranks))
     sent = least_bytes(collective, nbytes, ranks)
     on_network = nodes > 1 and path == "host"
@@ -93,3 +106,29 @@ def _data_phases(collective: str, nbytes: int, nodes: int, per_node: int, blocki
         hops = passes * rounds
         messages = passes * sum(math.ceil(size / piece_bytes(size, on_network)) for size in exchanges)
     return [Phase(algorithm, between_nodes=nodes > 1, hops=hops, messages=messages, bytes=sent)]
+
+
+def _all_to_all_phases(nbytes: int, nodes: int, per_node: int, path: str) -> list[Phase]:
+    """Every block has one receiver, so all that is meant for other nodes crosses the network, whatever the levels."""
+    ranks = nodes * per_node
+    algorithm = choose(
+        "all_to_all", nbytes, ranks=ranks, nodes=nodes, shared_memory=per_node > 1, blocking=False, path=path
+    )
+    leaving = least_bytes("all_to_all", nbytes, nodes)
+    if algorithm in ("mpi", "nccl"):
+        staying = least_bytes("all_to_all", nbytes, ranks) - leaving
+        inside = Phase(algorithm, between_nodes=False, hops=1, messages=int(nodes == 1), bytes=staying)
+        between = Phase(algorithm, between_nodes=True, hops=len(halvings(nodes)), messages=1, bytes=leaving)
+        return [inside] * (per_node > 1) + [between] * (nodes > 1)
+    parties = nodes if algorithm == "two_level" else ranks
+    pairwise = Phase(
+        "pairwise",
+        between_nodes=nodes > 1,
+        hops=math.ceil((parties - 1) / PEERS_IN_FLIGHT),
+        messages=(parties - 1) * math.ceil(nbytes // parties / CHUNK_BYTES),
+        bytes=least_bytes("all_to_all", nbytes, parties),
+    )
+    if algorithm == "pairwise":
+        return [pairwise]
+    read = least_bytes("all_to_all", nbytes, per_node)
+    return [Phase("shared", between_nodes=False, hops=8, messages=0, bytes=read), pairwise]

@@ -6,7 +6,7 @@ import time
 import ml_dtypes
 import numpy as np
 
-TYPES = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.int32, np.int64, np.int16]
+TYPES = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.int32, np.int64, np.int16, np.uint8]
 REDUCE = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
 
 
@@ -16,7 +16,7 @@ class Case:
         self.comm, self.length, self.put, self.get = comm, length, put, get
         self.random = random = np.random.default_rng([seed, length])
         self.dtype = np.dtype(TYPES[random.integers(len(TYPES))])
-        self.op = str(random.choice([op for op in REDUCE if op != "mean" or self.dtype.kind != "i"]))
+        self.op = str(random.choice([op for op in REDUCE if op != "mean" or self.dtype.kind not in "iu"]))
         self.root = int(random.integers(comm.size))
         self.in_place = bool(random.integers(2))
         self.wait = bool(random.integers(2, size=comm.size)[comm.rank] if random.integers(3) == 0 else seed % 2)
@@ -33,7 +33,7 @@ class Case:
 
     def reduced(self):
         wide = self.inputs.astype(np.float64 if self.dtype.itemsize == 8 else np.float32)
-        return REDUCE[self.op](wide, axis=0).astype(self.dtype)
+        return REDUCE[self.op](self.inputs if self.dtype.kind in "iu" else wide, axis=0).astype(self.dtype)
 
     def run(self, name, *arguments, **options):
         time.sleep(self.delay)
@@ -78,6 +78,43 @@ def reduce_scatter(case):
     case.expect(x, after)
 
 
+def gather(case):
+    is_root = case.comm.rank == case.root
+    out = case.put(case.mine)
+    x = out[case.share] if case.in_place else case.put(case.mine[case.share])
+    case.run("gather", out if is_root or case.in_place else None, x, counts=case.counts, root=case.root)
+    joined = np.concatenate([row[share] for row, share in zip(case.inputs, case.shares, strict=True)])
+    case.expect(out, joined if is_root else case.mine)
+
+
+def scatter(case):
+    x = case.put(case.mine)
+    out = x[case.share] if case.in_place else case.put(np.zeros_like(case.mine[case.share]))
+    is_root = case.comm.rank == case.root
+    case.run("scatter", out, x if is_root else None, counts=case.counts if is_root else None, root=case.root)
+    case.expect(out, case.inputs[case.root][case.share])
+
+
+def uneven_all_to_all(case):
+    size, rank = case.comm.size, case.comm.rank
+    counts = case.random.integers(case.length // size + 1, size=(size, size))
+    counts[case.random.random((size, size)) < 0.4] = 0
+    blocks = [np.split(row, np.cumsum(sent))[:-1] for row, sent in zip(case.inputs, counts, strict=True)]
+    expected = np.concatenate([sent[rank] for sent in blocks])
+    x, out = case.put(np.concatenate(blocks[rank])), case.put(np.zeros_like(expected))
+    case.run("all_to_all", out, x, counts[rank], counts[:, rank] if case.in_place else None)
+    case.expect(out, expected)
+
+
+def fused(case):
+    arrays = [case.put(case.mine[share]) for share in case.shares]
+    other_type = case.put(np.full((2, 3), case.comm.rank, np.float64))
+    case.run("all_reduce", [*arrays[:1], other_type, *arrays[1:]], case.op)
+    for x, share in zip(arrays, case.shares, strict=True):
+        case.expect(x, case.reduced()[share])
+    case.expect(other_type, np.full((2, 3), REDUCE[case.op](np.arange(case.comm.size))))
+
+
 def all_to_all(case):
     size, rank = case.comm.size, case.comm.rank
     blocks = case.inputs[:, : case.length // size * size].reshape(size, size, case.length // size)
@@ -96,4 +133,16 @@ def transfer(case):
     case.expect(out, case.inputs[comm.rank - case.root])
 
 
-CHECKS = [all_reduce, reduce, broadcast, all_gather, reduce_scatter, all_to_all, transfer]
+CHECKS = [
+    all_reduce,
+    reduce,
+    broadcast,
+    all_gather,
+    reduce_scatter,
+    gather,
+    scatter,
+    all_to_all,
+    uneven_all_to_all,
+    fused,
+    transfer,
+]

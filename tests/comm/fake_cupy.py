@@ -97,9 +97,8 @@ class Array:
         self._later(functools.partial(ufunc, out=out[0].memory), *inputs)
         return out[0]
 
-    def __array_function__(self, function, types, arguments, options):
-        assert function is np.empty_like
-        return self.cupy.empty(options["shape"], self.dtype)
+    def __array_function__(self, *_):
+        raise TypeError("CuPy's versions of NumPy's functions differ in their details; use the array's methods")
 
     def __getitem__(self, index):
         return Array(self.cupy, self.memory[index])
@@ -110,6 +109,9 @@ class Array:
 
     def reshape(self, shape):
         return Array(self.cupy, self.memory.reshape(shape))
+
+    def ravel(self):
+        return self.reshape(-1)
 
     def view(self, dtype):
         return Array(self.cupy, self.memory.view(dtype))

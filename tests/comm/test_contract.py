@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.comm.cases import CHECKS, Case
+from tests.comm.cases import CHECKS, REDUCE, Case
 
 
 def placing_in(arena):
@@ -40,12 +40,46 @@ def test_with_the_piece_limit_lowered_to_7(each, check):
         check(Case(each, seed + 101, length, placing_in(arena)))
 
 
+@pytest.mark.parametrize("length", [67, 4200])
+def test_every_type_and_operation_gives_numpys_answer(each, length):
+    """Whole numbers span their type, so that sums wrap round and the top bit decides comparisons."""
+    random = np.random.default_rng(length)
+    for dtype in map(np.dtype, [*"?bBhHiIlLefdgFD", ml_dtypes.bfloat16]):
+        if dtype.kind in "iu":
+            inputs = random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (each.size, length), dtype, True)
+        else:
+            inputs = (random.integers(-1, 9, (each.size, length)) * each.size).astype(dtype)
+        operations = {"b": ["max", "min"], "c": ["sum", "mean"]}.get(dtype.kind, REDUCE)
+        for op in (op for op in operations if op != "mean" or dtype.kind not in "iu"):
+            wide = inputs if dtype.kind in "biuc" else inputs.astype(np.float64)
+            expected = REDUCE[op](wide, axis=0).astype(dtype)
+            x, share = inputs[each.rank].copy(), np.array_split(expected, each.size)[each.rank]
+            each.reduce_scatter(out := np.empty_like(share), x, op)
+            each.all_reduce(x, op)
+            assert np.allclose(x, expected, 1e-6, 0) if dtype.kind == "c" else np.array_equal(x, expected), (dtype, op)
+            assert np.array_equal(out, np.array_split(x, each.size)[each.rank]), (dtype, op)
+
+
+def test_a_list_of_long_and_short_arrays_is_reduced_and_broadcast_in_place(each):
+    arrays = [np.full(length, each.rank + 1.0) for length in (3, 140_000, 0, *[110_000] * 6)]
+    calls = each._group.calls
+    each.reduce(arrays, root=each.size - 1)
+    assert each.rank == each.size - 1 or all((x == each.rank + 1).all() for x in arrays)
+    each.broadcast(tuple(arrays), root=each.size - 1)
+    each.all_reduce([])
+    assert all((x == sum(range(each.size + 1))).all() for x in arrays)
+    assert each._group.calls - calls == 3 * (each.size > 1)
+
+
 def test_arrays_of_many_chunks(each):
     pattern = np.arange(2_500_003, dtype=np.float32) % 1009
     for x in (np.empty_like(pattern), each.allocate(pattern.size, np.float32)):
         np.add(pattern, each.rank, x)
         each.all_reduce(x, wait=False).wait()
         assert np.array_equal(x, pattern * each.size + sum(range(each.size)))
+    share = np.array_split(pattern, each.size)[each.rank]
+    each.scatter(out := np.empty_like(share), pattern)
+    assert np.array_equal(out, share)
 
 
 def test_only_some_ranks_pass_shared_memory_or_at_different_places(each):

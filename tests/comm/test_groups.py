@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from mpitrain.comm import CommError, world
@@ -53,6 +54,26 @@ def test_freeing_waits_for_nobody_and_gives_resources_back(comm):
         with pytest.raises(CommError, match="freed"):
             child.all_reduce(x)
     assert len(groups) <= before + 1
+
+
+@pytest.mark.parametrize("ending", ["abort", "drop"])
+def test_aborted_and_dropped_communicators_return_what_they_held(comm, ending):
+    def held():
+        comm.split(None)
+        return psutil.Process().num_fds(), len(comm._group.registry.groups)
+
+    before = held()
+    aborted = []
+    for _ in range(20):
+        child = comm.split(0)
+        child.all_reduce(np.ones(3))
+        comm.barrier()
+        if ending == "abort":
+            child.abort()
+            aborted.append(child)
+    del child
+    after = held()
+    assert after[0] <= before[0] and after[1] <= before[1]
 
 
 def test_allocated_memory_is_zero_serves_subgroups_and_goes_with_its_array(comm):

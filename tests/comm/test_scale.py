@@ -39,6 +39,7 @@ def test_the_planners_counts_are_what_runs(comm, per_node, wait):
         x = np.zeros(share * nodes.size, np.float32)
         own = x[:share].copy()
         calls = {"all_reduce": [x], "reduce_scatter": [own, x], "all_gather": [x, own], "broadcast": [x], "barrier": []}
+        calls["all_to_all"] = [x.copy(), x]
         for name, arrays in calls.items():
             before = runtime.traffic()
             getattr(nodes, name)(*arrays, wait=wait).wait()
@@ -80,6 +81,19 @@ def test_on_4096_ranks_hops_are_logarithmic_and_a_byte_leaves_a_node_once(collec
     assert between.hops == 7 * passes
     assert between.bytes * 32 == passes * nbytes * 127 // 128
     assert collectives.traffic_of(stages).messages <= 7 + 8 * passes
+
+
+@pytest.mark.parametrize("path", ["host", "nccl"])
+def test_an_all_to_all_sends_all_that_is_for_other_nodes_in_a_message_for_each(path):
+    *_, between = collectives.phases("all_to_all", 8 << 20, nodes=8, ranks_per_node=8, path=path)
+    assert (between.between_nodes, between.bytes, between.messages) == (True, 7 << 20, 7 if path == "host" else 1)
+
+
+def test_an_uneven_all_to_all_sends_no_message_inside_a_node(comm):
+    pairs = on_pretend_nodes(comm, 2)
+    sent, expected = np.arange(pairs.size) + 1, np.full(pairs.size, pairs.rank + 1)
+    found = counted(lambda: pairs.all_to_all(np.empty(expected.sum()), np.ones(sent.sum()), sent, expected))
+    assert found.messages <= pairs.node_count - 1 + math.ceil(math.log2(pairs.node_count))
 
 
 def test_the_algorithm_between_nodes_follows_the_size_of_a_share():

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from mpitrain.comm import selection
-from mpitrain.comm.algorithms import halving, native, nccl, ring, shared, tree, two_level
+from mpitrain.comm.algorithms import halving, native, nccl, pairwise, relaying, ring, shared, tree, two_level
 from mpitrain.comm.buffers import Array, Edges, copy, is_half, overlap, share, type_name
 from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps
@@ -13,6 +13,7 @@ from mpitrain.comm.transports.memory import DeviceMemory
 from mpitrain.comm.transports.regions import NOWHERE
 
 ONE_LEVEL = {"mpi": native, "nccl": nccl, "ring": ring, "halving": halving, "tree": tree, "shared": shared}
+EXCHANGES = {"mpi": native, "nccl": nccl, "pairwise": pairwise, "shared": shared, "two_level": relaying}
 
 
 def all_reduce(call: Call, x: Array, op: str) -> Steps:
@@ -31,7 +32,7 @@ def all_reduce(call: Call, x: Array, op: str) -> Steps:
         staged = yield from memory.download(x)  # Otherwise every hop would wait for the GPU.
         yield from all_reduce(dataclasses.replace(call, memory=call.group.transports.host), staged, op)
         yield from memory.upload(x, staged)
-    elif (algorithm := _choose(call, "all_reduce", x)) == "two_level":
+    elif (algorithm := _choose(call, "all_reduce", x, op)) == "two_level":
         yield from two_level.all_reduce(call, x, op, between=all_reduce)
     else:
         yield from ONE_LEVEL[algorithm].all_reduce(call, x, op)
@@ -51,7 +52,7 @@ def reduce_scatter(call: Call, out: Array, x: Array, edges: Edges, op: str) -> S
     elif op == "mean":
         yield from reduce_scatter(call, out, x, edges, "sum")
         memory.run(np.divide, out, call.group.size, out=out)
-    elif (algorithm := _choose(call, "reduce_scatter", x)) == "two_level":
+    elif (algorithm := _choose(call, "reduce_scatter", x, op)) == "two_level":
         yield from two_level.reduce_scatter(call, out, x, edges, op, between=reduce_scatter)
     else:
         yield from ONE_LEVEL[algorithm].reduce_scatter(call, out, x, edges, op)
@@ -76,32 +77,22 @@ def broadcast(call: Call, x: Array, root: int) -> Steps:
         yield from ONE_LEVEL[algorithm].broadcast(call, x, root)
 
 
-def all_to_all(call: Call, out: Array, x: Array) -> Steps:
-    """Every block has one sender and one receiver, so a second level would save no bytes."""
-    if not x.size:
+def all_to_all(call: Call, collective: str, out: Array, x: Array, out_edges: Edges, edges: Edges) -> Steps:
+    """`collective` is the kind of exchange, as `selection` names it."""
+    if collective == "all_to_all" and not x.size:
         return
     if overlap(out, x):
         x = call.memory.run(x.copy)
-    if _is_on_nccl(call):
-        yield from nccl.all_to_all(call, out, x)
-    elif isinstance(call.memory, DeviceMemory) or call.algorithm not in ("auto", "mpi"):
-        yield from ring.all_to_all(call, out, x)
-    else:
-        yield from (native if x.nbytes <= call.group.piece_limit else ring).all_to_all(call, out, x)
+    yield from EXCHANGES[_choose(call, collective, x)].all_to_all(call, out, x, out_edges, edges)
 
 
-def barrier(call: Call) -> Steps:
-    """Agreeing on it is all that a barrier takes."""
-    yield from ()
-
-
-def _choose(call: Call, collective: str, x: Array) -> str:
+def _choose(call: Call, collective: str, x: Array, op: str | None = None) -> str:
     group = call.group
     path = "host"
     if isinstance(call.memory, DeviceMemory):
-        nccl_can = collective in ("all_gather", "broadcast") or type_name(x.dtype) in nccl.TYPES
+        nccl_can = op is None or type_name(x.dtype) in nccl.TYPES
         path = "nccl" if nccl_can and group.uses_nccl() else "direct" if call.memory.direct else "staged"
-    return selection.choose(
+    algorithm = selection.choose(
         collective,
         x.nbytes,
         ranks=group.size,
@@ -111,6 +102,11 @@ def _choose(call: Call, collective: str, x: Array) -> str:
         path=path,
         asked=call.algorithm,
     )
+    if algorithm == "mpi" and op and not native.can_reduce(x.dtype, op):
+        return "halving"
+    if algorithm == "mpi" and collective == "all_to_all" and x.nbytes > group.piece_limit:
+        return "pairwise"
+    return algorithm
 
 
 def _is_on_nccl(call: Call) -> bool:

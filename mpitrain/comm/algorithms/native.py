@@ -24,6 +24,11 @@ def _operation(op: str) -> Any:
     return getattr(mpi, op.upper())
 
 
+def can_reduce(dtype: np.dtype, op: str) -> bool:
+    """Open MPI 4 saturates sums of 8 and 16 bits and compares unsigned numbers as signed, and long doubles vary."""
+    return dtype.char not in "gG" and (dtype.itemsize >= 4 if op == "sum" else dtype.kind != "u")
+
+
 def _flip_negatives(x: np.ndarray) -> np.ndarray:
     """Turns floats into integers of the same order, and back."""
     bits = x.view(f"i{x.itemsize}")
@@ -81,7 +86,7 @@ def broadcast(call: Call, x: np.ndarray, root: int) -> Steps:
         yield from _run(call, "Bcast", piece, root, sent=piece.nbytes)
 
 
-def all_to_all(call: Call, out: np.ndarray, x: np.ndarray) -> Steps:
-    """Only for arrays within the piece limit."""
+def all_to_all(call: Call, out: np.ndarray, x: np.ndarray, out_edges: Edges, edges: Edges) -> Steps:
+    """Only for equal blocks, and arrays within the piece limit."""
     sent = least_bytes("all_to_all", x.nbytes, call.group.size)
     yield from _run(call, "Alltoall", as_bytes(x), as_bytes(out), sent=sent)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mpitrain.comm.algorithms import objects
-from mpitrain.comm.buffers import Array, Edges, address, counts_of, even_edges, share, shares, type_name
+from mpitrain.comm.buffers import Array, Edges, address, counts_of, share, shares, type_name
 from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps
 from mpitrain.comm.selection import least_bytes
@@ -83,13 +83,13 @@ def broadcast(call: Call, x: Array, root: int) -> Steps:
     return _launch(call, "broadcast", x, issue)
 
 
-def all_to_all(call: Call, out: Array, x: Array) -> Steps:
-    edges = even_edges(x.size, call.group.size)
-
+def all_to_all(call: Call, out: Array, x: Array, out_edges: Edges, edges: Edges) -> Steps:
     def issue(comm: Any, stream: int) -> None:
         code = library().NCCL_UINT8
-        for peer, (outgoing, incoming) in enumerate(zip(shares(x, edges), shares(out, edges), strict=True)):
-            comm.send(address(outgoing), outgoing.nbytes, code, peer, stream)
-            comm.recv(address(incoming), incoming.nbytes, code, peer, stream)
+        for peer, (outgoing, incoming) in enumerate(zip(shares(x, edges), shares(out, out_edges), strict=True)):
+            if outgoing.size:
+                comm.send(address(outgoing), outgoing.nbytes, code, peer, stream)
+            if incoming.size:
+                comm.recv(address(incoming), incoming.nbytes, code, peer, stream)
 
     return _launch(call, "all_to_all", x, issue)

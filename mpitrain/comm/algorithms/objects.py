@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from mpitrain.comm.agreement import Cargo
 from mpitrain.comm.algorithms import native
 from mpitrain.comm.buffers import edges_from, even_edges, shares
-from mpitrain.comm.group import Call, Group
+from mpitrain.comm.group import Call, Group, nothing_more
 from mpitrain.comm.progress import Steps, interleave
 from mpitrain.errors import MpitrainError
 
@@ -62,24 +63,24 @@ def all_gather(group: Group, what: str, obj: Any) -> list[Any]:
 
 
 def all_reduce(group: Group, what: str, obj: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    """Up a binomial tree, in which the lower ranks' value is always on the left, and then down again."""
     if _is_alone(group):
         return obj
     own = pack(obj)
+    return unpack(group.result(what, lambda call: all_reduce_packed(call, own, combine)))
 
-    def work(call: Call) -> Steps:
-        total = own
-        distance = 1
-        while distance < group.size and not group.rank & distance:
-            if group.rank + distance < group.size:
-                theirs = yield from _receive(call, group.rank + distance)
-                total = pack(combine(unpack(total), unpack(theirs)))
-            distance *= 2
-        if group.rank:
-            yield from _send(call, total, group.rank - distance)
-        return (yield from broadcast_packed(call, total, 0))
 
-    return unpack(group.result(what, work))
+def all_reduce_packed(call: Call, total: np.ndarray, combine: Callable[[Any, Any], Any]) -> Steps:
+    """Up a binomial tree, in which the lower ranks' value is always on the left, and then down again."""
+    group = call.group
+    distance = 1
+    while distance < group.size and not group.rank & distance:
+        if group.rank + distance < group.size:
+            theirs = yield from _receive(call, group.rank + distance)
+            total = pack(combine(unpack(total), unpack(theirs)))
+        distance *= 2
+    if group.rank:
+        yield from _send(call, total, group.rank - distance)
+    return (yield from broadcast_packed(call, total, 0))
 
 
 def gather_to_root(group: Group, what: str, obj: Any) -> list[Any] | None:
@@ -121,11 +122,11 @@ def together(group: Group) -> Iterator[None]:
     except OSError as error:
         failure = MpitrainError(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         failure.__cause__ = error
-    lowest = np.array([group.size if failure is None else group.rank], np.int64)
+    lowest = Cargo(np.array([group.size if failure is None else group.rank]), "min")
     if not _is_alone(group):
-        group.result("together", lambda call: native.all_reduce(call, lowest, "min"))
-    if lowest[0] < group.size:
-        shared = broadcast(group, "together", failure, root=int(lowest[0]))
+        group.start("together", nothing_more, cargo=lowest)
+    if lowest.total[0] < group.size:
+        shared = broadcast(group, "together", failure, root=int(lowest.total[0]))
         vars(shared)["raised_on"] = group.context  # Clean-up in this group may then be collective.
         raise shared
 

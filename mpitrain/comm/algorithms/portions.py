@@ -57,7 +57,7 @@ def deal(topology: NodeMap, rank: int, edges: Edges) -> Portions:
     starts = np.array(edges[:-1])
     lengths = np.diff(edges)
     neighbours = topology.on_node_of(rank)
-    carriers = topology.local_ranks * topology.inter_node_groups // topology.node_sizes[topology.nodes]
+    carriers = topology.carriers
     carried = [topology.by_node[carriers[topology.by_node] == local_rank] for local_rank in range(len(neighbours))]
     mine = carried[topology.local_ranks[rank]]
 

@@ -6,7 +6,7 @@ Shares are cut into chunks that travel independently, so one chunk is added whil
 from collections.abc import Callable
 
 from mpitrain.comm import selection
-from mpitrain.comm.buffers import COMBINE, Array, Edges, copy, counts_of, even_edges, on_device, share
+from mpitrain.comm.buffers import COMBINE, Array, Edges, counts_of, even_edges, on_device, share
 from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps, interleave
 
@@ -73,17 +73,3 @@ def reduce_scatter(call: Call, out: Array, x: Array, edges: Edges, op: str) -> S
 
 def all_gather(call: Call, x: Array, edges: Edges) -> Steps:
     return _on_all_rings(call, x, edges, _Ring.all_gather)
-
-
-def all_to_all(call: Call, out: Array, x: Array) -> Steps:
-    rank = call.group.rank
-    size = call.group.size
-    edges = even_edges(x.size, size)
-
-    def swap(distance: int) -> Steps:
-        to = (rank + distance) % size
-        source = (rank - distance) % size
-        return call.send_receive(share(x, edges, to), to, share(out, edges, source), source)
-
-    call.memory.run(copy, share(out, edges, rank), share(x, edges, rank))
-    yield from interleave(map(swap, range(1, size)), CHUNKS_IN_FLIGHT)

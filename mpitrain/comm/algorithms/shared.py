@@ -6,18 +6,18 @@ Either way ranks are added in their order, so where an array lives changes no bi
 
 import numpy as np
 
-from mpitrain.comm.algorithms.sums import fold
+from mpitrain.comm.algorithms import pairwise
 from mpitrain.comm.buffers import Edges, as_bytes, counts_of, even_edges, in_bytes, pieces, root_edges, share, shares
 from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps, at_once
+from mpitrain.comm.selection import SINGLE_COPY_BYTES
+from mpitrain.comm.sums import fold
 from mpitrain.comm.transports.regions import NOWHERE
 from mpitrain.comm.transports.window import SharedWindow
 
 BLOCK_BYTES = 512 << 10
 """A sum of this size is still in cache when it is copied to the other ranks."""
 BLOCKS_A_TURN = 8
-WHOLE_SUM_BYTES = 128 << 10
-"""Up to here, over all ranks, adding everything everywhere beats a second barrier."""
 
 
 def window_of(call: Call) -> SharedWindow:
@@ -82,7 +82,7 @@ def all_gather(call: Call, x: np.ndarray, edges: Edges) -> Steps:
                 yield at_once
         yield window.barrier()
         return
-    length = _length(call, x, window.slot_bytes)
+    length = _length(call, x, BLOCK_BYTES)
     for start in range(0, max(counts_of(edges)), length):
         slots = window.slots(x.dtype)
         blocks = [part[start : start + length] for part in parts]
@@ -103,13 +103,6 @@ def all_reduce(call: Call, x: np.ndarray, op: str) -> Steps:
         terms = [share(view, edges, window.rank) for view in views_of(call, x)]
         own_first = terms[window.rank :] + terms[: window.rank]
         yield from _reduce_allocated(call, own_first, terms, op)
-    elif x.nbytes * window.size <= WHOLE_SUM_BYTES:
-        for block in pieces(x, _length(call, x, window.slot_bytes)):
-            terms = [slot[: block.size] for slot in window.slots(x.dtype)]
-            terms[window.rank][:] = block
-            yield window.barrier()
-            terms[window.rank] = block
-            fold([block], terms, op)
     elif window.size == 2:
         yield from _all_reduce_in_pair(call, x, edges, op)
     else:
@@ -121,7 +114,7 @@ def _all_reduce_in_pair(call: Call, x: np.ndarray, edges: Edges, op: str) -> Ste
     """Each rank lays out the other's share, and gets the total back in the same cache lines."""
     window = window_of(call)
     other = 1 - window.rank
-    length = _length(call, x, window.slot_bytes)
+    length = _length(call, x, BLOCK_BYTES)
     for start in range(0, edges[1], length):
         mine = share(x, edges, window.rank)[start : start + length]
         theirs = share(x, edges, other)[start : start + length]
@@ -133,3 +126,31 @@ def _all_reduce_in_pair(call: Call, x: np.ndarray, edges: Edges, op: str) -> Ste
         fold([mine, received], [received, mine] if window.rank else [mine, received], op)
         yield window.barrier()
         theirs[:] = offered
+
+
+def all_to_all(call: Call, out: np.ndarray, x: np.ndarray, out_edges: Edges, edges: Edges) -> Steps:
+    """Edges have an entry for each rank of the node."""
+    window = window_of(call)
+    outgoing = shares(as_bytes(x), in_bytes(edges, x.itemsize))
+    incoming = shares(as_bytes(out), in_bytes(out_edges, x.itemsize))
+    others = [(window.rank + distance) % window.size for distance in range(1, window.size)]
+    length = min(call.group.piece_limit, window.slot_bytes // window.size)
+    claims = window.slots(np.dtype(np.int64))
+    claims[window.rank][0] = max(block.size for block in outgoing)
+    yield window.barrier()
+    longest = max(claim[0] for claim in claims)
+    if longest >= SINGLE_COPY_BYTES and call.group.one_node and call.algorithm == "auto":
+        yield from pairwise.all_to_all(call, out, x, out_edges, edges)
+        return
+    for start in range(0, longest, length):
+        cut = slice(start, start + length)
+        slots = window.halves[window.half]
+        for peer in others:
+            block = outgoing[peer][cut]
+            slots[window.rank][peer * length : peer * length + block.size] = block
+        arrived = window.barrier()
+        incoming[window.rank][cut] = outgoing[window.rank][cut]
+        yield arrived
+        for peer in others:
+            block = incoming[peer][cut]
+            block[:] = slots[peer][window.rank * length : window.rank * length + block.size]

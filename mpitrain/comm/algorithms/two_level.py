@@ -12,10 +12,10 @@ import numpy as np
 
 from mpitrain.comm.algorithms import shared
 from mpitrain.comm.algorithms.portions import Portions, deal
-from mpitrain.comm.algorithms.sums import fold
 from mpitrain.comm.buffers import Edges, even_edges, root_edges, share
 from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps, at_once
+from mpitrain.comm.sums import fold
 from mpitrain.comm.transports.regions import NOWHERE
 
 Between = Callable[..., Steps]
@@ -28,7 +28,7 @@ def all_reduce(call: Call, x: np.ndarray, op: str, between: Between) -> Steps:
     mine = share(x, edges, window.rank)
     if window.size > 1:
         yield from shared.reduce_scatter(call, mine, x, edges, op)
-    if inter_node := _inter_node(call):
+    if inter_node := inter_node_call(call):
         yield from between(inter_node, mine, op)
     if window.size > 1:
         yield from shared.all_gather(call, x, edges)
@@ -42,7 +42,7 @@ def broadcast(call: Call, x: np.ndarray, root: int, between: Between) -> Steps:
     on_roots_node = root in call.group.ranks_on_node
     if on_roots_node:
         yield from shared.all_gather(call, x, root_edges(x.size, window.size, int(topology.local_ranks[root])))
-    if inter_node := _inter_node(call):
+    if inter_node := inter_node_call(call):
         yield from between(inter_node, share(x, edges, window.rank), int(topology.nodes[root]))
     if not on_roots_node:
         yield from shared.all_gather(call, x, edges)
@@ -54,7 +54,7 @@ def reduce_scatter(call: Call, out: np.ndarray, x: np.ndarray, edges: Edges, op:
     portion = yield from _reduce_in_node(call, x, portions, op)
     carries_own = portions.carried_edges == portions.owned_edges
     of_node = None if carries_own else np.empty(portions.owned_edges[-1], x.dtype)
-    if inter_node := _inter_node(call):
+    if inter_node := inter_node_call(call):
         total = out if of_node is None else share(of_node, portions.carried_edges, window.rank)
         yield from between(inter_node, total, portion, portions.node_edges, op)
     if of_node is not None:
@@ -73,7 +73,7 @@ def all_gather(call: Call, x: np.ndarray, edges: Edges, between: Between) -> Ste
         carried = share(of_node, portions.carried_edges, window.rank)
 
     def gather_portion(portion: np.ndarray) -> Steps:
-        if inter_node := _inter_node(call):
+        if inter_node := inter_node_call(call):
             yield from between(inter_node, portion, carried, portions.node_edges)
 
     if call.place == NOWHERE:
@@ -119,7 +119,7 @@ def _on_copies(call: Call) -> Call:
     return dataclasses.replace(call, place=NOWHERE)
 
 
-def _inter_node(call: Call) -> Call | None:
+def inter_node_call(call: Call) -> Call | None:
     group = call.group.inter_node
     if group is None:
         return None

@@ -4,9 +4,14 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from mpitrain.comm import mpi
+from mpitrain.slurm import notes
+
+before_abort: list[Callable[[], None]] = []
+"""For a test runner, which must stop capturing the output."""
 
 
 def say(message: str | None) -> None:
@@ -16,8 +21,17 @@ def say(message: str | None) -> None:
             sys.stderr.flush()
 
 
-def abort_job(message: str | None, status: int) -> NoReturn:
+def give_cause(message: str | None) -> None:
+    """Says why the job ends, and leaves that for `mpitrain status`."""
     say(message)
+    if message:
+        notes.record_cause(message)
+
+
+def abort_job(message: str | None, status: int) -> NoReturn:
+    for prepare in before_abort:
+        prepare()
+    give_cause(message)
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     time.sleep(0.1)  # Launchers drop output that they have not forwarded yet.

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from mpitrain.comm import mpi
-from mpitrain.comm.supervision.aborting import abort_job, say
+from mpitrain.comm.errors import CommError
+from mpitrain.comm.supervision.aborting import abort_job, give_cause
 from mpitrain.comm.supervision.limits import turn_to_speak
 from mpitrain.comm.supervision.watchdog import Watchdog
 
@@ -24,7 +25,7 @@ CLAIM_SECONDS = 0.7
 class Exits:
     """Every rank passes through `leave` once, on whichever way it ends. `stop` is called when all have."""
 
-    def __init__(self, handle: Any, name: str, watchdog: Watchdog, stop: Callable[[], None]) -> None:
+    def __init__(self, handle: Any, name: str, watchdog: Watchdog, stop: Callable[..., None]) -> None:
         self.left = False
         self._mpi = handle
         self._name = name
@@ -39,6 +40,10 @@ class Exits:
             sys.excepthook = self._ending_hook(sys.excepthook)
             sys.exit = self._telling_exit()
 
+    def install_as_guest(self) -> None:
+        """Changes no hook. A rank waits at its exit for the others, as it would in the end of MPI anyway."""
+        atexit.register(self._at_guests_exit)
+
     def leave(self, status: int, message: str | None, grace: float = GRACE_SECONDS) -> None:
         """Returns when all ranks are leaving. With an error status it waits only briefly, and then aborts."""
         if self.left or os.getpid() != self._pid:
@@ -51,7 +56,7 @@ class Exits:
         self._watchdog.announce_exit()
         _completes(everyone, math.inf)  # A live rank may have work of its own left; the watchdog finds a lost one.
         if speaker[0] == self._mpi.rank:
-            say(message)
+            give_cause(message)
         self._watchdog.expect_end()
         self._stop()
 
@@ -74,7 +79,7 @@ class Exits:
     def _ending_hook(self, previous: Callable[..., Any]) -> Callable[..., None]:
         def hook(kind: type, error: BaseException, trace: Any) -> None:
             try:
-                say(f"mpitrain: {self._name} failed with {kind.__name__}: {error}")
+                give_cause(f"mpitrain: {self._name} failed with {kind.__name__}: {error}")
                 previous(kind, error, trace)
                 sys.stderr.flush()
             finally:
@@ -103,6 +108,14 @@ class Exits:
             return
         status = self._code % 256 if isinstance(self._code, int) else int(self._code is not None)
         self.leave(status, f"mpitrain: {self._name} exited with status {status}" if status else None)
+
+    def _at_guests_exit(self) -> None:
+        if isinstance(getattr(sys, "last_value", None), CommError):
+            self.leave(1, None)  # The ranks that it has waited for in vain may never come to their end.
+        elif "mpi4py.run" not in sys.modules:
+            self.leave(0, None)
+        elif os.getpid() == self._pid:  # `python -m mpi4py` may be about to abort, which waiting would prevent.
+            self._stop(together=False)
 
 
 def _completes(request: Any, seconds: float) -> bool:

@@ -66,16 +66,20 @@ def name_ranks(ranks: Iterable[int], hosts: list[str]) -> str:
     return "; ".join(f"rank{'s' if here[1:] else ''} {spans(here)} on {host}" for host, here in by_host.items())
 
 
-def describe_hang(pending: Pending, answers: dict[int, Answer], hosts: list[str], timeout: float) -> str:
+def describe_hang(
+    pending: Pending, answers: dict[int, Answer], hosts: list[str], timeout: float, guest_of: list[int] | None
+) -> str:
     rank = pending.group.members[pending.group.rank]
     exited = {rank for rank, answer in answers.items() if answer.exited}
     missing = absent(pending, {rank: answer.calls for rank, answer in answers.items()})
     number = f" (collective {pending.number})" if pending.peer is None else ""
     whom = f"for {name_ranks(missing, hosts)}" if missing else "although all its ranks have entered it"
     lines = [
-        f"mpitrain: {name_ranks([rank], hosts)} has waited "
+        f"{name_ranks([rank], hosts)} has waited "
         f"{time.monotonic() - pending.awaited_since:.0f} s in {pending.what}{number} {whom}."
     ]
+    if guest_of and (in_world := [guest_of[rank] for rank in missing]) != missing:
+        lines.append(f"Those are ranks of the wrapped communicator; in MPI.COMM_WORLD, it waits for {spans(in_world)}.")
     states = defaultdict(list)
     for rank in dict.fromkeys([*missing, *range(len(hosts))]):  # those who are awaited come first
         if rank in exited:
@@ -90,8 +94,9 @@ def describe_hang(pending: Pending, answers: dict[int, Answer], hosts: list[str]
         shown = state if index < MOST_STACKS else state.partition(":\n")[0]
         lines.append(f"{name_ranks(ranks, hosts)} {shown}")
     if not exited.intersection(missing):
+        ending = "Giving up" if guest_of else "Ending the job"
         lines.append(
-            f"Ending the job after the time-out of {timeout:g} s. If that work is meant to take so long, "
+            f"{ending} after the time-out of {timeout:g} s. If that work is meant to take so long, "
             "put it in `with comm.busy(...)`, or raise the time-out with MPITRAIN_TIMEOUT."
         )
     return "\n".join(lines)

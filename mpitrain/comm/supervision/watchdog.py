@@ -20,12 +20,11 @@ from mpitrain.comm.progress import POLLING_GAP, Pending
 from mpitrain.comm.supervision.aborting import abort_job, say
 from mpitrain.comm.supervision.busy import Block, BusyBlocks
 from mpitrain.comm.supervision.hang_report import Answer, Work, absent, describe_hang, latest_work, name_ranks
-from mpitrain.comm.supervision.limits import Limits, turn_to_speak
+from mpitrain.comm.supervision.limits import ANSWER_SECONDS, Limits, turn_to_speak
 from mpitrain.comm.supervision.sentinel import Sentinel
 from mpitrain.comm.topology import relays
 
 TICK_SECONDS = 0.2
-ANSWER_SECONDS = 2.0
 EXITED_SECONDS = 2.0
 """What a rank sent before it exited has this long to arrive."""
 REMINDER_SECONDS = 600.0
@@ -34,8 +33,9 @@ SUSPENDED_SECONDS = 30.0
 
 
 class Watchdog:
-    def __init__(self, world: Group, limits: Limits, sentinel: Sentinel) -> None:
-        """Collective."""
+    def __init__(self, world: Group, limits: Limits, sentinel: Sentinel, guest_of: list[int] | None) -> None:
+        """Collective. A guest's world is these ranks of a larger program, to which it reports a hang as an error."""
+        self._guest_of = guest_of
         self._world = world
         self._limits = limits
         self._sentinel = sentinel
@@ -80,7 +80,7 @@ class Watchdog:
         self._sentinel.tell(self.timeout, "exiting")
         with self._lock:
             self._exiting = True
-            self._counted_at = time.monotonic()
+            self._counted_at = math.inf if self._guest_of else time.monotonic()
             for rank in self._followers:
                 self._send(rank, "exited", self._world.registry.calls())
 
@@ -273,7 +273,11 @@ class Watchdog:
         if self._stopped.is_set() or pending.finished() or self._excused_at != excused_at:
             return
         if self._waits_in_vain(pending) or not self._excuse(pending):
-            abort_job(describe_hang(pending, self._answers, self._world.topology.hosts.tolist(), self.timeout), 1)
+            hosts = self._world.topology.hosts.tolist()
+            report = describe_hang(pending, self._answers, hosts, self.timeout, self._guest_of)
+            if not self._guest_of or pending.is_inside_mpi():
+                abort_job(f"mpitrain: {report}", 1)
+            pending.group.fail(report)
 
     def _excuse(self, pending: Pending) -> bool:
         """The clock stands still while any rank is busy, since the awaited ones may be waiting for it."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpitrain.comm import mpi
-from mpitrain.comm.buffers import Array, as_bytes, pieces, type_name
+from mpitrain.comm.buffers import Array, as_bytes, pieces, shape_name, type_name
 from mpitrain.comm.errors import CommError
 from mpitrain.comm.progress import Ready, Steps, interleave
 from mpitrain.comm.selection import CHUNK_BYTES
@@ -45,8 +45,22 @@ class End(NamedTuple):
     nccl: Connections | None
 
 
+class Contents(NamedTuple):
+    shape: str
+    size: int
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.shape} {self.dtype}"
+
+    def fits(self, other: "Contents") -> bool:
+        """A flat array fits any shape with as many elements."""
+        shapes = {self.shape, other.shape} - {str(self.size)}
+        return (self.size, self.dtype) == (other.size, other.dtype) and len(shapes) <= 1
+
+
 class Offer(NamedTuple):
-    contents: str
+    contents: Contents
     nbytes: int
     piece_bytes: int
     first_tag: int
@@ -76,14 +90,14 @@ class Mailbox:
             length = min(limit, CHUNK_BYTES)
             offer = Offer(_contents(end.array), end.array.nbytes, length, self._tags_used, by_nccl=bool(end.nccl))
             self._tags_used += offer.nbytes // length + 2
-            self._write(peer, (end.address.context, self._rank, end.address.key, *offer))
+            self._write(peer, (end.address.context, self._rank, end.address.key, tuple(offer.contents), *offer[1:]))
             answer = bytearray(HEADER_BYTES)
             answered = self._messages.receive(self._headers, answer, peer, self._tag(offer.first_tag))
             if not offer.by_nccl:
                 yield from self._move(end, end.memory.send, self._messages.send, offer)
             yield answered
             wanted, ticket = pickle.loads(answer)
-            _compare(end.address.key, self._rank, offer.contents, peer, wanted)
+            _compare(end.address.key, self._rank, offer.contents, peer, Contents(*wanted))
             if ticket:
                 assert end.nccl and isinstance(end.memory, DeviceMemory)
                 self._messages.count(offer.nbytes)
@@ -98,13 +112,13 @@ class Mailbox:
                 yield lambda: address in self._offers
             offer = self._offers.pop(address)
             wanted = _contents(end.array)
-            fits = wanted == offer.contents
+            fits = offer.contents.fits(wanted)
             link = ticket = None
             if fits and offer.by_nccl and end.nccl:
                 assert isinstance(end.memory, DeviceMemory)
                 link = end.nccl.link_from(address.peer, end.memory)
                 ticket = link.next_ticket()
-            answer = pickle.dumps((wanted, ticket))
+            answer = pickle.dumps((tuple(wanted), ticket))
             answered = self._messages.send(self._headers, answer, address.peer, self._tag(offer.first_tag))
             if link and ticket:
                 yield from link.move(ticket, end.array, end.mark)
@@ -117,7 +131,7 @@ class Mailbox:
             _compare(address.key, address.peer, offer.contents, self._rank, wanted)
 
     def tell_abort(self, context: str, peer: int, reason: str) -> None:
-        self._write(peer, (context, reason[: HEADER_BYTES // 8]))
+        self._write(peer, (context, reason.encode()[: HEADER_BYTES - KEY_BYTES].decode(errors="ignore")))
 
     def close(self) -> None:
         if self._listening:
@@ -142,7 +156,7 @@ class Mailbox:
             return lambda buffer: start(self.data, buffer, end.address.peer, tag)
 
         yield from end.memory.follow(end.mark)
-        parts = pieces(as_bytes(end.array), offer.piece_bytes)
+        parts = pieces(as_bytes(end.array.ravel()), offer.piece_bytes)
         moves = (move(part, through(self._tag(offer.first_tag + index))) for index, part in enumerate(parts))
         yield from next(moves) if len(parts) == 1 else interleave(moves, PIECES_IN_FLIGHT)
 
@@ -161,7 +175,7 @@ class Mailbox:
         if len(header) == 2:
             self.on_abort(*header)
         else:
-            self._offers[Address(*header[:3])] = Offer(*header[3:])
+            self._offers[Address(*header[:3])] = Offer(Contents(*header[3]), *header[4:])
 
 
 def check_key(key: Hashable) -> None:
@@ -176,12 +190,12 @@ def check_key(key: Hashable) -> None:
         raise CommError(f"the key is too long: it takes {len(packed)} bytes, and the limit is {KEY_BYTES}")
 
 
-def _contents(x: Array) -> str:
-    return f"{x.size} {type_name(x.dtype)}"
+def _contents(x: Array) -> Contents:
+    return Contents(shape_name(x), x.size, type_name(x.dtype))
 
 
-def _compare(key: Hashable, poster: int, offered: str, fetcher: int, wanted: str) -> None:
-    if offered != wanted:
+def _compare(key: Hashable, poster: int, offered: Contents, fetcher: int, wanted: Contents) -> None:
+    if not offered.fits(wanted):
         raise CommError(
             f"the ends of transfer {key!r} disagree: world rank {poster} offers {offered}, "
             f"but world rank {fetcher} expects {wanted}; nothing was written"

@@ -36,15 +36,14 @@ def free_bytes() -> int:
         return 0
 
 
-def map_shared(handle: Any, neighbours: list[int], local_rank: int, nbytes: int, reserve: bool) -> Mapping | None:
+def map_shared(handle: Any, neighbours: list[int], local_rank: int, nbytes: int, kind: str) -> Mapping | None:
     """Collective over `handle`. Gives zeros on all ranks, or None on all.
 
-    `reserve` takes the pages now, since touching one that a full folder cannot back kills the process.
+    It takes the pages now, since touching one that a full folder cannot back kills the process.
     """
     stride = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     total = stride * len(neighbours)
     name = handle.bcast(secrets.token_bytes(8))
-    kind = "array" if reserve else "window"
     path = os.path.join(SHARED_FOLDER, f"mpitrain-{kind}-{name.hex()}-{neighbours[0]}")
     memory = None
     with contextlib.ExitStack() as stack:
@@ -52,9 +51,9 @@ def map_shared(handle: Any, neighbours: list[int], local_rank: int, nbytes: int,
         if descriptor is None:
             return None
         with contextlib.suppress(OSError):
-            if reserve:  # Each rank takes its own part, so that it lies near its core.
-                os.posix_fallocate(descriptor, local_rank * stride, stride)
-            memory = np.frombuffer(mmap.mmap(descriptor, total), np.uint8)
+            os.posix_fallocate(descriptor, local_rank * stride, stride)  # Its own part then lies near a rank's core.
+            if free_bytes() >= SPARE_BYTES:  # Other groups of this node may be taking theirs.
+                memory = np.frombuffer(mmap.mmap(descriptor, total), np.uint8)
     if not _on_all(handle, memory is not None) or memory is None:
         return None
     return Mapping(name, memory, stride)

@@ -127,7 +127,7 @@ class DeviceMemory(HostMemory):
             return function(*arguments, **options)
 
     def download(self, x: Array) -> Steps:
-        staged = self._pinned_like(x)
+        staged = self.pinned_like(x)
         self.run(x.get, stream=self.stream, out=staged, blocking=False)
         yield self.reached(self.stream)
         return staged
@@ -148,7 +148,7 @@ class DeviceMemory(HostMemory):
             yield self.reached(self.stream)
             yield through(self._pointer(piece))
         else:
-            staged = self._pinned_like(piece)
+            staged = self.pinned_like(piece)
             yield through(staged)
             yield from self.upload(piece, staged)
 
@@ -165,9 +165,10 @@ class DeviceMemory(HostMemory):
             raise runtime.CUDARuntimeError(status)
         return status == 0
 
-    def _pinned_like(self, x: Array) -> np.ndarray:
+    def pinned_like(self, x: Array) -> np.ndarray:
         with self.selected():
-            return np.frombuffer(self.cupy.cuda.alloc_pinned_memory(x.nbytes), x.dtype, x.size)
+            memory = self.cupy.cuda.alloc_pinned_memory(max(x.nbytes, 1))
+        return np.frombuffer(memory, np.uint8, x.nbytes).view(x.dtype)
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:

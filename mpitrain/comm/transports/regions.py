@@ -29,7 +29,7 @@ class Regions:
 
     def allocate(self, handle: Any, neighbours: list[int], local_rank: int, nbytes: int) -> np.ndarray | None:
         """Collective over `handle`. Gives zeros on all ranks, or None on all."""
-        mapping = map_shared(handle, neighbours, local_rank, nbytes, reserve=True)
+        mapping = map_shared(handle, neighbours, local_rank, nbytes, "array")
         if mapping is None:
             return None
         name, memory, stride = mapping
