@@ -10,25 +10,28 @@ import contextlib
 import hashlib
 import itertools
 import json
-import math
 import os
 import socket
 import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
+from mpitrain import comm as communication
 from mpitrain.errors import InputError, MpitrainError
-from mpitrain.storage import skeleton
-from mpitrain.storage.boxes import MASK, Box, Rectangle, bounds, rectangles
+from mpitrain.storage import blocks, skeleton
+from mpitrain.storage.boxes import MASK, Box, Rectangle, Shape, bounds, rectangles, stretches
 
 if TYPE_CHECKING:
     from mpitrain.comm import Communicator
 
 STEP_BYTES = 1 << 20
+BLOCKS_A_TIME = 4096
+SMALL_BYTES = 64 << 20
+"""A file of this size is verified in a moment."""
 READ_AHEAD_BYTES = 128 << 10
 """Linux cuts a request to read ahead down to the device's window, which is this by default."""
 
@@ -54,6 +57,9 @@ class StoredFile:
         self._index, self._stream, self._status = index, stream, status
         self.touched = False
         """Whether its time of change has moved since it was verified. `touch` does that, and so does an edit."""
+        self._has_moved = False
+        self._blocks = blocks.cut(self.datasets, header.block_bytes or blocks.BLOCK_BYTES)
+        self._forget_checks()
         self.close = weakref.finalize(self, stream.close)
 
     def __enter__(self) -> StoredFile:
@@ -69,15 +75,19 @@ class StoredFile:
         """Gives it once, and so frees its memory."""
         return self._index.header.blobs.pop(name)
 
-    def read(self, name: str, box: Box = ()) -> np.ndarray:
-        """A copy of one box of a dataset; by default, of all of it."""
+    def read(self, name: str, box: Any = ()) -> np.ndarray:
+        """A copy of one box of a dataset, such as `np.s_[10:20, 0]`; by default, of all of it."""
+        if name not in self.datasets:
+            raise InputError(f"{self.path} has no dataset {name!r}")
         shape, dtype = self.datasets[name]
-        out = np.empty([len(axis) for axis in bounds(shape, box)], dtype)
+        box, kept_axes = _as_box(shape, box)
+        lengths = [len(axis) for axis in bounds(shape, box)]
+        out = np.empty([lengths[axis] for axis in kept_axes], dtype)
         rest = out.reshape(-1)
-        for part in rectangles(shape, box, 0, out.size, out.size):
+        for part in rectangles(shape, box, 0, out.size, 16 * STEP_BYTES // dtype.itemsize):
             self._read_into(rest[: part.size], name, part)
+            self._check(name, *part.runs())
             rest = rest[part.size :]
-        self.check_unchanged()
         return out
 
     def gather(self, name: str, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -90,7 +100,7 @@ class StoredFile:
         offsets = self._index.offsets[name] + starts * dtype.itemsize
         with _reading(self.path):
             data = b"".join(map(os.pread, itertools.repeat(self._stream.fileno()), sizes.tolist(), offsets.tolist()))
-        self.check_unchanged()
+        self._check(name, starts, lengths)
         if len(data) != sizes.sum():
             raise DamagedError(f"{self.path} is damaged: it ends within {name}")
         return np.frombuffer(data, dtype)
@@ -104,13 +114,14 @@ class StoredFile:
             if status.st_size != self._status.st_size or not self._index.describes(self._stream):
                 raise self._changed()
         self._status = status
-        self.touched = True
+        self.touched = self._has_moved = True
+        self._forget_checks()
 
     def verify_again(self, comm: Communicator) -> None:
         """Collective. For a file that some rank has found `touched`: raises ChangedError if its data differ."""
         self.touched = False
         try:
-            self.verify(comm)
+            self.verify_for_reading(comm)
         except DamagedError:
             raise self._changed() from None
 
@@ -135,11 +146,12 @@ class StoredFile:
         threading.Thread(target=ask, name="read ahead", daemon=True).start()
 
     def _read_into(self, out: np.ndarray, name: str, part: Rectangle) -> None:
-        firsts, length = part.runs()
+        firsts, lengths = part.runs()
+        data = out.view(np.uint8).data
         with _reading(self.path):
-            for first, run in zip(firsts.tolist(), out.reshape(-1, length), strict=True):
+            for first, nbytes in zip(firsts.tolist(), (lengths * out.itemsize).tolist(), strict=True):
                 offset = self._index.offsets[name] + first * out.itemsize
-                rest = run.data.cast("B")
+                rest, data = data[:nbytes], data[nbytes:]
                 while rest:
                     count = os.preadv(self._stream.fileno(), [rest], offset)
                     if not count:
@@ -148,7 +160,7 @@ class StoredFile:
                     offset += count
                     rest = rest[count:]
 
-    def digest(self, prefix: str = "") -> str:
+    def digest(self, prefix: str | tuple[str, ...] = "") -> str:
         """Identifies the names, shapes and values of the datasets whose names begin with `prefix`."""
         listed = [
             [name, shape, dtype.name, self._index.checksums[name]]
@@ -157,39 +169,102 @@ class StoredFile:
         ]
         return hashlib.sha256(json.dumps(listed).encode()).hexdigest()
 
-    def verify(self, comm: Communicator | None = None, prefix: str = "") -> None:
-        """Raises DamagedError, on all ranks, if a checksum differs. Together they read the data once."""
+    def verify_for_reading(self, comm: Communicator) -> None:
+        """Collective. Afterwards no read gives damaged data. A large file costs no more, unless it has no blocks."""
+        if self._status.st_size <= SMALL_BYTES or not self._index.header.block_bytes:
+            self.verify(comm)
+
+    def verify(self, comm: Any = None, prefix: str = "") -> None:
+        """Raises DamagedError if a checksum differs. With `comm` it is collective, and the ranks read the data once."""
         names = [name for name in self.datasets if name.startswith(prefix)]
         if comm is None:
             found = self._checksums_of_part(names, 0, 1)
         else:
+            comm = communication.wrap(comm)
             with comm.together(), comm.working(f"checking {self.path}"):
                 found = self._checksums_of_part(names, comm.rank, comm.size)
             comm.all_reduce(found)
         for name, checksum in zip(names, found.tolist(), strict=True):
             if checksum != self._index.checksums[name]:
                 raise DamagedError(f"{self.path} is damaged: {name} fails its checksum")
+        self._verified.update(names)
 
     def _checksums_of_part(self, names: list[str], part: int, parts: int) -> np.ndarray:
         """The datasets are cut as one series, so that a rank makes a few long reads, however many ranks there are."""
-        counts = [math.prod(self.datasets[name][0]) for name in names]
+        counts = [self._blocks[name].number for name in names]
         start = sum(counts) * part // parts
         stop = sum(counts) * (part + 1) // parts
         found = []
         for name, count, first in zip(names, counts, itertools.accumulate(counts, initial=0), strict=False):
-            found.append(self._checksum(name, range(max(start - first, 0), min(stop - first, count))))
+            found.append(self._checksum(name, max(start - first, 0), min(stop - first, count)))
         return np.array(found, np.uint64)
 
-    def _checksum(self, name: str, span: range) -> int:
-        if not span:
-            return 0
+    def _forget_checks(self) -> None:
+        self._verified: set[str] = set()
+        self._checked = np.zeros(sum(cut.number for cut in self._blocks.values()) // 8 + 1, np.uint8)
+        """A bit for each block. Its pages take no memory until they are used."""
+
+    def _check(self, name: str, starts: np.ndarray, lengths: np.ndarray) -> None:
+        """Follows a read of these runs, so that an edit which the read has seen is seen here too."""
+        self.check_unchanged()
+        if name in self._verified or not self._index.header.block_bytes:
+            return
+        cut = self._blocks[name]
+        places = cut.first + cut.holding(starts, lengths)
+        places = np.unique(places[self._checked[places >> 3] >> (places & 7) & 1 == 0])
+        if not places.size:
+            return
+        try:
+            for first, count in zip(*(numbers.tolist() for numbers in stretches(places - cut.first)), strict=True):
+                self._checksum(name, first, first + count)
+        except DamagedError:
+            if self._has_moved:
+                raise self._changed() from None
+            raise
+        np.bitwise_or.at(self._checked, places >> 3, (1 << (places & 7)).astype(np.uint8))
+
+    def _checksum(self, name: str, first: int, stop: int) -> int:
+        """The sum over these blocks, each of which is held to the table."""
         shape, dtype = self.datasets[name]
-        buffer = np.empty(STEP_BYTES // dtype.itemsize, dtype)
+        cut = self._blocks[name]
         total = 0
-        for part in rectangles(shape, (), span.start, len(span), len(buffer)):
-            self._read_into(buffer[: part.size], name, part)
-            total += part.checksum(buffer[: part.size])
+        for block in range(first, stop, BLOCKS_A_TIME):
+            sums = np.zeros(min(stop - block, BLOCKS_A_TIME), np.uint64)
+            start = block * cut.length
+            count = min(len(sums) * cut.length, cut.elements - start)
+            buffer = np.empty(min(count, STEP_BYTES // dtype.itemsize), dtype)
+            for part in rectangles(shape, (), start, count, len(buffer)):
+                self._read_into(buffer[: part.size], name, part)
+                np.add.at(sums, part.rows * part.pitch // cut.length - block, part.row_sums(buffer[: part.size]))
+            self._compare(name, block, sums)
+            total += int(sums.sum())
         return total & MASK
+
+    def _compare(self, name: str, first: int, sums: np.ndarray) -> None:
+        if not self._index.header.block_bytes:
+            return
+        cut = self._blocks[name]
+        offset = self._index.offsets[skeleton.TABLE] + 8 * (cut.first + first)
+        with _reading(self.path):
+            stored = os.pread(self._stream.fileno(), sums.nbytes, offset).ljust(sums.nbytes, b"\xff")
+        if (wrong := np.flatnonzero(np.frombuffer(stored, "<u8") != sums)).size:
+            element = (first + wrong[0]) * cut.length
+            raise DamagedError(f"{self.path} is damaged: {name} fails its checksum in the block from element {element}")
+
+
+def _as_box(shape: Shape, index: Any) -> tuple[Box, list[int]]:
+    """A slice for each axis, and the axes that the result keeps."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    dots = next((at for at, part in enumerate(parts) if part is ...), len(parts))
+    parts[dots : dots + 1] = [slice(None)] * (len(shape) - len(parts) + (dots < len(parts)))
+    try:
+        axes = [range(length)[part] for length, part in zip(shape, parts, strict=True)]
+    except (IndexError, TypeError, ValueError):
+        axes = None
+    if axes is None or any(isinstance(axis, range) and axis.step != 1 for axis in axes):
+        raise InputError(f"{index} is no box in a shape of {shape}: give numbers, or slices without a step")
+    box = tuple(slice(axis.start, axis.stop) if isinstance(axis, range) else slice(axis, axis + 1) for axis in axes)
+    return box, [at for at, axis in enumerate(axes) if isinstance(axis, range)]
 
 
 @contextlib.contextmanager
@@ -203,7 +278,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _read_index(path: Path, stream: BinaryIO, kind: str | None, newest_version: int | None) -> skeleton.Index:
-    wanted = f"an mpitrain {kind or 'corpus or checkpoint'}"
+    wanted = f"an mpitrain {kind or 'file'}"
     is_hdf5 = stream.read(len(skeleton.SIGNATURE)) == skeleton.SIGNATURE
     if not is_hdf5 and path.suffix == ".h5":
         raise DamagedError(f"{path} is damaged, or is not {wanted}: it does not begin as HDF5 files do")
@@ -225,19 +300,20 @@ def _read_index(path: Path, stream: BinaryIO, kind: str | None, newest_version: 
         raise DamagedError(f"{path} is damaged: {error}") from error
 
 
-def open_file(
-    path: str | Path, kind: str | None = None, newest_version: int | None = None, comm: Communicator | None = None
+def open(
+    path: str | Path, comm: Any = None, *, kind: str | None = None, newest_version: int | None = None
 ) -> StoredFile:
-    """Checks the file's structure, attributes and blobs; `verify` checks its data.
+    """Checks the file's structure, attributes and blobs; its data are checked as they are read.
 
     With a communicator it is collective: rank 0 reads the structure, and the others confirm that they see that file.
     """
     path = Path(path)
+    comm = None if comm is None else communication.wrap(comm)
     together = comm.together if comm else contextlib.nullcontext
     with contextlib.ExitStack() as on_failure:
         with together(), _reading(path):
             if path.exists() and not path.is_file():
-                raise InputError(f"{path} is not an mpitrain {kind or 'corpus or checkpoint'}: it is not a file")
+                raise InputError(f"{path} is not an mpitrain {kind or 'file'}: it is not a file")
             stream = on_failure.enter_context(path.open("rb", buffering=0))
             status = os.fstat(stream.fileno())
 
@@ -251,3 +327,7 @@ def open_file(
                 raise InputError(f"the ranks differ in the content of {path}: {socket.gethostname()} has another file")
         on_failure.pop_all()
     return StoredFile(path, stream, index, status)
+
+
+def open_file(path: Any, kind: str | None = None, newest_version: int | None = None, comm: Any = None) -> StoredFile:
+    return open(path, comm, kind=kind, newest_version=newest_version)

@@ -1,5 +1,6 @@
 """The HDF5 structure around the data: the only code that calls h5py. docs/formats.md specifies it."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -8,12 +9,18 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import h5py
+import ml_dtypes
 import numpy as np
 
+from mpitrain.errors import InputError
+from mpitrain.storage import blocks
 from mpitrain.storage.boxes import Shape
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 MANIFEST, CHECKSUMS, BLOBS = "mpitrain/manifest", "mpitrain/checksums", "mpitrain/blobs/"
+TABLE = "mpitrain/blocks"
+USERS_KIND = "data"
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 Datasets = dict[str, tuple[Shape, np.dtype]]
 
 
@@ -25,6 +32,8 @@ class Header:
     blobs: dict[str, bytes]
     datasets: Datasets
     """In the order in which they lie in the file. The manifest and the checksums go by name."""
+    block_bytes: int
+    """0 in a file from before blocks had checksums."""
 
     def manifest(self) -> bytes:
         return json.dumps(
@@ -34,7 +43,9 @@ class Header:
                 "attributes": self.attributes,
                 "blobs": {name: hashlib.sha256(blob).hexdigest() for name, blob in self.blobs.items()},
                 "datasets": {name: [shape, dtype.name] for name, (shape, dtype) in sorted(self.datasets.items())},
-            }
+                "block_bytes": self.block_bytes,
+            },
+            default=_as_json,
         ).encode()
 
 
@@ -63,13 +74,17 @@ def seal(manifest: bytes, checksums: np.ndarray) -> np.ndarray:
 def write(path: Path, header: Header) -> dict[str, int]:
     """Writes all but the data and its checksums, and returns the byte offsets of the space left for them."""
     offsets = {}
-    reserved = header.datasets | {CHECKSUMS: ((len(header.datasets) + 1,), np.dtype("<u8"))}
+    block_count = sum(cut.number for cut in blocks.cut(header.datasets, header.block_bytes).values())
+    lengths = {TABLE: block_count, CHECKSUMS: len(header.datasets) + 1}
+    reserved = header.datasets | {name: ((length,), np.dtype("<u8")) for name, length in lengths.items()}
     links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
     links.set_create_intermediate_group(True)
     links.set_char_encoding(h5py.h5t.CSET_UTF8)
     with _Deferred(path) as stream, h5py.File(stream, "w", libver=("v108", "v108")) as file:
         file.attrs["format"] = np.bytes_(f"mpitrain {header.kind}")
         file.attrs["version"] = header.version
+        if header.kind == USERS_KIND:
+            _show_attributes(file, json.loads(header.manifest())["attributes"])
         blobs = {BLOBS + name: blob for name, blob in header.blobs.items()}
         for name, blob in ({MANIFEST: header.manifest()} | blobs).items():
             file[name] = np.frombuffer(blob, np.uint8)
@@ -78,10 +93,38 @@ def write(path: Path, header: Header) -> dict[str, int]:
             settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
             settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
             settings.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
-            element, space = h5py.h5t.py_create(dtype), h5py.h5s.create_simple(shape)
-            dataset = h5py.h5d.create(file.id, name.encode(), element, space, dcpl=settings, lcpl=links)
+            space = h5py.h5s.create_simple(shape)
+            try:
+                dataset = h5py.h5d.create(file.id, name.encode(), _element(dtype), space, dcpl=settings, lcpl=links)
+            except (ValueError, RuntimeError) as error:
+                raise InputError(f"HDF5 cannot have a dataset {name!r} of shape {shape} here: {error}") from None
             offsets[name] = dataset.get_offset() or 0
     return offsets
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise InputError(f"an attribute must be text, a number, or a list or dict of those, not {type(value).__name__}")
+
+
+def _show_attributes(file: h5py.File, attributes: dict[str, Any]) -> None:
+    """Repeats for other programs those that HDF5 has a type for. Our reader takes the manifest's."""
+    for name, value in attributes.items():
+        if name not in file.attrs:
+            with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+                file.attrs[name] = value
+
+
+def _element(dtype: np.dtype) -> h5py.h5t.TypeID:
+    """HDF5 describes bfloat16 by its fields, and other readers then convert it to a float of their own."""
+    if dtype != BFLOAT16:
+        return h5py.h5t.py_create(dtype, logical=True)
+    element = h5py.h5t.IEEE_F32LE.copy()
+    element.set_fields(15, 7, 8, 0, 7)
+    element.set_precision(16)
+    element.set_size(2)
+    return element
 
 
 class _Deferred:
@@ -159,11 +202,14 @@ def read(stream: BinaryIO) -> Index:
         for name, (shape, dtype) in listed["datasets"].items():
             dataset = h5py.h5d.open(file.id, name.encode())
             datasets[name], offsets[name] = (tuple(shape), np.dtype(dtype)), dataset.get_offset() or 0
-            if (dataset.shape, dataset.dtype) != datasets[name] or (all(shape) and not offsets[name]):
+            is_alike = dataset.shape == tuple(shape) and dataset.get_type() == _element(np.dtype(dtype))
+            if not is_alike or (all(shape) and not offsets[name]):
                 raise ValueError(f"{name} is no longer stored as it was written")
+        if block_bytes := listed.get("block_bytes", 0):
+            offsets[TABLE] = file[TABLE].id.get_offset() or 0
         seal_offset = file[CHECKSUMS].id.get_offset() + checksums[:-1].nbytes
     return Index(
-        header=Header(listed["format"], listed["version"], listed["attributes"], blobs, datasets),
+        header=Header(listed["format"], listed["version"], listed["attributes"], blobs, datasets, block_bytes),
         offsets=offsets,
         checksums=dict(zip(datasets, checksums[:-1].tolist(), strict=True)),
         seal=checksums[-1:].tobytes(),

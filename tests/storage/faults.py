@@ -11,12 +11,13 @@ from unittest import mock
 
 import numpy as np
 
+from mpitrain import storage
 from mpitrain.comm import world
-from mpitrain.storage import create, open_file, skeleton, writer
+from mpitrain.storage import skeleton, writer
 
 COUNT = 6000
 ROOT_PHASES = ["create", "publish"]
-PHASES = ["open", "fill", "fill more", "seal", "sync", "close", *ROOT_PHASES]
+PHASES = ["open", "fill", "fill more", "table", "seal", "sync", "close", *ROOT_PHASES]
 
 
 @contextlib.contextmanager
@@ -32,7 +33,7 @@ def interrupted(comm, phase, action):
     @contextlib.contextmanager
     def open_shared(path, real=comm.open_file):
         with before("open", real)(path) as file:
-            names = iter(["fill", "fill more", "seal"])
+            names = iter(["fill", "fill more", "table", "seal"])
             yield mock.Mock(
                 write_all=lambda *runs: before(next(names), file.write_all)(*runs), sync=before("sync", file.sync)
             )
@@ -48,15 +49,17 @@ def interrupted(comm, phase, action):
 
 def save(comm, path, value):
     share = COUNT // comm.size
-    with create(comm, path, "corpus", 1, {"a": ((share * comm.size,), "i4"), "b": ((comm.size,), "i4")}) as file:
-        file.write([("a", (), comm.rank * share, np.full(share, value))])
-        file.write([("b", (), comm.rank, [value])])
+    with storage.create(
+        path, {"a": ((share * comm.size,), "i4"), "b": ((comm.size,), "i4")}, comm, kind="corpus", version=1
+    ) as file:
+        file.write_pieces([("a", (), comm.rank * share, np.full(share, value))])
+        file.write_pieces([("b", (), comm.rank, [value])])
 
 
 def value_of(path):
     """What a reader finds now: the one value of a whole file, or None for a partial one."""
     try:
-        with open_file(path) as file:
+        with storage.open(path) as file:
             file.verify()
             (value,) = {*file.read("a").tolist(), *file.read("b").tolist()}
     except Exception:

@@ -10,13 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mpitrain import storage
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.storage import (
     ChangedError,
     DamagedError,
     boxes,
-    create,
-    open_file,
     visibility,
     wait_until_visible,
     writer,
@@ -37,8 +36,16 @@ DATASETS = {name: (array.shape, array.dtype) for name, array in ARRAYS.items()}
 def save(comm, path, arrays=ARRAYS):
     """Rank 0 writes everything."""
     datasets = {name: (array.shape, array.dtype) for name, array in arrays.items()}
-    with create(comm, path, "checkpoint", 1, datasets, {"step": 3}, {"config": b"width = 8", "none": b""}) as file:
-        file.write((name, (), 0, array.ravel()) for name, array in arrays.items() if comm.rank == 0)
+    with storage.create(
+        path,
+        datasets,
+        comm,
+        kind="checkpoint",
+        version=1,
+        attributes={"step": 3},
+        blobs={"config": b"width = 8", "none": b""},
+    ) as file:
+        file.write_pieces((name, (), 0, array.ravel()) for name, array in arrays.items() if comm.rank == 0)
     return path
 
 
@@ -60,20 +67,28 @@ def test_the_file_does_not_depend_on_who_wrote_what(comm, solo, common_path, tmp
     monkeypatch.setattr(writer, "ROUND_BYTES", round_bytes)
     monkeypatch.setattr(writer, "STEP_BYTES", round_bytes * 32)
     path = common_path / "new" / "x.h5"
-    with create(comm, path, "checkpoint", 1, DATASETS, {"step": 3}, {"config": b"width = 8", "none": b""}) as file:
-        file.write(shards(comm.rank, comm.size))
-        file.write([])
+    with storage.create(
+        path,
+        DATASETS,
+        comm,
+        kind="checkpoint",
+        version=1,
+        attributes={"step": 3},
+        blobs={"config": b"width = 8", "none": b""},
+    ) as file:
+        file.write_pieces(shards(comm.rank, comm.size))
+        file.write_pieces([])
         assert not path.exists()
-    assert open_file(path).digest() == open_file(whole).digest()
+    assert storage.open(path).digest() == storage.open(whole).digest()
     assert os.listdir(path.parent) == ["x.h5"]
-    open_file(path).verify(comm)
+    storage.open(path).verify(comm)
     with h5py.File(path, locking=False) as plain:
         for name, array in ARRAYS.items():
             np.testing.assert_array_equal(plain[name][:], array, strict=True)
 
 
 def test_reading_goes_on_after_the_file_is_replaced(solo, tmp_path):
-    file = open_file(save(solo, tmp_path / "x.h5"), "checkpoint", 1)
+    file = storage.open(save(solo, tmp_path / "x.h5"), kind="checkpoint", newest_version=1)
     save(solo, file.path, {"other": np.zeros(3)})
     assert (file.kind, file.version, file.attributes, file.datasets) == ("checkpoint", 1, {"step": 3}, DATASETS)
     assert (file.blob("config"), file.blob("none")) == (b"width = 8", b"")
@@ -88,7 +103,7 @@ def test_a_file_that_is_copied_over_is_named(solo, tmp_path):
     path, runs = tmp_path / "x.h5", (np.array([0, 8000]), np.array([3, 2]))
     alike = save(solo, tmp_path / "alike.h5", ARRAYS | {"tokens": ARRAYS["tokens"][::-1]}).read_bytes()
     for content in alike, alike[:5000], b"":
-        file = open_file(save(solo, path))
+        file = storage.open(save(solo, path))
         assert file.gather("tokens", *runs).tolist() == [0, 1, 2, 8000, 8001]
         path.write_bytes(content)
         os.utime(path, (0, 0))
@@ -99,7 +114,7 @@ def test_a_file_that_is_copied_over_is_named(solo, tmp_path):
 
 
 def test_a_touch_is_told_from_an_edit(solo, tmp_path):
-    file = open_file(path := save(solo, tmp_path / "x.h5"))
+    file = storage.open(path := save(solo, tmp_path / "x.h5"))
     os.utime(path, (0, 0))
     assert file.read("one") == 7 and file.touched
     file.verify_again(solo)
@@ -117,9 +132,9 @@ def test_the_ranks_together_read_a_file_once(comm, common_path):
             return int(counters.readline().split()[1])
 
     path = save(comm, common_path / "x.h5", {f"{index}": np.arange(50_000 * index) for index in range(4)})
-    open_file(path, comm=comm).verify(comm)  # Whatever is imported on first use is read too.
+    storage.open(path, comm).verify(comm)  # Whatever is imported on first use is read too.
     before = read_so_far()
-    open_file(path, comm=comm).verify(comm)
+    storage.open(path, comm).verify(comm)
     assert sum(comm.gather_objects(read_so_far() - before)) == pytest.approx(path.stat().st_size, rel=0.01)
 
 
@@ -128,7 +143,7 @@ def test_a_rank_with_another_file_of_that_name_is_refused(comm, solo, tmp_path):
         pytest.skip("needs two ranks")
     path = save(solo, tmp_path / "x.h5", {"a": np.array([comm.rank])})
     with pytest.raises(InputError, match="the ranks differ in the content"):
-        open_file(path, comm=comm)
+        storage.open(path, comm)
 
 
 def test_a_write_that_the_file_system_lost_is_not_published(comm, common_path, monkeypatch):
@@ -142,15 +157,15 @@ def test_a_write_that_the_file_system_lost_is_not_published(comm, common_path, m
     monkeypatch.setattr(writer.Writer, "_finish", lose_a_page)
     with (
         pytest.raises(MpitrainError, match=r"did not keep what was written .*x\.h5 is damaged: tokens"),
-        create(comm, path, "corpus", 1, DATASETS, verify=True) as file,
+        storage.create(path, DATASETS, comm, kind="corpus", version=1, verify=True) as file,
     ):
-        file.write(shards(comm.rank, comm.size))
-    assert open_file(path).kind == "checkpoint"
+        file.write_pieces(shards(comm.rank, comm.size))
+    assert storage.open(path).kind == "checkpoint"
 
 
 def test_thousands_of_datasets(solo, tmp_path):
     arrays = {f"group {index % 900}/wéight.{index}": np.full(2, index) for index in range(4000)}
-    file = open_file(save(solo, tmp_path / "x.h5", arrays))
+    file = storage.open(save(solo, tmp_path / "x.h5", arrays))
     assert all(np.array_equal(file.read(name), array) for name, array in arrays.items())
 
 
@@ -169,7 +184,7 @@ def test_the_checksum_is_as_specified_however_it_is_cut(cut, limit, shape):
     found, at = 0, 0
     for start, count in [(0, cut), (cut, 9000 - cut)]:
         for part in boxes.rectangles(shape, (), start, count, max(limit, 50)):
-            found, at = found + part.checksum(values[at : at + part.size]), at + part.size
+            found, at = found + int(part.row_sums(values[at : at + part.size]).sum()), at + part.size
     assert found & boxes.MASK == expected & boxes.MASK
 
 
@@ -177,9 +192,9 @@ def test_the_digest_sees_values_order_signs_and_names_under_its_prefix_alone(sol
     base = ARRAYS["weights/layer.0"]
     changes = [base, base[::-1], base[:, ::-1], -base, base.reshape(10, 7), np.nextafter(base, 99)]
     variants = [{"weights/a": array} for array in changes] + [{"weights/b": base}]
-    digests = [open_file(save(solo, tmp_path / "x.h5", arrays)).digest("weights/") for arrays in variants]
+    digests = [storage.open(save(solo, tmp_path / "x.h5", arrays)).digest("weights/") for arrays in variants]
     assert len(set(digests)) == len(variants)
-    assert open_file(save(solo, tmp_path / "x.h5", variants[0] | {"m": base})).digest("weights/") == digests[0]
+    assert storage.open(save(solo, tmp_path / "x.h5", variants[0] | {"m": base})).digest("weights/") == digests[0]
 
 
 def test_a_changed_byte_is_found_on_every_rank(comm, common_path):
@@ -190,23 +205,23 @@ def test_a_changed_byte_is_found_on_every_rank(comm, common_path):
             file["tokens"][-1] = 0
 
     comm.on_root(spoil)
-    open_file(path).verify(comm, "weights/")
+    storage.open(path).verify(comm, "weights/")
     with pytest.raises(DamagedError, match="tokens fails its checksum"):
-        open_file(path).verify(comm)
+        storage.open(path).verify(comm)
 
 
 def test_damage_anywhere_is_refused_or_harmless(solo, tmp_path):
     path = save(solo, tmp_path / "x.h5", {"a/b": ARRAYS["weights/wide"]})
-    whole, original = path.read_bytes(), open_file(path)
+    whole, original = path.read_bytes(), storage.open(path)
     facts = original.digest(), original.attributes, original.blob("config")
     for size in (0, 5, 60, len(whole) // 2, len(whole) - 1):
         path.write_bytes(whole[:size])
         with pytest.raises(DamagedError):
-            open_file(path)
+            storage.open(path)
     for at in np.flatnonzero(np.frombuffer(whole, np.uint8))[::5]:
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 0x10]) + whole[at + 1 :])
         try:
-            with open_file(path, "checkpoint", 1) as file:
+            with storage.open(path, kind="checkpoint", newest_version=1) as file:
                 file.verify()
                 assert (file.digest(), file.attributes, file.blob("config")) == facts
         except DamagedError:
@@ -217,16 +232,16 @@ def test_other_files_are_named_for_what_they_are(solo, tmp_path):
     path = save(solo, tmp_path / "x.h5")
     (tmp_path / "text").write_text("hello")
     h5py.File(tmp_path / "foreign.h5", "w").close()
-    for arguments, cause in [
-        ([tmp_path / "absent"], "does not exist"),
-        ([tmp_path], "it is not a file"),
-        ([tmp_path / "text", "corpus"], "is not an mpitrain corpus"),
-        ([tmp_path / "foreign.h5"], "is not an mpitrain"),
-        ([path, "corpus"], "is a checkpoint, not a corpus"),
-        ([path, "checkpoint", 0], "version 1.*upgrade"),
+    for other, wanted, cause in [
+        (tmp_path / "absent", {}, "does not exist"),
+        (tmp_path, {}, "it is not a file"),
+        (tmp_path / "text", {"kind": "corpus"}, "is not an mpitrain corpus"),
+        (tmp_path / "foreign.h5", {}, "is not an mpitrain"),
+        (path, {"kind": "corpus"}, "is a checkpoint, not a corpus"),
+        (path, {"newest_version": 0}, "version 1.*upgrade"),
     ]:
         with pytest.raises(InputError, match=cause) as caught:
-            open_file(*arguments)
+            storage.open(other, **wanted)
         assert not isinstance(caught.value, DamagedError)
 
 
@@ -240,8 +255,11 @@ def test_a_failed_save_leaves_the_old_file_and_no_draft(comm, common_path):
         yield from ()
 
     for pieces, cause in [([], "one got 0 of 1 values"), (failing(), "no more values")]:
-        with pytest.raises(MpitrainError, match=cause), create(comm, path, "corpus", 1, {"one": ((1,), "i4")}) as file:
-            file.write(pieces)
+        with (
+            pytest.raises(MpitrainError, match=cause),
+            storage.create(path, {"one": ((1,), "i4")}, comm, kind="corpus", version=1) as file,
+        ):
+            file.write_pieces(pieces)
     comm.barrier()
     assert (path.read_bytes(), os.listdir(common_path)) == (before, ["x.h5"])
     with pytest.raises(InputError, match=r"cannot write .*y\.h5: .*x\.h5 is not a folder"):
@@ -250,12 +268,12 @@ def test_a_failed_save_leaves_the_old_file_and_no_draft(comm, common_path):
 
 def test_two_jobs_at_once_both_succeed(solo, tmp_path):
     path = tmp_path / "x.h5"
-    with create(solo, path, "corpus", 1, {"a": ((2,), "i4")}) as file:
-        file.write([("a", (), 0, [1])])
-        second = open_file(save(solo, path))
-        file.write([("a", (), 1, [2])])
+    with storage.create(path, {"a": ((2,), "i4")}, solo, kind="corpus", version=1) as file:
+        file.write_pieces([("a", (), 0, [1])])
+        second = storage.open(save(solo, path))
+        file.write_pieces([("a", (), 1, [2])])
     second.verify()
-    assert open_file(path).read("a").tolist() == [1, 2]
+    assert storage.open(path).read("a").tolist() == [1, 2]
 
 
 def test_only_abandoned_drafts_are_cleared(tmp_path):
