@@ -19,7 +19,7 @@ from mpitrain.comm.selection import (
 
 CONSENSUS_BYTES = 345
 """One message of the agreement between nodes."""
-HEADER_BYTES = 128
+HEADER_BYTES = 151
 """About what the offer and the answer of one transfer take together."""
 
 

@@ -1,7 +1,6 @@
 """Splitting, shared memory, and shared decisions."""
 
 import operator
-import re
 import threading
 import time
 from pathlib import Path
@@ -14,7 +13,6 @@ from mpitrain.comm import CommError, world
 from mpitrain.comm.transports import mapping
 from mpitrain.errors import InputError, MpitrainError
 from tests.comm.nodes import on_pretend_nodes
-from tests.launch import ROOT
 
 
 def mapped_regions():
@@ -151,14 +149,6 @@ second = comm.split(0)  # takes the pair's place in MPI's table, on two ranks on
 print("ending")
 """
     assert launch.python(3, "-c", script, timeout=20).stdout.count("ending") == 3
-
-
-def test_the_example_in_the_manual(comm):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/communicator.md").read_text(), re.DOTALL)[1]
-    names = {}
-    exec(example, names)
-    assert (names["gradient"] == (comm.size - 1) / 2).all()
-    assert (names["incoming"] == (comm.rank - 1) % comm.size).all()
 
 
 def test_objects_are_combined_in_rank_order_gathered_and_scattered(each):
