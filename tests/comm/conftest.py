@@ -39,13 +39,16 @@ def several(comm, fresh):
 
 
 @pytest.fixture
-def cupy(comm, monkeypatch):
-    """Host arrays that pose as device arrays, each rank on a card of its own."""
-    fake = fake_cupy.FakeCupy(card=f"card {comm.rank}")
-    for name, module in {"cupy": fake, "cupy.cuda": fake.cuda}.items():
-        monkeypatch.setitem(sys.modules, name, module)
+def cupy(request, comm, monkeypatch):
+    """Each rank has a card of its own: under `cardless` with the real CuPy, and otherwise with the stand-in."""
+    if request.config.pluginmanager.has_plugin("cardless"):
+        module = request.getfixturevalue("real_cupy")
+    else:
+        module = fake_cupy.FakeCupy(card=f"card {comm.rank}")
+        monkeypatch.setitem(sys.modules, "cupy", module)
+        monkeypatch.setitem(sys.modules, "cupy.cuda", module.cuda)
     monkeypatch.setattr(comm._group.transports, "devices", {})
     monkeypatch.setattr(comm._group.transports, "nccl_ranks", ())
     monkeypatch.setattr(comm._group.engine, "select_gpu", lambda: None)
-    yield fake
+    yield module
     comm.barrier()  # The stand-in's sends move only while MPI is called.

@@ -1,5 +1,6 @@
 """The device transports, driven by host arrays that pose as device arrays, and by real ones on a GPU."""
 
+import importlib.util
 import sys
 import threading
 import time
@@ -11,7 +12,11 @@ import pytest
 
 from mpitrain.comm import CommError, device_path, gpus, launcher
 from mpitrain.comm.transports import memory
+from tests.comm import cases
 from tests.comm.cases import CHECKS, Case
+from tests.comm.nodes import on_pretend_nodes
+from tests.comm.test_dlpack import Foreign
+from tests.launch import ROOT
 
 LOGGED = {"staged": "staged through pinned", "direct": "straight to CUDA-aware MPI", "nccl": "through NCCL"}
 
@@ -36,6 +41,32 @@ def test_contract(on_path, cupy):
     on_path._group.piece_limit = 7
     for check in CHECKS:
         check(Case(on_path, 0, 30, cupy.asarray, lambda x: x.get()))
+
+
+def test_an_all_to_all_in_two_levels(on_path, cupy):
+    pairs = on_pretend_nodes(on_path, 2)
+    for seed, length in enumerate([0, 12, 20_011]):
+        for check in (cases.all_to_all, cases.uneven_all_to_all):
+            check(Case(pairs, seed, length, cupy.asarray, lambda x: x.get()))
+
+
+def test_another_librarys_arrays_on_the_gpu(on_path, cupy):
+    if not hasattr(cupy, "from_dlpack"):
+        on_path.all_reduce(cupy.asarray(np.ones(1)))
+        pytest.skip("needs the real CuPy")
+    arrays = [cupy.asarray(np.ones((2, 3), dtype)) for dtype in (np.float32, ml_dtypes.bfloat16)]
+    on_path.all_reduce([Foreign(x) for x in arrays])
+    assert all((x.get() == on_path.size).all() for x in arrays)
+
+
+@pytest.mark.slow
+def test_on_the_real_cupy(launch):
+    if not importlib.util.find_spec("cupy"):
+        pytest.skip("oracle: needs CuPy")
+    chosen = "contract or two_levels or another_library or any_order or either_end or waited_for or served_by_mpi"
+    arguments = ["-m", "tests.comm.cardless", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
+    said = launch.python(3, *arguments, cwd=ROOT).stdout
+    assert " passed" in said and "skipped" not in said
 
 
 def test_a_slow_kernel_on_another_stream_is_waited_for(on_path, cupy):
