@@ -148,7 +148,9 @@ def completed(comm: Communicator, changes: Changes, checkpoint: Checkpoint) -> d
     """Collective. Adds the corpora's present paths, and a precision that was asked for on this kind of device."""
     result = dict(changes)
     stored = checkpoint.config
-    if result.get("data.corpora") in (None, (), stored.data.corpora):
+    given = result.get("data.corpora")
+    # A name that is a file here means that file. The run's own names may be from another folder, or have moved.
+    if not given or (given == stored.data.corpora and not comm.ask_root(lambda: any(map(os.path.exists, given)))):
         result["data.corpora"] = comm.ask_root(lambda: locate_corpora(checkpoint))
     precision = stored.layout.precision
     if precision != "auto" and "layout.precision" not in result:
