@@ -4,8 +4,8 @@
     run = mpitrain.train(data=corpus, out="run", preset="tiny", steps=1000)
     mpitrain.load(run).translate(["A dog runs."])
 
-Under `mpiexec` or `srun`, every rank makes the same calls and gets every result. `mpitrain.comm` is the communicator as
-a library, `mpitrain.extend` takes your own layers, losses and schedules, and `mpitrain.errors` has the exceptions.
+Under `mpiexec` or `srun`, every rank makes the same calls and gets every result. `mpitrain.comm` and `mpitrain.storage`
+are libraries, `mpitrain.extend` takes your own layers, losses and schedules, and `mpitrain.errors` has the exceptions.
 """
 
 import importlib
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mpitrain.api import load, prepare, train
 
 __all__ = ["load", "prepare", "train"]
-_MODULES = ["comm", "errors", "extend"]
+_MODULES = ["comm", "errors", "extend", "storage"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,12 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from mpitrain.comm import Communicator
+from mpitrain.comm import Communicator, world, wrap
 from mpitrain.errors import MpitrainError
 from mpitrain.system import outputs
 
 PathLike = str | os.PathLike[str]
+
+
+def communicator(comm: Any) -> Communicator:
+    """Collective. For a `comm=` argument, which is ours, mpi4py's, or None for all ranks."""
+    return world() if comm is None else wrap(comm)
 
 
 def guarded_output(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from mpitrain.api.common import PathLike, advice_on_memory
+from mpitrain.api.common import PathLike, advice_on_memory, communicator
 from mpitrain.comm import Communicator, gpus, world
 from mpitrain.config import Changes, TrainConfig, flags
 from mpitrain.config.recipes import over_recipe
@@ -56,7 +56,7 @@ def train(
     layout: Literal["auto"] | None = None,
     settings: Mapping[str, Any] | None = None,
     callbacks: Iterable[object] = (),
-    comm: Communicator | None = None,
+    comm: Any = None,
     **unknown: object,
 ) -> Path:
     """Trains a model, or resumes the run in `out`, and returns that folder. Under a launcher, all ranks call it.
@@ -76,14 +76,14 @@ def train(
         callbacks: Objects with any of the methods `on_step(run, metrics)`, `on_validation(run, metrics)` and
             `on_checkpoint(run, path)`, which are called on every rank. Keys added to `metrics` on rank 0 are logged.
             `run` has `step`, `rank`, `names`, `stop()`, and the collective `weight(name)` and `gradient(name)`.
-        comm: The ranks that train; by default all.
+        comm: The ranks that train, as our communicator or mpi4py's; by default all.
     """
     keywords = {name: value for name, value in locals().items() if name in flags.KEYS}
     changes = flags.as_changes(keywords | unknown) | dict(settings or {})
     with catching_signals() as signals:
         if comm is None and changes.get("layout.device") != "cpu":
             gpus.open_before_mpi()
-        train_with(signals, comm or world(), recipe, Path(out), changes, callbacks)
+        train_with(signals, communicator(comm), recipe, Path(out), changes, callbacks)
     return Path(out)
 
 

@@ -143,13 +143,13 @@ def check_agreement(comm: Communicator, facts: Mapping[str, object]) -> None:
 
 
 def open_corpora(comm: Communicator, paths: Sequence[str]) -> list[Corpus]:
-    """Collective. All ranks together read each corpus once, to verify it."""
+    """Collective. A large corpus is verified as it is read, so a start costs the same for any size."""
     for path in paths:
         wait_until_visible(comm, path)
     corpora = [Corpus(path, comm) for path in paths]
     for corpus in corpora:
-        corpus.file.verify(comm)
-        if comm.local_rank == 0 and comm.local_size < comm.size:  # One node alone has just read all of it.
+        corpus.file.verify_for_reading(comm)
+        if comm.local_rank == 0:
             corpus.file.read_ahead(node_bytes() // len(corpora))
     return corpora
 

@@ -6,12 +6,12 @@ import contextlib
 import sys
 from pathlib import Path
 
+from mpitrain import storage
 from mpitrain.config import Config, Mark, read_recipe, values_with
 from mpitrain.config.stored import stored_config
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.run.files import ENDING, METRICS, SETTINGS, STARTS, path_of
 from mpitrain.run.records import Record, last_records, read_records
-from mpitrain.storage import open_file
 
 STARTS_FORMAT = 2
 
@@ -53,7 +53,10 @@ def read_ending(run: Path) -> Record | None:
         return None
     config = settings_of(run)
     finished = config is not None and step >= config.train.steps
-    with contextlib.suppress(MpitrainError), open_file(path_of(run, step), "checkpoint", sys.maxsize) as file:
+    with (
+        contextlib.suppress(MpitrainError),
+        storage.open(path_of(run, step), kind="checkpoint", newest_version=sys.maxsize) as file,
+    ):
         finished |= 0 < file.attributes["config"]["train.patience"] <= file.attributes["progress"]["since_best"]
     return {"state": "finished" if finished else "stopped", "step": step, "cause": ""}
 

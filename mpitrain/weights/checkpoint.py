@@ -28,7 +28,7 @@ VERSION = 3
 class Checkpoint:
     def __init__(self, path: str | Path, comm: Communicator | None = None) -> None:
         """With a communicator it is collective."""
-        self.file = storage.open_file(path, "checkpoint", VERSION, comm)
+        self.file = storage.open(path, comm, kind="checkpoint", newest_version=VERSION)
         self.path = self.file.path
         self.source = str(self.path.absolute())
         self.config = stored_config(self.file.attributes["config"])
@@ -70,13 +70,13 @@ def save(
     """Collective. Over all ranks, `pieces` must cover each of the model's `checkpoint_shapes` once."""
     shapes = Transformer(config.model, train=config.train).checkpoint_shapes
     with storage.create(
-        comm,
         path,
+        {name: (shape, dtype) for name, shape in shapes.items()},
+        comm,
         kind="checkpoint",
         version=VERSION,
-        datasets={name: (shape, dtype) for name, shape in shapes.items()},
         attributes={"config": to_changes(config), "progress": progress, "spec": spec.to_json()},
         blobs={"vocabulary": vocabulary.to_bytes()},
         verify=verify,
     ) as file:
-        file.write(pieces)
+        file.write_pieces(pieces)

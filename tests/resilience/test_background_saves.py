@@ -45,13 +45,13 @@ def train(comm, corpus, out, *callbacks, layout=None, **changes):
 @pytest.fixture
 def gate(monkeypatch):
     """A save in the background writes nothing until this is set."""
-    opened, write = threading.Event(), writer.Writer.write
+    opened, write = threading.Event(), writer.Writer.write_pieces
 
     def held(self, pieces):
         assert threading.current_thread() is threading.main_thread() or opened.wait(60)
         write(self, pieces)
 
-    monkeypatch.setattr(writer.Writer, "write", held)
+    monkeypatch.setattr(writer.Writer, "write_pieces", held)
     return opened
 
 
