@@ -40,6 +40,9 @@ def prepare(
     valid_pairs: Files = None,
     text: Files = None,
     valid_text: Files = None,
+    tokens: Files = None,
+    valid_tokens: Files = None,
+    token_type: str | None = None,
     valid_fraction: float | None = None,
     chat: Files = None,
     valid_chat: Files = None,
@@ -59,11 +62,12 @@ def prepare(
     deduplicate: bool = False,
     allow: str | Sequence[str] | None = None,
     overwrite: bool = False,
+    time_limit: str = "",
     comm: Communicator | None = None,
 ) -> Path:
     """Builds the corpus `out`, unless it is up to date, as `mpitrain prepare` does with the flags of these names.
 
-    Give `source` and `target`, or `pairs`, or `text`, or `chat`: each a file, a folder, a pattern, or a list of them.
+    Give `source` and `target`, or `pairs`, `text`, `tokens` or `chat`: each a file, a folder, a pattern, or a list of them.
     """
     flags = {name: value for name, value in locals().items() if name not in ("out", "vocab", "comm")}
     comm = comm or world()

@@ -10,6 +10,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, action=Once, metavar="corpus.h5", help="the corpus to write")
     parser.add_argument("--overwrite", action="store_true", help="replace a different corpus at --out")
     parser.add_argument(
+        "--time-limit", dest="stop_before", default="", metavar="HH:MM:SS", help="exit with status 75 before this"
+    )
+    parser.add_argument(
         "--columns",
         action=Once,
         metavar="SOURCE,TARGET",
@@ -21,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--valid-source", **several)
     add("--valid-target", **several)
     add = parser.add_argument_group("both sides in one file").add_argument
-    add("--pairs", **several, help="TSV, CSV, ||| pairs, JSON, Parquet, Arrow, TMX or WMT's XML")
+    add("--pairs", **several, help="TSV, CSV, ||| pairs, JSON, Parquet, Arrow, TMX, XLIFF or WMT's XML")
     add("--valid-pairs", **several)
     add = parser.add_argument_group("many languages").add_argument
     add("--prefix", action=Once, metavar="TEXT", help="put before each source, such as '<2de> '")
@@ -32,7 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("text for a language model").add_argument
     add("--text", **several, help="a document in each file, or in each record of JSON, Parquet or a table")
     add("--valid-text", **several)
-    add("--valid-fraction", type=float, metavar="X", help="validate on the last X of the text instead")
+    add("--valid-fraction", type=float, metavar="X", help="or hold out this share of the documents")
+    add("--tokens", **several, help="tokenised already, by --vocab: Megatron, llm.c, .npy, input_ids or bare ids")
+    add("--valid-tokens", **several)
+    add("--token-type", choices=["uint16", "uint32"], help="that of bare ids")
     add = parser.add_argument_group("conversations, through the chat template of --vocab MODEL").add_argument
     add("--chat", **several, help="messages, ShareGPT, Alpaca, or a prompt and an answer")
     add("--valid-chat", **several)
@@ -46,7 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-length", type=int, metavar="N", help="drop longer examples; default: the model's context, or 256")
     add("--max-ratio", type=float, metavar="X", help="drop pairs with one side over X times the other's tokens")
     add("--deduplicate", action="store_true", help="keep only the first of equal examples")
-    add("--allow", nargs="+", action="extend", choices=["unknown-tokens", "out-of-step"], help="keep such data")
+    add(
+        "--allow",
+        nargs="+",
+        action="extend",
+        metavar="FAULT",
+        help="unknown-tokens, out-of-step, numbers or missing-shards",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -54,6 +66,7 @@ def run(args: argparse.Namespace) -> None:
     from mpitrain.data.prepare import prepare
 
     flags = {name: value for name, value in vars(args).items() if name != "run"}
+    flags["time_limit"] = flags.pop("stop_before")
     if args.vocab is None:  # This spares importing all that opens a model.
         prepare(world(), **flags)
     else:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import json
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from mpitrain.data.direction import Direction
-from mpitrain.data.examples import Examples, StoredSplit, sequences
+from mpitrain.data.examples import ORIGINS, Examples, StoredSplit, containing, sequences
 from mpitrain.data.kinds import KINDS
 from mpitrain.data.vocabulary import Vocabulary, without_extras
 from mpitrain.errors import InputError
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 VERSION = 3
 SPLITS = ("train", "valid")
 VALID_TEXT = "valid_text"
+CONTENT: Any = ("train/", "valid")
+"""How the names of the datasets begin that make up a corpus's identity."""
 
 
 class _SharedVocabulary:
@@ -71,7 +76,7 @@ class Corpus:
         self.traits = KINDS[self.kind]
         self.longest: int = self.attributes["longest"]
         """The most rows that a side of a pair or a conversation needs; 0 for text, which can be cut."""
-        identity = self.kind.encode() + self.file.digest().encode() + without_extras(vocabulary)
+        identity = self.kind.encode() + self.file.digest(CONTENT).encode() + without_extras(vocabulary)
         self.digest = hashlib.sha256(identity).hexdigest()
 
     @property
@@ -133,6 +138,34 @@ class Corpus:
             return [], []
         lines = [line.tobytes().decode() for line in sequences(self.file, VALID_TEXT, "bytes")]
         return lines[::2], lines[1::2]
+
+    @cached_property
+    def valid_bytes(self) -> int:
+        """The size in UTF-8 of the text that validation predicts, as the vocabulary gives it back."""
+        sides = len(self.traits.sides)
+        predicted: Iterator[np.ndarray] = itertools.islice(
+            sequences(self.file, "valid", "tokens"), sides - 1, None, sides
+        )
+        if self.traits.has_masks:
+            predicted = map(np.compress, sequences(self.file, "valid", "trained"), predicted)
+        return sum(len(self.vocabulary.decode([ids])[0].encode()) for ids in predicted)
+
+    def documents_at(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
+        """The training examples, from 0, in which these places in `train/tokens` lie."""
+        return containing(self.file, "train/offsets", np.asarray(tokens, np.int64)) // len(self.traits.sides)
+
+    def origins(self, examples: Sequence[int] | np.ndarray) -> list[tuple[str, int]]:
+        """The file of each of these training examples, and its record there, from 1."""
+        if f"{ORIGINS}/offsets" not in self.file.datasets:
+            raise InputError(f"{self.path} does not record where its examples came from: prepare it again")
+        numbers = np.asarray(examples, np.int64)
+        runs = containing(self.file, f"{ORIGINS}/offsets", numbers)
+        starts, files, firsts = (
+            self.file.gather(f"{ORIGINS}/{name}", runs, np.ones_like(runs)).astype(np.int64)
+            for name in ("offsets", "files", "records")
+        )
+        names = [self.attributes["inputs"][number]["name"] for number in files.tolist()]
+        return list(zip(names, (firsts + numbers - starts).tolist(), strict=True))
 
     @property
     def _mark(self) -> Path:

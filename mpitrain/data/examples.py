@@ -19,6 +19,7 @@ from mpitrain.system.hashing import splitmix64, stable_hash
 # A row of spans describes an example without its tokens. These are its columns.
 SOURCE_ROWS, TARGET_ROWS, TRAINED, START, CORPUS = range(5)
 SIZES = slice(SOURCE_ROWS, TRAINED + 1)
+ORIGINS = "origins"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,18 @@ def sequences(file: StoredFile, group: str, values: str) -> Iterator[np.ndarray]
         offsets = file.read(f"{group}/offsets", np.s_[first : first + 257,])
         joined = file.read(f"{group}/{values}", np.s_[offsets[0] : offsets[-1],])
         yield from (joined[start:stop] for start, stop in itertools.pairwise(offsets - offsets[0]))
+
+
+def containing(file: StoredFile, name: str, places: np.ndarray) -> np.ndarray:
+    """For each place, the run of a stored dataset of offsets in which it lies, by bisection."""
+    low = np.zeros(len(places), np.int64)
+    high = np.full(len(places), file.datasets[name][0][0] - 1)
+    while (high - low > 1).any():
+        middle = (low + high) // 2
+        is_after = file.gather(name, middle, np.ones_like(middle)) <= places
+        low = np.where(is_after, middle, low)
+        high = np.where(is_after, high, middle)
+    return low
 
 
 def shown_sides(split: StoredSplit) -> Iterator[dict[str, Any]]:

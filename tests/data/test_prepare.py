@@ -119,13 +119,34 @@ def test_cleaning_is_counted_and_spares_validation(solo, tmp_path, capsys):
     assert corpus.longest == 12
 
 
-def test_documents_are_cleaned_and_held_out(solo, tmp_path):
-    documents = ["one\n", " ", "two", "one\n", "three"]
-    path = write(tmp_path / "x.jsonl", lines(json.dumps({"body": text, "id": 1}) for text in documents))
-    corpus = prepared(solo, tmp_path, text=path, columns="body", deduplicate=True, valid_fraction=0.4)
-    assert (examples(corpus), examples(corpus, "valid")) == ([("one\n",), ("two",)], [("three",)])
-    assert corpus.describe()["dropped"] == {"empty": 1, "too_long": 0, "ratio": 0, "duplicate": 1, "in_validation": 0}
+def test_whole_documents_are_held_out_evenly_from_all_files(comm, common_path, monkeypatch):
+    monkeypatch.setattr(line_index, "BLOCK", 512)
+    sources = {
+        name: [f"{name} {number}" for number in range(count)] for name, count in (("a", 200), ("b", 100), ("c", 20))
+    }
+    files = comm.on_root(
+        lambda: [
+            write(common_path / f"{name}.jsonl", lines(json.dumps({"body": text}) for text in [*texts, " ", texts[0]]))
+            for name, texts in sources.items()
+        ]
+    )
+    corpus = prepared(comm, common_path, text=files, columns="body", deduplicate=True, valid_fraction=0.1)
+    train, valid = ([text for (text,) in examples(corpus, split)] for split in ("train", "valid"))
+    assert sorted(train + valid) == sorted(text for texts in sources.values() for text in texts)
+    assert [sum(text[0] == name for text in valid) for name in sources] == [20, 10, 2]
+    assert corpus.origins(range(len(train))) == [
+        (f"{common_path}/{text[0]}.jsonl", int(text[2:]) + 1) for text in train
+    ]
+    assert corpus.describe()["dropped"] == {"empty": 3, "too_long": 0, "ratio": 0, "duplicate": 3, "in_validation": 0}
     assert not any(corpus.describe()["valid_dropped"].values())
+    assert corpus.valid_bytes == sum(map(len, valid))
+
+
+def test_an_example_knows_its_record_below_a_header(solo, tmp_path):
+    corpus = prepared(solo, tmp_path, pairs=write(tmp_path / "x.tsv", "en\tde\na\tb\n\tc\nd\te\n"))
+    assert [record for _, record in corpus.origins(corpus.documents_at([0, 3, 4, 7]))] == [1, 1, 3, 3]
+    with pytest.raises(InputError, match="does not record where"):
+        Corpus(ROOT / "tests/formats/corpus-v1.h5").origins([0])
 
 
 def test_unequal_sides_are_refused_even_if_the_totals_agree(solo, tmp_path):

@@ -70,6 +70,7 @@ def tmx(pairs=PAIRS, languages=("en-US", "de-DE"), source="EN-us"):
 SAVED = {
     "plain": str.encode,
     "mark": lambda text: text.encode("utf-8-sig"),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "no last newline": lambda text: text.removesuffix("\n").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
@@ -170,7 +171,7 @@ REFUSED = {
     "latin.tsv": ("a\tb\nc\tgrün\n".encode("latin-1"), "line 2: byte 0xFC is not UTF-8.*iconv"),
     "unmarked.tsv": ("a\tb\n".encode("utf-16-le"), "line 1: a zero byte.*UTF-16"),
     "broken16.tsv": ("a\tb\nc".encode("utf-16") + b"\x00\xd8a\x00", "line 2: broken UTF-16"),
-    "mac.tsv": ("a\tb\rc\td\r", "line 1: .*CR alone"),
+    "ids.txt": (b"\x93NUMPY\x01\0", "binary.*--tokens"),
     "cut.tsv.gz": (gzip.compress(b"a\tb\n" * 99)[:-9], "cut short"),
     "sheet.xlsx": (b"PK\x03\x04\0", "save it as CSV"),
     "long.tsv": ("a\tb\nc\t" + "x" * LINE_LIMIT + "\n", "line 2: longer than the limit of 1 MiB"),
@@ -198,7 +199,7 @@ REFUSED = {
     "deep.tmx": ("<tmx>" + "<a>" * 100_000, "nested deeper"),
     "three.tmx": (tmx([("a", "b", "c")], ("en", "de", "fr"), "en"), "several languages.*'de', 'en', 'fr'.*--columns"),
     "undirected.tmx": (tmx(source="*all*"), "several languages.*--columns"),
-    "other.xml": ("<?xml version='1.0'?><xliff><source>a</source></xliff>", "it is <xliff>"),
+    "other.xml": ("<?xml version='1.0'?><resources><source>a</source></resources>", "it is <resources>"),
     "pointer.parquet": ("version https://git-lfs.example/spec/v1\noid sha256:0\n", "Git LFS pointer"),
     "page.parquet": ("<html>Not found</html>", "does not begin as Parquet"),
     "cut.tsv.zst": (zstd(b"a\tb\n" * 99)[:-4], "cut short"),
@@ -335,6 +336,45 @@ def test_several_references_stay_in_step(tmp_path):
     one, three = write(tmp_path / "one", "a\n"), write(tmp_path / "three", "a\nb\nc\n")
     with pytest.raises(InputError, match=r"one has 1 lines, but .*three has 3"):
         list(read_aligned(one, [one, three]))
+
+
+def test_a_macs_table_may_break_a_cell_by_lf(tmp_path):
+    assert list(read_lines(write(tmp_path / "x.csv", 'en,de\r"a\nb",c\rd,e'))) == ["a b", "d"]
+
+
+def test_zstd_may_begin_with_a_skippable_frame(tmp_path):
+    skippable = b"\x50\x2a\x4d\x18\x04\0\0\0abcd"
+    assert list(read_lines(write(tmp_path / "x.zst", skippable + zstd(b"a\n") + skippable + zstd(b"b\n")))) == [
+        "a",
+        "b",
+    ]
+
+
+def test_an_inline_break_parts_words_and_other_codes_do_not(tmp_path):
+    text = tmx([["a1b2c3d", "e"]]).replace("1b", '<ph type="lb"/>b').replace("2c", " <ph>&lt;BR /&gt;</ph>c")
+    assert list(read_lines(write(tmp_path / "x.tmx", text.replace("3d", "<bpt>&lt;b&gt;</bpt>d")))) == ["a b cd"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        """<xliff version="1.2"><file source-language="en-GB" target-language="de"><body><group>
+        <trans-unit><source>a<x ctype="lb"/><g>b</g></source><target>c</target><note>n</note></trans-unit></group>
+        <trans-unit><source>d</source><alt-trans><target>e</target></alt-trans></trans-unit>
+        <trans-unit><source>f</source><target state="needs-translation">f</target></trans-unit>
+        </body></file></xliff>""",
+        """<xliff xmlns="urn:oasis:names:tc:xliff:document:2.0" srcLang="en-GB" trgLang="de"><file><unit>
+        <segment><source>a<ph subType="xlf:lb"/><pc>b</pc></source><target>c</target></segment>
+        <segment state="initial"><source>f</source><target>f</target></segment></unit></file></xliff>""",
+    ],
+    ids=["1.2", "2.0"],
+)
+def test_xliff_gives_its_translated_units(tmp_path, text):
+    path = write(tmp_path / "x.xlf", text)
+    assert list(read_aligned(path, [path])) == [("a b", ["c"])]
+    assert list(read_aligned(path, [path], columns="de,en")) == [("c", ["a b"])]
+    with pytest.raises(InputError, match="no file in 'en' and 'fr'"):
+        list(read_aligned(path, [path], columns="en,fr"))
 
 
 def test_prompts_are_lines_or_records(tmp_path):

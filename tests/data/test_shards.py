@@ -89,6 +89,9 @@ def test_a_data_sets_folder_gives_each_flag_its_split(solo, tmp_path, capsys):
         (["de-en/train.tsv", "fr-en/train.tsv"], r"several subsets \(de-en, fr-en\)"),
         (["emma.tsv", "the-train-robbery.tsv"], "names a split in the-train-robbery.tsv, but none in emma.tsv"),
         (["test.tsv"], "no train split"),
+        (["train_sft.tsv", "train_gen.tsv", "test_sft.tsv", "test_gen.tsv"], r"train splits \(train_gen, train_sft\)"),
+        (["train_a-0-of-1.tsv", "train_b-0-of-1.tsv"], "several train splits"),
+        (["a-00-of-03.tsv", "a-02-of-03.tsv"], r"shards are missing: .*a-01-of-03\. .*--allow missing-shards"),
     ],
 )
 def test_an_ambiguous_folder_is_refused(solo, tmp_path, names, cause):

@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import pytest
@@ -76,6 +77,21 @@ def test_a_document_begins_as_a_prompt_will(solo, tmp_path, monkeypatch, block):
     [unread] = validation(corpus, 99, 99, isolate_documents=True)
     batch = unread.cut(0, len(unread))
     assert (batch.inputs.tolist(), batch.target_offsets[1]) == (first + second[:-1], len(first))
+
+
+def test_a_long_record_is_tokenised_in_stretches_as_if_whole(solo, tmp_path, monkeypatch):
+    monkeypatch.setattr("mpitrain.data.prepare.encoding.LONG_TEXT", 500)
+    vocabulary = byte_level_tokenizer()
+    path = write(tmp_path / "x.jsonl", lines(json.dumps({"text": text}) for text in ("a", TEXT)))
+    expected = [token for ids in vocabulary.encode(["a", TEXT]) for token in (*ids, 0)]
+    assert prepared(solo, tmp_path, text=path, vocab=vocabulary).file.read("train/tokens").tolist() == expected
+
+
+def test_a_tokenizers_dropout_is_off():
+    plain = byte_level_tokenizer()
+    model = plain.model.replace(b'"dropout":null', b'"dropout":0.5')
+    assert model != plain.model
+    assert Vocabulary.from_tokenizer_json(model, 0, 0, []).encode([TEXT]) == plain.encode([TEXT])
 
 
 def test_ids_above_16_bits_survive(solo, tmp_path):

@@ -13,7 +13,7 @@ from jinja2 import TemplateError, ext, nodes, sandbox, visitor
 from mpitrain.errors import InputError
 
 SECONDS = 2.0
-"""Of processor time, for one rendering."""
+"""One rendering may take so much processor time."""
 STEPS_A_CHECK = 64
 SPARE_CHARACTERS = 1 << 20
 GROWTH = 16

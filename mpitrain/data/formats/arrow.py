@@ -128,6 +128,8 @@ class ArrowTable(ObjectFormat):
             restorers = [_restorer(columns[key].type) for key in self._keys]
             values = [list(map(restore, column)) for restore, column in zip(restorers, values, strict=True)]
         rows = map(list, zip(*values, strict=True))
-        if not self.wanted.converses and all(are_clean(column, self.wanted.limit) for column in values):
+        if (self.wanted.sentences or self.wanted.role == "text") and all(
+            are_clean(column, self.wanted.limit) for column in values
+        ):
             return rows
         return map(self.record, itertools.repeat(self._parts), rows, itertools.count(first), itertools.repeat(tally))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mpitrain.data.formats import columns, conversations
+from mpitrain.data.formats import columns, conversations, ids
 from mpitrain.data.formats.files import InputFile
 from mpitrain.data.formats.limits import LINE_LIMIT, RECORD_LIMIT, too_long
 from mpitrain.data.tally import Tally, excerpt
@@ -32,7 +32,7 @@ def split_columns(given: Columns) -> tuple[str, ...] | None:
 @dataclass(frozen=True)
 class Wanted:
     role: str
-    """One of source, target, pairs, text, chat and prompt."""
+    """One of source, target, pairs, text, tokens, chat and prompt."""
     columns: tuple[str, ...] | None = None
     ignored: tuple[str, ...] = ()
     """Keys of records and messages, and roles, that a conversation is to lose."""
@@ -76,6 +76,10 @@ class Wanted:
         if self.converses:
             heeded = ["" if name in self.ignored else name for name in names]
             return conversations.choose(heeded, self.columns, for_training=self.role == "chat")
+        if self.role == "tokens":
+            places = [found[0] for key in self.names or ids.KEYS if (found := columns.named(names, [key]))]
+            masks = {key: names.index(key) for key in ids.MASK_KEYS if key in names}
+            return {"tokens": places[0]} | masks if places else None
         if self.names:
             found = columns.named(names, self.names)
         else:
@@ -94,7 +98,7 @@ class Format(ABC):
     description = ""
     """What is taken from the file. Some formats know it only when they have given a record."""
     column_names: Sequence[str] = ()
-    """Of source and target, if the file itself decided which is which."""
+    """The names of source and target, if the file itself decided which is which."""
 
     def __init__(self, name: str, wanted: Wanted) -> None:
         self.name = name
@@ -122,6 +126,11 @@ class Format(ABC):
 
     def record(self, parts: Sequence[str], values: list[Any], number: int, tally: Tally) -> Record:
         """The record that the values of these parts make."""
+        if self.wanted.role == "tokens":
+            try:
+                return [ids.document(dict(zip(parts, values, strict=True)))]
+            except InputError as error:
+                raise self.refuse(number, str(error)) from None
         if self.wanted.converses:
             is_plain = list(parts[:1]) == ["prompt"] and not isinstance(values[0], list) and not any(values[1:])
             if self.wanted.role == "chat" or not is_plain:
@@ -227,6 +236,8 @@ class ObjectFormat(Format):
 
     def _as_object(self, found: Any, number: int) -> dict[str, Any]:
         role = self.wanted.role
+        if role == "tokens":
+            return {(self.wanted.names or ids.KEYS)[0]: found}
         if isinstance(found, str) and role not in ("pairs", "chat"):
             return {(self.wanted.names or self.wanted.sides)[0]: found}
         if isinstance(found, list) and self.wanted.converses:

@@ -19,7 +19,9 @@ READ_BYTES = LINE_LIMIT
 """No more than the shortest limit, so that a line that passes it always crosses from one block into the next."""
 COLUMNAR = rb"PAR1\x15|ARROW1\0\0|\xff\xff\xff\xff"
 """How Parquet, an Arrow file and an Arrow stream begin."""
+TOKEN_IDS = "binary, not text. If it holds token ids, `prepare --tokens` reads it"
 NOT_TEXT = (
+    (rb"\x93NUMPY|MMIDIDX\0", TOKEN_IDS),
     (rb"PK\x03\x04|\xd0\xcf\x11\xe0", "a zip archive or a spreadsheet: unpack it, or save it as CSV UTF-8"),
     (rb"(?s).{257}ustar(\0|  \0)", "a tar archive: unpack it"),
     (rb"\x89HDF", "an HDF5 file, not text"),
@@ -53,6 +55,15 @@ def decode_lines(data: bytes, name: str, first_line: int) -> list[str]:
     return decode(data, name, first_line).split("\n")[:-1]
 
 
+def _ends_lines_in_cr(head: str, suffix: str) -> bool:
+    """As a spreadsheet on a Mac may, which still breaks a line within a cell by LF."""
+    body = head.rstrip("\r\n")
+    if "\n" not in body:
+        return body.count("\r") > head.endswith("\n")
+    is_table = suffix in (".csv", ".tsv")
+    return is_table and "\r" in body.partition("\n")[0] and "\r\n" not in head and not head.endswith("\n")
+
+
 class InputFile:
     """An open input, to be read once. `head` shows its beginning beforehand."""
 
@@ -68,15 +79,13 @@ class InputFile:
         for signature, what in NOT_TEXT:
             if re.match(signature, self._first):
                 raise InputError(f"{self.name} is {what}")
+        if not self.is_columnar and self.suffix in (".bin", ".npy") and b"\0" in self._first:
+            raise InputError(f"{self.name} is {TOKEN_IDS}")
         head = "" if self.is_columnar else next(text.decode_blocks([self._first], self.name), "")
-        self._is_utf8 = self.is_columnar or self._first.removeprefix(codecs.BOM_UTF8)[:2] == head[:2].encode()[:2]
-        self.in_place &= self._is_utf8
+        self._line_end = "\r" if _ends_lines_in_cr(head, self.suffix) else "\n"
+        head = head.replace(self._line_end, "\n")
+        self.in_place &= self._first.removeprefix(codecs.BOM_UTF8).startswith(head.encode())
         self.head = head.replace("\ufeff", "")
-        body = self.head.rstrip("\r\n")
-        if "\n" not in body and body.count("\r") > self.head.endswith("\n"):
-            raise InputError(
-                f"{self.name}, line 1: its lines seem to end in CR alone. Convert it with `tr '\\r' '\\n'`."
-            )
 
     def _unpacked(self) -> Iterator[bytes]:
         try:
@@ -85,7 +94,8 @@ class InputFile:
                     raw = sys.stdin.buffer
                 else:  # Opened by descriptor, it has no name, so xopen goes by its content.
                     raw = stack.enter_context(open(os.open(self.path, os.O_RDONLY), "rb"))
-                stream = xopen(raw, "rb", threads=0)
+                # A zstd file may begin with a skippable frame, which only its name tells from other data.
+                stream = xopen(raw, "rb", threads=0, format="zst" if self.path.endswith((".zst", ".zstd")) else None)
                 self.in_place &= stream is raw
                 yield from iter(lambda: stream.read(READ_BYTES), b"")
         except FileNotFoundError:
@@ -96,7 +106,7 @@ class InputFile:
 
     def blocks(self, limit: int | None = None) -> Iterator[bytes]:
         """The file as UTF-8. A line of more than `limit` bytes is refused as soon as it is met."""
-        blocks = itertools.chain([self._first], self._rest) if self._is_utf8 else self._recoded()
+        blocks = self._recoded()
         if limit is None:
             yield from blocks
             return
@@ -118,7 +128,8 @@ class InputFile:
 
     def texts(self) -> Iterator[str]:
         """The file as text, in blocks that may end anywhere."""
-        return text.decode_blocks(itertools.chain([self._first], self._rest), self.name)
+        texts = text.decode_blocks(itertools.chain([self._first], self._rest), self.name)
+        return (one.replace(self._line_end, "\n") for one in texts)
 
     def lines(self, limit: int) -> Iterator[str]:
         line = 1

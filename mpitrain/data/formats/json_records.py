@@ -26,7 +26,8 @@ def find_json(file: InputFile, wanted: Wanted) -> Format | None:
         first = DECODER.decode(line)
     except (ValueError, RecursionError):
         first = None
-    array_a_line = isinstance(first, list) and file.suffix != ".json" and bool(lines[1:])
+    is_one_of_many = bool(lines[1:]) or wanted.role == "tokens"
+    array_a_line = isinstance(first, list) and file.suffix != ".json" and is_one_of_many
     if file.suffix in SUFFIXES:
         opening = file.head.lstrip()[:1]
         spans_lines = first is None and (file.suffix == ".json" or line.strip() == "{")

@@ -1,4 +1,4 @@
-"""TMX, and WMT's test sets: SGML with one side a file, and the XML used since 2021, which holds both."""
+"""TMX, XLIFF, and WMT's test sets: SGML with one side a file, and the XML used since 2021, which holds both."""
 
 import html
 import re
@@ -19,13 +19,30 @@ SEGMENT_START = re.compile(r"<seg[\s/>]", re.IGNORECASE)
 SEGMENT_TAG = re.compile(r"<seg(?:\s[^<>]*?)?(/?)>|</seg\s*>", re.IGNORECASE)
 SYSTEM = re.compile(r"""<\w+\s[^<>]*\b(?:sysid|refid)\s*=\s*["']?([^"'\s>]+)""", re.IGNORECASE)
 XML_LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
-NATIVE_CODE = ("bpt", "ept", "it", "ph", "ut")
-"""TMX's elements whose content is the original document's formatting, not text."""
+NATIVE_CODE = ("bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec")
+"""The elements of TMX and XLIFF that stand for the original document's formatting, not text."""
+BREAK = re.compile(
+    r"</?(\w+:)?(br|p|li|div|tr|td|tab|lb|linebreak)\b|\\(par|line|tab|n|t)\b|[\n\t]|&(nbsp|#10|#x0?a);"
+    r"|^(x-|xlf:)?(lb|pb|br|tab|(line|page)?-?break|newline)$",
+    re.IGNORECASE,
+)
+"""In a code's content or its type: it parts the words on its two sides."""
+XLIFF_LANGUAGES = (("source-language", "srcLang"), ("target-language", "trgLang"))
+UNTRANSLATED = ("new", "needs-translation", "initial")
 ONE_SIDED = "segments left out for lack of a translation"
 
 
 def find_markup(file: InputFile, wanted: Wanted) -> Format | None:
-    if file.suffix not in (".sgm", ".sgml", ".xml", ".tmx") and not OPENING.match(file.head):
+    if file.suffix not in (
+        ".sgm",
+        ".sgml",
+        ".xml",
+        ".tmx",
+        ".xlf",
+        ".xliff",
+        ".sdlxliff",
+        ".mqxliff",
+    ) and not OPENING.match(file.head):
         return None
     found = re.search(r"<(?:\w+:)?([A-Za-z][\w.-]*)", re.sub(r"(?s)<!--.*?-->", "", file.head[:8192]))
     root = found[1].lower() if found else ""
@@ -33,6 +50,8 @@ def find_markup(file: InputFile, wanted: Wanted) -> Format | None:
         return None
     if root == "tmx":
         return Tmx(file.name, wanted)
+    if root == "xliff":
+        return Xliff(file.name, wanted)
     if root == "dataset":
         return WmtXml(file.name, wanted)
     if not SEGMENT_START.search(file.head):
@@ -89,8 +108,8 @@ class Sgml(Format):
         return self.refuse(line, "this <seg> is not closed. Add </seg>, or fetch the file again.")
 
 
-def _elements(file: InputFile, tags: Collection[str]) -> Iterator[ElementTree.Element]:
-    """Each whole element with one of these tags, without namespaces. Nothing else is kept in memory."""
+def _elements(file: InputFile, tags: Collection[str], openings: Collection[str] = ()) -> Iterator[ElementTree.Element]:
+    """Each whole element with one of `tags`, and the start of each with one of `openings`, without namespaces."""
     parser: Any = ElementTree.XMLPullParser(["start", "end"])
     parents: list[ElementTree.Element] = []
     number = 1
@@ -107,6 +126,8 @@ def _elements(file: InputFile, tags: Collection[str]) -> Iterator[ElementTree.El
                     values += 1
                     if len(parents) > limits.NESTING_LIMIT:
                         raise limits.too_deep(f"{file.name}, record {number}")
+                    if element.tag in openings:
+                        yield element
                 elif parents.pop().tag in tags:
                     yield element
                     if parents:
@@ -146,6 +167,22 @@ class _Bilingual(Format):
         texts = [pair[-1] if side == "target" else pair[0] for side in self.wanted.sides]
         return self.record(self.wanted.sides, texts, number, tally)
 
+    def _text_of(self, segment: ElementTree.Element | None, number: int, tally: Tally) -> str | None:
+        if segment is None:
+            return None
+        codes = [one for one in segment.iter() if one.tag in NATIVE_CODE]
+        if codes:
+            example = f"{self.place(number)}: {excerpt(''.join(segment.itertext()))}"
+            tally.add("segments whose formatting codes were taken out", example)
+        for code in codes:
+            signs = [
+                code.text or "",
+                *(code.get(key, "") for key in ("type", "ctype", "subType", "equiv-text", "equiv")),
+            ]
+            code.text = "\n" if any(map(BREAK.search, signs)) else None
+            del code[:]
+        return "".join(segment.itertext()).strip()
+
     def _several_languages(self, languages: Collection[str]) -> InputError:
         listed = columns.listed(sorted(languages), ", ")
         return InputError(f"{self.name} has several languages to choose from ({listed}). {self.wanted.fix}.")
@@ -178,7 +215,7 @@ class Tmx(_Bilingual):
             if found and all(found):
                 self.description = f"TMX, from {columns.listed(languages, ' to ')}"
                 self.column_names = [] if self.wanted.columns else [one.partition("-")[0] for one in languages]
-            pair = [self._text_of(side[0], number, tally) if side else None for side in found]
+            pair = [self._text_of(side[0].find("seg"), number, tally) if side else None for side in found]
             yield self._record(pair or [None], number, tally)
         if self.description == Tmx.description:
             listed = columns.listed(sorted(seen), ", ") or "none"
@@ -197,17 +234,51 @@ class Tmx(_Bilingual):
             raise self._several_languages(seen)
         return [*sources, *(seen - sources)]
 
-    def _text_of(self, variant: ElementTree.Element, number: int, tally: Tally) -> str | None:
-        if (segment := variant.find("seg")) is None:
+
+class Xliff(_Bilingual):
+    """Versions 1.2 and 2."""
+
+    description = "XLIFF"
+
+    def read(self, file: InputFile, tally: Tally) -> Iterator[Record]:
+        directions: set[tuple[str, ...]] = set()
+        sides: list[str] | None = list(PAIR)
+        number = 0
+        for element in _elements(file, ("trans-unit", "segment", "unit"), openings=("xliff", "file")):
+            if element.tag in ("xliff", "file"):
+                found = [element.get(old, element.get(new, "")) for old, new in XLIFF_LANGUAGES]
+                sides = self._sides(found, directions) if found[0] else sides
+            elif element.tag != "unit":
+                number += 1
+                pair = [self._side(element, side, number, tally) for side in sides or ()]
+                yield self._record(pair or [None], number, tally)
+        if self.wanted.columns and not directions:
+            raise InputError(f"{file.name} has no file in {columns.listed(self.wanted.columns)}. {self.wanted.fix}.")
+
+    def _sides(self, languages: list[str], directions: set[tuple[str, ...]]) -> list[str] | None:
+        """The elements that hold the wanted columns, unless this part of the file lacks one."""
+        spelt = [f"{language.lower().replace('_', '-')}-" for language in languages]
+        sides = []
+        for name in self.wanted.columns or PAIR:
+            named = name.lower().replace("_", "-")
+            found = [
+                side for side, one in zip(PAIR, spelt, strict=True) if named == side or one.startswith(f"{named}-")
+            ]
+            if len(found) != 1:
+                return None
+            sides += found
+        directions.add(direction := tuple(languages[PAIR.index(side)] for side in sides))
+        if len(directions) > 1:
+            raise self._several_languages({language for one in directions for language in one})
+        self.description = f"XLIFF, from {columns.listed(direction, ' to ')}"
+        self.column_names = [] if self.wanted.columns else [one.partition("-")[0] for one in spelt]
+        return sides
+
+    def _side(self, unit: ElementTree.Element, side: str, number: int, tally: Tally) -> str | None:
+        element = unit.find(side)
+        if element is None or (side == "target" and element.get("state", unit.get("state")) in UNTRANSLATED):
             return None
-        codes = [one for one in segment.iter() if one.tag in NATIVE_CODE]
-        if codes:
-            example = f"{self.place(number)}: {excerpt(''.join(segment.itertext()))}"
-            tally.add("segments whose formatting codes were taken out", example)
-        for code in codes:
-            code.text = None
-            del code[:]
-        return "".join(segment.itertext()).strip()
+        return self._text_of(element, number, tally) or None
 
 
 class WmtXml(_Bilingual):

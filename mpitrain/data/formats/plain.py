@@ -15,6 +15,14 @@ class PlainLines(LineFormat):
         return ([line] * count for line in lines)
 
 
+class IdLines(LineFormat):
+    has_columns = False
+    description = "a document's ids on each line"
+
+    def parse(self, lines: Iterable[str], first_line: int, tally: Tally) -> Iterator[Record]:
+        return (self.record(["tokens"], [line], number, tally) for number, line in enumerate(lines, first_line))
+
+
 class PlainText(Format):
     has_columns = False
 

@@ -12,7 +12,7 @@ from mpitrain.data.formats.conversations import Conversation
 from mpitrain.data.formats.files import InputFile, is_stream
 from mpitrain.data.formats.json_records import find_json
 from mpitrain.data.formats.markup import find_markup
-from mpitrain.data.formats.plain import PlainLines, PlainText
+from mpitrain.data.formats.plain import IdLines, PlainLines, PlainText
 from mpitrain.data.formats.shards import find_shards
 from mpitrain.data.formats.tables import find_table, looks_like_table
 from mpitrain.data.tally import Tally, excerpt
@@ -27,6 +27,8 @@ def find_format(file: InputFile, wanted: Wanted, tally: Tally) -> Format:
         return ArrowTable(file.name, wanted)
     if file.suffix in (".parquet", ".arrow", ".feather"):
         raise InputError(f"{file.name} does not begin as Parquet and Arrow files do: fetch it again, or rename it")
+    if wanted.role == "tokens":
+        return (file.head.strip() and find_json(file, wanted)) or IdLines(file.name, wanted)
     if file.head.strip() and (
         found := find_json(file, wanted) or find_markup(file, wanted) or find_table(file, wanted)
     ):

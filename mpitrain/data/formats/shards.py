@@ -1,6 +1,7 @@
 """The files that a folder or a pattern stands for, in order."""
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ NOT_DATA = re.compile(
     re.IGNORECASE,
 )
 """What Hugging Face and Spark keep beside the data, and corpora that were made from it."""
+NUMBERED = re.compile(r"(?<!\d)(\d+)-of-(\d+)[^/]*$")
 SPLITS = {
     "train": "train",
     "training": "train",
@@ -28,9 +30,11 @@ SPLITS = {
 
 
 def find_shards(name: str, split: str, say: Callable[[str], None]) -> list[str]:
-    """Of a folder that holds several splits, only the files of `split`: train, valid or test."""
+    """A folder that holds several splits gives only the files of `split`: train, valid or test."""
     if os.path.isdir(name):
         return _in_folder(name, split, say)
+    if not os.path.lexists(name) and os.path.exists(f"{name}.idx"):  # Megatron names a pair of files by their stem.
+        return [f"{name}.bin"]
     if os.path.lexists(name) or not glob.has_magic(name):
         return [name]
     if not (found := _in_order([path for path in glob.glob(name, recursive=True) if os.path.isfile(path)])):
@@ -48,10 +52,37 @@ def _split_of(path: str) -> str | None:
     return next((SPLITS[word] for word in reversed(re.findall(r"[a-z]+", path.lower())) if word in SPLITS), None)
 
 
+def _variants(taken: Sequence[str], left: Sequence[str]) -> list[str]:
+    """Such as train_sft and train_gen: names that are numbered apart, or whose endings another split has too."""
+
+    def name_of(path: str) -> tuple[str, str]:
+        name = re.split(r"[-_]?\d|\.", os.path.basename(path))[0]
+        return name, "_".join(word for word in re.findall(r"[a-z]+", name.lower()) if word not in SPLITS)
+
+    endings = {name_of(path)[1] for path in left if _split_of(path)}
+    return sorted({name_of(path)[0] for path in taken if NUMBERED.search(path) or name_of(path)[1] in endings})
+
+
+def missing_shards(paths: Sequence[str]) -> list[str]:
+    """Those that names such as train-00002-of-00005 call for, and that are not in their folder."""
+    missing = []
+    series = {(path[: found.start()], found[2]): len(found[1]) for path in paths if (found := NUMBERED.search(path))}
+    for (stem, total), digits in series.items():
+        there = {
+            int(NUMBERED.findall(path)[0][0])
+            for path in glob.glob(f"{glob.escape(stem)}{'[0-9]' * digits}-of-{total}*")
+        }
+        first = 1 if int(total) in there else 0
+        absent = (number for number in range(first, first + int(total)) if number not in there)
+        missing += [f"{stem}{number:0{digits}}-of-{total}" for number in itertools.islice(absent, 9)]
+    return missing
+
+
 def _in_folder(folder: str, split: str, say: Callable[[str], None]) -> list[str]:
     found = glob.glob("**", root_dir=folder, recursive=True)
     found = _in_order([path for path in found if not os.path.isdir(os.path.join(folder, path))])
     found = [path for path in found if not NOT_DATA.fullmatch(os.path.basename(path))]
+    found = [path for path in found if suffix_of(path) != ".idx"]
     if not found:
         raise InputError(f"the folder {folder} holds no data files")
     fix = f"Name the files by a pattern in quotes, such as '{os.path.join(folder, re.sub(r'[0-9]+', '*', found[0]))}'."
@@ -63,6 +94,8 @@ def _in_folder(folder: str, split: str, say: Callable[[str], None]) -> list[str]
         left = [path for path in found if splits[path] != split]
         if alike := [path for path in left if not splits[path] and suffix_of(path) == suffix_of(taken[0])]:
             raise InputError(f"the folder {folder} names a split in {taken[0]}, but none in {alike[0]}. {fix}")
+        if len(variants := _variants(taken, left)) > 1:
+            raise InputError(f"the folder {folder} has several {split} splits ({', '.join(variants[:8])}). {fix}")
         if left:
             say(f"{folder}: taking the {split} split; other files left out: {len(left):,}, such as {left[0]}")
         if len(subsets := sorted({re.sub(r"\d+", "*", str(Path(path).parent)) for path in taken})) > 1:

@@ -1,5 +1,6 @@
 """The unit of work in `prepare`, and the cleaning that needs no vocabulary."""
 
+import copy
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -7,14 +8,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mpitrain.batch import offsets_of
-from mpitrain.data.prepare.pool import Sharded, WorkerPool
 from mpitrain.data.tally import Tally, excerpt
 
 CHARACTERS = "characters"
 LONG_CHARACTERS = "characters of examples that are too long"
 TOKENS = "tokens"
 UNKNOWN_TOKENS = "unknown tokens"
+NUMBERS = "characters of documents that are only numbers"
 PAIRS_IN_STEP = "pairs in stretches whose sides' lengths go together"
 
 
@@ -30,13 +30,22 @@ class RecordBlock:
     """The number of its first record in that file."""
     corpus: int
     """Which of the names on the command line it comes from."""
+    record: int = 1
+    """As `first`, but titles and headers do not count."""
+    file: int = 0
+    """Which of the inputs it comes from; the source's, for a pair."""
+    holds_ids: bool = False
     opens: bool = True
     closes: bool = True
     """Whether its text begins, and whether it ends, with a record."""
     repeats: np.ndarray | None = None
     """A packed bit for each record that is not empty: whether it came before."""
+    chooses: Callable[[int], np.ndarray] | None = None
+    """Which of so many records belong to this split."""
     characters: slice | None = None
     """The part that it keeps, if it lies across the border between training and validation text."""
+    is_second_reading: bool = False
+    """Whether the other split has counted its faults."""
 
     @property
     def whole(self) -> bool:
@@ -62,6 +71,11 @@ class Records:
             self.drop("duplicate", np.unpackbits(block.repeats, count=len(self.numbers)) == 1)
         if block.characters is not None:
             self._cut(block.characters.start, block.characters.stop)
+        if block.chooses:
+            self._keep(block.chooses(len(self.numbers)))
+        if block.is_second_reading:
+            self.notes = Tally()
+            self.dropped = Tally()
 
     def place(self, text: int) -> str:
         record, side = divmod(text, self.width)
@@ -69,6 +83,8 @@ class Records:
 
     def example(self, record: int) -> str:
         first = record * self.width
+        if self.block.holds_ids:
+            return self.place(first)
         return f"{self.place(first)}: {' and '.join(map(excerpt, self.texts[first : first + self.width]))}"
 
     def drop(self, reason: str, faulty: np.ndarray) -> None:
@@ -76,6 +92,14 @@ class Records:
         if faulty.any():
             self.dropped.add(reason, self.example(int(faulty.argmax())), int(faulty.sum()))
             self._keep(~faulty)
+
+    def stretch(self, record: int, text: str) -> "Records":
+        """A part of one document, whose notes and amounts go to this block."""
+        part = copy.copy(self)
+        part.block = replace(self.block, closes=False)
+        part.texts = [text]
+        part.numbers = self.numbers[record : record + 1]
+        return part
 
     def measure(self, what: str, amounts: np.ndarray) -> None:
         """`amounts` has a number for each side of some records."""
@@ -100,22 +124,3 @@ class Records:
         ]
         if self.block.whole:
             self._keep(np.array([bool(text) for text in self.texts], bool))
-        if start:  # The training part has counted them.
-            self.notes = Tally()
-            self.dropped = Tally()
-
-
-def hold_out(
-    pool: WorkerPool, blocks: Sharded[RecordBlock], fraction: float
-) -> tuple[Sharded[RecordBlock], Sharded[RecordBlock]]:
-    """Collective. Cuts off the last `fraction` of the characters."""
-    sizes = pool.gather(pool.map("checking", blocks, lambda block: sum(map(len, Records(block).texts))))
-    train = []
-    valid = pool.gather(blocks)
-    edges = offsets_of(sizes).tolist()
-    if border := int((1 - fraction) * edges[-1]):
-        at = int(np.searchsorted(edges, border)) - 1
-        inside = border - edges[at]
-        train = [*valid[:at], replace(valid[at], closes=True, characters=slice(0, inside))]
-        valid = [replace(valid[at], opens=True, characters=slice(inside, sizes[at])), *valid[at + 1 :]]
-    return pool.scatter(train), pool.scatter(valid)

@@ -1,7 +1,11 @@
 """The stages of `prepare`, in order."""
 
+import contextlib
+import datetime
+import hashlib
 import itertools
 import os
+import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,25 +14,30 @@ from typing import Any
 from mpitrain.comm import Communicator
 from mpitrain.console import Console
 from mpitrain.data.corpus import SPLITS, VERSION
+from mpitrain.data.formats.files import is_stream
 from mpitrain.data.kinds import CorpusKind
-from mpitrain.data.prepare import refusals, reuse
-from mpitrain.data.prepare.blocks import RecordBlock, Records, hold_out
-from mpitrain.data.prepare.duplicates import ValidationKeys, mark_duplicates
+from mpitrain.data.prepare import holdout, line_index, refusals, reuse
+from mpitrain.data.prepare.blocks import RecordBlock, Records
+from mpitrain.data.prepare.duplicates import ValidationKeys, find_duplicates
 from mpitrain.data.prepare.encoding import ENCODERS, Encoder
 from mpitrain.data.prepare.inputs import Input, cut_into_blocks, find_files, open_inputs
 from mpitrain.data.prepare.learning import learn_characters, learn_pieces
-from mpitrain.data.prepare.line_index import LineIndex
-from mpitrain.data.prepare.options import Given, Options, context_of, read_flags
-from mpitrain.data.prepare.pool import Sharded, WorkerPool
-from mpitrain.data.prepare.splits import EncodedSplit, Spill, SplitSummary
+from mpitrain.data.prepare.options import Given, Options, Request, read_request
+from mpitrain.data.prepare.pool import Series, WorkerPool
+from mpitrain.data.prepare.splits import EncodedSplit, SplitSummary
+from mpitrain.data.prepare.workspace import Workspace, workspace
 from mpitrain.data.tally import Tally
 from mpitrain.data.vocabulary import Vocabulary
-from mpitrain.errors import InputError
-from mpitrain.storage import create, scratch_folder
+from mpitrain.errors import InputError, StoppedEarly
+from mpitrain.stopping.monitor import Stop, StopMonitor
+from mpitrain.stopping.signals import catching_signals
+from mpitrain.storage import create
 from mpitrain.system import outputs
+from mpitrain.version import __version__
 
-Blocks = Sharded[RecordBlock]
-Inputs = Sequence[tuple[Input, LineIndex]]
+SAVE_SECONDS = 2.0
+PIECES_A_CHECK = 1024
+Blocks = Series[RecordBlock]
 
 
 def prepare(
@@ -40,6 +49,7 @@ def prepare(
     context: int | None = None,
     allow: str | Collection[str] | None = None,
     overwrite: bool = False,
+    time_limit: str = "",
     **flags: Any,
 ) -> Path:
     """Collective. Builds the corpus `out`, unless it is up to date. The flags are those of `mpitrain.prepare`.
@@ -48,73 +58,107 @@ def prepare(
     """
     out = Path(out)
     pool = WorkerPool(comm, Console(comm.rank == 0))
-    kind, given, options = read_flags(flags, vocab)
-    allowed = {allow} if isinstance(allow, str) else set(allow or ())
-    if not allowed.issubset(refusals.ALLOWABLE):
-        raise InputError(f"--allow takes {' or '.join(refusals.ALLOWABLE)}")
-    context = context or context_of(vocab)
-    if options.max_length:
-        allowed.add(refusals.LONG)
-    elif not kind.is_stream:
-        options = replace(options, max_length=context or kind.max_length)
-    if vocab and options.symbols:
-        vocab = vocab.with_symbols(options.symbols)
-    encoder = ENCODERS[kind.name](pool, vocab, options, context) if vocab else None
-    found = pool.on_root("finding the inputs", lambda: find_files(given, pool.console.say))
-    sources = [*vocab_names, *(name for _, name in found)]
-    private = comm.ask_root(lambda: outputs.check(out, reuse.CORPUS, sources))
+    request = read_request(flags, vocab, context, allow)
+    found = pool.on_root("finding the inputs", lambda: find_files(request, pool.console.say))
+    names = [name for _, name in found]
+    private = comm.ask_root(lambda: outputs.check(out, reuse.CORPUS, [*vocab_names, *names]))
+    job = comm.ask_root(lambda: _identity(request, found))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(outputs.withholding(private))
+        monitor = None
+        if job:
+            signals = stack.enter_context(catching_signals())
+            monitor = stack.enter_context(
+                StopMonitor(comm, signals, time_limit=time_limit, save_minutes=SAVE_SECONDS / 60)
+            )
+        elif time_limit:
+            raise InputError("--time-limit needs files: what is read from a pipe cannot be taken up again")
+        try:
+            with workspace(comm, out, job or secrets.token_hex(8), pool.console) as work:
+                began = work.once("began", datetime.datetime.now, for_all=True)
+                assert began is not None
+                _build(WorkerPool(comm, pool.console, monitor, began), work, request, found, overwrite)
+        except Stop:
+            assert monitor is not None
+            if comm.ask_root(lambda: work.has_advanced):
+                monitor.ask_for_requeue()
+            raise StoppedEarly(f"stopped by {monitor.reason}. Run the same command to go on with {out}.") from None
+    return out
 
-    with outputs.withholding(private), scratch_folder(comm, out) as scratch:
-        inputs = open_inputs(pool, found, options, scratch)
-        recipe = _recipe(inputs, options)
-        if _is_up_to_date(pool, out, recipe, vocab, overwrite):
-            return out
-        train, valid = _blocks(pool, inputs, options)
-        if encoder is None:
-            encoder = ENCODERS[kind.name](pool, _learn(pool, kind, train, valid, given, options), options, context)
-        with comm.together():
-            spill = Spill(scratch, out)
-        with spill.file:
-            # Validation comes first, so that a fault in it does not wait for the rest.
-            splits = {"valid": EncodedSplit(pool, "valid", valid, encoder, spill)}
-            if any(one.split == "valid" for one in given):
-                refusals.check_split("validation", kind, splits["valid"].summary, allowed, options.max_length)
-            notes = Tally.merged(one.notes for one, _ in inputs).report()
-            splits["train"] = EncodedSplit(pool, "train", train, encoder, spill, ValidationKeys(pool, valid))
-            if splits["train"].summary.is_all_in_validation:  # That is no accident, but a test of learning by heart.
-                splits["train"] = EncodedSplit(pool, "train", train, encoder, spill)
-                notes.append("all the training data is validation data too, whose scores so show only memorising")
-            refusals.check_split("training", kind, splits["train"].summary, allowed, options.max_length)
-            attributes = recipe | _attributes(kind, encoder, splits, notes)
-            comm.ask_root(lambda: reuse.compare(out, recipe, None, overwrite))  # Another may have taken the name.
-            _write(comm, out, encoder.vocabulary, splits, attributes)
+
+def _identity(request: Request, found: Sequence[tuple[Given, str]]) -> str | None:
+    """Equal for two starts of which one may use the other's work. None where a stream is read."""
+    if any(is_stream(name) for _, name in found):
+        return None
+    paths = [Path(name) for _, name in found]
+    paths += [path.with_suffix(".idx") for path in paths if path.with_suffix(".idx").exists()]
+    files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in paths]
+    vocabulary = request.vocab and hashlib.sha256(request.vocab.to_bytes()).hexdigest()
+    facts = (__version__, line_index.BLOCK, found, files, request.options, vocabulary, request.context)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def _build(
+    pool: WorkerPool, work: Workspace, request: Request, found: Sequence[tuple[Given, str]], overwrite: bool
+) -> None:
+    kind, options, vocab = request.kind, request.options, request.vocab
+    encoder = ENCODERS[kind.name](pool, vocab, options, request.context) if vocab else None
+    inputs = work.once("inputs", lambda: open_inputs(pool, work, found, options, vocab)) or []
+    recipe = _recipe(inputs, options)
+    if _is_up_to_date(pool, work.out, recipe, vocab, overwrite):
+        return
+    train, valid = _blocks(pool, work, inputs, options)
+    if encoder is None:
+        vocab = work.once("vocabulary", lambda: _learn(pool, kind, train, valid, request.given, options), for_all=True)
+        assert vocab is not None
+        encoder = ENCODERS[kind.name](pool, vocab, options, request.context)
+
+    # Validation comes first, so that a fault in it does not wait for the rest.
+    splits = {"valid": EncodedSplit(pool, work, "valid", valid, encoder)}
+    if any(one.split == "valid" for one in request.given):
+        refusals.check_split("validation", splits["valid"].summary, request)
+    notes = Tally.merged(one.notes for one in inputs).report()
+    held_out = work.once("held-out", lambda: ValidationKeys(pool, valid), for_all=True)
+    splits["train"] = EncodedSplit(pool, work, "train", train, encoder, held_out)
+    if splits["train"].summary.is_all_in_validation:  # That is no accident, but a test of learning by heart.
+        splits["train"] = EncodedSplit(pool, work, "train", train, encoder)
+        notes.append("all the training data is validation data too, whose scores so show only memorising")
+    refusals.check_split("training", splits["train"].summary, request)
+
+    attributes = recipe | _attributes(kind, encoder, splits, notes)
+    pool.comm.ask_root(lambda: reuse.compare(work.out, recipe, None, overwrite))  # Another may have taken the name.
+    _write(pool, work.out, encoder.vocabulary, splits, attributes)
     for split in SPLITS:
         if splits[split].summary.count:
             pool.console.say(_describe(split, kind, splits[split].summary))
     _say_notes(pool, attributes["notes"])
-    pool.console.say(f"wrote {out}, with a vocabulary of {encoder.vocabulary.size:,}")
-    return out
+    pool.console.say(f"wrote {work.out}, with a vocabulary of {encoder.vocabulary.size:,}")
 
 
-def _blocks(pool: WorkerPool, inputs: Inputs, options: Options) -> tuple[Blocks, Blocks]:
+def _blocks(pool: WorkerPool, work: Workspace, inputs: Sequence[Input], options: Options) -> tuple[Blocks, Blocks]:
     """Collective. Those of training, and those of validation."""
-    train = pool.scatter(pool.on_root("planning", lambda: cut_into_blocks(inputs, "train")))
-    valid = pool.scatter(pool.on_root("planning", lambda: cut_into_blocks(inputs, "valid")))
+    train = pool.series(lambda: cut_into_blocks(inputs, "train"))
+    valid = pool.series(lambda: cut_into_blocks(inputs, "valid"))
     if options.deduplicate:
-        train = mark_duplicates(pool, train)
-    return hold_out(pool, train, options.valid_fraction) if options.valid_fraction else (train, valid)
+        repeats = work.once("duplicates", lambda: find_duplicates(pool, train)) or {}
+        train = train.changed(lambda index, block: replace(block, repeats=repeats.get(index)))
+    if fraction := options.valid_fraction:
+        return holdout.split(
+            pool, train, fraction, work.once("fraction", lambda: holdout.choose(pool, train, fraction))
+        )
+    return train, valid
 
 
-def _recipe(inputs: Inputs, options: Options) -> reuse.Recipe:
+def _recipe(inputs: Sequence[Input], options: Options) -> reuse.Recipe:
     files = [
         {
             "split": one.given.split,
             "role": one.given.role,
             "name": "-" if one.given.name == "-" else one.file.name,
-            "digest": index.digest,
+            "digest": one.digest,
             "read_as": one.read_as,
         }
-        for one, index in inputs
+        for one in inputs
     ]
     return {"inputs": files, "options": asdict(options)}
 
@@ -139,7 +183,7 @@ def _is_up_to_date(
 def _learn(
     pool: WorkerPool, kind: CorpusKind, train: Blocks, valid: Blocks, given: Sequence[Given], options: Options
 ) -> Vocabulary:
-    pool.map("checking", valid, lambda block: len(Records(block).texts))  # A fault should not wait for the vocabulary.
+    pool.run("checking", valid, lambda block: len(Records(block).texts))  # A fault should not wait for the vocabulary.
     if options.vocab_type == "char" and options.vocab_size:
         pool.console.say("--vocab-size is not used: the text decides how many characters there are")
     if options.vocab_type == "char" and kind.is_stream:
@@ -167,15 +211,17 @@ def _attributes(
 
 
 def _write(
-    comm: Communicator,
-    out: Path,
-    vocabulary: Vocabulary,
-    splits: Mapping[str, EncodedSplit],
-    attributes: dict[str, Any],
+    pool: WorkerPool, out: Path, vocabulary: Vocabulary, splits: Mapping[str, EncodedSplit], attributes: dict[str, Any]
 ) -> None:
+    """A stop discards the draft, and the next start has all its time for this."""
+    comm = pool.comm
     datasets = splits["train"].datasets() | splits["valid"].datasets()
+    pieces = itertools.chain.from_iterable(split.pieces() for split in splits.values())
+    most = sum((split.summary.blocks // comm.size + 2) * len(split.datasets()) for split in splits.values())
     with create(comm, out, "corpus", VERSION, datasets, attributes, {"vocabulary": vocabulary.to_bytes()}) as file:
-        file.write(itertools.chain.from_iterable(split.pieces() for split in splits.values()))
+        for written in range(0, most, PIECES_A_CHECK):
+            pool.check(written)
+            file.write(itertools.islice(pieces, PIECES_A_CHECK))
 
 
 def _describe(split: str, kind: CorpusKind, summary: SplitSummary) -> str:

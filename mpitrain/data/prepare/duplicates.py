@@ -1,14 +1,13 @@
 """Finds, by their hashes, the records that equal an earlier one, and those that the validation data has."""
 
 import hashlib
-from dataclasses import replace
 
 import numpy as np
 
 from mpitrain.batch import offsets_of
 from mpitrain.comm import Communicator
 from mpitrain.data.prepare.blocks import RecordBlock, Records
-from mpitrain.data.prepare.pool import Sharded, WorkerPool
+from mpitrain.data.prepare.pool import Series, WorkerPool
 
 RECORD_BITS = np.uint64(32)
 """A record's place is (its block << RECORD_BITS) + its index in the block."""
@@ -17,10 +16,12 @@ RECORD_BITS = np.uint64(32)
 class ValidationKeys:
     """Every rank holds 8 bytes for each validation example: a hash of its source, or of its whole text."""
 
-    def __init__(self, pool: WorkerPool, valid: Sharded[RecordBlock]) -> None:
+    def __init__(self, pool: WorkerPool, valid: Series[RecordBlock]) -> None:
         """Collective."""
-        keys = pool.gather(pool.map("checking", valid, lambda block: self._of(Records(block))))
-        self._keys = pool.comm.ask_root(lambda: np.unique(np.concatenate([np.empty(0, np.uint64), *keys])))
+        joined = bytearray()
+        for keys in pool.map("checking", valid, lambda block: self._of(Records(block))):
+            joined += keys.data
+        self._keys = pool.comm.ask_root(lambda: np.unique(np.frombuffer(joined, np.uint64)))
 
     @staticmethod
     def _of(records: Records) -> np.ndarray:
@@ -40,10 +41,11 @@ class ValidationKeys:
             records.texts = [""]
 
 
-def mark_duplicates(pool: WorkerPool, blocks: Sharded[RecordBlock]) -> Sharded[RecordBlock]:
-    """Collective. Each rank judges its share of the hashes, which have 128 bits."""
+def find_duplicates(pool: WorkerPool, blocks: Series[RecordBlock]) -> dict[int, np.ndarray]:
+    """Collective. The root gets the `repeats` of each block that has any. Each rank judges its share of the hashes."""
     comm = pool.comm
-    own = pool.map("finding duplicates", blocks.zip(pool.indices(blocks.count)), lambda item: _hashes(*item)).own
+    own: list[np.ndarray] = []
+    pool.run("finding duplicates", blocks.numbered(), lambda item: own.append(_hashes(item[1], item[0])))
     edges = offsets_of([len(rows) for rows in own])
     rows = np.concatenate([np.empty((0, 3), np.uint64), *own])
     own.clear()
@@ -54,11 +56,11 @@ def mark_duplicates(pool: WorkerPool, blocks: Sharded[RecordBlock]) -> Sharded[R
     found = _route(comm, np.column_stack([places >> RECORD_BITS, places.astype(np.uint32)])).astype(np.int64)
     repeated = np.zeros(edges[-1], bool)
     repeated[edges[found[:, 0] // comm.size] + found[:, 1]] = True
-    marked = [
-        replace(block, repeats=np.packbits(repeated[edges[at] : edges[at + 1]])) if block.whole else block
-        for at, block in enumerate(blocks.own)
-    ]
-    return Sharded(blocks.count, marked)
+    repeats = {
+        block: np.packbits(repeated[edges[block // comm.size] : edges[block // comm.size + 1]])
+        for block in np.unique(found[:, 0]).tolist()
+    }
+    return {block: bits for part in comm.gather_to_root(repeats) or () for block, bits in part.items()}
 
 
 def _hashes(block: RecordBlock, index: int) -> np.ndarray:

@@ -1,9 +1,10 @@
 """Tokenises one block of records, and drops the examples whose lengths are unfit."""
 
-import datetime
 import itertools
 import json
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
@@ -12,8 +13,11 @@ from mpitrain.data.characters import Characters
 from mpitrain.data.chat import ChatExample, ChatTemplate
 from mpitrain.data.corpus import VALID_TEXT
 from mpitrain.data.direction import Direction, Framing
+from mpitrain.data.formats import ids
 from mpitrain.data.formats.conversations import Conversation, answers_of, text_of
+from mpitrain.data.prepare import line_index
 from mpitrain.data.prepare.blocks import Records
+from mpitrain.data.prepare.line_index import CUT_REACH
 from mpitrain.data.prepare.options import Options
 from mpitrain.data.prepare.pool import WorkerPool
 from mpitrain.data.prepare.quality import QualityChecks
@@ -23,6 +27,8 @@ from mpitrain.placement import default_threads
 
 VALID_MAX_LENGTH = 1024
 """Validation pairs are spared the cleaning, so that scores compare; only absurd lengths go."""
+LONG_TEXT = 1 << 19
+CUTS = [re.compile(cut.decode()) for cut in line_index.CUTS[:2]]
 Frames = list[tuple[tuple[int, ...], tuple[int, ...]]]
 """The ids before and after each side's text."""
 
@@ -38,6 +44,9 @@ class Encoded:
     values: dict[str, np.ndarray] = field(default_factory=dict)
     counts: dict[str, tuple[np.ndarray, int]] = field(default_factory=dict)
     """For a dataset of offsets: the running count at the end of each sequence that ends here, and the total."""
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return self.values | {name: ends for name, (ends, _) in self.counts.items()}
 
 
 def _running(counts: np.ndarray) -> tuple[np.ndarray, int]:
@@ -75,17 +84,12 @@ class TextEncoder(Encoder):
 
     def encode(self, records: Records, split: str) -> Encoded:
         block = records.block
-        if block.opens:
-            tokens, lengths = self.vocabulary.encode_packed(records.texts, self.threads)
-        else:
-            tokens = self._continuation(records.texts[0])
-            lengths = np.array([len(tokens)])
+        tokens, lengths = self._given_ids(records) if block.holds_ids else self._tokenised(records)
         if block.whole:
             records.drop("empty", lengths == 0)
             lengths = lengths[lengths > 0]
-        self.checks.check(records, records.texts)
         frame = (self.start if block.opens else (), (self.vocabulary.end_id,) if block.closes else ())
-        tokens, rows = _framed(tokens.astype(self.token_type), lengths[:, None], [frame])
+        tokens, rows = _framed(tokens.astype(self.token_type, copy=False), lengths[:, None], [frame])
         ends, total = _running(rows)
         return Encoded(
             lengths=lengths[:, None],
@@ -94,6 +98,33 @@ class TextEncoder(Encoder):
             values={f"{split}/tokens": tokens},
             counts={f"{split}/offsets": (ends if block.closes else ends[:0], total)},
         )
+
+    def _given_ids(self, records: Records) -> tuple[np.ndarray, np.ndarray]:
+        separators = ids.as_text(np.array([self.vocabulary.start_id, self.vocabulary.end_id]))
+        texts = [text.strip(separators) for text in records.texts] if records.block.whole else records.texts
+        tokens = ids.as_ids("".join(texts))
+        lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+        if tokens.max(initial=0) >= self.vocabulary.size:
+            at = int(np.argmax(tokens >= self.vocabulary.size))
+            place = records.place(int(np.searchsorted(np.cumsum(lengths), at, side="right")))
+            raise InputError(f"{place}: the id {tokens[at]} is outside the vocabulary of {self.vocabulary.size:,}")
+        return tokens, lengths
+
+    def _tokenised(self, records: Records) -> tuple[np.ndarray, np.ndarray]:
+        """Tokenising takes many times a text's memory, so a long one is taken a stretch at a time."""
+        if records.block.opens and max(map(len, records.texts), default=0) <= LONG_TEXT:
+            self.checks.check(records, records.texts)
+            return self.vocabulary.encode_packed(records.texts, self.threads)
+        parts = []
+        lengths = np.zeros(len(records.texts), np.int64)
+        for index, text in enumerate(records.texts):
+            for start, stretch in enumerate(_stretches(text)):
+                self.checks.check(records.stretch(index, stretch), [stretch])
+                begins = records.block.opens and not start
+                part = self.vocabulary.encode_packed([stretch])[0] if begins else self._continuation(stretch)
+                parts.append(part.astype(self.token_type))
+                lengths[index] += len(part)
+        return np.concatenate([np.empty(0, self.token_type), *parts]), lengths
 
     def _continuation(self, text: str) -> np.ndarray:
         """Many tokenizers treat the start of a text specially, so the rest of one is encoded after a word."""
@@ -171,15 +202,27 @@ class PairEncoder(Encoder):
         self, tokens: np.ndarray, lengths: np.ndarray, records: Records
     ) -> tuple[np.ndarray, np.ndarray]:
         """As `_framed`, one side at a time, since each text may begin with a language code of its own."""
-        sequences = [ids.tolist() for ids in np.split(tokens, np.cumsum(lengths))[:-1]]
+        sequences = [part.tolist() for part in np.split(tokens, np.cumsum(lengths))[:-1]]
         for side, flag in self.framing.lacking:
             for index in range(side, len(sequences), 2):
                 if sequences[index][0] not in self.framing.language_ids:
                     raise InputError(f"{records.place(index)}: this model needs to be told the language: give {flag}")
         sequences[::2] = map(self.framing.source, sequences[::2])
         sequences[1::2] = map(self.framing.labels, sequences[1::2])
-        rows = np.array([len(ids) for ids in sequences], np.int64).reshape(-1, 2)
-        return np.array([token for ids in sequences for token in ids], self.token_type), rows
+        rows = np.array([len(one) for one in sequences], np.int64).reshape(-1, 2)
+        return np.array([token for one in sequences for token in one], self.token_type), rows
+
+
+def _stretches(text: str) -> Iterator[str]:
+    """Each ends, if it can, where a tokenizer would make a cut anyway."""
+    start = 0
+    while len(text) - start > LONG_TEXT:
+        least = start + LONG_TEXT // 2
+        found = next(filter(None, (cut.search(text, least, least + CUT_REACH) for cut in CUTS)), None)
+        stop = found.start() if found else least
+        yield text[start:stop]
+        start = stop
+    yield text[start:]
 
 
 def _framed(tokens: np.ndarray, lengths: np.ndarray, frames: Frames) -> tuple[np.ndarray, np.ndarray]:
@@ -208,7 +251,7 @@ class ChatEncoder(Encoder):
     def __init__(self, pool: WorkerPool, vocabulary: Vocabulary, options: Options, context: int | None) -> None:
         super().__init__(pool, vocabulary, options, context)
         self.frames = [((), ())]
-        self.template = ChatTemplate(vocabulary, now=pool.comm.broadcast_object(datetime.datetime.now()))
+        self.template = ChatTemplate(vocabulary, now=pool.began)
         if self.template.end_of_turn_id is None:
             pool.console.say("warning: this chat template ends an answer with no special token, so none is trained")
 

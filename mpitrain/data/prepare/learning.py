@@ -1,5 +1,6 @@
 """Learns a vocabulary from a bounded sample of the whole corpus."""
 
+import array
 import io
 import operator
 import re
@@ -13,7 +14,7 @@ from mpitrain.batch import offsets_of
 from mpitrain.console import Console
 from mpitrain.data.prepare.blocks import RecordBlock, Records
 from mpitrain.data.prepare.options import Given, Options
-from mpitrain.data.prepare.pool import Sharded, WorkerPool
+from mpitrain.data.prepare.pool import Series, WorkerPool
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from mpitrain.system.hashing import splitmix64, stable_hash
@@ -30,40 +31,38 @@ SENTENCE = re.compile(r"[^\n]{1,1000}(?![^\s])|[^\n]{1,1000}")
 """The trainer passes over long lines, so they are cut, between words where possible."""
 
 
-class _Size(NamedTuple):
-    """Of a block."""
-
+class _BlockSize(NamedTuple):
     corpus: int
     characters: int
     places: int
     """How far it advances the counter from which the sample is drawn: by a text of a pair, or by a character."""
 
 
-def learn_characters(pool: WorkerPool, splits: Sequence[Sharded[RecordBlock]]) -> Vocabulary:
+def learn_characters(pool: WorkerPool, splits: Sequence[Series[RecordBlock]]) -> Vocabulary:
     """Collective."""
     seen: set[str] = set()
     for blocks in splits:
-        pool.map("finding characters", blocks, lambda block: seen.update(*Records(block).texts))
+        pool.run("finding characters", blocks, lambda block: seen.update(*Records(block).texts))
     return Vocabulary.from_characters(pool.comm.all_reduce_object(seen, operator.or_))
 
 
 def learn_pieces(
-    pool: WorkerPool, blocks: Sharded[RecordBlock], given: Sequence[Given], options: Options, running_text: bool
+    pool: WorkerPool, blocks: Series[RecordBlock], given: Sequence[Given], options: Options, running_text: bool
 ) -> Vocabulary:
     """Collective. Without a size, it takes as many pieces as suit the corpus and as the corpus yields."""
-    sizes = pool.gather(pool.map("checking", blocks, _measure))
     characters = Counter[int]()
-    for size in sizes:
+    firsts = array.array("q", [0])
+    for size in pool.map("checking", blocks, _measure):
         characters[size.corpus] += size.characters
+        firsts.append(firsts[-1] + size.places)
     total = pool.comm.broadcast_object(characters.total())
     if not total:
         raise InputError("the training files hold no text, or no pair with both sides")
     asked = None if options.vocab_type == "char" else options.vocab_size
     most = asked or (LARGE_SIZE if total > LARGE_CHARACTERS else SMALL_SIZE)
     rates = sampling_rates(+characters, most, options.vocab_temperature or 1)
-    firsts = offsets_of([size.places for size in sizes]).tolist()
-    draws = pool.scatter([(first, rates.get(size.corpus, 0)) for first, size in zip(firsts, sizes, strict=False)])
-    drawn = pool.gather(pool.map("sampling", blocks.zip(draws), lambda item: _draw(item[0], *item[1])))
+    draws = blocks.changed(lambda index, block: (block, firsts[index], rates.get(block.corpus, 0)))
+    drawn = pool.map("sampling", draws, lambda item: _draw(*item))
     # Repeated lines say nothing new, and they make the trainer's search for substrings very slow.
     sample = list(dict.fromkeys(line for lines in drawn for line in lines))
     sample += filter(None, [options.prefix, options.target_prefix])
@@ -86,12 +85,12 @@ def learn_pieces(
     return vocabulary
 
 
-def _measure(block: RecordBlock) -> _Size:
+def _measure(block: RecordBlock) -> _BlockSize:
     records = Records(block)
     if records.width == 2:
-        return _Size(block.corpus, sum(map(len, map(str.strip, records.texts))), len(records.texts))
+        return _BlockSize(block.corpus, sum(map(len, map(str.strip, records.texts))), len(records.texts))
     characters = sum(map(len, records.texts))
-    return _Size(block.corpus, characters, characters)
+    return _BlockSize(block.corpus, characters, characters)
 
 
 def sampling_rates(characters: Mapping[int, int], pieces: int, temperature: float) -> dict[int, float]:

@@ -4,18 +4,19 @@ The blocks have a fixed size, so no result depends on how many ranks share them.
 """
 
 import hashlib
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from mpitrain.batch import offsets_of
 from mpitrain.data.formats.files import decode, decode_lines
 from mpitrain.data.formats.limits import too_long
-from mpitrain.data.prepare.pool import WorkerPool
+from mpitrain.data.prepare.pool import Series, WorkerPool
 from mpitrain.errors import InputError
 from mpitrain.storage import wait_for_path
 
@@ -23,10 +24,11 @@ BLOCK = 1 << 18
 CUTS = (rb"(?<=\S) (?=\S)", rb"(?<=\S)\r?\n", rb"(?<=[^\r])[^\x80-\xbf]")
 """Where running text is cut, from best to worst: before a lone space, before a line end, between characters."""
 CUT_REACH = 4096
+SCANS_A_ROUND = 256
 
 
 class Scan(NamedTuple):
-    """Of one block. Its first and last line ends are positions in the file, or -1."""
+    """What one block holds. Its first and last line ends are positions in the file, or -1."""
 
     line_ends: int
     hash: int
@@ -115,33 +117,43 @@ class TextRange:
         return decode(self.file.read(start, self._cut(self.block + 1)), self.file.name, line)
 
 
+class Scannable(Protocol):
+    @property
+    def blocks(self) -> int: ...
+
+    def scan(self, block: int) -> Scan: ...
+
+
+def digest_of(scans: np.ndarray) -> str:
+    return hashlib.sha256(scans[:, :2].tobytes()).hexdigest()
+
+
 class LineIndex:
-    def __init__(self, file: PlainFile, scans: Sequence[Scan]) -> None:
+    def __init__(self, file: PlainFile, scans: np.ndarray) -> None:
+        """`scans` has a `Scan` in each row."""
         self.file = file
         self.name = file.name
-        counts_and_hashes = np.array([(scan.line_ends, scan.hash) for scan in scans], np.int64)
-        self.digest = hashlib.sha256(counts_and_hashes.tobytes()).hexdigest()
-        self._ends_before = offsets_of([scan.line_ends for scan in scans])
+        self._ends_before = offsets_of(scans[:, 0])
         self.count = 0
         line_start = 0
-        for scan in scans:
-            if scan.line_ends:
-                self._check_length(scan.first_end - line_start)
-                self.count += scan.line_ends
-                line_start = scan.last_end + 1
+        for line_ends, _, first_end, last_end in map(np.ndarray.tolist, scans):
+            if line_ends:
+                self._check_length(first_end - line_start)
+                self.count += line_ends
+                line_start = last_end + 1
         if line_start < file.size:
             self._check_length(file.size - line_start)
             self.count += 1
 
     def _check_length(self, length: int) -> None:
-        """Of the next line. Only one that crosses blocks can pass a limit."""
+        """Checks the next line. Only one that crosses blocks can pass a limit."""
         if self.file.line_limit is not None and length > self.file.line_limit:
             raise too_long(f"{self.name}, line {self.count + 1}", self.file.line_limit)
 
-    def spans(self) -> list[range]:
+    def spans(self) -> Iterator[range]:
         """The lines that end in each block, for the blocks that have any."""
-        edges = np.unique(np.append(self._ends_before, self.count)).tolist()
-        return list(map(range, edges, edges[1:]))
+        edges = itertools.chain(map(int, self._ends_before), [self.count])
+        return filter(None, itertools.starmap(range, itertools.pairwise(edges)))
 
     def lines(self, first: int, stop: int) -> list[LineRange]:
         """Those of the lines from `first` to before `stop` that the file has, as one range or none."""
@@ -153,16 +165,14 @@ class LineIndex:
         ends = range(self._ends_before[blocks.start], self._ends_before[blocks.stop])
         return [LineRange(self.file, lines, blocks, ends)]
 
-    def texts(self) -> list[TextRange]:
+    def texts(self) -> Iterator[TextRange]:
         blocks = range(max(1, self.file.blocks))
-        return [TextRange(self.file, block, int(self._ends_before[block])) for block in blocks]
+        return (TextRange(self.file, block, int(self._ends_before[block])) for block in blocks)
 
 
-def index_files(pool: WorkerPool, files: Sequence[PlainFile]) -> list[LineIndex]:
-    """Collective. The root gives the files, and gets their indexes."""
-    blocks = pool.scatter([(file, block) for file in files for block in range(file.blocks)])
-    scans = pool.gather(pool.map("reading", blocks, lambda item: item[0].scan(item[1])))
-    edges = offsets_of([file.blocks for file in files])
-    return pool.on_root(
-        "indexing", lambda: [LineIndex(file, scans[edges[at] : edges[at + 1]]) for at, file in enumerate(files)]
-    )
+def scan_files(pool: WorkerPool, files: Sequence[Scannable]) -> list[np.ndarray]:
+    """Collective. The root gives the files, and gets int64 [blocks, 4] for each: 32 bytes for a block."""
+    count = pool.comm.broadcast_object(sum(file.blocks for file in files))
+    blocks = Series(count, lambda: ((file, block) for file in files for block in range(file.blocks)))
+    scans = np.fromiter(pool.map("reading", blocks, lambda item: item[0].scan(item[1]), SCANS_A_ROUND), (np.int64, 4))
+    return np.split(scans, offsets_of([file.blocks for file in files])[1:])[:-1]

@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mpitrain.data.formats import ids
 from mpitrain.data.formats.base import split_columns
 from mpitrain.data.formats.readers import check_columns
 from mpitrain.data.kinds import CHAT, KINDS, TEXT, CorpusKind
@@ -16,6 +17,9 @@ Files = str | os.PathLike | Sequence[str | os.PathLike] | None
 ROLES = {role: kind for kind in KINDS.values() for form in kind.forms for role in form}
 """From each flag that names inputs to the kind of corpus that it makes."""
 VOCAB_TYPES = ("unigram", "bpe", "char")
+ALLOWABLE = ("unknown-tokens", "out-of-step", "numbers", "missing-shards")
+DROPPING_LONG = "long"
+"""It is allowed by giving `--max-length`."""
 UNLIMITED = 10**7
 """Transformers writes a huge `model_max_length` where it knows none."""
 
@@ -36,6 +40,7 @@ class Options:
     """All that shapes a corpus besides its inputs, each named as its flag is."""
 
     columns: list[str] | None = None
+    token_type: str | None = None
     ignore_keys: list[str] | None = None
     vocab: str | None = None
     """A given vocabulary's digest."""
@@ -53,8 +58,22 @@ class Options:
     valid_fraction: float | None = None
 
 
-def read_flags(flags: Mapping[str, Any], vocabulary: Vocabulary | None) -> tuple[CorpusKind, list[Given], Options]:
-    """The kind of corpus, its inputs, and the options with their defaults."""
+@dataclass(frozen=True)
+class Request:
+    kind: CorpusKind
+    given: list[Given]
+    options: Options
+    vocab: Vocabulary | None
+    """A given one, with any new symbols."""
+    context: int | None
+    """That of the model that the corpus is for, if it is known."""
+    allowed: frozenset[str]
+    """What would otherwise be refused."""
+
+
+def read_request(
+    flags: Mapping[str, Any], vocabulary: Vocabulary | None, context: int | None, allow: str | Collection[str] | None
+) -> Request:
     rest = dict(flags)
     given: list[Given] = []
     for split, flag_start in (("train", ""), ("valid", "valid_")):
@@ -78,17 +97,27 @@ def read_flags(flags: Mapping[str, Any], vocabulary: Vocabulary | None) -> tuple
         target_lang=options.target_lang or None,
     )
     _check_vocabulary(options, kind)
+    _check_tokens(options, vocabulary, any(one.role == "tokens" for one in given))
     _check_cleaning(options, kind, validated=any(one.split == "valid" for one in given))
-    return kind, given, options
+    allowed = frozenset(_distinct(allow) or ())
+    _require(allowed.issubset(ALLOWABLE), f"--allow takes {', '.join(ALLOWABLE)}")
+    context = context or _context_of(vocabulary)
+    if options.max_length:
+        allowed |= {DROPPING_LONG}
+    elif not kind.is_stream:
+        options = replace(options, max_length=context or kind.max_length)
+    if vocabulary and options.symbols:
+        vocabulary = vocabulary.with_symbols(options.symbols)
+    return Request(kind, given, options, vocabulary, context, allowed)
 
 
-def context_of(vocabulary: Vocabulary | None) -> int | None:
+def _context_of(vocabulary: Vocabulary | None) -> int | None:
     """The longest sequence that a tokenizer's model reads, if the tokenizer says."""
     context = vocabulary.settings.get("model_max_length") if vocabulary else None
     return int(context) if context and context < UNLIMITED else None
 
 
-def _distinct(given: str | Sequence[str] | None) -> list[str] | None:
+def _distinct(given: str | Collection[str] | None) -> list[str] | None:
     return list(dict.fromkeys([given] if isinstance(given, str) else given or ())) or None
 
 
@@ -100,10 +129,10 @@ def _require(condition: object, message: str) -> None:
 def _kind_of(given: Sequence[Given]) -> CorpusKind:
     forms = [set(form) for kind in KINDS.values() for form in kind.forms]
     train, valid = ({one.role for one in given if one.split == split} for split in ("train", "valid"))
-    _require(train in forms, "give --source and --target, or --pairs, or --text, or --chat")
+    _require(train in forms, "give --source and --target, or --pairs, or --text, or --tokens, or --chat")
     _require(
         not valid or valid in forms,
-        "give --valid-source and --valid-target, or --valid-pairs, or --valid-text, or --valid-chat",
+        "give --valid-source and --valid-target, or --valid-pairs, or --valid-text, or --valid-tokens, or --valid-chat",
     )
     kinds = {ROLES[role] for role in train | valid}
     _require(
@@ -140,6 +169,14 @@ def _check_vocabulary(options: Options, kind: CorpusKind) -> None:
     )
 
 
+def _check_tokens(options: Options, vocabulary: Vocabulary | None, has_tokens: bool) -> None:
+    _require(options.token_type in (None, "uint16", "uint32"), "--token-type is uint16 or uint32")
+    _require(has_tokens or not options.token_type, "--token-type is for --tokens")
+    if has_tokens:
+        _require(vocabulary, "--tokens needs --vocab: the tokenizer or model that made the ids")
+        _require(vocabulary and vocabulary.size <= ids.MOST_IDS, f"--tokens takes up to {ids.MOST_IDS:,} different ids")
+
+
 def _check_cleaning(options: Options, kind: CorpusKind, validated: bool) -> None:
     check_columns(options.columns, kind.column_counts, kind.columns)
     _require(kind is CHAT or not options.ignore_keys, "--ignore-keys is for --chat")
@@ -149,6 +186,7 @@ def _check_cleaning(options: Options, kind: CorpusKind, validated: bool) -> None
     _require(ratio is None or kind.translates, "--max-ratio is for pairs")
     _require(ratio is None or 1 <= ratio < math.inf, "--max-ratio must be 1 or more")
     _require(
-        fraction is None or (kind.is_stream and not validated), "--valid-fraction is for --text without --valid-text"
+        fraction is None or (kind.is_stream and not validated),
+        "--valid-fraction is for --text or --tokens, with no validation files",
     )
     _require(fraction is None or 0 <= fraction < 1, "--valid-fraction must be at least 0 and below 1")

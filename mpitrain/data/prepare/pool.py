@@ -1,27 +1,34 @@
-"""The ranks as a pool of workers: the root scatters a list, each rank maps its part, and the root gathers."""
+"""The ranks as a pool of workers. The root deals items out a round at a time, and so never holds them all."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import datetime
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from mpitrain.comm import Communicator
 from mpitrain.console import Console
+from mpitrain.stopping.monitor import StopMonitor
 
 T = TypeVar("T")
 U = TypeVar("U")
-ROUND = 64
-"""The items that a rank works through between two checks for another's failure."""
+ROUND = 16
+"""The items that a rank works through between two checks for a stop, or for another's failure."""
 
 
 @dataclass(frozen=True)
-class Sharded(Generic[T]):
-    """A list whose item `i` is on rank `i % size`."""
+class Series(Generic[T]):
+    """Every rank knows how many items it has. Only the root can list them, as often as it needs."""
 
     count: int
-    own: list[T]
+    items: Callable[[], Iterator[T]]
 
-    def zip(self, other: "Sharded[U]") -> "Sharded[tuple[T, U]]":
-        return Sharded(self.count, list(zip(self.own, other.own, strict=True)))
+    def numbered(self) -> "Series[tuple[int, T]]":
+        return Series(self.count, lambda: enumerate(self.items()))
+
+    def changed(self, change: Callable[[int, T], U]) -> "Series[U]":
+        """The root applies `change` to each item's number and the item."""
+        return Series(self.count, lambda: itertools.starmap(change, enumerate(self.items())))
 
 
 @dataclass(frozen=True)
@@ -30,9 +37,9 @@ class WorkerPool:
 
     comm: Communicator
     console: Console
-
-    def indices(self, count: int) -> Sharded[int]:
-        return Sharded(count, list(range(self.comm.rank, count, self.comm.size)))
+    monitor: StopMonitor | None = None
+    began: datetime.datetime = field(default_factory=datetime.datetime.now)
+    """When the job first started, which some chat templates write."""
 
     def on_root(self, title: str, work: Callable[[], list[T]], bounded: bool = True) -> list[T]:
         """Every rank gets an error, but only the root gets the list: the others' is empty."""
@@ -42,26 +49,50 @@ class WorkerPool:
                     return work()
         return []
 
-    def scatter(self, items: Sequence[T]) -> Sharded[T]:
+    def series(self, items: Callable[[], Iterator[T]]) -> Series[T]:
+        return Series(self.comm.ask_root(lambda: sum(1 for _ in items())), items)
+
+    def series_of(self, items: Sequence[T]) -> Series[T]:
         """Only the root's items count."""
-        size = self.comm.size
-        parts = [Sharded(len(items), list(items[rank::size])) for rank in range(size)] if self.comm.rank == 0 else None
-        return self.comm.scatter_from_root(parts)
+        return Series(self.comm.broadcast_object(len(items)), lambda: iter(items))
 
-    def map(self, title: str, items: Sharded[T], work: Callable[[T], U], bounded: bool = True) -> Sharded[U]:
-        """All ranks stop soon after one fails."""
+    def check(self, done: int) -> None:
+        """Raises Stop if it is time to."""
+        if self.monitor:
+            self.monitor.check(done, "block")
+
+    def rounds(
+        self,
+        title: str,
+        series: Series[T],
+        work: Callable[[T], U],
+        first: int = 0,
+        each: int = ROUND,
+        bounded: bool = True,
+    ) -> Iterator[list[U]]:
+        """The results of each round, in order; empty but on the root. Item `i` goes to rank `i % size`.
+
+        It passes over the items before `first`, and gives a rank `each` items a round.
+        """
         comm = self.comm
-        results = []
-        with self.console.progress(title, items.count) as advance:
-            for first in range(0, -(-items.count // comm.size), ROUND):
+        items = itertools.islice(series.items(), first, None) if comm.rank == 0 else iter(())
+        with self.console.progress(title, series.count, first) as advance:
+            for start in range(first, series.count, each * comm.size):
+                self.check(start)
+                some = self.on_root(title, lambda: list(itertools.islice(items, each * comm.size)))
+                dealt = [some[(rank - start) % comm.size :: comm.size] for rank in range(comm.size)] if some else None
+                own = comm.scatter_from_root(dealt)
                 with comm.together(), comm.busy(title, bounded=bounded):
-                    for item in items.own[first : first + ROUND]:
-                        results.append(work(item))
-                        advance(min(items.count, len(results) * comm.size))
-        return Sharded(items.count, results)
+                    results = list(map(work, own))
+                parts = list(map(iter, comm.gather_to_root(results) or ()))
+                advance(start + len(some))
+                yield [next(parts[(start + at) % comm.size]) for at in range(len(some))]
 
-    def gather(self, items: Sharded[T]) -> list[T]:
-        """The whole list on the root, and an empty one on the other ranks."""
-        size = self.comm.size
-        parts = self.comm.gather_to_root(items.own)
-        return [] if parts is None else [parts[index % size][index // size] for index in range(items.count)]
+    def map(self, title: str, series: Series[T], work: Callable[[T], U], each: int = ROUND) -> Iterator[U]:
+        """The root gets each result. Every rank must run it to its end."""
+        return itertools.chain.from_iterable(self.rounds(title, series, work, each=each))
+
+    def run(self, title: str, series: Series[T], work: Callable[[T], object]) -> None:
+        """For work whose effect stays on the rank that does it."""
+        for _ in self.rounds(title, series, work):
+            pass

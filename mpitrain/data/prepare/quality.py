@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from mpitrain.data.characters import Characters, CharacterTest, shared_length
-from mpitrain.data.prepare.blocks import PAIRS_IN_STEP, UNKNOWN_TOKENS, Records
+from mpitrain.data.formats import ids
+from mpitrain.data.prepare.blocks import CHARACTERS, NUMBERS, PAIRS_IN_STEP, UNKNOWN_TOKENS, Records
 from mpitrain.data.round_trip import RoundTrip
 from mpitrain.data.tally import excerpt
 from mpitrain.data.vocabulary import Vocabulary
@@ -43,6 +44,9 @@ class QualityChecks:
         self._note_patterns(records, characters)
         if records.block.whole:
             _note_wordless(records, characters)
+        if records.width == 1:
+            records.amounts[CHARACTERS, 0] += len(characters.codes)
+            records.amounts[NUMBERS, 0] += sum(map(len, filter(ids.NUMBERS.fullmatch, texts)))
         if records.width == 2:
             _note_copies(records, texts)
             _note_out_of_step(records, characters.lengths.reshape(-1, 2))

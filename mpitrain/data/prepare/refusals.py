@@ -1,28 +1,23 @@
 """Refuses a split that has lost too much of its text, or whose pairs are no pairs."""
 
-from collections.abc import Collection
-
 from mpitrain.data import round_trip
-from mpitrain.data.kinds import CorpusKind
-from mpitrain.data.prepare.blocks import CHARACTERS, LONG_CHARACTERS, PAIRS_IN_STEP, TOKENS, UNKNOWN_TOKENS
+from mpitrain.data.prepare.blocks import CHARACTERS, LONG_CHARACTERS, NUMBERS, PAIRS_IN_STEP, TOKENS, UNKNOWN_TOKENS
+from mpitrain.data.prepare.options import DROPPING_LONG, Request
 from mpitrain.data.prepare.quality import SHIFTED, UNRELATED
 from mpitrain.data.prepare.splits import SplitSummary
 from mpitrain.errors import InputError
 
 MOST_LOST = 0.05
-ALLOWABLE = ("unknown-tokens", "out-of-step")
-LONG = "long"
-"""It is allowed by giving `--max-length`."""
 
 
-def check_split(
-    what: str, kind: CorpusKind, summary: SplitSummary, allowed: Collection[str], limit: int | None
-) -> None:
-    """`what` names the split, and `limit` is the length above which examples were dropped."""
+def check_split(what: str, summary: SplitSummary, request: Request) -> None:
+    """`what` names the split."""
+    allowed = request.allowed
+    limit = request.options.max_length
     amounts = summary.amounts
-    for side, name in enumerate(kind.sides):
+    for side, name in enumerate(request.kind.sides):
         long = amounts[LONG_CHARACTERS, side] / max(amounts[CHARACTERS, side], 1)
-        if long > MOST_LOST and LONG not in allowed:
+        if long > MOST_LOST and DROPPING_LONG not in allowed:
             raise InputError(
                 f"{long:.1%} of the {what} {name} would be lost, in {summary.dropped.counts['too_long']:,} examples "
                 f"that are too long for {limit:,} tokens, such as {summary.dropped.examples['too_long']}. "
@@ -35,6 +30,10 @@ def check_split(
                 f"{summary.notes.examples[f'texts that {round_trip.UNKNOWN}']}. "
                 "Take a vocabulary that has this script, add its characters with --symbols, or --allow unknown-tokens."
             )
+    if amounts[NUMBERS, 0] > (1 - MOST_LOST) * amounts[CHARACTERS, 0] and "numbers" not in allowed:
+        raise InputError(
+            f"the {what} text is only numbers. If they are token ids, give --tokens; if they are text, --allow numbers."
+        )
     if "out-of-step" not in allowed:
         _check_steps(what, summary)
     if not summary.count:

@@ -1,0 +1,90 @@
+"""The folder in which `prepare` works. It outlasts a stop or a kill, so that the same command goes on from there."""
+
+import contextlib
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mpitrain.comm import CommError, Communicator
+from mpitrain.console import Console
+from mpitrain.errors import InputError, MpitrainError
+from mpitrain.storage import wait_until_visible
+from mpitrain.storage.lock import RunLock
+from mpitrain.system.files import discard, write_whole, writing
+
+T = TypeVar("T")
+
+
+class Workspace:
+    def __init__(self, comm: Communicator, out: Path, path: Path) -> None:
+        self.comm = comm
+        self.out = out
+        self.path = path
+        self._kept_before = set(path.glob("*.pickle")) if comm.rank == 0 else set()
+        self._has_kept = False
+
+    @property
+    def has_advanced(self) -> bool:
+        """On the root. Whether this start has kept anything, without which another would be in vain."""
+        return self._has_kept or set(self.path.glob("*.pickle")) != self._kept_before
+
+    def keep(self, name: str, value: object) -> None:
+        """On one rank."""
+        write_whole(self.path / f"{name}.pickle", pickle.dumps(value))
+        self._has_kept = True
+
+    def recall(self, name: str) -> Any:
+        """On one rank. None unless it has been kept."""
+        with contextlib.suppress(FileNotFoundError):
+            return pickle.loads((self.path / f"{name}.pickle").read_bytes())
+        return None
+
+    def once(self, name: str, compute: Callable[[], T], for_all: bool = False) -> T | None:
+        """Collective, as `compute` is. The root's result, perhaps from an earlier start; others may get None."""
+        if self.comm.ask_root((self.path / f"{name}.pickle").exists):
+            value = self.recall(name) if self.comm.rank == 0 else None
+        else:
+            value = compute()
+            self.comm.ask_root(lambda: self.keep(name, value))
+        return self.comm.broadcast_object(value) if for_all else value
+
+
+@contextlib.contextmanager
+def workspace(comm: Communicator, out: Path, job: str, console: Console) -> Iterator[Workspace]:
+    """Collective. `job` identifies the root's inputs and options; what another job left is cleared.
+
+    The folder goes when the work is done or refused. No other `prepare` touches it while its owner lives.
+    """
+    final = Path(os.path.realpath(out))
+    folder = final.with_name(f".{final.name[:200]}.unfinished")
+    lock = RunLock(folder, console)
+
+    def claim() -> Path:
+        with writing(out):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if folder.stat().st_uid != os.geteuid() or folder.is_symlink():  # What lies in it is trusted.
+                raise InputError(f"{folder} is another user's unfinished work: remove it, or give another --out")
+            lock.take()
+            for other in folder.iterdir():
+                if other.is_dir() and other.name != job:
+                    discard(other)
+            (folder / job).mkdir(exist_ok=True)
+        return folder / job
+
+    path = comm.ask_root(claim)
+    is_over = False
+    try:
+        wait_until_visible(comm, path)
+        yield Workspace(comm, out, path)
+        comm.barrier()
+        is_over = True
+    except MpitrainError as error:
+        is_over = not isinstance(error, CommError)
+        raise
+    finally:
+        if comm.rank == 0:
+            if is_over and lock.path.exists():
+                discard(folder)
+            lock.release()
