@@ -67,7 +67,7 @@ def prepare(
 ) -> Path:
     """Builds the corpus `out`, unless it is up to date, as `mpitrain prepare` does with the flags of these names.
 
-    Give `source` and `target`, or `pairs`, `text`, `tokens` or `chat`: each a file, a folder, a pattern, or a list of them.
+    Give `source` and `target`, or `pairs`, `text`, `tokens` or `chat`: each a file, folder, pattern or list.
     """
     flags = {name: value for name, value in locals().items() if name not in ("out", "vocab", "comm")}
     comm = comm or world()

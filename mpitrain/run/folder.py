@@ -16,13 +16,13 @@ from mpitrain.config import Config, to_toml
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError, StoppedEarly
 from mpitrain.run.files import BASE, ENDING, FOLDER, METRICS, SETTINGS, STARTS, path_of, saved_steps
-from mpitrain.run.lock import RunLock
 from mpitrain.run.metrics_log import MetricsLog
 from mpitrain.run.progress import DivergedError, NotFiniteError, Progress
 from mpitrain.run.provenance import end_record
 from mpitrain.run.records import Record, cut_after, is_validation, read_records
 from mpitrain.run.tensorboard import EventWriter
 from mpitrain.storage import scratch_folder, wait_until_visible
+from mpitrain.storage.lock import RunLock
 from mpitrain.system import outputs
 from mpitrain.system.files import discard, replacing, write_whole, writing
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mpitrain.run.files import saved_steps
-from mpitrain.run.lock import live_holder
 from mpitrain.run.migration import read_ending
 from mpitrain.run.records import Record
 from mpitrain.slurm.jobs import Jobs, KnownJob
+from mpitrain.storage.lock import live_holder
 
 SLURM_CAUSES = {
     "CANCELLED": "was cancelled",

@@ -13,10 +13,10 @@ import pytest
 
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError
-from mpitrain.run import lock as run_lock
 from mpitrain.run.files import saved_steps
-from mpitrain.run.lock import RunLock
 from mpitrain.slurm import queries
+from mpitrain.storage import lock as run_lock
+from mpitrain.storage.lock import RunLock
 from mpitrain.training import loop
 from mpitrain.training.step import Stepper
 from tests.launch import ROOT

@@ -16,9 +16,9 @@ import pytest
 import mpitrain
 from mpitrain.cli.demo import write_sentences
 from mpitrain.data.synthetic import generate
-from mpitrain.run import lock as run_lock
 from mpitrain.run.files import saved_steps
 from mpitrain.slurm import notes
+from mpitrain.storage import lock as run_lock
 from tests import tiny
 from tests.launch import ROOT
 from tests.resilience import runs

@@ -143,7 +143,7 @@ class RunLock:
             if lives(path, owner, self.console):
                 who = f"Slurm job {owner['job']}" if owner.get("job") else f"process {owner.get('process', '?')}"
                 raise InputError(
-                    f"{self.run} is in use: {who} on {owner.get('host', 'another host')} is training in it. "
+                    f"{self.run} is in use: {who} on {owner.get('host', 'another host')} is working in it. "
                     "Wait for it, stop it, or choose another --out."
                 )
             self.dead.add(path)
