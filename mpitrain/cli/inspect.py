@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="PATH", help="a corpus, a run folder or a checkpoint")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--dump", choices=["train", "valid"], help="print a corpus's examples as JSON Lines")
+    parser.add_argument("--batch", type=int, metavar="STEP", help="print the examples that a run's step trained on")
     parser.add_argument("--save-vocab", type=Path, action=Once, metavar="FILE", help="write the vocabulary to it")
 
 
@@ -27,6 +28,11 @@ def run(args: argparse.Namespace) -> None:
     from mpitrain.storage import open_file
 
     if launch().rank > 0:
+        return
+    if args.batch is not None:
+        from mpitrain.resolve.batch_of_step import examples_of
+
+        _print(json.dumps(one, ensure_ascii=False).translate(ESCAPED) for one in examples_of(args.path, args.batch))
         return
     if not args.path.is_dir() and open_file(args.path).kind == "corpus":
         corpus = Corpus(args.path)

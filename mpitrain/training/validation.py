@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 from mpitrain.console import Console
 from mpitrain.data.batches import UnreadBatch, validation
@@ -67,6 +69,11 @@ class Validator:
         self.corpora = setup.validated_corpora() if setup.config.train.eval_every else {}
         self.bleu_sets = engine.comm.ask_root(self.read_bleu_sets)
 
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Collective. The bytes of each validation set."""
+        return self.engine.comm.ask_root(lambda: {name: corpus.valid_bytes for name, corpus in self.corpora.items()})
+
     def read_bleu_sets(self) -> dict[str, BleuSet]:
         train = self.config.train
         return {
@@ -121,8 +128,9 @@ class Validator:
         record: Record = {"step": step}
         valid: dict[str, Record] = {}
         for name, corpus in self.corpora.items():
-            loss, _ = self.engine.mean_loss(self.batches(corpus, check), self.config.layout.micro_batches)
-            valid[name] = {"loss": loss, "bleu": None}
+            loss, tokens = self.engine.mean_loss(self.batches(corpus, check), self.config.layout.micro_batches)
+            bits = loss * tokens / math.log(2)
+            valid[name] = {"loss": loss, "bits_per_byte": bits / max(self.sizes[name], 1), "bleu": None}
         for name, sentences in self.bleu_sets.items():
             translations = self.translate(sentences, check)
             valid[name] |= sentences.scores(translations)
