@@ -1,6 +1,6 @@
 """The layout never changes the result. One process is the oracle; `make test` runs this on 8 ranks.
 
-The rows of `NEWER` are left to `make test-slow`.
+Rows whose every setting another row has too, and those of `NEWER`, are left to `make test-slow`.
 With MPITRAIN_PRETEND_NODE_SIZE=2 in the environment, every layout runs across pretend nodes.
 """
 
@@ -49,6 +49,8 @@ TABLE = [
     ("llama", 6, {"pp": 3, **INTERLEAVED, "zero": 2, "micro_batches": 2}),
     ("llama", 8, {"tp": 2, "cp": 2, "zero": 3, "tiles": 2, "offload": "disk"}),
 ]
+COVERED = [TABLE[index] for index in (1, 3, 8, 10, 12, 13, 14, 17, 21)]
+FAST_KERNELS = [TABLE[index] for index in (1, 20, 25, 18, 22, 29)]
 HYBRID = {"zero_group": 2}
 NEWER = [  # on pretend nodes of 2 ranks
     (
@@ -69,11 +71,12 @@ NEWER = [  # on pretend nodes of 2 ranks
 VALIDATED = {"eval_every": 3, "eval_sentences": 2}
 
 
-def named(cases):
-    return [
-        pytest.param(*case, id="-".join([case[0], str(case[1]), *(f"{k}={v}" for k, v in case[2].items())]))
-        for case in cases
-    ]
+def named(cases, slow=()):
+    def param(case):
+        name = "-".join([case[0], str(case[1]), *(f"{key}={value}" for key, value in case[2].items())])
+        return pytest.param(*case, id=name, marks=[pytest.mark.slow] * (case in slow))
+
+    return list(map(param, cases))
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +110,7 @@ def assert_same(run, expected, relative=1e-9):
         assert ours.get("samples") == theirs.get("samples")
 
 
-@pytest.mark.parametrize(("family", "ranks", "layout"), named(TABLE))
+@pytest.mark.parametrize(("family", "ranks", "layout"), named(TABLE, slow=COVERED))
 def test_layout_matches_one_process(comm, shared, oracle, common_path, family, ranks, layout):
     with first_ranks(comm, ranks) as group:
         if group:
@@ -144,7 +147,7 @@ def test_layout_across_nodes_matches_one_process(comm, solo, shared, common_path
         assert_same(common_path / "run", tiny.train(solo, shared, common_path / "one", family, data=data, **settings))
 
 
-@pytest.mark.parametrize(("family", "ranks", "layout"), named(TABLE[index] for index in (1, 18, 20, 22, 25, 29)))
+@pytest.mark.parametrize(("family", "ranks", "layout"), named(FAST_KERNELS, slow=FAST_KERNELS[3:]))
 def test_fast_kernels_match_to_rounding(comm, shared, oracle, common_path, family, ranks, layout):
     with first_ranks(comm, ranks) as group:
         if group:
