@@ -151,7 +151,8 @@ class Stream:
                 self.work_on_block(count, keep, check, advance if total else lambda done: None)
 
     def read_block(self) -> int:
-        task, engine = self.job.task, self.job.task.engine
+        task = self.job.task
+        engine = self.job.task.engine
         blocks = engine.mesh.data.size * (DEVICE_BLOCKS if engine.kernels.on_device else 1)
         room = blocks * BLOCK_CHARACTERS
         self.block = []

@@ -85,7 +85,7 @@ class Sample:
     """What the decoder reads before the first draw."""
     key: int
     limit: int
-    """Of drawn tokens."""
+    """The most tokens to draw."""
     end_ids: Collection[int]
     continues_text: bool = False
     """Whether its tokens go on with the prompt's text, and do not start one."""

@@ -47,7 +47,8 @@ class Averaged:
 
     @property
     def description(self) -> str:
-        first, last = self.checkpoints[0], self.checkpoints[-1]
+        first = self.checkpoints[0]
+        last = self.checkpoints[-1]
         return f"the mean of {len(self.checkpoints)} checkpoint(s), from step {first.step} to {last.description}"
 
     def read(self, parameter: Parameter, box: Box) -> np.ndarray:

@@ -108,7 +108,7 @@ def find_amendments(tensors: Tensors, base: ModelConfig, config: Json) -> Amendm
     return Amendments(model, whole, factors, rows, same | repeated)
 
 
-class Adapter(SavedModel, Protocol):
+class AmendingAdapter(SavedModel, Protocol):
     tensors: Tensors
     amendments: Amendments
     scale: float
@@ -119,7 +119,7 @@ class Amended:
 
     step = None
 
-    def __init__(self, under: SavedModel, adapter: Adapter) -> None:
+    def __init__(self, under: SavedModel, adapter: AmendingAdapter) -> None:
         """`under` is the base, with any adapted projections."""
         self.under = under
         self.adapter = adapter

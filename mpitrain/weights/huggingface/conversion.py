@@ -111,7 +111,9 @@ def from_pieces(stored: bytes) -> tuple[Json, dict[int, str], dict[str, str]]:
         proto.ParseFromString(stored)
     except library("google.protobuf.message").DecodeError as error:
         raise ValueError(error) from None
-    trainer, kinds, pieces = proto.trainer_spec, proto.SentencePiece, proto.pieces
+    trainer = proto.trainer_spec
+    kinds = proto.SentencePiece
+    pieces = proto.pieces
     if trainer.model_type == trainer.WORD or trainer.treat_whitespace_as_suffix:
         raise InputError("a SentencePiece model of whole words, or with treat_whitespace_as_suffix, cannot be exported")
     special = {n: piece.piece for n, piece in enumerate(pieces) if piece.type in (kinds.CONTROL, kinds.UNKNOWN)}

@@ -94,7 +94,7 @@ class Family:
     fixed: Mapping[str, Any]
     """Our settings that the family has no key for, where they differ from `ModelConfig`'s defaults."""
     defaults: Mapping[str, Any]
-    """Of their keys that a config.json may leave out."""
+    """The values of the keys that a config.json may leave out."""
     required: Mapping[str, Any]
     """Their keys of which we compute only this value, their default."""
     dropouts: Mapping[str, str]

@@ -10,18 +10,24 @@ from mpitrain.errors import InputError
 from mpitrain.weights.huggingface.families import model_of
 from mpitrain.weights.huggingface.family import Json
 
-CONFIG, GENERATION = "config.json", "generation_config.json"
-WEIGHTS, PICKLED_WEIGHTS = "model.safetensors", "pytorch_model.bin"
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
+WEIGHTS = "model.safetensors"
+PICKLED_WEIGHTS = "pytorch_model.bin"
 INDEX = ".index.json"
 """After the name of the weights, it names the list of the files that they are split into."""
 WEIGHT_FILES = (WEIGHTS, WEIGHTS + INDEX, PICKLED_WEIGHTS, PICKLED_WEIGHTS + INDEX)
 """In the order of preference."""
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS, PICKLED_ADAPTER = "adapter_model.safetensors", "adapter_model.bin"
-TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
-SPECIAL_TOKENS, CHAT_TEMPLATE = "special_tokens_map.json", "chat_template.jinja"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PICKLED_ADAPTER = "adapter_model.bin"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
-ADDED_TOKENS, TOKEN_IDS = "added_tokens.json", "vocab.json"
+ADDED_TOKENS = "added_tokens.json"
+TOKEN_IDS = "vocab.json"
 MARIAN_FILES = ("source.spm", "target.spm", TOKEN_IDS)
 SENTENCEPIECE_FILES = ("spiece.model", "sentencepiece.bpe.model")
 ORIGINAL = "original-vocabulary.model"

@@ -32,7 +32,7 @@ STORAGE_TYPES: dict[str, Any] = {
 }
 OLD_MAGIC = 0x1950A86A20F9469CFC6C
 ZIP_HEADER = struct.Struct("<26xHH")
-"""Of a zip member's own header, only the lengths of the two fields that lie between it and the data."""
+"""Reads from a zip member's own header only the lengths of the two fields that lie before its data."""
 MOST_PICKLE_BYTES = 1 << 26
 
 

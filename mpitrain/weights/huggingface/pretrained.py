@@ -88,7 +88,8 @@ def find_embedding(family: Family, tensors: Tensors) -> str:
 
 def as_stored(family: Family, model: ModelConfig, tensors: Tensors, embedding: str) -> ModelConfig:
     """Where the weights say more than config.json, they decide, as they do in Transformers."""
-    tied, bias = model.tied_embeddings, family.names.get("head.bias", "")
+    tied = model.tied_embeddings
+    bias = family.names.get("head.bias", "")
     if tied and HEAD in tensors:
         tied = tensors.equal(embedding, HEAD)
     for name in family.sinusoid_tables:

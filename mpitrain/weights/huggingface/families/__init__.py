@@ -9,7 +9,7 @@ from mpitrain.weights.huggingface.families.encoder_decoders import BART, M2M100,
 from mpitrain.weights.huggingface.family import Family, Json
 
 FAMILIES = (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, GEMMA3, T5, MT5, PEGASUS, MARIAN, BART, MBART, M2M100)
-"""Of several that can express a model, export takes the first, unless `model.family` names another."""
+"""Export takes the first that can express a model, unless `model.family` names another."""
 
 
 def family_of(config: Json) -> Family:

@@ -9,7 +9,8 @@ from mpitrain.weights.huggingface.family import Family, Json, attention
 
 ATTENTION = ("query", "key", "value", "output")
 FEED_FORWARD = ("gate", "up", "down")
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING = "sliding_attention"
+FULL = "full_attention"
 ROTARY_SCALINGS = {"default": "none", "linear": "linear", "llama3": "llama3"}
 LLAMA3_KEYS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
