@@ -208,7 +208,8 @@ class Model:
         if len(loaded.engines) > 1:
             raise InputError("an ensemble has no logits or hidden states of its own: load one of its members")
         if loaded.translates:
-            example = translation_example(loaded.engines, loaded.tagger({}), (text, target or ""), "the text")
+            tagger = loaded.tagger({}, needs_language=False)
+            example = translation_example(loaded.engines, tagger, (text, target or ""), "the text")
         elif target is None:
             example = Example([], encode_context(vocabulary, text), [])
         else:

@@ -98,10 +98,9 @@ class LoadedModels:
     def defaults(self) -> ModelDefaults:
         return model_defaults(self.spec.generation, self.translates)
 
-    def tagger(self, choice: Choice) -> PairTagger:
-        tagger = PairTagger(
-            self.vocabulary, self.spec.directions, choice, self.spec.generation.get("forced_bos_token_id")
-        )
+    def tagger(self, choice: Choice, needs_language: bool = True) -> PairTagger:
+        first_id = self.spec.generation.get("forced_bos_token_id")
+        tagger = PairTagger(self.vocabulary, self.spec.directions, choice, first_id, needs_language)
         direction = tagger.direction
         if self.vocabulary.language_ids and not direction.source_lang:
             [default] = tagger.framing.language_ids.intersection(tagger.framing.source([]))

@@ -11,6 +11,7 @@ from mpitrain.decode.constraints import Constraints
 from mpitrain.decode.sampling import Sampler
 from mpitrain.errors import InputError
 
+FRACTIONAL = ("temperature", "top_p", "length_penalty", "repetition_penalty")
 TRANSFORMERS_TOP_K = 50
 """What a model that asks for sampling gets there, unless it names its own."""
 
@@ -54,6 +55,9 @@ def model_defaults(generation: Mapping[str, Any], translates: bool) -> ModelDefa
     def taken_by(kind: Any) -> dict[str, Any]:
         return {field.name: generation[field.name] for field in dataclasses.fields(kind) if field.name in generation}
 
+    for key in sorted(generation.keys() & {*taken_by(ModelDefaults), *taken_by(Constraints)} - {"stop_strings"}):
+        if not isinstance(generation[key], int | float if key in FRACTIONAL else int):
+            raise InputError(f"the model's generation_config.json has a value of the wrong type for {key}")
     lacking = generation.keys() - taken_by(ModelDefaults).keys() - taken_by(Constraints).keys()
     if translates:
         lacking |= generation.keys() & {"stop_strings"}

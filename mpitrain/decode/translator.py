@@ -57,7 +57,7 @@ class Part(NamedTuple):
     """Its index among this replica's."""
     source: list[int]
     limit: int
-    """Of the translation's tokens."""
+    """The most tokens that its translation may have."""
 
 
 @cache
@@ -214,7 +214,6 @@ def translate_lines(
     console: Console,
 ) -> list[str]:
     """Collective. For validation, where cut translations are usual at first, and not worth a remark."""
-    translator = Translator(
-        Decoder(engine), PairTagger(vocabulary, [direction], {}), Search(beam), window, ModelDefaults()
-    )
+    tagger = PairTagger(vocabulary, [direction], {"prefix": ""})  # A corpus stores its validation lines with theirs.
+    translator = Translator(Decoder(engine), tagger, Search(beam), window, ModelDefaults())
     return [translation.text for translation in run_everywhere(translator, lines, console)]

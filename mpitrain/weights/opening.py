@@ -12,7 +12,7 @@ from mpitrain.config import ModelConfig
 from mpitrain.console import Console
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
-from mpitrain.run.files import BASE
+from mpitrain.run.files import BASE, FOLDER
 from mpitrain.weights.average import open_average
 from mpitrain.weights.checkpoint import Checkpoint
 from mpitrain.weights.choosing import open_checkpoint, split_step
@@ -129,8 +129,11 @@ def base_of(
         return None
     # The run may keep a link to its base; and the name as it was typed finds a base that has moved with the run.
     kept = [str(checkpoint.run / BASE)] if checkpoint.run and comm.ask_root((checkpoint.run / BASE).exists) else []
+    typed = checkpoint.config.train.init
+    if comm.ask_root(lambda: is_run(typed)):  # By now the run may mean another of its checkpoints.
+        typed = os.path.join(typed, FOLDER, os.path.basename(record["source"]))
     problems = []
-    for name in names or dict.fromkeys([*kept, record["source"], checkpoint.config.train.init]):
+    for name in names or dict.fromkeys([*kept, record["source"], typed]):
         try:
             base = open_model(comm, name, console, depth=depth + 1)
         except InputError as error:

@@ -75,18 +75,20 @@ def spec_for_run(
 
 
 def spec_of_old_run(config: Config, corpus_digests: Sequence[str], vocabulary: Vocabulary) -> InferenceSpec:
-    """For a checkpoint that stores none. Its prefixes are known only while its corpora are where they were."""
-    model = config.model
+    """For a checkpoint that stores none. What only its corpora say is known while they are where they were."""
     trained_on = config.data.window or 0
-    is_chat = not trained_on and not model.is_encoder_decoder
     directions = []
-    for path, digest in zip(config.data.corpora if model.is_encoder_decoder else (), corpus_digests, strict=False):
+    template = template_of(vocabulary)
+    for path, digest in zip(config.data.corpora, corpus_digests, strict=False):
         with contextlib.suppress(InputError), contextlib.closing(Corpus(path)) as corpus:
-            if corpus.digest == digest:
+            if corpus.digest == digest and corpus.traits.translates:
                 directions.append(corpus.direction)
+            elif corpus.digest == digest and corpus.kind == "chat":
+                template = template_of(corpus.vocabulary)
+    is_chat = template and not trained_on and not config.model.is_encoder_decoder
     return InferenceSpec(
-        window=trained_on if trained_on and not config.train.init else max(trained_on, model.context),
+        window=trained_on if trained_on and not config.train.init else max(trained_on, config.model.context),
         directions=tuple(dict.fromkeys(directions)),
-        template=template_of(vocabulary),
-        stop_ids=tuple(sorted(ChatTemplate(vocabulary).stop_ids if is_chat else vocabulary.stop_ids)),
+        template=template,
+        stop_ids=tuple(sorted(ChatTemplate(vocabulary, source=template).stop_ids if is_chat else vocabulary.stop_ids)),
     )

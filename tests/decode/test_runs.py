@@ -1,5 +1,6 @@
 """A run is used as it was trained: which checkpoint it means, and with which prefixes and lengths."""
 
+import json
 import os
 import shutil
 
@@ -7,11 +8,16 @@ import pytest
 
 import mpitrain
 from mpitrain.console import Console
+from mpitrain.data.corpus import Corpus
+from mpitrain.data.direction import Direction
+from mpitrain.decode.tagging import PairTagger
 from mpitrain.errors import InputError
 from mpitrain.run.files import path_of
 from mpitrain.weights.huggingface import export
 from mpitrain.weights.opening import open_model
+from mpitrain.weights.spec import InferenceSpec
 from tests import tiny
+from tests.launch import ROOT
 
 SILENT = Console(False)
 SHAPE = {"model.encoder_layers": 1, "model.decoder_layers": 1, "model.width": 32, "model.ffn_width": 64}
@@ -67,6 +73,13 @@ def test_a_single_direction_needs_no_flag(solo, tagged, tmp_path):
     assert scores[0]["tokens"] == len(model._loaded.vocabulary.encode(LONG)[0]) + 1
 
 
+def test_text_that_begins_like_a_prefix_of_plain_words_keeps_its_start(corpora):
+    vocabulary = Corpus(corpora.pairs).vocabulary
+    tagger = PairTagger(vocabulary, [Direction("The ", "Der")], {})
+    [(tags, ids)], (forced, labels) = tagger.sources(["The dog"]), tagger.target("Der Hund")
+    assert vocabulary.decode([tags + ids, forced + labels]) == ["The The dog", "DerDer Hund"]
+
+
 class Scores:
     """Makes step 2 the best."""
 
@@ -98,3 +111,11 @@ def test_damage_is_refused_and_not_passed_over(solo, validated, tmp_path, step, 
     with pytest.raises(InputError, match=rf"step-0000000{step}\.h5.*run@STEP"):
         open_model(solo, run, SILENT, **choice)
     assert open_model(solo, f"{run}@3", SILENT).step == 3
+
+
+def test_a_checkpoint_of_format_3_keeps_its_direction(solo):
+    path = ROOT / "tests/formats/checkpoint-v3.h5"
+    expected = json.loads(path.with_suffix(".json").read_text())
+    assert open_model(solo, path, SILENT).spec == InferenceSpec(64, (Direction("en: ", "de: "),), stop_ids=(3,))
+    [score] = mpitrain.load(path, comm=solo, precision="float64").score(["The dog."], ["Der Hund."])
+    assert score == pytest.approx(expected["score"], rel=1e-9)

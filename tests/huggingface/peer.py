@@ -75,7 +75,7 @@ def save_tokenizer(folder, model_type):
 
 
 def save_marian_tokenizer(folder):
-    pieces = ["<pad>", "</s>", "<unk>", ">>xx<<", ">>yy<<"]
+    pieces = ["<pad>", "</s>", "<unk>"]
     for side, lines in (("source", SOURCES), ("target", TARGETS)):
         model = io.BytesIO()
         options = {"vocab_size": 120, "hard_vocab_limit": False, "minloglevel": 2, "character_coverage": 1.0}

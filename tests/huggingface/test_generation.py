@@ -81,6 +81,12 @@ def test_a_setting_that_we_lack_is_refused_by_name(solo, random_folder, tmp_path
     assert mpitrain.load(folder, comm=solo, ignore_generation_config=True).generate("A", 2).startswith("A")
 
 
+@pytest.mark.parametrize("setting", [{"top_k": "many"}, {"max_new_tokens": 2.5}, {"repetition_penalty": -1}])
+def test_a_setting_that_makes_no_sense_is_named(solo, random_folder, tmp_path, setting):
+    with pytest.raises(InputError, match=next(iter(setting))):
+        mpitrain.load(with_settings(random_folder("llama"), tmp_path, **setting), comm=solo).generate("A")
+
+
 def reciting(folder, tokens):
     """A Llama with byte fallback that follows each of the tokens by the next, and any other by its end token."""
     pieces = ["<unk>", "</s>", "<s>", "<|wait|>", "▁", "a", "b", *(f"<0x{byte:02X}>" for byte in range(256))]

@@ -72,7 +72,7 @@ def test_generation_starts_as_the_tokenizer_does(solo, random_folder, name):
 
 @pytest.mark.filterwarnings("ignore:Recommended")
 def test_marian_encodes_each_side_in_its_own_way(solo, random_folder, tmp_path):
-    folder, odd = random_folder("marian"), [(">>xx<< " + SOURCES[0], "ein ☃ <unk> ﬁn"), (TARGETS[0], SOURCES[0])]
+    folder, odd = random_folder("marian"), [(SOURCES[0], "ein ☃ <unk> ﬁn"), (TARGETS[0], SOURCES[0])]
     tokenizer, pairs = transformers.AutoTokenizer.from_pretrained(folder), PAIRS[:20] + odd
     source, target = tiny.write_pairs(tmp_path, "train", pairs)
     files = {"source": source, "target": target, "valid_source": source, "valid_target": target}

@@ -40,7 +40,8 @@ def family(request, random_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param) / "model"
     if request.param != "Marian":
         return request.param, folder, multilingual(folder, request.param)
-    shutil.copytree(random_folder("marian"), folder)
+    table = shutil.copytree(random_folder("marian"), folder) / "vocab.json"
+    table.write_text(table.read_text().replace('"\\u2581spare0"', '">>xx<<"').replace('"\\u2581spare1"', '">>yy<<"'))
     return request.param, folder, transformers.AutoTokenizer.from_pretrained(folder)
 
 
@@ -55,6 +56,7 @@ def test_a_score_is_that_of_transformers(solo, family):
 
 def test_a_missing_or_unknown_code_is_refused(solo, family):
     model = mpitrain.load(family[1], comm=solo)
+    assert model.hidden_states(SOURCES[0]).size and model.logits(*PAIRS[0]).size  # These need no code.
     for options, message in [({}, "choose one with --target-lang"), ({"target_lang": "ger"}, "no language 'ger'")]:
         with pytest.raises(InputError, match=message):
             model.translate(SOURCES, **options)
