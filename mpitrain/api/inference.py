@@ -10,7 +10,6 @@ import numpy as np
 
 from mpitrain.api.common import PathLike
 from mpitrain.api.loading import LoadedModels, open_models
-from mpitrain.comm import Communicator
 from mpitrain.decode import introspection, scores
 from mpitrain.decode.generator import Prompt
 from mpitrain.decode.scorer import Example, TokenScorer, check_positions, summed, translation_example, windows
@@ -230,7 +229,7 @@ def load(
     last: bool = False,
     ignore_generation_config: bool = False,
     settings: Mapping[str, Any] | None = None,
-    comm: Communicator | None = None,
+    comm: Any = None,
     **layout: Any,
 ) -> Model:
     """Opens a run, a checkpoint, a Hugging Face model or a PEFT adapter; a list of them is an ensemble.

@@ -7,9 +7,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mpitrain.api.common import PathLike, advice_on_memory
+from mpitrain.api.common import PathLike, advice_on_memory, communicator
 from mpitrain.batch import Lengths
-from mpitrain.comm import Communicator, gpus, world
+from mpitrain.comm import Communicator, gpus
 from mpitrain.config import Config, changed
 from mpitrain.config.flags import as_changes
 from mpitrain.console import Console
@@ -155,7 +155,7 @@ def open_models(
     last: bool = False,
     ignore_generation_config: bool = False,
     settings: Mapping[str, Any] | None = None,
-    comm: Communicator | None = None,
+    comm: Any = None,
     **layout: Any,
 ) -> LoadedModels:
     """From the arguments of `mpitrain.load`."""
@@ -163,4 +163,4 @@ def open_models(
     changes = as_changes(layout) | dict(settings or {})
     if changes.get("layout.device") != "cpu":
         gpus.open_before_mpi()
-    return LoadedModels(comm or world(), names, changes, average, best, last, ignore_generation_config)
+    return LoadedModels(communicator(comm), names, changes, average, best, last, ignore_generation_config)
