@@ -25,7 +25,6 @@ from sentencepiece import SentencePieceProcessor
 from mpitrain.config import PRESETS
 from mpitrain.kernels import Attention, Segments, host_kernels
 from mpitrain.kernels.cuda import CudaKernels
-from mpitrain.kernels.scenarios import RandomArrays
 
 TOKENS = {"base": 25_000, "gpt2": 32_768}
 GPT2_VOCAB = 50_304
@@ -56,10 +55,26 @@ def seconds_each(kernels, work, calls=20, rounds=9):
     return median(times[2:]) / calls
 
 
+def uploaded(kernels, values, dtype=np.int32):
+    out = kernels.empty(values.size, dtype).reshape(values.shape)
+    kernels.upload(out, values)
+    return out
+
+
+def random_matrix(kernels, rows, columns, dtype=None):
+    """One block of rows, repeated on the device: drawing every value would take the host longer than all timing."""
+    dtype = dtype or kernels.dtype
+    block = uploaded(kernels, np.random.default_rng(0).standard_normal((min(rows, 251), columns), np.float32), dtype)
+    out = kernels.empty(rows * columns, dtype).reshape(rows, columns)
+    for start in range(0, rows, len(block)):
+        kernels.copy(out[start : start + len(block)], block[: rows - start])
+    return out
+
+
 def matmul_rate(kernels):
     """FLOP/s on random values: zeros draw less power, and so run faster than any training can."""
     size = 8192 if kernels.on_device else 384
-    a, b, out = (RandomArrays(kernels).values(size, size) for _ in range(3))
+    a, b, out = (random_matrix(kernels, size, size) for _ in range(3))
     return 2 * size**3 / seconds_each(kernels, lambda: kernels.matmul(out, a, b.T))
 
 
@@ -157,12 +172,13 @@ class Race:
 
 
 def attention_times(kernels, lengths, heads, window):
-    make, starts, rows = RandomArrays(kernels), lengths.cumsum() - lengths, int(lengths.sum())
-    table = make.indices(np.stack([starts, lengths, starts, lengths], axis=1))
+    starts, rows = lengths.cumsum() - lengths, int(lengths.sum())
+    table = uploaded(kernels, np.stack([starts, lengths, starts, lengths], axis=1))
     positions, longest = np.arange(rows) - starts.repeat(lengths), int(lengths.max())
-    segments = Segments(table, make.indices(positions), most_queries=longest, most_keys=longest)
-    q, k, v, out, dq, dk, dv, dout = (make.values(rows, 64 * heads) for _ in range(8))
-    inputs = out, make.sums(rows, heads), q, k, v, segments, Attention(64, 0.125, True, window=window)
+    segments = Segments(table, uploaded(kernels, positions), most_queries=longest, most_keys=longest)
+    q, k, v, out, dq, dk, dv, dout = (random_matrix(kernels, rows, 64 * heads) for _ in range(8))
+    lse = random_matrix(kernels, rows, heads, kernels.sum_dtype)
+    inputs = out, lse, q, k, v, segments, Attention(64, 0.125, True, window=window)
     forward = seconds_each(kernels, lambda: kernels.attend(*inputs))
     backward = seconds_each(kernels, lambda: kernels.attend_backward(dq, dk, dv, None, dout, *inputs))
     operations = 4 * 64 * heads * float(np.minimum(positions + 1, window or rows).sum())

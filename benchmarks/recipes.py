@@ -39,7 +39,13 @@ def ours(args, name):
 def pytorch(args, *flags):
     recipe = read_recipe(JOBS / "multi30k.toml")
     sizes = ["--model", "tiny", "--batch-tokens", recipe["train.batch_tokens"], "--steps", args.steps]
-    peer = ["env", f"LD_PRELOAD={tcmalloc()}", sys.executable, OWN_PEER, "--precision", args.precision]
+    peer = [
+        "env",
+        f"LD_PRELOAD={tcmalloc()}",
+        sys.executable,
+        OWN_PEER,
+        *["--bfloat16"] * (args.precision == "bfloat16"),
+    ]
     done = run(*peer, *texts(args), "--vocab", args.work / "pieces.model", *sizes, *flags)
     speed = json.loads(done.stdout.splitlines()[-1])["tokens_per_second"]
     return recipe["train.steps"] * recipe["train.batch_tokens"] / speed / 60

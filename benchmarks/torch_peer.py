@@ -129,7 +129,7 @@ def main():
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--warmup", type=int, default=2)
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32", help="on a CPU")
+    parser.add_argument("--bfloat16", action="store_true", help="autocast on a CPU too")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
     rank, ranks, on_gpu = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1")), args.device == "cuda"
@@ -155,14 +155,14 @@ def main():
         began = time.perf_counter()
         for batch in batches:
             adam.zero_grad()
-            with torch.autocast(args.device, torch.bfloat16, enabled=on_gpu or args.precision == "bfloat16"):
+            with torch.autocast(args.device, torch.bfloat16, enabled=on_gpu or args.bfloat16):
                 loss = model(*batch)
             loss.backward()
             nn.utils.clip_grad_norm_(weights, 1.0)
             adam.step()
         return loss.item(), time.perf_counter() - began
 
-    plans_each_shape = args.compile or on_gpu or args.precision == "bfloat16"
+    plans_each_shape = args.compile or on_gpu or args.bfloat16
     train(batches if plans_each_shape else batches[: args.warmup])
     loss, seconds = train(batches)
     tokens = sum((labels != PADDING).sum() for *_, labels in batches)

@@ -74,7 +74,7 @@ def train_command(args, steps, tokens=TOKENS, threads=1):
     shutil.rmtree(args.work / "run", ignore_errors=True)
     files = ["--data", args.work / "corpus.h5", "--out", args.work / "run"]
     flags = ["--preset", args.preset, "--steps", steps, "--batch-tokens", tokens, "--threads", threads]
-    return [*MPITRAIN, "train", *map(str, files + flags), "--device", "cpu"]
+    return [*MPITRAIN, "train", *map(str, files + flags), "--device", "cpu", "--eval-every", "0"]
 
 
 def logged_steps(args):
@@ -97,7 +97,7 @@ def pytorch(args, script, *flags):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     sizes = ["--model", args.preset, "--batch-tokens", TOKENS, "--steps", args.steps, "--warmup", WARMUP]
-    sizes += ["--precision", args.precision]
+    sizes += ["--bfloat16"] * (args.precision == "bfloat16")
     command = [sys.executable, script, *texts(args), "--vocab", args.work / "pieces.model", *sizes, *flags]
     world = ["WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={port}", "OMP_NUM_THREADS=1"]
     with ThreadPoolExecutor() as pool:
