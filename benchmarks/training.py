@@ -130,7 +130,7 @@ def matmul_limit(args, size=2048):
 
     def rate(matmul):
         a, b, out = np.random.default_rng(0).random((3, size, size), np.float32)
-        return 2 * size**3 / median(seconds_of(partial(matmul, out, a, b)) for _ in range(5))
+        return 2 * size**3 / min(seconds_of(partial(matmul, out, a, b)) for _ in range(7))
 
     blas = [lambda out, a, b: np.matmul(a, b, out)] * 2
     ours = [host_kernels(args.precision).matmul for _ in range(2)]

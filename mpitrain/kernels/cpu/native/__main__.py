@@ -10,6 +10,7 @@ import llvmlite.binding as llvm
 from mpitrain.kernels.cpu.native import (
     activations,
     attention,
+    attention_backward,
     decoding,
     head,
     matmul,
@@ -20,7 +21,7 @@ from mpitrain.kernels.cpu.native import (
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.simd import TARGET
 
-MODULES = activations, attention, decoding, head, matmul, optimizer, rows
+MODULES = activations, attention, attention_backward, decoding, head, matmul, optimizer, rows
 
 
 def traps(library: llvm.ModuleRef) -> llvm.ModuleRef:
