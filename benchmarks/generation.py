@@ -3,8 +3,7 @@
     python benchmarks/generation.py --data FOLDER
 
 Both run in this process, in alternating rounds, with the same threads. Transformers gets all prompts as one batch,
-padded on the left. The time covers text in to text out, and not loading. mpitrain decodes in float32, its default,
-whatever the peer's precision.
+padded on the left. The time covers text in to text out, and not loading.
 """
 
 import argparse
@@ -37,7 +36,7 @@ def load_transformers(args):
 
 
 def load_mpitrain(args):
-    model = mpitrain.load(args.model, threads=args.threads, device="cpu")
+    model = mpitrain.load(args.model, threads=args.threads, device="cpu", precision=args.precision)
     return lambda questions, tokens: model.generate(questions, tokens, temperature=0, chat=True)
 
 
