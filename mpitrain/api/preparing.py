@@ -3,16 +3,17 @@
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from mpitrain.api.common import PathLike
-from mpitrain.comm import Communicator, world
+from mpitrain import storage
+from mpitrain.api.common import PathLike, communicator
+from mpitrain.comm import Communicator
 from mpitrain.console import Console
 from mpitrain.data.corpus import read_vocabulary
 from mpitrain.data.prepare import prepare as build_corpus
 from mpitrain.data.prepare.options import Files
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
-from mpitrain.storage import open_file
 from mpitrain.weights.opening import open_vocabulary
 
 
@@ -20,7 +21,7 @@ def load_vocabulary(comm: Communicator, name: PathLike) -> tuple[Vocabulary, int
     """From a vocabulary file, a corpus, or anything that MODEL may name. Only a model has a context."""
 
     def is_model() -> bool:
-        with contextlib.suppress(InputError), open_file(Path(name), "checkpoint"):
+        with contextlib.suppress(InputError), storage.open(Path(name), kind="checkpoint"):
             return True
         return not Path(name).is_file() and Path(name).suffix not in (".model", ".h5", ".json")
 
@@ -63,14 +64,14 @@ def prepare(
     allow: str | Sequence[str] | None = None,
     overwrite: bool = False,
     time_limit: str = "",
-    comm: Communicator | None = None,
+    comm: Any = None,
 ) -> Path:
     """Builds the corpus `out`, unless it is up to date, as `mpitrain prepare` does with the flags of these names.
 
     Give `source` and `target`, or `pairs`, `text`, `tokens` or `chat`: each a file, folder, pattern or list.
     """
     flags = {name: value for name, value in locals().items() if name not in ("out", "vocab", "comm")}
-    comm = comm or world()
+    comm = communicator(comm)
     if vocab is None:
         return build_corpus(comm, out, **flags)
     vocabulary, context = load_vocabulary(comm, vocab)

@@ -23,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from mpitrain import storage
     from mpitrain.comm.launcher import launch
     from mpitrain.data.corpus import Corpus
-    from mpitrain.storage import open_file
 
     if launch().rank > 0:
         return
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
 
         _print(json.dumps(one, ensure_ascii=False).translate(ESCAPED) for one in examples_of(args.path, args.batch))
         return
-    if not args.path.is_dir() and open_file(args.path).kind == "corpus":
+    if not args.path.is_dir() and storage.open(args.path).kind == "corpus":
         corpus = Corpus(args.path)
         corpus.file.verify()
         if args.save_vocab:

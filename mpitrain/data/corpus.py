@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mpitrain import storage
 from mpitrain.data.direction import Direction
 from mpitrain.data.examples import ORIGINS, Examples, StoredSplit, containing, sequences
 from mpitrain.data.kinds import KINDS
 from mpitrain.data.vocabulary import Vocabulary, without_extras
 from mpitrain.errors import InputError
-from mpitrain.storage import StoredFile, open_file
+from mpitrain.storage import StoredFile
 
 if TYPE_CHECKING:
     from mpitrain.comm import Communicator
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 VERSION = 3
 SPLITS = ("train", "valid")
 VALID_TEXT = "valid_text"
-CONTENT: Any = ("train/", "valid")
+CONTENT = ("train/", "valid")
 """How the names of the datasets begin that make up a corpus's identity."""
 
 
@@ -67,7 +68,7 @@ class Corpus:
 
     def __init__(self, path: str | Path, comm: Communicator | None = None) -> None:
         """Reads only the header and the vocabulary. With `comm` it is collective, and only the root reads them."""
-        self.file = open_file(path, "corpus", VERSION, comm=comm)
+        self.file = storage.open(path, comm, kind="corpus", newest_version=VERSION)
         self.path = self.file.path
         vocabulary = self.file.take_blob("vocabulary")
         self._vocabulary = _vocabularies.setdefault(hashlib.sha256(vocabulary).digest(), _SharedVocabulary(vocabulary))

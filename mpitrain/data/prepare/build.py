@@ -11,6 +11,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from mpitrain import storage
 from mpitrain.comm import Communicator
 from mpitrain.console import Console
 from mpitrain.data.corpus import SPLITS, VERSION
@@ -31,7 +32,6 @@ from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError, StoppedEarly
 from mpitrain.stopping.monitor import Stop, StopMonitor
 from mpitrain.stopping.signals import catching_signals
-from mpitrain.storage import create
 from mpitrain.system import outputs
 from mpitrain.version import __version__
 
@@ -218,10 +218,18 @@ def _write(
     datasets = splits["train"].datasets() | splits["valid"].datasets()
     pieces = itertools.chain.from_iterable(split.pieces() for split in splits.values())
     most = sum((split.summary.blocks // comm.size + 2) * len(split.datasets()) for split in splits.values())
-    with create(comm, out, "corpus", VERSION, datasets, attributes, {"vocabulary": vocabulary.to_bytes()}) as file:
+    with storage.create(
+        out,
+        datasets,
+        comm,
+        kind="corpus",
+        version=VERSION,
+        attributes=attributes,
+        blobs={"vocabulary": vocabulary.to_bytes()},
+    ) as file:
         for written in range(0, most, PIECES_A_CHECK):
             pool.check(written)
-            file.write(itertools.islice(pieces, PIECES_A_CHECK))
+            file.write_pieces(itertools.islice(pieces, PIECES_A_CHECK))
 
 
 def _describe(split: str, kind: CorpusKind, summary: SplitSummary) -> str:

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mpitrain import storage
 from mpitrain.comm import Communicator
 from mpitrain.data.corpus import VERSION, Corpus
 from mpitrain.errors import InputError
-from mpitrain.storage import open_file
 from mpitrain.system.outputs import OutputKind
 
 Recipe = dict[str, Any]
@@ -16,7 +16,7 @@ Recipe = dict[str, Any]
 
 
 def _is_corpus(path: Path) -> bool:
-    open_file(path, "corpus", VERSION).close()
+    storage.open(path, kind="corpus", newest_version=VERSION).close()
     return True
 
 
@@ -76,7 +76,7 @@ def _changed_inputs(old: Recipe, new: Recipe) -> list[str]:
 def damage(comm: Communicator, out: Path) -> list[str]:
     """Collective."""
     try:
-        with open_file(out, comm=comm) as file:
+        with storage.open(out, comm) as file:
             file.verify(comm)
     except InputError as error:
         return [str(error)]
