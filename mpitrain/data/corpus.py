@@ -221,3 +221,14 @@ def read_vocabulary(path: str | Path) -> Vocabulary:
         else:
             fix = "Give a SentencePiece .model file, a corpus, a run or a model."
         raise InputError(f"{path} is not a vocabulary. {fix}") from None
+
+
+def corpus_among(paths: Sequence[str], digest: str) -> Corpus | None:
+    """The first of these files that is the corpus with this digest."""
+    for path in paths:
+        with contextlib.suppress(InputError):
+            corpus = Corpus(path)
+            if corpus.digest == digest:
+                return corpus
+            corpus.close()
+    return None

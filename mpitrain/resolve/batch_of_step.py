@@ -64,7 +64,7 @@ def examples_of(run: Path, step: int) -> Iterator[Record]:
         raise InputError(f"step {step:,} was trained by a release that did not record its place in the data")
     config = stored_config(start["batch_settings"])
     corpora = [
-        Corpus(locate_corpus(name, recorded["digest"], run, [recorded]))
+        locate_corpus(name, recorded["digest"], run, [recorded])
         for name, recorded in zip(config.data.corpora, start["corpora"], strict=True)
     ]
     batches = training_batches(corpora, config, [Place(*place) for place in start["places"]])

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ from mpitrain.comm import Communicator
 from mpitrain.config import Changes, Config, Mark, changed, changes_to, keys_with, values_with
 from mpitrain.config.recipes import LENGTHS
 from mpitrain.config.settings import steps_in
-from mpitrain.data.corpus import Corpus
-from mpitrain.errors import InputError, MpitrainError
+from mpitrain.data.corpus import Corpus, corpus_among
+from mpitrain.errors import InputError
 from mpitrain.kernels.cuda import gpu_count, has_driver
 from mpitrain.resolve.defaults import check_shapes, gives_length, preset_config
 from mpitrain.resolve.places import stored_places
+from mpitrain.run import whereabouts
 from mpitrain.run.migration import last_start
 from mpitrain.weights.checkpoint import Checkpoint
 
@@ -99,30 +100,13 @@ def resumed_config(changes: Changes, corpora: list[Corpus], checkpoint: Checkpoi
     return config
 
 
-def _places(name: str, run: Path, recorded: Sequence[Mapping[str, str]]) -> Iterator[str]:
-    yield name
-    for whereabouts in recorded:
-        yield whereabouts["absolute"]
-        yield os.path.abspath(run / whereabouts["from_run"])
-    folder = Path(os.path.abspath(run))
-    for above in (folder, *folder.parents):
-        yield str(above / name)
-        yield str(above / Path(name).name)
-
-
-def _has_digest(path: str, digest: str) -> bool:
-    with contextlib.suppress(MpitrainError), contextlib.closing(Corpus(path)) as corpus:
-        return corpus.digest == digest
-    return False
-
-
-def locate_corpus(name: str, digest: str, run: Path, recorded: Sequence[Mapping[str, str]]) -> str:
+def locate_corpus(name: str, digest: str, run: Path, recorded: Sequence[Mapping[str, str]]) -> Corpus:
     """Where a run's corpus is now. A file counts only if it has the digest that the run was trained on."""
-    files = [place for place in _places(name, run, recorded) if os.path.isfile(place)]
+    files = whereabouts.candidates(name, run, recorded)
     if not files:
         raise InputError(f"this run's corpus {name} is neither where it was nor beside the run; name it with --data")
-    if path := next((path for path in files if _has_digest(path, digest)), None):
-        return path
+    if corpus := corpus_among(files, digest):
+        return corpus
     Corpus(files[0]).close()  # One that is damaged says so.
     raise InputError(f"the corpus is not the one that this run was trained on ({name}, as it was). {START_ANEW}")
 
@@ -130,8 +114,12 @@ def locate_corpus(name: str, digest: str, run: Path, recorded: Sequence[Mapping[
 def locate_corpora(checkpoint: Checkpoint) -> list[str]:
     run = checkpoint.path.parent.parent
     recorded = last_start(run).get("corpora", [])
-    corpora = zip(checkpoint.config.data.corpora, checkpoint.progress["corpora"], strict=True)
-    return [locate_corpus(name, digest, run, recorded[n : n + 1]) for n, (name, digest) in enumerate(corpora)]
+    paths = []
+    for number, name in enumerate(checkpoint.config.data.corpora):
+        digest = checkpoint.progress["corpora"][number]
+        with contextlib.closing(locate_corpus(name, digest, run, recorded[number : number + 1])) as corpus:
+            paths.append(name if corpus.path == Path(name) else str(corpus.path))
+    return paths
 
 
 def _device_now(comm: Communicator, asked: str, precision: str) -> str:

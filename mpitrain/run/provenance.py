@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib.metadata
-import os
 import platform
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 from mpitrain.comm import Communicator
 from mpitrain.comm.loading import library
 from mpitrain.config import Config, Mark, keys_with, to_changes
+from mpitrain.run import whereabouts
 from mpitrain.run.migration import STARTS_FORMAT
 from mpitrain.run.progress import Progress
 from mpitrain.run.records import Record
@@ -36,12 +36,6 @@ def now() -> str:
     return datetime.now().astimezone().isoformat(timespec="seconds")
 
 
-def whereabouts(path: str, run: Path) -> dict[str, str]:
-    """For a start's record. The first finds a file when the run has moved, the second when both have."""
-    absolute = os.path.abspath(path)
-    return {"absolute": absolute, "from_run": os.path.relpath(absolute, os.path.abspath(run))}
-
-
 def start_record(comm: Communicator, config: Config, run: Path, progress: Progress, facts: Record) -> Record:
     corpora = zip(config.data.corpora, progress.corpora, strict=True)
     batch_keys = keys_with(Mark.PACE) | {"train.seed", "data.corpora", "data.window"}
@@ -54,7 +48,7 @@ def start_record(comm: Communicator, config: Config, run: Path, progress: Progre
         "hosts": list(dict.fromkeys(comm.hosts)),
         "layout": dataclasses.asdict(config.layout),
         **facts,
-        "corpora": [whereabouts(path, run) | {"digest": digest} for path, digest in corpora],
+        "corpora": [whereabouts.record(path, run) | {"digest": digest} for path, digest in corpora],
         "batch_settings": {key: value for key, value in to_changes(config).items() if key in batch_keys},
         "job": allocation.job(),
         "restarts": allocation.restarts(),

@@ -41,7 +41,7 @@ class Checkpoint:
     @cached_property
     def spec(self) -> InferenceSpec:
         if self.file.version < 3:
-            return spec_of_old_run(self.config, self.progress["corpora"], self.vocabulary)
+            return spec_of_old_run(self.config, self.progress["corpora"], self.vocabulary, self.run or self.path.parent)
         return InferenceSpec.from_json(self.file.attributes["spec"])
 
     @cached_property

@@ -6,14 +6,17 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from mpitrain.config import Config
 from mpitrain.data.chat import ChatTemplate
-from mpitrain.data.corpus import Corpus
+from mpitrain.data.corpus import Corpus, corpus_among
 from mpitrain.data.direction import Direction
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
+from mpitrain.run import whereabouts
+from mpitrain.run.migration import last_start
 
 OF_THE_OLD_TASK = ("max_length", "max_new_tokens", "min_length", "min_new_tokens", "forced_bos_token_id")
 """Generation settings that a fine-tune does not inherit, since its own examples teach how an output starts and ends."""
@@ -74,16 +77,20 @@ def spec_for_run(
     )
 
 
-def spec_of_old_run(config: Config, corpus_digests: Sequence[str], vocabulary: Vocabulary) -> InferenceSpec:
-    """For a checkpoint that stores none. What only its corpora say is known while they are where they were."""
+def spec_of_old_run(config: Config, digests: Sequence[str], vocabulary: Vocabulary, run: Path) -> InferenceSpec:
+    """For a checkpoint that stores none. What only its corpora say is known while they can be found."""
     trained_on = config.data.window or 0
     directions = []
     template = template_of(vocabulary)
-    for path, digest in zip(config.data.corpora, corpus_digests, strict=False):
-        with contextlib.suppress(InputError), contextlib.closing(Corpus(path)) as corpus:
-            if corpus.digest == digest and corpus.traits.translates:
+    recorded = last_start(run).get("corpora", [])
+    for number, (name, digest) in enumerate(zip(config.data.corpora, digests, strict=False)):
+        corpus = corpus_among(whereabouts.candidates(name, run, recorded[number : number + 1]), digest)
+        if corpus is None:
+            continue
+        with contextlib.suppress(InputError), contextlib.closing(corpus):
+            if corpus.traits.translates:
                 directions.append(corpus.direction)
-            elif corpus.digest == digest and corpus.kind == "chat":
+            elif corpus.traits.has_masks:
                 template = template_of(corpus.vocabulary)
     is_chat = template and not trained_on and not config.model.is_encoder_decoder
     return InferenceSpec(
