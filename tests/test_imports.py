@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+from collections import Counter
 
 from tests.launch import ROOT
 
@@ -25,3 +26,9 @@ def test_no_module_is_part_of_an_import_circle():
     graph = {name: set(imports_of(path)) & MODULES.keys() for name, path in MODULES.items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())  # A CycleError names the circle.
     assert order.index("mpitrain.errors") < order.index("mpitrain.training.step")
+
+
+def test_no_class_name_stands_twice():
+    nodes = (node for path in MODULES.values() for node in ast.parse(path.read_text("utf-8")).body)
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

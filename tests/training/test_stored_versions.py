@@ -8,9 +8,10 @@ import pytest
 
 import mpitrain
 from mpitrain.weights.checkpoint import Checkpoint
-from mpitrain.weights.choosing import describe
+from mpitrain.weights.choosing import describe, open_checkpoint
 from tests import tiny
 from tests.launch import ROOT
+from tests.released.store import PREFIX
 
 FORMATS = ROOT / "tests/formats"
 
@@ -27,3 +28,8 @@ def test_an_old_checkpoint_translates_and_resumes_as_it_did(solo, tmp_path, vers
     np.testing.assert_allclose(tiny.curve(tmp_path), expected["curve"], rtol=1e-9)
     first, *_ = tiny.records(tmp_path)
     assert first["tokens_seen"] == first["tokens"] + 2 * Checkpoint(path).config.train.batch_tokens
+
+
+def test_an_old_run_finds_its_prefix_from_another_folder():
+    stored = ROOT / "tests/released/stored/d6c4975"
+    assert open_checkpoint(stored / "prefix").spec.only_direction.prefix == PREFIX
