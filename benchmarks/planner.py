@@ -28,7 +28,7 @@ from mpitrain.console import Console
 from mpitrain.cost.peak_memory import memory_of
 from mpitrain.cost.step_time import StepTimeModel
 from mpitrain.plan.cluster_files import read_cluster
-from mpitrain.plan.command import Request, plan, scenario_of
+from mpitrain.plan.command import PlanRequest, plan, scenario_of
 from mpitrain.plan.planner import flags_of
 from tests.hosts import two_hosts
 from tests.launch import ENVIRONMENT, MPIEXEC
@@ -190,7 +190,7 @@ def summary(args):
 def scaling(args):
     for tokens in (25_000, 800_000):
         for gpus in (1, 8, 64, 512):
-            request = Request(cluster="h100", nodes=-(-gpus // 8), ranks_per_node=min(gpus, 8))
+            request = PlanRequest(cluster="h100", nodes=-(-gpus // 8), ranks_per_node=min(gpus, 8))
             changes = {"train.preset": "big", "model.vocab_size": 32000, "train.batch_tokens": tokens}
             best = plan(request, changes)["layouts"][0]
             seconds = best["step_seconds"]
@@ -209,7 +209,7 @@ def search(args):
     model = {f"model.{key}": value for key, value in LLAMA_70B.items()}
     for tokens in (4 << 20, 16 << 20):
         began = time.process_time()
-        best = plan(Request(cluster="h100", nodes=512), model | {"train.batch_tokens": tokens})["layouts"][0]
+        best = plan(PlanRequest(cluster="h100", nodes=512), model | {"train.batch_tokens": tokens})["layouts"][0]
         found = f"{best['step_seconds']:.2f} s a step with {' '.join(best['flags'])}"
         print(f"{tokens:,} tokens: planned in {time.process_time() - began:.1f} s of one core; {found}", flush=True)
 

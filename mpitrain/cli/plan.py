@@ -30,9 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mpitrain.plan.command import Request, plan
+    from mpitrain.plan.command import PlanRequest, plan
     from mpitrain.plan.summary import as_text
 
-    request = Request(args.recipe, args.cluster, args.nodes, args.ranks_per_node, args.memory, args.save_calibration)
+    request = PlanRequest(
+        args.recipe, args.cluster, args.nodes, args.ranks_per_node, args.memory, args.save_calibration
+    )
     if result := plan(request, options.changes(args)):
         print(json.dumps(result, indent=2) if args.json else as_text(result))

@@ -37,7 +37,7 @@ CALIBRATION = outputs.OutputKind("calibration", lambda path: read_cluster(str(pa
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     recipe: str | None = None
     cluster: str | None = None
     nodes: int | None = None
@@ -91,7 +91,7 @@ def scenario_of(changes: Changes, comm: Communicator | None, console: Console) -
     return Scenario.of(with_length(comm, Setup(config, corpora, [])), changes)
 
 
-def measured_here(comm: Communicator, scenario: Scenario, request: Request, console: Console) -> Cluster:
+def measured_here(comm: Communicator, scenario: Scenario, request: PlanRequest, console: Console) -> Cluster:
     """With the threads that a rank will have, if a node like this one is to hold another number of ranks."""
     layout, started = scenario.config.layout, comm.ranks_per_node
     wanted = request.ranks_per_node or started
@@ -133,7 +133,7 @@ def assumptions(scenario: Scenario, known: Cluster, cluster: Cluster) -> list[st
     return notes
 
 
-def plan(request: Request, changes: Changes) -> dict[str, Any] | None:
+def plan(request: PlanRequest, changes: Changes) -> dict[str, Any] | None:
     """Collective under a launcher, and then only rank 0 gets the result."""
     comm = None if request.cluster and launcher.launch().size == 1 else world()
     console = Console(comm is None or comm.rank == 0)

@@ -16,7 +16,7 @@ from mpitrain.kernels.work import KernelCall
 from mpitrain.model import Transformer
 from mpitrain.plan import automatic, kernel_rates
 from mpitrain.plan.cluster_files import BUILT_IN, read_cluster, to_toml
-from mpitrain.plan.command import Request, plan
+from mpitrain.plan.command import PlanRequest, plan
 from mpitrain.plan.planner import Scenario
 from mpitrain.run.files import path_of
 from tests import tiny
@@ -111,7 +111,7 @@ def test_a_fine_tuning_is_planned_from_config_json_alone(solo, corpora, tmp_path
     shape = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
     shape |= {"num_attention_heads": 4, "max_position_embeddings": 256, "tie_word_embeddings": True}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **shape}))
-    request, init = Request(cluster="epyc", ranks_per_node=1), {"train.init": str(tmp_path)}
+    request, init = PlanRequest(cluster="epyc", ranks_per_node=1), {"train.init": str(tmp_path)}
     whole, lora = plan(request, init), plan(request, init | {"train.lora_rank": 2, "data.corpora": corpora.text})
     assert (
         whole["parameters"] == whole["trained_parameters"] == 1000 * 64 + 2 * (4 * 64**2 + 3 * 64 * 128 + 2 * 64) + 64
@@ -151,8 +151,8 @@ def quick(monkeypatch):
 
 def test_a_saved_calibration_gives_the_same_plan(comm, corpora, common_path, quick):
     changes = tiny.settings("llama") | {"data.corpora": comm.broadcast_object(corpora.text)}
-    here = plan(Request(save_calibration=str(common_path / "here.toml")), changes)
-    assert plan(Request(cluster=str(common_path / "here.toml")), changes) == here
+    here = plan(PlanRequest(save_calibration=str(common_path / "here.toml")), changes)
+    assert plan(PlanRequest(cluster=str(common_path / "here.toml")), changes) == here
     cluster = read_cluster(common_path / "here.toml")
     assert cluster.ranks == comm.size and {"matmul", "attend_backward", "rotate", "adamw"} <= set(cluster.kernels)
     assert bool(cluster.inside_node or cluster.between_nodes) == (comm.size > 1)
