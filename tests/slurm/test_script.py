@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from mpitrain.cli import parse
-from mpitrain.cli.options import changes
 from mpitrain.slurm import allocation
 from mpitrain.slurm.jobs import Jobs, KnownJob
 from tests.resilience.runs import wait_for
@@ -184,7 +183,7 @@ def test_each_task_of_a_grid_trains_one_combination_in_its_own_folder(start, pro
     job = start("train", "--out", "runs", "--data", "a.h5", "b.h5", options=grid, **TASK | {"SLURM_ARRAY_TASK_ID": "4"})
     assert end_of(job)[0] == 0 and "--array=0-5" in read("arguments").split()
     args = parse(read("words").splitlines())
-    assert changes(args).items() >= {"data.weights": [2, 1], "train.init": "$(c) 'd,e'"}.items()
+    assert (args.data, args.set) == (["a.h5", "b.h5"], ["data.weights=[2,1]", "train.init=$(c) 'd,e'"])
     assert args.out == "runs/weights=2_1,init=c_d_e"
     runs = {known.id: run for run, (known,) in Jobs(Path()).by_run.items()}
     assert len(runs) == 6 and runs["41_4"] == Path(args.out).absolute()
