@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mpitrain
-from tests import toys
+from tests import tiny, toys
 from tests.commands import StopAt, json_lines, run, run_json
 from tests.released.conftest import STORED
 from tests.released.store import PREFIX, steps_of
@@ -90,3 +90,19 @@ def test_a_chat_run_answers_properly(name):
     for model in name, "exported":
         printed = run("generate", model, *EXACT, "--chat", "--temperature", 0, "--input", "test.en", "--json")
         assert [result["text"] for result in json_lines(printed)] == toys.sentences("de", "test")
+
+
+@of_runs("d6c4975/chat", "d6c4975/lora")
+def test_a_chat_run_and_its_export_score_as_the_release_validated(name):
+    examples = toys.pairs("de" if name == "lora" else "en", "de", "valid")
+    toys.write_records("valid.jsonl", [toys.conversation(*example) for example in examples])
+    run("export", name, "--out", "exported")
+    for model in name, "exported":
+        scores = json_lines(run("score", model, *EXACT, "--chat", "valid.jsonl"))
+        loss = -sum(score["logprob"] for score in scores) / sum(score["tokens"] for score in scores)
+        assert loss == pytest.approx(tiny.records(Path(name), "valid_loss")[-1]["valid_loss"], rel=1e-4)
+
+
+@of_runs("d6c4975/prefix")
+def test_a_run_finds_the_prefix_that_its_release_left_in_the_corpus(name, expected):
+    assert run("translate", name, *EXACT, "--input", "test.en").splitlines() == expected["translations"]
