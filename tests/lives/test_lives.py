@@ -177,12 +177,11 @@ def load_in_transformers(life):
 
 @column
 def start_another(life):
-    run("train", "--init", life.run, "--data", *life.corpora, "--out", "next", "--steps", 2, *EXACT)
+    packing = tiny.as_flags({key: value for key, value in life.kind.settings.items() if key.startswith("data.")})
+    run("train", "--init", life.run, "--data", *life.corpora, "--out", "next", "--steps", 2, *packing, *EXACT)
     before = tiny.records(Path("next"), "valid")[0]
     assert before["step"] == 0
-    for task, corpus in zip(life.kind.tasks, life.corpora, strict=True):
-        now, then = (record["valid"][corpus.stem]["loss"] for record in (before, best_validation(life)))
-        assert now == pytest.approx(then, rel=0.2 if isinstance(task, Continuation) else 1e-7)
+    assert before["mean_loss"] == pytest.approx(best_validation(life)["mean_loss"], rel=1e-7)
     assert_answers(life, "next")
 
 
