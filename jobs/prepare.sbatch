@@ -1,9 +1,12 @@
 #!/bin/bash
 # sbatch jobs/prepare.sbatch [what `mpitrain prepare` takes]
-# Alone, it makes example.h5 from the demo's synthetic sentences.
+# Alone, it makes example.h5 from the demo's synthetic sentences. It requeues itself until the corpus is whole.
 #SBATCH --job-name=prepare
 #SBATCH --output=%x-%j.log
 #SBATCH --open-mode=append
+#SBATCH --requeue
+#SBATCH --no-kill
+#SBATCH --signal=B:USR1@120
 
 # Site settings
 #SBATCH --nodes=1

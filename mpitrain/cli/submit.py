@@ -18,7 +18,7 @@ from mpitrain.slurm.request import LONGEST_NAME, JobRequest
 from mpitrain.slurm.script import write_script
 from mpitrain.slurm.submission import submit
 
-CONTINUING = ("train", "translate", "score", "generate")
+CONTINUING = ("prepare", "train", "translate", "score", "generate")
 """The commands that stop at a warning, and go on from there."""
 OUR_PROGRAM = (sys.executable, "-m", "mpitrain")
 CHECKED_TASKS = 100

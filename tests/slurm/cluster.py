@@ -86,10 +86,16 @@ class Cluster:
     def inside(self, *command):
         return ["nsenter", f"--net=/run/netns/{self.namespace}", *map(str, command)]
 
-    def run(self, *command, cwd=None, env=None, status=0):
+    def run(self, *command, cwd=None, env=None, status=0, timeout=60):
         environment = self.environment | (env or {})
         done = subprocess.run(
-            self.inside(*command), env=environment, cwd=cwd, input="", capture_output=True, errors="replace", timeout=60
+            self.inside(*command),
+            env=environment,
+            cwd=cwd,
+            input="",
+            capture_output=True,
+            errors="replace",
+            timeout=timeout,
         )
         assert status in (None, done.returncode), f"{command}: status {done.returncode}\n{done.stdout}{done.stderr}"
         return done

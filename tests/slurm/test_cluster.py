@@ -15,6 +15,7 @@ import pytest
 
 import mpitrain
 from mpitrain.cli.demo import write_sentences
+from mpitrain.data.corpus import Corpus
 from mpitrain.data.synthetic import generate
 from mpitrain.run.files import saved_steps
 from mpitrain.slurm import notes
@@ -111,6 +112,17 @@ def test_a_warned_job_requeues_and_ends_as_one_left_alone(slurm, corpora, left_a
     assert (first["job"], second["job"], second["restarts"], second["hosts"]) == (job, job, 1, list(NODES))
     log = slurm.log(job)
     assert log.index(f"SIGUSR1 after step {second['step']},") < log.index("Requeueing") < log.index("Finished")
+
+
+def test_a_warned_prepare_requeues_and_gives_an_undisturbed_corpus(slurm, solo, corpora, tmp_path):
+    files = tiny.write_pairs(tmp_path, "train", generate(1000, seed=8) * 200)
+    command = "prepare", "--source", files[0], "--target", files[1], "--vocab", corpora.pairs, "--out", "corpus.h5"
+    job = slurm.submit("--nodes=2", "--", *command, cwd=tmp_path)
+    runs.wait_for(lambda: any(note.read_text() for note in tmp_path.glob(".mpitrain-*.position")), pause=0.005)
+    slurm.run("scancel", "--signal=USR1", "--batch", job)
+    assert slurm.finish(job)["Restarts"] == "1", slurm.log(job)
+    alone = mpitrain.prepare(tmp_path / "alone.h5", source=files[0], target=files[1], vocab=corpora.pairs, comm=solo)
+    assert Corpus(tmp_path / "corpus.h5").digest == Corpus(alone).digest
 
 
 def intel_mpi(folder):

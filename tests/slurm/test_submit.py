@@ -65,6 +65,7 @@ def test_what_sbatch_is_given(submit, words, wanted):
         (("env", "A=1", "B=2", "/opt/bin/python", "-m", "mpitrain", *TRAIN), True),
         (("bash", "-c", "cd here && mpitrain train --out run"), True),
         (("translate", "run", "--input", "a", "--output=b"), True),
+        (("prepare", "--text", "a", "--out", "b"), True),
         (("translate", "run", "--input", "a"), False),
         (("python", "mine.py", "train"), False),
     ],
