@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mpitrain.api.common import PathLike, advice_on_memory, communicator
-from mpitrain.comm import Communicator, gpus, world
+from mpitrain.comm import Communicator, gpus
 from mpitrain.config import Changes, TrainConfig, flags
 from mpitrain.config.recipes import over_recipe
 from mpitrain.console import Console
@@ -110,7 +110,7 @@ def train_with(
             return
         config = start.setup.config
         if "train.timeout" in changes or config.train.timeout != TrainConfig.timeout:
-            world(timeout=config.train.timeout)  # The default yields to MPITRAIN_TIMEOUT and to a caller's choice.
+            comm.set_timeout(config.train.timeout)  # The default yields to MPITRAIN_TIMEOUT and to a caller's choice.
         layout, start.plan = plan_layout(comm, start.setup, console, changes, out)
         start.setup = start.setup.with_layout(layout)
         loop.train(comm, start, signals, callbacks)

@@ -198,12 +198,17 @@ class Communicator:
         """
         return device_path.choose(self._group, stream_ordered, half_sums)
 
+    def set_timeout(self, seconds: float) -> None:
+        """For this rank's waits in all communicators that come from the same `world` or `wrap`."""
+        _check_timeout(seconds)
+        self._group.registry.watchdog.timeout = seconds
+
     def busy(self, what: str, bounded: bool = False) -> AbstractContextManager[None]:
         """Declares long work on this rank: the other ranks' watchdogs wait for it.
 
         They wait for as long as it takes or, if it is `bounded`, up to the slow time-out.
         """
-        return self._group.registry.busy(what, bounded)
+        return self._group.registry.watchdog.busy(what, bounded)
 
     def working(self, what: str) -> AbstractContextManager[None]:
         """`busy` for mpitrain's own work, which is bounded unless it waits for something of the user's."""

@@ -81,7 +81,10 @@ class SharedFile:
     def _together(self, verb: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """MPI-IO blocks, so all ranks first agree that they have come to it."""
         self._group.start(f"{verb} of a shared file", nothing_more)
-        with objects.together(self._group), self._group.registry.busy(f"the {verb} of {self._path}", True):
+        with (
+            objects.together(self._group),
+            self._group.registry.watchdog.busy(f"the {verb} of {self._path}", bounded=True),
+        ):
             try:
                 return function(*arguments)
             except (mpi.Exception, OSError) as error:

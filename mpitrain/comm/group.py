@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -77,11 +77,18 @@ def nothing_more(call: Call) -> Steps:
     yield from ()
 
 
+class Supervisor(Protocol):
+    """What groups need of their watchdog."""
+
+    timeout: float
+
+    def busy(self, what: str, bounded: bool) -> AbstractContextManager[None]: ...
+
+
 class Groups:
     """The world, or a wrapped communicator, and the groups that were split from it, by their contexts."""
 
-    busy: Callable[[str, bool], AbstractContextManager[None]]
-    """Their watchdog's."""
+    watchdog: Supervisor
 
     def __init__(self, transports: Transports) -> None:
         self.transports = transports

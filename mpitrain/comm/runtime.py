@@ -86,7 +86,7 @@ class Runtime:
         self.registry.add(self.world)
         self.in_mpi_world = ranks.group.Translate_ranks(None, mpi.COMM_WORLD.group)
         self.watchdog = Watchdog(self.world, time_limits, sentinel, None if owns_job else self.in_mpi_world)
-        self.registry.busy = self.watchdog.busy
+        self.registry.watchdog = self.watchdog
         self.exits = Exits(everyone.Dup(), self.world.name(everyone.rank), self.watchdog, self.stop)
 
     def check(self, timeout: float | None) -> None:

@@ -32,7 +32,7 @@ Runs = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Offsets and lengths in the file, and the bytes that go there."""
 ROUND_BYTES = 16 << 20
 """What a rank hands to one collective write."""
-STEP_BYTES = 1 << 19
+STEP_BYTES = 2 << 20
 """What is copied at a time: little enough to be still in the cache when it is checksummed."""
 ROUNDS_A_TABLE = 256
 """After this many, the checksums of their blocks are written."""

@@ -203,3 +203,38 @@ def test_ranks_with_a_dev_shm_each_train_as_one_process_does(launch, corpora, tm
     alone = losses("alone", 0)
     assert len(alone) == 3
     assert losses("apart", 2, "-c", container, sys.executable) == pytest.approx(alone, rel=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("component", ["^ompio", "ompio"])
+def test_a_colon_and_a_long_path_under_each_of_open_mpis_libraries_for_files(launch, tmp_path, component):
+    """The program is wrapped, so Open MPI has its own settings."""
+    script = """
+import sys
+from mpi4py import MPI
+from mpitrain import storage
+for name in ("a:b/c:d.h5", f"{'a' * 200}/{'b' * 200}.h5"):
+    with storage.create(f"{sys.argv[1]}/{name}", {"x": (2, int)}, MPI.COMM_WORLD) as file:
+        file.write("x", [7], at=MPI.COMM_WORLD.rank)
+    assert storage.open(f"{sys.argv[1]}/{name}").read("x").tolist() == [7, 7]
+"""
+    launch.python(2, "-c", script, tmp_path, env={"OMPI_MCA_io": component})
+    assert len(list(tmp_path.glob("*/*"))) == 2
+
+
+@pytest.mark.cluster
+def test_more_windows_than_a_containers_dev_shm_holds(launch):
+    if reason := namespaces.missing():
+        pytest.skip(reason)
+    script = """
+import numpy as np
+from mpitrain.comm import world
+copies = [world().split(0) for _ in range(20)]
+for comm in copies:
+    comm.all_gather(out := np.empty(1_500_000), np.ones(500_000))
+    assert out.all()
+assert copies[0].shares_memory and not copies[-1].shares_memory
+"""
+    small = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$0" "$@"'
+    command = ["unshare", "-m", "sh", "-c", small, MPIEXEC, "-n", "3", sys.executable, "-c", script]
+    subprocess.run(["timeout", "100", *command], env=ENVIRONMENT, input="", check=True)

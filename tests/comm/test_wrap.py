@@ -28,6 +28,12 @@ def test_three_ranks_work_while_the_fourth_goes_its_own_way(launch):
     assert run(launch, "beside_the_program").stdout == "outsider got 3.0\n"
 
 
+@pytest.mark.slow
+def test_some_ranks_train_on_an_mpi4py_communicator(launch, corpora, tmp_path):
+    job = launch.python(3, "-m", "tests.comm.wrapped", "trains", corpora.pairs, tmp_path / "run")
+    assert "on 2 rank(s)" in job.stderr and "Finished at step 1" in job.stderr
+
+
 def test_a_late_rank_is_named_in_an_error_and_the_program_goes_on(launch):
     said = run(launch, "one_is_late").stdout
     assert re.search(r"in all_reduce .* for rank 1 on \S+\nrank 1 .* not communicating:\n(  .*\n)*.*stuck_in_a", said)

@@ -8,6 +8,7 @@ import time
 import numpy as np
 from mpi4py import MPI
 
+import mpitrain
 from mpitrain.comm import CommError, runtime, world, wrap
 
 WORLD = MPI.COMM_WORLD
@@ -42,6 +43,12 @@ def beside_the_program():
     if comm.rank == 0:
         time.sleep(0.5)  # The others are at their exit meanwhile.
         WORLD.send(x[0], WORLD.size - 1)
+
+
+def trains():
+    if INSIDE:
+        mpitrain.train(comm=OWN, data=sys.argv[2], out=sys.argv[3], preset="tiny", steps=1, threads=1, timeout=99)
+    WORLD.Barrier()
 
 
 def one_is_late():
