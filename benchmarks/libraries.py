@@ -8,6 +8,7 @@ peer's Python needs an h5py that was built with MPI (Debian: python3-h5py-mpi). 
 """
 
 import argparse
+import importlib
 import json
 import os
 import resource
@@ -83,7 +84,8 @@ def write(args):
     from mpi4py import MPI
 
     comm = MPI.COMM_WORLD
-    __import__("h5py" if args.writer == "h5py" else "mpitrain.storage")
+    for module in ["h5py"] if args.writer == "h5py" else ["mpitrain.storage", "mpitrain.comm.communicator"]:
+        importlib.import_module(module)
     values = np.full((SHAPE[0] // comm.size, SHAPE[1]), comm.rank + 0.5, np.float32)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     comm.Barrier()

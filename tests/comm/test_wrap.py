@@ -30,7 +30,7 @@ def test_three_ranks_work_while_the_fourth_goes_its_own_way(launch):
 
 @pytest.mark.slow
 def test_some_ranks_train_on_an_mpi4py_communicator(launch, corpora, tmp_path):
-    job = launch.python(3, "-m", "tests.comm.wrapped", "trains", corpora.pairs, tmp_path / "run")
+    job = launch.python(3, "-m", "mpi4py", "-m", "tests.comm.wrapped", "trains", corpora.pairs, tmp_path / "run")
     assert "on 2 rank(s)" in job.stderr and "Finished at step 1" in job.stderr
 
 

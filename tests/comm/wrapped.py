@@ -47,7 +47,15 @@ def beside_the_program():
 
 def trains():
     if INSIDE:
-        mpitrain.train(comm=OWN, data=sys.argv[2], out=sys.argv[3], preset="tiny", steps=1, threads=1, timeout=99)
+        mpitrain.train(
+            comm=OWN,
+            data=sys.argv[2],
+            out=sys.argv[3],
+            preset="tiny",
+            steps=1,
+            threads=1,
+            settings={"train.timeout": 99},
+        )
     WORLD.Barrier()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import subprocess
 import tracemalloc
 
 import h5py
@@ -154,3 +155,26 @@ def test_a_file_from_before_blocks_is_verified_whole_whatever_its_size(solo, tmp
         plain["train/tokens"][0] += 1
     with pytest.raises(storage.DamagedError):
         storage.open(path).verify_for_reading(solo)
+
+
+@pytest.mark.cluster
+def test_a_full_disk_is_one_error_on_all_ranks_and_publishes_nothing(launch, tmp_path):
+    if os.geteuid():
+        pytest.skip("mounting needs root")
+    script = """
+import sys
+import numpy as np
+from mpitrain import errors, storage
+from mpitrain.comm import world
+try:
+    with storage.create(sys.argv[1], {"x": ((2, 100_000), float)}) as file:
+        file.write("x", np.ones((1, 100_000)), at=(world().rank, 0))
+except errors.MpitrainError as error:
+    print(error)
+"""
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", tmp_path], check=True)
+    try:
+        assert launch.python(2, "-c", script, tmp_path / "x.h5").stdout.count(f"cannot write {tmp_path}/x.h5") == 2
+        assert not os.listdir(tmp_path)
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
