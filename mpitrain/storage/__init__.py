@@ -1,9 +1,8 @@
 """One HDF5 file that rank 0 creates and all ranks fill. It gets its name only when it is whole: see docs/storage.md."""
 
-from mpitrain.storage.reader import ChangedError, DamagedError, MissingError, StoredFile, open, open_file
+from mpitrain.storage.reader import ChangedError, DamagedError, MissingError, StoredFile, open
 from mpitrain.storage.visibility import scratch_folder, wait_for_path, wait_until_visible
-from mpitrain.storage.writer import Piece
-from mpitrain.storage.writer import either_create as create
+from mpitrain.storage.writer import Piece, create
 
 __all__ = [
     "ChangedError",
@@ -13,7 +12,6 @@ __all__ = [
     "StoredFile",
     "create",
     "open",
-    "open_file",
     "scratch_folder",
     "wait_for_path",
     "wait_until_visible",

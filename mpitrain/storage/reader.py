@@ -327,7 +327,3 @@ def open(
                 raise InputError(f"the ranks differ in the content of {path}: {socket.gethostname()} has another file")
         on_failure.pop_all()
     return StoredFile(path, stream, index, status)
-
-
-def open_file(path: Any, kind: str | None = None, newest_version: int | None = None, comm: Any = None) -> StoredFile:
-    return open(path, comm, kind=kind, newest_version=newest_version)

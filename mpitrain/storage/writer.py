@@ -49,9 +49,9 @@ class Writer:
         self._rounds_done = 0
         self._failure: MpitrainError | None = None
 
-    def write(self, name: Any, values: Any = None, at: Sequence[int] | int | None = None) -> None:
+    def write(self, name: str, values: Any, at: Sequence[int] | int | None = None) -> None:
         """Collective. `values` fill the box of that dataset whose corner is `at`. They may be empty."""
-        self.write_pieces(self._slabs(name, values, at) if isinstance(name, str) else name)
+        self.write_pieces(self._slabs(name, values, at))
 
     def write_pieces(self, pieces: Iterable[Piece]) -> None:
         """Collective. Ranks may give any number of pieces, in any order; a generator may reuse its buffer."""
@@ -280,10 +280,3 @@ def create(
     finally:
         if comm.rank == 0:
             discard(draft)
-
-
-def either_create(*arguments: Any, **options: Any) -> contextlib.AbstractContextManager[Writer]:
-    if not isinstance(arguments[0], communication.Communicator):
-        return create(*arguments, **options)
-    names = ("comm", "path", "kind", "version", "datasets", "attributes", "blobs")
-    return create(**dict(zip(names, arguments, strict=False)), **options)
