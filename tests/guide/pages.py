@@ -11,9 +11,11 @@ import tomli_w
 
 from tests import toys
 from tests.launch import ENVIRONMENT, ROOT
+from tests.slurm.cluster import running_cluster
 
 GUIDE = ROOT / "docs/guide"
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+SECONDS = 280
 SHRUNK = {
     "model": {"decoder_layers": 1, "width": 32, "heads": 4, "ffn_width": 32},
     "train": {"steps": 150, "batch_tokens": 256, "warmup": 10, "dropout": 0.0, "attention_dropout": 0.0},
@@ -33,6 +35,8 @@ def shrink_recipes(script, folder):
         recipe = tomllib.loads((ROOT / name).read_text())
         for table, settings in SHRUNK.items():
             recipe[table] |= settings
+        if "mup_base_width" in recipe["model"]:
+            recipe["model"] |= {"mup_base_width": 16, "head_width": 8, "context": 64}
         if recipe["train"].get("preset") == "tiny":
             # The toy is all about word order, which one layer learns soonest from absolute positions.
             recipe["model"] |= {"encoder_layers": 1, "positions": "sinusoidal", "scale_embeddings": False}
@@ -58,7 +62,19 @@ def run_page(page, folder):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         encoding="utf-8",
-        timeout=280,
+        timeout=SECONDS,
     )
     assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def run_page_on_slurm(page, folder):
+    """Lets each block's jobs finish before the next block. All must succeed."""
+    script = script_of(page, after_each="while [[ -n $(squeue --noheader) ]]; do sleep 0.5; done")
+    shrink_recipes(script, folder)
+    with running_cluster() as slurm:
+        done = slurm.run("bash", "-euo", "pipefail", "-c", script, cwd=folder, status=None, timeout=SECONDS)
+        states = slurm.run("squeue", "--noheader", "--states=all", "--format=%T").stdout.split()
+    logs = "".join(log.read_text()[-2000:] for log in sorted(folder.glob("*.log")))
+    assert (done.returncode, set(states)) == (0, {"COMPLETED"}), logs + done.stderr
     return done.stdout

@@ -1,17 +1,18 @@
 """Each page of the guide runs as it is printed, and its results are right."""
 
+import csv
+import itertools
 import json
 import re
-import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import mpitrain
 from tests import tiny, toys
 from tests.commands import json_lines, run
-from tests.guide.pages import GUIDE, run_page, script_of, shrink_recipes, write_pairs
-from tests.slurm.cluster import running_cluster
+from tests.guide.pages import GUIDE, run_page, run_page_on_slurm, write_pairs
 
 pytestmark = pytest.mark.usefixtures("launch")
 GERMAN = toys.sentences("de", "test")
@@ -46,7 +47,7 @@ def test_translation(tmp_path):
     english = (tmp_path / "mono.en").read_text("utf-8").split()
     assert sum(word in toys.WORDS["en"] for word in english) > 0.9 * len(english) > 100
     ensemble = json.loads((tmp_path / "ensemble.json").read_text())
-    assert (ensemble["bleu"], len(ensemble["step"])) == (pytest.approx(100), 2)
+    assert (ensemble["bleu"], ensemble["p_value"], len(ensemble["step"])) == (pytest.approx(100), 1, 2)
 
 
 def save_instruct_model(folder):
@@ -92,16 +93,35 @@ def test_scaling_up(tmp_path):
 @pytest.mark.cluster
 def test_slurm(tmp_path):
     write_pairs(tmp_path)
-    script = script_of("slurm.md", after_each="while [[ -n $(squeue --noheader) ]]; do sleep 0.5; done")
-    shrink_recipes(script, tmp_path)
-    with running_cluster() as slurm:
-        command = slurm.inside("bash", "-euo", "pipefail", "-c", script)
-        done = subprocess.run(command, cwd=tmp_path, env=slurm.environment, capture_output=True, text=True, timeout=280)
-        logs = "".join(log.read_text() for log in sorted(tmp_path.glob("*.log")))
-        assert done.returncode == 0, done.stderr + logs
-        assert set(slurm.run("squeue", "--noheader", "--states=all", "--format=%T").stdout.split()) == {"COMPLETED"}, (
-            logs
-        )
+    printed = run_page_on_slurm("slurm.md", tmp_path)
     assert lines(tmp_path / "first.de") == GERMAN
-    assert re.search(r"^runs/first +finished", done.stdout, re.MULTILINE)
+    assert re.search(r"^runs/first +finished", printed, re.MULTILINE)
     assert all(name in (tmp_path / "rates.html").read_text() for name in ("lr-4", "lr-8"))
+
+
+def write_shards(folder):
+    from tokenizers import Tokenizer
+
+    model = toys.save_chat_model(folder / "HuggingFaceTB/SmolLM2-135M")
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    for (name, language), split in itertools.product([("web", "en"), ("books", "de")], ["train", "valid"]):
+        ids = [token for line in toys.sentences(language, split) for token in (*tokenizer.encode(line).ids, 0)]
+        (folder / name).mkdir(exist_ok=True)
+        np.save(folder / name / f"{split}-0.npy", np.array(ids, np.uint16))
+
+
+@pytest.mark.cluster
+def test_pre_training(tmp_path):
+    write_shards(tmp_path)
+    run_page_on_slurm("pre-training.md", tmp_path)
+    runs = {Path(row["run"]).name: row for row in csv.DictReader(lines(tmp_path / "study.csv"))}
+    sweep = [runs[f"lr={rate}"] for rate in ("2e-3", "4e-3", "8e-3")]
+    assert runs["trunk"]["train.lr"] == min(sweep, key=lambda row: float(row["valid_loss"]))["train.lr"]
+    assert [runs[name]["step"] for name in ("trunk", "annealed-500", "annealed-1000")] == ["1000", "600", "1100"]
+    assert all(name in (tmp_path / "study.html").read_text() for name in runs)
+    read = json_lines((tmp_path / "batch.jsonl").read_text())
+    assert {document["file"] for example in read for document in example["documents"]} == {"web/train-0.npy"}
+    model = mpitrain.load(tmp_path / "model")
+    for language in "en", "de":  # The books are German.
+        words = model.generate(toys.WORDS[language][0], temperature=0).split()
+        assert len(words) > 1 and set(words) <= set(toys.WORDS[language])
