@@ -85,8 +85,9 @@ def _in_folder(folder: str, split: str, say: Callable[[str], None]) -> list[str]
     found = [path for path in found if suffix_of(path) != ".idx"]
     if not found:
         raise InputError(f"the folder {folder} holds no data files")
-    fix = f"Name the files by a pattern in quotes, such as '{os.path.join(folder, re.sub(r'[0-9]+', '*', found[0]))}'."
     splits = {path: _split_of(path) for path in found}
+    example = next((path for path in found if splits[path] == split), found[0])
+    fix = f"Name the files by a pattern in quotes, such as '{os.path.join(folder, re.sub(r'[0-9]+', '*', example))}'."
     if any(splits.values()):
         taken = [path for path in found if splits[path] == split]
         if not taken:

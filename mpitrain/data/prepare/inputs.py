@@ -99,7 +99,7 @@ def _stage(given: Given, name: str, wanted: Wanted, copy: Path) -> Input:
     if blocks is None:
         plain = PlainFile(file.name, Path(name), os.path.getsize(name), limit)
     else:
-        with writing(f"a working copy of {file.name} in {copy.parents[2]}"), copy.open("wb") as out:
+        with writing(copy), copy.open("wb") as out:
             out.writelines(blocks)
             out.flush()
             os.fsync(out.fileno())

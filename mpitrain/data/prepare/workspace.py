@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -73,18 +74,23 @@ def workspace(comm: Communicator, out: Path, job: str, console: Console) -> Iter
             (folder / job).mkdir(exist_ok=True)
         return folder / job
 
-    path = comm.ask_root(claim)
     is_over = False
     try:
+        path = comm.ask_root(claim)
         wait_until_visible(comm, path)
         yield Workspace(comm, out, path)
         comm.barrier()
         is_over = True
     except MpitrainError as error:
         is_over = not isinstance(error, CommError)
+        error.args = (
+            re.sub(f"cannot write {re.escape(str(folder))}[^:]*", lambda _: f"cannot write {out}", str(error)),
+        )
         raise
     finally:
         if comm.rank == 0:
-            if is_over and lock.path.exists():
+            if is_over and os.path.exists(lock.path):
                 discard(folder)
             lock.release()
+            with contextlib.suppress(OSError):  # It is empty if the disk had no room even for the lock.
+                folder.rmdir()
