@@ -26,7 +26,7 @@ from mpitrain.data.prepare.learning import learn_characters, learn_pieces
 from mpitrain.data.prepare.options import Given, Options, Request, read_request
 from mpitrain.data.prepare.pool import Series, WorkerPool
 from mpitrain.data.prepare.splits import EncodedSplit, SplitSummary
-from mpitrain.data.prepare.workspace import Workspace, workspace
+from mpitrain.data.prepare.workspace import WorkFolder, workspace
 from mpitrain.data.tally import Tally
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError, StoppedEarly
@@ -99,7 +99,7 @@ def _identity(request: Request, found: Sequence[tuple[Given, str]]) -> str | Non
 
 
 def _build(
-    pool: WorkerPool, work: Workspace, request: Request, found: Sequence[tuple[Given, str]], overwrite: bool
+    pool: WorkerPool, work: WorkFolder, request: Request, found: Sequence[tuple[Given, str]], overwrite: bool
 ) -> None:
     kind, options, vocab = request.kind, request.options, request.vocab
     encoder = ENCODERS[kind.name](pool, vocab, options, request.context) if vocab else None
@@ -135,7 +135,7 @@ def _build(
     pool.console.say(f"wrote {work.out}, with a vocabulary of {encoder.vocabulary.size:,}")
 
 
-def _blocks(pool: WorkerPool, work: Workspace, inputs: Sequence[Input], options: Options) -> tuple[Blocks, Blocks]:
+def _blocks(pool: WorkerPool, work: WorkFolder, inputs: Sequence[Input], options: Options) -> tuple[Blocks, Blocks]:
     """Collective. Those of training, and those of validation."""
     train = pool.series(lambda: cut_into_blocks(inputs, "train"))
     valid = pool.series(lambda: cut_into_blocks(inputs, "valid"))

@@ -23,7 +23,7 @@ from mpitrain.data.prepare.line_index import LineIndex, LineRange, PlainFile, Te
 from mpitrain.data.prepare.options import Given, Options, Request
 from mpitrain.data.prepare.pool import WorkerPool
 from mpitrain.data.prepare.token_files import TokenFile, open_tokens
-from mpitrain.data.prepare.workspace import Workspace
+from mpitrain.data.prepare.workspace import WorkFolder
 from mpitrain.data.tally import Tally
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
@@ -130,7 +130,7 @@ def find_files(request: Request, say: Callable[[str], None]) -> list[tuple[Given
 
 def open_inputs(
     pool: WorkerPool,
-    workspace: Workspace,
+    workspace: WorkFolder,
     found: Sequence[tuple[Given, str]],
     options: Options,
     vocab: Vocabulary | None,

@@ -20,7 +20,7 @@ from mpitrain.data.prepare.blocks import TOKENS, UNKNOWN_TOKENS, RecordBlock, Re
 from mpitrain.data.prepare.duplicates import ValidationKeys
 from mpitrain.data.prepare.encoding import Encoded, Encoder
 from mpitrain.data.prepare.pool import Series, WorkerPool
-from mpitrain.data.prepare.workspace import Workspace
+from mpitrain.data.prepare.workspace import WorkFolder
 from mpitrain.data.tally import Tally
 from mpitrain.stopping.monitor import Stop
 from mpitrain.storage import Piece, wait_for_path
@@ -127,7 +127,7 @@ class EncodedSplit:
     def __init__(
         self,
         pool: WorkerPool,
-        workspace: Workspace,
+        workspace: WorkFolder,
         split: str,
         blocks: Series[RecordBlock],
         encoder: Encoder,

@@ -18,7 +18,7 @@ from mpitrain.system.files import discard, write_whole, writing
 T = TypeVar("T")
 
 
-class Workspace:
+class WorkFolder:
     def __init__(self, comm: Communicator, out: Path, path: Path) -> None:
         self.comm = comm
         self.out = out
@@ -53,7 +53,7 @@ class Workspace:
 
 
 @contextlib.contextmanager
-def workspace(comm: Communicator, out: Path, job: str, console: Console) -> Iterator[Workspace]:
+def workspace(comm: Communicator, out: Path, job: str, console: Console) -> Iterator[WorkFolder]:
     """Collective. `job` identifies the root's inputs and options; what another job left is cleared.
 
     The folder goes when the work is done or refused. No other `prepare` touches it while its owner lives.
@@ -78,7 +78,7 @@ def workspace(comm: Communicator, out: Path, job: str, console: Console) -> Iter
     try:
         path = comm.ask_root(claim)
         wait_until_visible(comm, path)
-        yield Workspace(comm, out, path)
+        yield WorkFolder(comm, out, path)
         comm.barrier()
         is_over = True
     except MpitrainError as error:
