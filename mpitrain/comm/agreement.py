@@ -85,7 +85,7 @@ class Cargo:
         return np.ndarray(self.total.size, self.total.dtype, memory, offset)
 
 
-class Table:
+class InputTable:
     """A small call on one node. Each rank lays its input beside its signature, and picks its result from all inputs."""
 
     def __init__(self, window: SharedWindow, what: str, dtype: np.dtype, lengths: list[int]) -> None:

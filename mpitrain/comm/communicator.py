@@ -23,7 +23,7 @@ from mpitrain.comm.transports import mailbox
 T = TypeVar("T")
 Counts = Sequence[int] | None
 Arrays = Array | Sequence[Array]
-Planner = Callable[..., plans.Plan]
+Planner = Callable[..., plans.CallPlan]
 NOTHING = np.empty(0, np.uint8)
 MOST_PLANS = 256
 
@@ -281,7 +281,7 @@ class Communicator:
         work = functools.partial(plan.run, out=out, x=x)
         return group.start(plan.what, work, wait, whole, self.algorithm, is_checked, cargo)
 
-    def _plan(self, key: tuple, kind: Planner, options: tuple, out: Array, x: Array) -> plans.Plan:
+    def _plan(self, key: tuple, kind: Planner, options: tuple, out: Array, x: Array) -> plans.CallPlan:
         group = self._group
         try:
             plan = kind(group, out, x, *options)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from mpitrain.comm.buffers import Array, address, copy, edges_from, on_device, shares
 from mpitrain.comm.errors import CommError
 from mpitrain.comm.group import Call
-from mpitrain.comm.plans import Plan
+from mpitrain.comm.plans import CallPlan
 from mpitrain.comm.progress import Steps
 from mpitrain.comm.transports.regions import NOWHERE
 
@@ -25,7 +25,7 @@ def check(arrays: list[Array]) -> None:
             raise CommError(f"arrays {first} and {second} of the list share memory; pass each element once")
 
 
-def run(call: Call, plans: dict[object, Plan], arrays: list[Array], written: bool) -> Steps:
+def run(call: Call, plans: dict[object, CallPlan], arrays: list[Array], written: bool) -> Steps:
     """`plans` has one for each type."""
     call = dataclasses.replace(call, place=NOWHERE)
     memory = call.memory

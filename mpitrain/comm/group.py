@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mpitrain.comm import agreement, mpi
-from mpitrain.comm.agreement import Cargo, Consensus, Table
+from mpitrain.comm.agreement import Cargo, Consensus, InputTable
 from mpitrain.comm.buffers import Array, as_bytes, pieces
 from mpitrain.comm.errors import CommError
 from mpitrain.comm.progress import Pending, Ready, Steps, interleave
@@ -214,7 +214,7 @@ class Group:
         self._last = Pending(self, steps, what, self.calls)
         return self.engine.start(self._last, wait)
 
-    def start_at_table(self, table: Table, pick: Pick, out: np.ndarray, x: np.ndarray, wait: bool) -> Pending:
+    def start_at_table(self, table: InputTable, pick: Pick, out: np.ndarray, x: np.ndarray, wait: bool) -> Pending:
         """If the other ranks keep step, the call is over before the engine would have heard of it."""
         window = self.window
         if self.failure or self.freed or window is None:
@@ -306,7 +306,14 @@ class Group:
         return (yield from work(call))
 
     def _at_table(
-        self, window: SharedWindow, table: Table, pick: Pick, out: np.ndarray, x: np.ndarray, number: int, spins: bool
+        self,
+        window: SharedWindow,
+        table: InputTable,
+        pick: Pick,
+        out: np.ndarray,
+        x: np.ndarray,
+        number: int,
+        spins: bool,
     ) -> Steps:
         window.polls = BRIEFLY if spins else ONCE
         inputs = table.inputs[window.half]

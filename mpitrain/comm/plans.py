@@ -10,7 +10,7 @@ import dataclasses
 import numpy as np
 
 from mpitrain.comm import buffers, selection
-from mpitrain.comm.agreement import Cargo, Table
+from mpitrain.comm.agreement import Cargo, InputTable
 from mpitrain.comm.algorithms import dispatch, objects
 from mpitrain.comm.buffers import COMBINE, Array, Edges, counts_of, describe, even_edges, root_edges, share
 from mpitrain.comm.errors import CommError
@@ -25,11 +25,11 @@ class MisfitError(CommError):
     """Sizes often come from the data, and so are wrong on some ranks only. The others must hear of it."""
 
 
-class Plan:
+class CallPlan:
     """`run` and `pick` get flat arrays. For a call in place, `out` is `x`."""
 
     what: str
-    table: Table | None = None
+    table: InputTable | None = None
     is_cargo = False
     needs_agreement = False
 
@@ -55,10 +55,10 @@ class Plan:
         self.is_cargo = x.nbytes <= selection.CARGO_BYTES
         lengths = self.input_lengths(x) if group.one_node else None
         if group.window and lengths and max(lengths) * x.itemsize * self.size <= selection.TABLE_BYTES:
-            self.table = Table(group.window, self.what, x.dtype, lengths)
+            self.table = InputTable(group.window, self.what, x.dtype, lengths)
 
 
-class Barrier(Plan):
+class Barrier(CallPlan):
     what = "barrier"
     needs_agreement = True
 
@@ -72,7 +72,7 @@ class Barrier(Plan):
         """There is no result."""
 
 
-class AllReduce(Plan):
+class AllReduce(CallPlan):
     def __init__(self, group: Group, out: Array, x: Array, op: str) -> None:
         super().__init__(group)
         buffers.check_reduction(op, x.dtype)
@@ -137,7 +137,7 @@ class Reduce(AllReduce):
         return None
 
 
-class Broadcast(Plan):
+class Broadcast(CallPlan):
     def __init__(self, group: Group, out: Array, x: Array, root: int) -> None:
         super().__init__(group)
         self.what = f"broadcast (root {root}) of {describe(x)}"
@@ -154,7 +154,7 @@ class Broadcast(Plan):
             out[...] = inputs[self._root]
 
 
-class AllGather(Plan):
+class AllGather(CallPlan):
     def __init__(self, group: Group, out: Array, x: Array, counts: Counts) -> None:
         super().__init__(group)
         self.what, self._edges = _shares(group, "all_gather", out, x, counts)
@@ -169,7 +169,7 @@ class AllGather(Plan):
         np.concatenate(inputs, out=out)
 
 
-class AllToAll(Plan):
+class AllToAll(CallPlan):
     """Equal blocks."""
 
     def __init__(self, group: Group, out: Array, x: Array) -> None:
@@ -186,7 +186,7 @@ class AllToAll(Plan):
         np.concatenate([share(x, self._edges, self.rank) for x in inputs], out=out)
 
 
-class Exchange(Plan):
+class Exchange(CallPlan):
     """Blocks whose lengths only their two ends know.
 
     The agreement adds up a key for each element that is sent, and subtracts it for each that is expected. Unless

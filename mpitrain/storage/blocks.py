@@ -12,7 +12,7 @@ BLOCK_BYTES = 32 << 10
 """Little more than a scattered read costs anyway."""
 
 
-class Blocks(NamedTuple):
+class BlockCut(NamedTuple):
     """How one dataset is cut. A block has whole rows of its matrix, and at least one."""
 
     first: int
@@ -32,13 +32,13 @@ class Blocks(NamedTuple):
         return np.repeat(firsts + counts - np.cumsum(counts), counts) + np.arange(counts.sum())
 
 
-def cut(datasets: Mapping[str, tuple[Shape, np.dtype]], block_bytes: int) -> dict[str, Blocks]:
+def cut(datasets: Mapping[str, tuple[Shape, np.dtype]], block_bytes: int) -> dict[str, BlockCut]:
     """The table has the datasets by name."""
     found = {}
     first = 0
     for name, (shape, dtype) in sorted(datasets.items()):
         pitch = max(pitch_of(shape), 1)
-        found[name] = Blocks(first, max(block_bytes // (pitch * dtype.itemsize), 1) * pitch, math.prod(shape))
+        found[name] = BlockCut(first, max(block_bytes // (pitch * dtype.itemsize), 1) * pitch, math.prod(shape))
         first += found[name].number
     return found
 

@@ -45,7 +45,7 @@ class End(NamedTuple):
     nccl: Connections | None
 
 
-class Contents(NamedTuple):
+class ArrayForm(NamedTuple):
     shape: str
     size: int
     dtype: str
@@ -53,14 +53,14 @@ class Contents(NamedTuple):
     def __str__(self) -> str:
         return f"{self.shape} {self.dtype}"
 
-    def fits(self, other: "Contents") -> bool:
+    def fits(self, other: "ArrayForm") -> bool:
         """A flat array fits any shape with as many elements."""
         shapes = {self.shape, other.shape} - {str(self.size)}
         return (self.size, self.dtype) == (other.size, other.dtype) and len(shapes) <= 1
 
 
 class Offer(NamedTuple):
-    contents: Contents
+    contents: ArrayForm
     nbytes: int
     piece_bytes: int
     first_tag: int
@@ -97,7 +97,7 @@ class Mailbox:
                 yield from self._move(end, end.memory.send, self._messages.send, offer)
             yield answered
             wanted, ticket = pickle.loads(answer)
-            _compare(end.address.key, self._rank, offer.contents, peer, Contents(*wanted))
+            _compare(end.address.key, self._rank, offer.contents, peer, ArrayForm(*wanted))
             if ticket:
                 assert end.nccl and isinstance(end.memory, DeviceMemory)
                 self._messages.count(offer.nbytes)
@@ -175,7 +175,7 @@ class Mailbox:
         if len(header) == 2:
             self.on_abort(*header)
         else:
-            self._offers[Address(*header[:3])] = Offer(Contents(*header[3]), *header[4:])
+            self._offers[Address(*header[:3])] = Offer(ArrayForm(*header[3]), *header[4:])
 
 
 def check_key(key: Hashable) -> None:
@@ -190,11 +190,11 @@ def check_key(key: Hashable) -> None:
         raise CommError(f"the key is too long: it takes {len(packed)} bytes, and the limit is {KEY_BYTES}")
 
 
-def _contents(x: Array) -> Contents:
-    return Contents(shape_name(x), x.size, type_name(x.dtype))
+def _contents(x: Array) -> ArrayForm:
+    return ArrayForm(shape_name(x), x.size, type_name(x.dtype))
 
 
-def _compare(key: Hashable, poster: int, offered: Contents, fetcher: int, wanted: Contents) -> None:
+def _compare(key: Hashable, poster: int, offered: ArrayForm, fetcher: int, wanted: ArrayForm) -> None:
     if not offered.fits(wanted):
         raise CommError(
             f"the ends of transfer {key!r} disagree: world rank {poster} offers {offered}, "
