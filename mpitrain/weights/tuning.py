@@ -123,7 +123,7 @@ def starting_weights(
             f"{added[0]} is new and would be frozen, so it would never learn. "
             "Leave it out of train.freeze; with --lora, name the other weights in train.freeze instead."
         )
-    console.say(f"Checkpoints will hold only what trains. They need {base.source}, so keep it.")
+    console.say(f"Checkpoints will hold only what trains. The rest is read from {base.source}.")
     return read, BaseRecord(source=base.source, digest=digest_of(comm, base))
 
 

@@ -50,7 +50,7 @@ def test_evaluate_and_inspect_print_json(launch, run, corpora):
         "sentences",
     }
     facts = json.loads(launch.mpitrain(0, "inspect", run, "--json").stdout)
-    assert (facts["format"], facts["step"], facts["parameters"]) == (1, 3, len(tiny.tensors(run)))
+    assert (facts["format"], facts["step"], facts["parameters"]) == (3, 3, len(tiny.tensors(run)))
 
 
 @pytest.mark.parametrize("ranks", [0, 2])

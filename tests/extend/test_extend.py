@@ -142,11 +142,14 @@ def test_a_sublayer_joins_a_trained_model(solo, corpora, tmp_path):
 
 def test_a_checkpoint_names_the_extension_that_it_needs(solo, corpora, tmp_path):
     run = train(solo, corpora, tmp_path / "run", "gpt2", EVERYTHING, steps=1)
-    extensions.LOSS_TERMS.entries.clear()
-    extensions.SCHEDULES.entries.clear()
-    assert mpitrain.load(run, comm=solo).generate("A", 3).startswith("A")
-    with pytest.raises(InputError, match=r"train\.schedule needs the extension 'triangle'"):
-        mpitrain.train(comm=solo, out=run, steps=2)
+    for registry, needs in [
+        (extensions.SCHEDULES, r"train\.schedule needs the extension 'triangle'"),
+        (extensions.LOSS_TERMS, r"train\.loss_terms needs the extension 'z_loss'"),
+    ]:
+        registry.entries.clear()
+        assert mpitrain.load(run, comm=solo).generate("A", 3).startswith("A")
+        with pytest.raises(InputError, match=needs):
+            mpitrain.train(comm=solo, out=run, steps=2)
     with pytest.raises(InputError, match="the sublayer 'periodic' cannot be exported"):
         export(solo, open_model(solo, run, Console(False)), tmp_path / "export", Console(False))
     extensions.SUBLAYERS.entries.clear()

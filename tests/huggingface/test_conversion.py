@@ -12,6 +12,7 @@ from mpitrain.config import ModelConfig
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.weights.huggingface.tokenizer import tokenizer_files
+from mpitrain.weights.spec import InferenceSpec
 from tests import tiny
 from tests.huggingface.peer import PAIRS, SOURCES, TARGETS, transformers
 
@@ -36,7 +37,8 @@ def make_vocabulary(solo, folder, vocab_type, kind):
 @pytest.mark.parametrize("vocab_type", ["unigram", "bpe", "char", *OTHERS])
 def test_same_ids_and_text(solo, tmp_path, vocab_type, kind):
     vocabulary = make_vocabulary(solo, tmp_path, vocab_type, kind)
-    for name, data in tokenizer_files(vocabulary, ModelConfig(encoder_layers=int(kind == "pairs")))[0].items():
+    model = ModelConfig(encoder_layers=int(kind == "pairs"))
+    for name, data in tokenizer_files(vocabulary, InferenceSpec(window=model.context), model)[0].items():
         (tmp_path / name).write_bytes(data)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     before = [vocabulary.start_id] if kind == "text" and vocabulary.start_id != vocabulary.end_id else []

@@ -201,4 +201,5 @@ def test_arrays_that_a_kernel_would_misread_are_refused(idle):
 def test_no_kernel_is_inherited_from_the_host():
     """CuPy would run NumPy's expression on another stream, and outside any graph."""
     kernels = {name for name, value in vars(Kernels).items() if callable(value) and not name.startswith("_")}
-    assert kernels - set(vars(DeviceKernels)) == {"row_stride"}  # which touches no array
+    inherited = {name for name in kernels if getattr(DeviceKernels, name) is getattr(Kernels, name)}
+    assert inherited == {"row_stride"}  # which touches no array

@@ -127,7 +127,7 @@ def test_a_chat_whose_share_of_loss_varies_tenfold_stays_within_the_plan(solo):
         tokens = np.zeros(offsets[-1], np.int32)
         return Batch(tokens[:0], 0 * offsets, tokens, tokens, offsets)
 
-    batches.spans_after, batches._read, batches.typical = spans_after, read, 300
+    batches.spans_after, batches.read, batches.typical = spans_after, read, 300
     device = CountingDevice()
     kernels = DeviceKernels("bfloat16", device)
     engine = Engine(solo, config.model, config.layout, kernels, batches.lengths(), config.train)

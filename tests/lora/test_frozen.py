@@ -169,12 +169,13 @@ def test_an_adapter_is_a_model_and_goes_on_training(comm, solo, corpora, base_of
         for key, values in weights(tuned).items():
             np.testing.assert_allclose(again[key], values, atol=1e-6)
     if comm.rank == 0:
-        runs = [
-            train(solo, corpora, common_path / f"from {name}", family, {}, init=common_path / name)
+        runs = [  # With the run's own seed, the first would go on from its place in the data.
+            train(solo, corpora, common_path / f"from {name}", family, {}, init=common_path / name, seed=2)
             for name in ("run", "adapter")
         ]
         assert_same(*runs, bound=1e-5)
-        assert open_checkpoint(runs[1]).progress["base"] == open_checkpoint(common_path / "run").progress["base"]
+        bases = [open_checkpoint(run).progress["base"] for run in (runs[1], common_path / "run")]
+        assert bases[0]["digest"] == bases[1]["digest"]
         with pytest.raises(InputError, match=r"their rank \(3\), alpha and targets stay"):
             train(solo, corpora, common_path / "wider", family, {}, init=common_path / "adapter", lora_rank=4)
 
@@ -183,6 +184,7 @@ def test_the_base_is_named_checked_and_may_move(solo, corpora, base_of, tmp_path
     base = shutil.copytree(base_of("gpt2"), tmp_path / "base")
     run = train(solo, corpora, tmp_path / "run", "gpt2", LORA, init=base, steps=2)
     moved = base.rename(tmp_path / "moved")
+    (run / "base.h5").unlink()
     with pytest.raises(InputError, match=f"needs its base model {base}/checkpoints/step-00000001.h5"):
         mpitrain.load(run, comm=solo)
     train(solo, corpora, base, "gpt2", {}, steps=1, seed=8)
@@ -190,14 +192,14 @@ def test_the_base_is_named_checked_and_may_move(solo, corpora, base_of, tmp_path
         mpitrain.train(comm=solo, out=run, steps=3)
     train(solo, corpora, run, "gpt2", LORA, init=moved)
     assert_same(run, train(solo, corpora, tmp_path / "whole", "gpt2", LORA, init=moved))
-    assert open_model(solo, run, SILENT).base.source.startswith(str(moved))
+    assert open_checkpoint(run).progress["base"]["source"].startswith(str(moved))
 
 
 def test_an_export_never_replaces_the_base(solo, corpora, base_of, tmp_path):
     export(solo, open_model(solo, base_of("llama"), SILENT), tmp_path / "base", SILENT)
     tuned = open_model(solo, train(solo, corpora, tmp_path / "run", "llama", LORA, init=tmp_path / "base"), SILENT)
     for write in (export, export_adapter):
-        with pytest.raises(InputError, match="is the base model"):
+        with pytest.raises(InputError, match="the base model that it needs"):
             write(solo, tuned, tmp_path / "base", SILENT)
     with pytest.raises(InputError, match="--adapter needs a model that was trained with --lora"):
         export_adapter(solo, tuned.base, tmp_path / "adapter", SILENT)
