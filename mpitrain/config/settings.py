@@ -60,7 +60,7 @@ class TrainConfig:
     anneal: Steps = marked(0, Mark.RATE)
     """The rate falls in a line to `final_lr` over so many last steps. With no other length, they are the next ones."""
     batch_tokens: Annotated[int, between(1, MOST_BATCH_TOKENS)] = marked(4096, Mark.PACE | Mark.PLANNED)
-    """Real target tokens in one step, over all ranks. Of conversations, only those that carry loss count."""
+    """Tokens that carry loss in one step, over all ranks. A fine-tune on few examples takes fewer, down to 512."""
     first_batch_tokens: Annotated[int, between(0, MOST_BATCH_TOKENS)] = marked(0, Mark.PACE)
     """Above 0, the first step's batch, which grows in a line to `batch_tokens`."""
     ramp_steps: Annotated[int, between(0, 10_000_000)] = marked(0, Mark.PACE)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from mpitrain.console import Console
 from mpitrain.data.chat import ChatTemplate
 from mpitrain.data.round_trip import kinds_of_loss
 from mpitrain.data.vocabulary import Vocabulary
@@ -116,8 +118,12 @@ class Generator:
         least = budget * self.decoder.vocab_size // limits.MOST_LOGPROBS
         lengths = (len(sample.prompt) + min(sample.limit, TYPICAL_TOKENS) for sample in samples)
         costs = [max(min(length, self.spec.window), least) for length in lengths]
+        console = Console(self.engine.comm.rank == 0)
         for batch in batches(self.engine, costs, budget, pause):
-            drawer.draw([samples[index] for index in batch])
+            drawn = [samples[index] for index in batch]
+            # A model that repeats itself writes to the end of its context, which must not look like a hang.
+            with console.progress("token", max((sample.limit for sample in drawn), default=0)) as advance:
+                dataclasses.replace(drawer, on_token=advance).draw(drawn)
         return [self.result(prompt, sample) for prompt, sample in zip(prompts, samples, strict=True)]
 
     def is_text(self, prompt: Prompt) -> bool:

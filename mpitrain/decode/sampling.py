@@ -115,6 +115,8 @@ class Drawer:
     cache_rows: int = sys.maxsize
     """A batch that outgrows these goes on in smaller ones, since nobody knows before how long its samples get."""
     stopped: Callable[[Sample], bool] = lambda sample: False
+    on_token: Callable[[int], None] = lambda tokens: None
+    """Is told how many tokens the longest sample that is being drawn has."""
 
     def draw(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
@@ -137,6 +139,7 @@ class Drawer:
             cached += sum(map(len, unread))
             for sample, (token, logprob) in zip(batch, self.next_tokens(batch, unread), strict=True):
                 self.extend(sample, token, logprob)
+            self.on_token(max((len(sample.tokens) for sample in batch), default=0))
             going_on = []
             for row, sample in enumerate(batch):
                 if sample.length > self.window:

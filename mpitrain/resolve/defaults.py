@@ -19,6 +19,9 @@ FINE_TUNING = {
     "train.batch_tokens": 4096,
 }
 FINE_TUNING_EPOCHS = 3
+STEPS_AN_EPOCH = 100
+LEAST_BATCH_TOKENS = 512
+"""A small corpus gets a smaller batch, since a few dozen steps teach little."""
 LORA_RATE = 2e-4
 """Adapters start at zero, and need several times the rate of whole weights."""
 
@@ -38,6 +41,8 @@ class Facts(NamedTuple):
     """Whether the corpora are text that is cut to a window."""
     vocabulary_size: int
     origin: Origin | None = None
+    target_tokens: int = 0
+    """Those of an epoch; 0 if there is no corpus."""
 
 
 def gives_length(changes: Changes) -> bool:
@@ -69,6 +74,9 @@ def fine_tuning(origin: Origin, changes: Changes, facts: Facts) -> Config:
     defaults = {**FINE_TUNING, **origin.settings}
     if {**defaults, **changes}.get("train.lora_rank"):
         defaults["train.lr"] = LORA_RATE
+    if facts.target_tokens and not facts.is_stream:  # A text's batch must hold its sequences.
+        fitting = max(facts.target_tokens // STEPS_AN_EPOCH, LEAST_BATCH_TOKENS)
+        defaults["train.batch_tokens"] = min(fitting, defaults["train.batch_tokens"])
     if not gives_length(changes):
         defaults["train.epochs"] = FINE_TUNING_EPOCHS
     config = changed(dataclasses.replace(preset_config("", facts.translates), model=model), {**defaults, **changes})

@@ -118,8 +118,9 @@ def largest_vocabulary(corpora: Sequence[Corpus]) -> Vocabulary:
 
 
 def facts_of(corpora: Sequence[Corpus], origin: Origin | None) -> Facts:
+    tokens = sum(corpus.attributes["target_tokens"]["train"] for corpus in corpora)
     has_text = any(corpus.traits.is_stream for corpus in corpora)
-    return Facts(corpora[0].traits.translates, has_text, largest_vocabulary(corpora).size, origin)
+    return Facts(corpora[0].traits.translates, has_text, largest_vocabulary(corpora).size, origin, tokens)
 
 
 def origin_of(model: SavedModel, changes: Changes, corpora: Sequence[Corpus]) -> Origin:
@@ -127,6 +128,9 @@ def origin_of(model: SavedModel, changes: Changes, corpora: Sequence[Corpus]) ->
         if not model.vocabulary.fits(corpus.vocabulary):
             raise InputError(f"{corpus.path} has another vocabulary than the model; prepare it with --vocab MODEL")
     settings = tuning.inherited_settings(model, changes, largest_vocabulary(corpora).size if corpora else 0)
+    trained = getattr(model, "config", None)
+    if trained and trained.data.isolate_documents and all(corpus.traits.is_stream for corpus in corpora):
+        settings["data.isolate_documents"] = True  # It has never attended across documents.
     return Origin(model.model, model.spec.window, settings)
 
 

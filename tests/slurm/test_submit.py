@@ -224,6 +224,7 @@ def test_a_recipe_parses_and_starts(solo, corpora, tmp_path, recipe):
     given = read_recipe(recipe)
     quick = {"model.decoder_layers": 1, "model.ffn_width": 16, "model.width": 48, "model.context": 64}
     quick |= {"train.steps": 2, "train.batch_tokens": 64, "train.eval_sentences": 0, "train.init": ""}
+    quick |= {"train.lora_rank": 0}  # Adapters need the model of `train.init`.
     translates = given.get("train.preset") in ("tiny", "base", "big")
     quick |= {"model.encoder_layers": 1} if translates else {"data.window": 16}
     data = corpora.pairs if translates else corpora.text

@@ -10,6 +10,7 @@ import pytest
 
 import mpitrain
 from mpitrain.errors import InputError, MpitrainError
+from mpitrain.resolve.defaults import Facts, Origin, resolve
 from mpitrain.run.files import path_of, saved_steps
 from mpitrain.weights.checkpoint import Checkpoint
 from tests import tiny
@@ -40,6 +41,12 @@ def test_a_fine_tune_fits_its_corpus_and_its_config_runs_again(solo, corpora, ba
 
     again = mpitrain.train(run / "config.toml", comm=solo, out=tmp_path / "again")
     np.testing.assert_array_equal(tiny.curve(again), tiny.curve(run))
+
+
+@pytest.mark.parametrize(("tokens", "batch"), [(2000, 512), (100_000, 1000), (10**7, 4096)])
+def test_a_fine_tune_on_few_examples_takes_smaller_batches(tokens, batch):
+    origin = Origin(tiny.model_config("llama"), window=64, settings={})
+    assert resolve({}, Facts(False, False, 23, origin, tokens)).train.batch_tokens == batch
 
 
 def test_a_warm_up_that_was_not_given_follows_the_length_of_the_run(solo, corpora, tmp_path):
