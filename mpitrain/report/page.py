@@ -15,7 +15,7 @@ from typing import NamedTuple
 from mpitrain.errors import InputError
 from mpitrain.report.charts import Line, chart
 from mpitrain.report.curves import RunHistory
-from mpitrain.report.sweep import as_csv, differing_keys, sweeps
+from mpitrain.report.sweep import as_csv, comparable_losses, differing_keys, sweeps
 from mpitrain.system import outputs
 from mpitrain.system.files import write_whole
 
@@ -96,17 +96,16 @@ def differing_settings(runs: Colored) -> str:
 def final_losses(runs: Colored) -> str:
     """Against each setting that was swept, and against the FLOPs."""
     colors = dict(runs)
+    losses = comparable_losses(list(colors))
     figures = []
     for key, all_series in sweeps(list(colors)).items():
         lines = []
         for series in all_series:
-            points = [(run.settings[key], run.final_loss or 0.0) for run in series]
+            points = [(run.settings[key], losses[run]) for run in series]
             lines.append(Line(", ".join(str(run.path) for run in series), "#888888", points))
             lines += [Line(str(run.path), colors[run], [point]) for run, point in zip(series, points, strict=True)]
         figures.append(chart(f"Final validation loss, by {key}", key, lines, logarithmic=True))
-    dots = [
-        Line(str(run.path), color, [(run.flops, run.final_loss)]) for run, color in runs if run.flops and run.final_loss
-    ]
+    dots = [Line(str(run.path), colors[run], [(run.flops, loss)]) for run, loss in losses.items() if run.flops]
     if len(dots) > 1:
         figures.append(chart("Final validation loss, by FLOPs", "FLOPs", dots, logarithmic=True))
     return '<h2>Final losses</h2><div class="charts">' + "\n".join(figures) + "</div>" if figures else ""

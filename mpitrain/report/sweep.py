@@ -6,6 +6,7 @@ import csv
 import io
 import json
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from mpitrain.report.curves import RunHistory
@@ -48,6 +49,14 @@ def as_csv(runs: Sequence[RunHistory]) -> str:
     table: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     csv.writer(text).writerows(map(cell, line) for line in table)
     return text.getvalue()
+
+
+def comparable_losses(runs: Sequence[RunHistory]) -> dict[RunHistory, float]:
+    """Each validated run's last loss, over the corpora that they all have: a mean over others is another measure."""
+    scored = {run: loss for run in runs if (loss := run.final_loss) is not None}
+    own = {run: run.validation.get("valid", {}) for run in scored}
+    shared = set.intersection(*map(set, own.values())) if own else set()
+    return {run: fmean(own[run][name]["loss"] for name in shared) for run in scored} if shared else scored
 
 
 def sweeps(runs: Sequence[RunHistory]) -> dict[str, list[list[RunHistory]]]:

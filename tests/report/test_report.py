@@ -12,7 +12,7 @@ from mpitrain.errors import InputError
 from mpitrain.report.charts import ticks
 from mpitrain.report.curves import MOST_POINTS, RunHistory
 from mpitrain.report.page import page, write_report
-from mpitrain.report.sweep import cell
+from mpitrain.report.sweep import cell, comparable_losses
 from tests import tiny
 from tests.training import runs
 
@@ -146,3 +146,11 @@ def test_a_sweep_is_drawn_and_tabulated_and_a_branch_has_its_own_best(solo, corp
         assert 3 < float(row["flops"]) / int(row["parameters"]) / last["tokens_seen"] < 12
     assert RunHistory(branch).best_loss == min(record["valid_loss"] for record in tiny.records(branch, "valid")[2:])
     assert cell("=1+1") == "'=1+1"
+
+
+def test_final_losses_are_compared_on_the_corpora_that_the_runs_share(tmp_path):
+    def history(name, **losses):
+        record = {"step": 1, "valid_loss": 9, "valid": {corpus: {"loss": loss} for corpus, loss in losses.items()}}
+        return RunHistory(write_run(tmp_path / name, [record]))
+
+    assert list(comparable_losses([history("a", web=2), history("b", web=1, books=7)]).values()) == [2, 1]
