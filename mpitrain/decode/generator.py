@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from mpitrain.console import Console
@@ -25,6 +25,7 @@ Prompt = Any
 """Text; or a conversation, as its messages or as a record that has them."""
 HOST_CACHE_VALUES = 1 << 27
 DEVICE_CACHE_VALUES = 1 << 31
+TOKENS_BETWEEN_PAUSES = 64
 TYPICAL_TOKENS = 256
 """What a batch expects each of its prompts to gain, at most."""
 
@@ -118,13 +119,26 @@ class Generator:
         least = budget * self.decoder.vocab_size // limits.MOST_LOGPROBS
         lengths = (len(sample.prompt) + min(sample.limit, TYPICAL_TOKENS) for sample in samples)
         costs = [max(min(length, self.spec.window), least) for length in lengths]
-        console = Console(self.engine.comm.rank == 0)
         for batch in batches(self.engine, costs, budget, pause):
-            drawn = [samples[index] for index in batch]
-            # A model that repeats itself writes to the end of its context, which must not look like a hang.
-            with console.progress("token", max((sample.limit for sample in drawn), default=0)) as advance:
-                dataclasses.replace(drawer, on_token=advance).draw(drawn)
+            self.draw(
+                drawer,
+                [samples[index] for index in batch],
+                partial(pause, min(batch, default=0) / max(len(samples), 1)),
+            )
         return [self.result(prompt, sample) for prompt, sample in zip(prompts, samples, strict=True)]
+
+    def draw(self, drawer: Drawer, samples: list[Sample], pause: Callable[[], None]) -> None:
+        """A model that repeats itself writes to the end of its context, which must neither look nor act like a hang."""
+
+        def on_token(tokens: int) -> None:
+            advance(tokens)
+            # Several replicas draw different numbers of tokens, so they can pause together only between batches.
+            if tokens % TOKENS_BETWEEN_PAUSES == 0 and self.engine.mesh.data.size == 1:
+                pause()
+
+        most = max((sample.limit for sample in samples), default=0)
+        with Console(self.engine.comm.rank == 0).progress("token", most) as advance:
+            dataclasses.replace(drawer, on_token=on_token).draw(samples)
 
     def is_text(self, prompt: Prompt) -> bool:
         return isinstance(prompt, str) and not self.settings.chat

@@ -9,6 +9,7 @@ import pytest
 
 from mpitrain.api.outputs import Blocks
 from mpitrain.cli import parse
+from mpitrain.decode.sampling import Drawer
 from mpitrain.decode.translator import Translator
 from mpitrain.errors import InputError, StoppedEarly
 from tests import tiny
@@ -156,3 +157,20 @@ def test_bad_input_is_refused_before_any_output(command, translator_run, tmp_pat
         words = words.replace("CHECKPOINT", "RUN/checkpoints/step-00000060.h5")
         command(*(word.replace("RUN", str(translator_run)) for word in words.split()))
     assert sorted(os.listdir(tmp_path)) == ["short", "test.de", "test.en"]
+
+
+def test_a_signal_stops_an_answer_that_does_not_end(command, language_model_run, tmp_path, monkeypatch):
+    def endless(self, sample, token, logprob):
+        sample.tokens.append(1)
+        drawn.append(1)
+        if len(drawn) == 3:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        if len(drawn) == 500:
+            sample.finish = "length"
+
+    drawn = []
+    monkeypatch.setattr(Drawer, "extend", endless)
+    (tmp_path / "prompts").write_text("A\n")
+    with pytest.raises(StoppedEarly):
+        command("generate", language_model_run, "--input", tmp_path / "prompts", "--output", tmp_path / "out")
+    assert len(drawn) == 64
