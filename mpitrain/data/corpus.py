@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mpitrain import storage
-from mpitrain.data.direction import Direction
+from mpitrain.data.direction import Direction, Framing
 from mpitrain.data.examples import ORIGINS, Examples, StoredSplit, containing, sequences
 from mpitrain.data.kinds import KINDS
 from mpitrain.data.vocabulary import Vocabulary, without_extras
@@ -87,7 +88,12 @@ class Corpus:
     @property
     def direction(self) -> Direction:
         """The prefixes and languages that its pairs were given."""
-        return Direction.of(self.attributes["options"]).checked(self.vocabulary)
+        given = Direction.of(self.attributes["options"])
+        direction = given.checked(self.vocabulary)
+        if direction.target_lang and Framing(self.vocabulary, direction).start_id != self.attributes["start_id"]:
+            # Its decoder did not start from the code, which before version 3 was a prefix like any other.
+            return dataclasses.replace(direction, target_lang="", target_prefix=given.target_prefix)
+        return direction
 
     @property
     def size(self) -> int:

@@ -6,6 +6,7 @@ import pytest
 
 import mpitrain
 from mpitrain.data.corpus import Corpus
+from mpitrain.data.direction import Direction
 from mpitrain.errors import InputError
 from mpitrain.weights.huggingface import export
 from mpitrain.weights.opening import open_model
@@ -62,6 +63,16 @@ def test_a_missing_or_unknown_code_is_refused(solo, family):
             model.translate(SOURCES, **options)
         with pytest.raises(InputError, match=message):
             model.score(SOURCES, TARGETS, **options)
+
+
+def test_a_corpus_whose_code_was_a_label_is_decoded_so(solo, tmp_path):
+    multilingual(tmp_path / "model", "MBart")
+    source, target = tiny.write_pairs(tmp_path, "train", PAIRS)
+    options = {"vocab": tmp_path / "model", "prefix": "fr_XX ", "target_prefix": "de_DE "}
+    corpus = Corpus(mpitrain.prepare(tmp_path / "c.h5", comm=solo, source=source, target=target, **options))
+    assert corpus.direction.target_lang == "de_DE"
+    corpus.attributes["start_id"] = corpus.vocabulary.start_id  # As the migration of versions 1 and 2 gives it.
+    assert corpus.direction == Direction(target_prefix="de_DE ", source_lang="fr_XX")
 
 
 def test_a_tuned_model_keeps_its_direction(solo, family, tmp_path):
