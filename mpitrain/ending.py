@@ -30,7 +30,7 @@ def end_job(message: str, status: int) -> NoReturn:
     signal.alarm(START_SECONDS)  # Starting MPI blocks if other ranks have ended without it.
     try:
         running = runtime.start()
-    except CommError:
+    except (CommError, RuntimeError, MemoryError):  # The failure may be a lack of memory, even for a thread.
         running = None
     signal.alarm(0)
     if running and running.world.size > 1 and not running.stopped:

@@ -133,7 +133,8 @@ class Workload:
     def _moments(self, flat: FlatBuffer) -> int:
         assert self.train is not None
         spans = (each for bucket in flat.offsets for each in group_spans(self.train, bucket))
-        return sum(len(group.state) * (span.stop - span.start) for group, span in spans)
+        moments = sum(len(group.state) * (span.stop - span.start) for group, span in spans)
+        return moments * flat.size // flat.filled  # The padding lies in the last shards, so the first ones are full.
 
     # The batch
 

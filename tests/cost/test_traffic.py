@@ -40,4 +40,5 @@ def test_a_step_sends_what_the_plan_says(comm, corpora, common_path, ranks_per_n
     workload = Workload(config.model, config.train, 8 * 17, Lengths(0, 17), host_kernels("float64"), 4, ranks_per_node)
     planned = step_traffic(workload, config.layout, oversubscribed=comm._group.engine.crowded)
     assert planned.messages == max(step.messages for step in steps)
-    assert planned.bytes == pytest.approx(max(step.bytes for step in steps), rel=2e-4)
+    # A transfer's header spells out its tag and context, and so is a few bytes longer late in a job.
+    assert planned.bytes == pytest.approx(max(step.bytes for step in steps), abs=4 * planned.messages)
