@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from mpitrain.comm import Communicator
 
 NO_ENTRIES = np.empty((0, 3), np.uint64)
+MOST_PIECES = 256
+"""More are joined, since many small pieces of one block would each cost an array."""
 
 
 class UnfitError(InputError):
@@ -48,6 +50,8 @@ class Ledger:
         entries[:, 1] = np.add.reduceat(sums, starts)
         entries[:, 2] = np.diff(starts, append=len(numbers)) * len(part.columns)
         self._entries.append(entries)
+        if len(self._entries) > MOST_PIECES:
+            self._entries = [blocks.added_up(np.concatenate(self._entries))]
 
     def whole_blocks(self) -> np.ndarray:
         """Gives away the entries of those that this rank has filled alone, which keeps its memory flat."""
