@@ -94,7 +94,7 @@ def test_the_test_script_runs_tests_across_nodes(slurm, tmp_path):
     chosen = f"{ROOT}/tests/resilience/test_stopping.py::test_a_signal_to_one_rank_stops_all_at_one_step"
     job = slurm.sbatch(ROOT / "jobs/test.sbatch", chosen, "-k", "USR1", cwd=tmp_path)
     slurm.finish(job)
-    assert slurm.log(job).count("1 passed") == 4
+    assert slurm.log(job).count("1 passed") == 1  # Rank 0 reports for all.
     assert [path.name for path in tmp_path.iterdir()] == [f"test-{job}.log"]
 
 
