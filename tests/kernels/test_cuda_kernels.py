@@ -76,7 +76,7 @@ def test_views_at_any_offset_and_stride(agree):
         kernels.copy(make.indices(np.zeros(9)), make.indices(2**31 - 1 - np.arange(9)))
         kernels.upload(part := make.values(4, 9)[:, 2:5], np.arange(3))
         assert make.read(part).tolist() == [[0, 1, 2]] * 4
-        kernels.residual(make.blank(33)[1:].reshape(4, 8), None, make.values(4, 8), None, None)
+        kernels.residual(make.values(33)[1:].reshape(4, 8), None, make.values(4, 8), None, None)
         a, b = make.values(4, 16), make.values(16, 8)
         kernels.matmul(make.blank(4, 8), a, b, bias=make.values(9)[1:])
         kernels.matmul(make.blank_sums(4, 8), a, b, bias=make.values(8))
