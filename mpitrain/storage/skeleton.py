@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import h5py
-import ml_dtypes
 import numpy as np
 
 from mpitrain.errors import InputError
@@ -20,7 +19,7 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 MANIFEST, CHECKSUMS, BLOBS = "mpitrain/manifest", "mpitrain/checksums", "mpitrain/blobs/"
 TABLE = "mpitrain/blocks"
 USERS_KIND = "data"
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+BFLOAT16 = "bfloat16"
 Datasets = dict[str, tuple[Shape, np.dtype]]
 
 
@@ -116,9 +115,17 @@ def _show_attributes(file: h5py.File, attributes: dict[str, Any]) -> None:
                 file.attrs[name] = value
 
 
+def dtype_of(given: Any) -> np.dtype:
+    if isinstance(given, str) and given == BFLOAT16:
+        import ml_dtypes  # It slows every start, and few files need it.
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(given)
+
+
 def _element(dtype: np.dtype) -> h5py.h5t.TypeID:
     """HDF5 describes bfloat16 by its fields, and other readers then convert it to a float of their own."""
-    if dtype != BFLOAT16:
+    if dtype.name != BFLOAT16:
         return h5py.h5t.py_create(dtype, logical=True)
     element = h5py.h5t.IEEE_F32LE.copy()
     element.set_fields(15, 7, 8, 0, 7)
@@ -201,8 +208,8 @@ def read(stream: BinaryIO) -> Index:
         datasets, offsets = {}, {}
         for name, (shape, dtype) in listed["datasets"].items():
             dataset = h5py.h5d.open(file.id, name.encode())
-            datasets[name], offsets[name] = (tuple(shape), np.dtype(dtype)), dataset.get_offset() or 0
-            is_alike = dataset.shape == tuple(shape) and dataset.get_type() == _element(np.dtype(dtype))
+            datasets[name], offsets[name] = (tuple(shape), dtype_of(dtype)), dataset.get_offset() or 0
+            is_alike = dataset.shape == tuple(shape) and dataset.get_type() == _element(dtype_of(dtype))
             if not is_alike or (all(shape) and not offsets[name]):
                 raise ValueError(f"{name} is no longer stored as it was written")
         if block_bytes := listed.get("block_bytes", 0):

@@ -151,7 +151,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 def _convert(out: np.ndarray, values: np.ndarray, name: str) -> None:
     """A float may be rounded. Any other change of a value is refused."""
-    is_number = values.dtype.kind in "biuf" or values.dtype == skeleton.BFLOAT16
+    is_number = values.dtype.kind in "biuf" or values.dtype.name == skeleton.BFLOAT16
     if not (is_number or values.dtype.kind == out.dtype.kind == "c"):
         raise UnfitError(f"values of type {values.dtype} do not fit in {name}, of type {out.dtype}")
     with np.errstate(all="ignore"):
@@ -214,14 +214,14 @@ def _declared(name: str, declaration: Any) -> tuple[Shape, np.dtype]:
     try:
         shape, dtype = declaration
         shape = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
-        dtype = np.dtype(dtype)
+        dtype = skeleton.dtype_of(dtype)
     except (TypeError, ValueError):
         raise UnfitError(f"{name} needs a shape and a type, such as ((4, 3), np.float32), not {declaration}") from None
     if not isinstance(name, str) or "\0" in name or name.strip("/").partition("/")[0] in ("", "mpitrain"):
         raise UnfitError(f"a dataset cannot have the name {name!r}")
     if min(shape, default=0) < 0:
         raise UnfitError(f"{name} cannot have the shape {shape}")
-    if dtype != skeleton.BFLOAT16 and (dtype.kind not in "biufc" or dtype.char in "gG"):
+    if dtype.name != skeleton.BFLOAT16 and (dtype.kind not in "biufc" or dtype.char in "gG"):
         raise UnfitError(f"{name} cannot have the type {dtype}; take whole, real or complex numbers, or bool")
     return shape, np.dtype(dtype.name)
 
