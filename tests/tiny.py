@@ -83,7 +83,7 @@ def settings(family="translator", **train):
     """Every kind of dropout is on, and clipping is active. A key without a section is one of `[train]`."""
     changes = {f"model.{key}": value for key, value in (SHAPE | (FAMILIES | RELATIVES)[family]).items()}
     changes |= {key if "." in key else f"train.{key}": value for key, value in (TRAINING | train).items()}
-    return changes | ({} if changes["model.encoder_layers"] else {"data.window": 17})
+    return changes if changes["model.encoder_layers"] else {"data.window": 17} | changes
 
 
 def model_config(family, vocab_size=23):

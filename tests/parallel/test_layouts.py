@@ -59,7 +59,12 @@ NEWER = [  # on pretend nodes of 2 ranks
         {"tp": 2, "pp": 2, "zero": 3, "micro_batches": 2},
         {"lora_rank": 2, "lora_alpha": 16, "lora_dropout": 0.1, "steps": 20},
     ),
-    ("qwen2", 4, {"zero": 2, **HYBRID, "micro_batches": 2}, {"corpus": "chat", "batch_tokens": 20}),
+    (
+        "qwen2",
+        4,
+        {"zero": 2, **HYBRID, "micro_batches": 2},
+        {"corpus": "chat", "batch_tokens": 20, "data.window": None},
+    ),
     ("qwen3", 8, {"tp": 2, "pp": 2, "zero": 1}, {"optimizer": "muon", "lr_scale": {"*norm*": 2}}),
     ("mistral", 6, {"cp": 3, "zero": 3, **HYBRID}, {"corpus": "documents", "data.isolate_documents": True}),
     ("gemma3", 4, {"tp": 2, "cp": 2, **SP, "recompute": True}, {"decay": "wsd", "warmup": 0, "cooldown": 0.7}),
