@@ -147,7 +147,7 @@ def test_an_exception_on_one_rank_ends_the_job_with_its_traceback(launch, corpor
 
 def test_every_flag_is_a_keyword_with_its_help():
     assert set(inspect.signature(mpitrain.train).parameters) > set(flags.KEYS)
-    assert "batch_tokens: Real target tokens" in mpitrain.train.__doc__
+    assert "batch_tokens: Tokens that carry loss" in mpitrain.train.__doc__
     with pytest.raises(InputError, match="the nearest is 'steps'"):
         mpitrain.train(out="unused", step=3)
 
