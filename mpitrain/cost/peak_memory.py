@@ -10,7 +10,6 @@ from mpitrain.cost import muon
 from mpitrain.cost.workload import Stage, Workload, seen_by_units
 from mpitrain.cost.zero_trace import pool_bytes
 from mpitrain.kernels.arena import HEADROOM
-from mpitrain.model.attention import CrossAttention, SelfAttention
 from mpitrain.parallel.loading import PIECE
 from mpitrain.parallel.schedules import actions_of, last_kind
 from mpitrain.storage.writer import ROUND_BYTES
@@ -98,7 +97,7 @@ def _footprints(workload: Workload, layout: Layout, examples: int) -> list[Footp
 
 
 def validation_cache_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
-    """The keys and values of validation, which translates a micro-batch's worth of sentences at a time."""
+    """The decoding states of validation, which translates a micro-batch's worth of sentences at a time."""
     train, config = workload.train, workload.config
     if not (train and train.eval_every and config.is_encoder_decoder):
         return 0
@@ -106,12 +105,13 @@ def validation_cache_bytes(workload: Workload, layout: Layout, stage: Stage) -> 
         workload.largest_micro_batch(layout) / layout.cp, train.eval_sentences / workload.data_ranks(layout)
     )
     longest_output = 3 * workload.lengths.source  # A poor model runs to its limit.
-    rows_of = {CrossAttention: workload.lengths.source, SelfAttention: train.eval_beam * longest_output}
     units = workload.model(layout).units
-    rows = sum(
-        rows_of.get(type(units[at]), 0) for chunk in stage.chunks for at in chunk if units[at].stack == "decoder"
+    values = sum(
+        size.per_source_token * workload.lengths.source
+        + train.eval_beam * (size.per_token * longest_output + size.per_sequence)
+        for size in (units[at].decode_size for chunk in stage.chunks for at in chunk)
     )
-    return int(sentences * rows * 2 * config.key_heads // layout.tp * config.head_size * workload.weight_size)
+    return int(sentences * values / layout.tp * workload.weight_size)
 
 
 def optimizer_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from mpitrain.batch import offsets_of, ranges
-from mpitrain.decode.kv_cache import KeyValueCache
 from mpitrain.decode.sequences import OpenSequences, Tokens, packed
 from mpitrain.kernels import Array
 from mpitrain.kernels.arena import Arena
@@ -56,7 +55,7 @@ def statistics(work: Workspace, logits: Array, labels: Array | None, first: int)
 class Decoder:
     """Holds one batch of sequences at a time. Every method that takes tokens appends them to the sequences.
 
-    Its cache serves batch after batch, since the first touch of new memory costs more than filling it.
+    Its units' states serve batch after batch, since the first touch of new memory costs more than filling it.
     """
 
     sequences: OpenSequences
@@ -66,7 +65,7 @@ class Decoder:
         self.observe = observe
         self.engines = [engine]
         self.vocab_size = engine.model.config.vocab_size
-        self.cache = KeyValueCache(engine)
+        self.states = {unit.name: state for unit in engine.model.units if (state := unit.decode_state(engine.kernels))}
         self.inputs = Arena(engine.kernels)
 
     def anyone(self, wants_more: bool) -> bool:
@@ -78,10 +77,13 @@ class Decoder:
         return bool(wanted[0])
 
     def begin(self, sources: Tokens) -> None:
-        self.cache.clear()
+        for state in self.states.values():
+            state.begin(len(sources))
         self.sequences = OpenSequences(sources)
 
     def select(self, parents: np.ndarray) -> None:
+        for state in self.states.values():
+            state.select(parents)
         self.sequences.select(parents)
 
     def best(self, tokens: Tokens, count: int) -> Candidates:
@@ -120,19 +122,21 @@ class Decoder:
         return logits - log_sum_exp(logits)
 
     def score(self, tokens: Tokens, labels: Tokens) -> LabelScores:
-        """A sequence's n labels are what follows each of its last n tokens."""
+        """A sequence's n labels are what follows each of its last n tokens. It ends the batch."""
         flat, counts = packed(labels)
 
         def summarize(work: Workspace, logits: Array, rows: slice, first: int) -> tuple[np.ndarray, ...]:
             return statistics(work, logits, work.scratch.put(flat[rows]), first)
 
-        if not (joined := self._step(tokens, counts, summarize)):
+        if not (joined := self._step(tokens, counts, summarize, ends=True)):
             return LabelScores(np.empty(0), np.empty(0, bool))
         lse, peaks, chosen = joined
         logit = chosen.sum(axis=1)  # The parts of the vocabulary that lack the label give 0.
         return LabelScores(logit - log_sum_exp(lse)[:, 0], logit >= peaks.max(axis=1))
 
-    def _step(self, tokens: Tokens, last: int | np.ndarray, summarize: Summarize) -> list[np.ndarray]:
+    def _step(
+        self, tokens: Tokens, last: int | np.ndarray, summarize: Summarize, ends: bool = False
+    ) -> list[np.ndarray]:
         """Joins the summaries of the logits after each sequence's `last` tokens: rows down, vocabulary parts across."""
         executor = self.engine.executor
         pipeline = self.engine.mesh.pipeline
@@ -140,8 +144,10 @@ class Decoder:
         if self.sequences.encoded:
             extensions.check_decoding(self.engine.model.config)
         wanted = after_first_step if self.sequences.encoded else lambda unit: True
+        only_step = ends and not self.sequences.encoded
         self.inputs.clear()
-        work = executor.workspace(self.sequences.extend(flat, counts, self.inputs), self.cache)
+        work = executor.workspace(self.sequences.extend(flat, counts, self.inputs))
+        work.states = {} if only_step else self.states
         hidden = executor.infer(work, wanted, self.observe).hidden
         joined = []
         if executor.has_head:

@@ -118,7 +118,7 @@ class Generator:
         )
         least = budget * self.decoder.vocab_size // limits.MOST_LOGPROBS
         lengths = (len(sample.prompt) + min(sample.limit, TYPICAL_TOKENS) for sample in samples)
-        costs = [max(min(length, self.spec.window), least) for length in lengths]
+        costs = [max(min(length, self.spec.window) + limits.state_rows(self.engine), least) for length in lengths]
         for batch in batches(self.engine, costs, budget, pause):
             self.draw(
                 drawer,

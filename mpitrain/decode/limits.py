@@ -19,8 +19,12 @@ def check_range(name: str, value: int, low: int, high: int) -> None:
 
 def cache_rows(engine: Engine, values: int) -> int:
     """How many tokens' keys and values make up this many values."""
-    config = engine.model.config
-    return values // (2 * config.decoder_layers * config.key_heads * config.head_size)
+    return values // max(engine.model.decode_size.per_token, engine.model.config.head_size)
+
+
+def state_rows(engine: Engine) -> int:
+    """As how many of `cache_rows` a sequence's recurrent states count."""
+    return cache_rows(engine, engine.model.decode_size.per_sequence)
 
 
 def unwanted_ids(vocabulary: Vocabulary, vocab_size: int) -> np.ndarray:

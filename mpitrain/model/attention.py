@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from typing import Annotated, NamedTuple
 
-from mpitrain.kernels import Accum, Attention, Float, Segments
+from mpitrain.kernels import Accum, Attention, Float, Kernels, Segments
 from mpitrain.model import mup
+from mpitrain.model.decode_state import DecodeSize, KeyValueCache
 from mpitrain.model.linear import ColumnParallelLinear, RowParallelLinear, SavedLinear
 from mpitrain.model.packed_batch import Sequences, Stack
 from mpitrain.model.parameters import ONES, Bucket, Initializer, Parameter, Views
@@ -67,6 +68,10 @@ class AttentionLayer(TensorParallelSublayer):
         self.heads = config.heads // spec.tensor.parts
         self.scale = (config.attention_scale_width or config.head_size) ** -0.5 if config.scale_attention else 1.0
         self.scale *= mup.score_factor(config)
+        self.key_value_width = 2 * config.key_heads * config.head_size
+
+    def decode_state(self, kernels: Kernels) -> KeyValueCache | None:
+        return KeyValueCache(kernels, self.key_value_width // self.tensor.parts) if self.stack == "decoder" else None
 
     def attention(self, work: Workspace, bias: Annotated[Float, "buckets heads/tp"]) -> Attention:
         token_indices = work.batch.sequences(self.stack).token_indices
@@ -86,7 +91,10 @@ class AttentionLayer(TensorParallelSublayer):
     ) -> tuple[Queries, SavedAttention]:
         out = work.keep.take(*queries.shape)
         lse = work.keep.take(len(queries), self.heads, dtype=work.kernels.sum_dtype)
-        keys, values = halves(work.hooks.all_gather_keys_values(self.name, keys_values, key_sequences, work.scratch))
+        if cache := work.states.get(self.name):
+            keys, values = halves(cache.extended(keys_values))
+        else:
+            keys, values = halves(work.hooks.all_gather_keys_values(keys_values, key_sequences, work.scratch))
         with work.weights(*self.shared) as bias:
             work.kernels.attend(out, lse, queries, keys, values, segments, self.attention(work, bias.get("table")))
         return out, SavedAttention(queries, keys_values, lse)
@@ -102,7 +110,7 @@ class AttentionLayer(TensorParallelSublayer):
         key_sequences: Sequences,
         segments: Segments,
     ) -> None:
-        gathered = work.hooks.all_gather_keys_values(self.name, saved.keys_values, key_sequences, work.scratch)
+        gathered = work.hooks.all_gather_keys_values(saved.keys_values, key_sequences, work.scratch)
         context_parallel = gathered is not saved.keys_values
         dgathered = work.scratch.take(*gathered.shape) if context_parallel else dkeys_values
         keys, values = halves(gathered)
@@ -145,6 +153,7 @@ class SelfAttention(AttentionLayer):
         )
         self.shared = relative_bias
         self.causal = stack == "decoder"
+        self.decode_size = DecodeSize(per_token=self.key_value_width if self.causal else 0)
         self.window = config.window_of(layer) if self.causal else 0
         self.rotary = Rotary.of(config, sliding=self.window > 0)
         # These are columns of the projection's output.
@@ -228,6 +237,7 @@ class CrossAttention(AttentionLayer):
         outputs = dict.fromkeys(["key", "value"], config.key_heads * config.head_size)
         self.key_value = ColumnParallelLinear(spec, name, "encoder", config.width, outputs)
         super().__init__(spec, name, "decoder", index, query, self.key_value.parameters)
+        self.decode_size = DecodeSize(per_source_token=self.key_value_width)
 
     def core(
         self, work: Workspace, weights: Views, projected: Queries, encoder_output: EncoderOutput

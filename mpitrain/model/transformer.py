@@ -9,6 +9,7 @@ from functools import cached_property
 from mpitrain.config import ModelConfig, TrainConfig
 from mpitrain.model.attention import CrossAttention, SelfAttention, relative_bias
 from mpitrain.model.custom_sublayer import CustomSublayer
+from mpitrain.model.decode_state import DecodeSize
 from mpitrain.model.embedding import Embedding
 from mpitrain.model.feed_forward import FeedForward
 from mpitrain.model.head import Head
@@ -73,6 +74,10 @@ class Transformer:
         numbers: dict[Hashable, int] = {}
         indices = [numbers.setdefault(unit.kind, len(numbers)) for unit in self.units]
         return [self.units[indices.index(number)] for number in numbers.values()], indices
+
+    @cached_property
+    def decode_size(self) -> DecodeSize:
+        return DecodeSize(*map(sum, zip(*(unit.decode_size for unit in self.units), strict=True)))
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:

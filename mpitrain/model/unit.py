@@ -10,7 +10,8 @@ from collections.abc import Hashable
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
-from mpitrain.kernels import Dropout, Float
+from mpitrain.kernels import Dropout, Float, Kernels
+from mpitrain.model.decode_state import DecodeSize, DecodeState
 from mpitrain.model.packed_batch import Stack
 from mpitrain.model.parameters import Bucket
 from mpitrain.model.spec import ModelSpec
@@ -39,6 +40,7 @@ class Unit(ABC):
     """False where this unit and all before it are frozen."""
     replayable = True
     """Whether a pass calls nothing but kernels, so that a CUDA graph can record it."""
+    decode_size = DecodeSize()
 
     def __init__(self, spec: ModelSpec, name: str, stack: Stack, index: int) -> None:
         self.config = spec.config
@@ -61,6 +63,10 @@ class Unit(ABC):
 
     def variant(self) -> Hashable:
         """Whatever sets this unit's work apart from that of others with the same class and parameters."""
+        return None
+
+    def decode_state(self, kernels: Kernels) -> DecodeState | None:
+        """What `forward` finds in `work.states` while decoding."""
         return None
 
     def residual_dropout(self, work: Workspace) -> Dropout | None:

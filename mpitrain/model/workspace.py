@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Annotated, Protocol
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Protocol
 
 from mpitrain.config import TrainConfig
 from mpitrain.kernels import Accum, Array, Dropout, Float, Index, Kernels
@@ -53,7 +53,7 @@ class Hooks:
         return x
 
     def all_gather_keys_values(
-        self, unit: str, keys_values: Annotated[Float, "rows/cp kv/tp"], sequences: Sequences, arena: Arena, /
+        self, keys_values: Annotated[Float, "rows/cp kv/tp"], sequences: Sequences, arena: Arena, /
     ) -> Annotated[Float, "rows kv/tp"]:
         """From the keys and values of this rank's rows to all that its queries may see."""
         return keys_values
@@ -98,6 +98,8 @@ class Workspace:
     """If given, weight gradients are listed here for the schedule to run later."""
     dry_run: bool = False
     """The arrays have shapes but no values, so users' code must not see them."""
+    states: Mapping[str, Any] = field(default_factory=dict)
+    """While decoding, each unit's `DecodeState`, by its name."""
 
     @property
     def operands(self) -> Arena:

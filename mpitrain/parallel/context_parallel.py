@@ -63,7 +63,7 @@ class ContextParallelHooks(Hooks):
         return all_gather_rows(self.context, x, sequences.context_rows, arena, arena.kernels.sum_dtype)
 
     def all_gather_keys_values(
-        self, unit: str, keys_values: Annotated[Float, "rows/cp 2*keys/tp"], sequences: Sequences, arena: Arena
+        self, keys_values: Annotated[Float, "rows/cp 2*keys/tp"], sequences: Sequences, arena: Arena
     ) -> Annotated[Float, "rows 2*keys/tp"]:
         if not sequences.context_rows:
             return keys_values

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 from mpitrain.config import Layout
 from mpitrain.kernels import Accum, Kernels
 from mpitrain.kernels.arena import Arena
-from mpitrain.model import Activations, Hooks, PackedBatch, Transformer, Unit, Workspace
+from mpitrain.model import Activations, PackedBatch, Transformer, Unit, Workspace
 from mpitrain.model.positions import PositionTables
 from mpitrain.model.workspace import StepContext
 from mpitrain.parallel import passes
@@ -118,9 +118,9 @@ class Executor:
 
     # Memory
 
-    def workspace(self, batch: PackedBatch, hooks: Hooks, training: StepContext | None = None) -> Workspace:
+    def workspace(self, batch: PackedBatch, training: StepContext | None = None) -> Workspace:
         keep = self.spare.pop() if self.spare else Arena(self.kernels)
-        return Workspace(self.kernels, self.buffers, hooks, self.tables, batch, keep, self.scratch, training)
+        return Workspace(self.kernels, self.buffers, self.hooks, self.tables, batch, keep, self.scratch, training)
 
     def release(self, work: Workspace) -> None:
         work.keep.clear()
@@ -129,7 +129,7 @@ class Executor:
 
     def _load(self, batch: PackedBatch, training: StepContext | None) -> Workspace:
         """On a device, every micro-batch starts its arena, so that all of one shape can share their graphs."""
-        work = self.workspace(batch, self.hooks, training)
+        work = self.workspace(batch, training)
         if self.kernels.on_device:
             work.batch = uploaded(batch, work.keep)
         return work

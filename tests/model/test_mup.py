@@ -27,7 +27,7 @@ def changes_of_activations(solo, family, settings):
         engine, batch = run.engine, random_batch(run.config.model, 0)
 
         def activations():
-            work = engine.executor.workspace(engine.collator.collate(batch), engine.executor.hooks)
+            work = engine.executor.workspace(engine.collator.collate(batch))
             streams = []
             hidden, _ = engine.executor.infer(work, lambda _: True, lambda _, out: streams.append(np.copy(out.hidden)))
             table = engine.weight("embedding.weight" if run.config.model.tied_embeddings else "head.weight")

@@ -1,0 +1,56 @@
+"""What a unit remembers from one step of decoding to the next. Each unit makes its own, and the decoder holds them."""
+
+from __future__ import annotations
+
+from typing import Annotated, NamedTuple, Protocol
+
+import numpy as np
+
+from mpitrain.kernels import Float, Kernels
+
+
+class DecodeState(Protocol):
+    def begin(self, sequences: int) -> None:
+        """Forgets the last batch, but may keep its memory."""
+
+    def select(self, parents: np.ndarray) -> None:
+        """Goes on with these sequences, each any number of times."""
+
+
+class DecodeSize(NamedTuple):
+    """How many values a state holds, on all tensor ranks together. Batches and plans are sized by it."""
+
+    per_token: int = 0
+    per_source_token: int = 0
+    per_sequence: int = 0
+
+
+class KeyValueCache:
+    """An attention layer's keys and values, in the order in which they were computed."""
+
+    def __init__(self, kernels: Kernels, width: int) -> None:
+        self.kernels = kernels
+        # A host's pages cost nothing until they are written, while each move to a larger buffer touches new ones.
+        self.growth = 2 if kernels.on_device else 8
+        self.buffer = kernels.empty(0, kernels.dtype).reshape(0, width)
+        self.filled = 0
+
+    def begin(self, sequences: int) -> None:
+        self.filled = 0
+
+    def select(self, parents: np.ndarray) -> None:
+        """No row moves: the segments point at each sequence's own."""
+
+    def extended(self, keys_values: Annotated[Float, "rows width"]) -> Annotated[Float, "all_rows width"]:
+        """After the first step the encoder output has no rows, so cross-attention sees just what it cached."""
+        added, width = keys_values.shape
+        start = self.filled
+        stop = self.filled = start + added
+        if stop > len(self.buffer):
+            old = self.buffer
+            rows = stop * self.growth if start else stop  # Cross-attention never grows after its first step.
+            self.buffer = self.kernels.empty(rows * width, self.kernels.dtype).reshape(rows, width)
+            self.kernels.copy(self.buffer[:start], old[:start])
+        if added:
+            self.kernels.copy(self.buffer[start:stop], keys_values)
+        return self.buffer[:stop]
