@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -47,6 +47,8 @@ class Lengths(NamedTuple):
     """The sequence that a typical row lies in, over a typical example. Attention's work follows it."""
     longest: int = 0
     """A bound on an example's source and target rows together; 0 where all examples are alike."""
+    group: int = 1
+    """The sequences of an example."""
 
     def examples(self, token_budget: int) -> int:
         """In a typical step."""
@@ -74,18 +76,27 @@ class Batch:
 
     source: Annotated[np.ndarray, "source_rows"]
     """What the encoder reads, end tokens included."""
-    source_offsets: Annotated[np.ndarray, "examples+1"]
+    source_offsets: Annotated[np.ndarray, "sequences+1"]
     inputs: Annotated[np.ndarray, "target_rows"]
     """What the decoder reads."""
     labels: Annotated[np.ndarray, "target_rows"]
     """What the decoder must predict at each row of `inputs`. A negative label carries no loss."""
-    target_offsets: Annotated[np.ndarray, "examples+1"]
+    target_offsets: Annotated[np.ndarray, "sequences+1"]
     first_source_index: int = 0
     first_target_index: int = 0
     """The global token index of each side's first row: its place in the step's whole batch, which decides dropout."""
+    group: int = 1
+    """So many sequences in a row are one example, as a pair's two answers are. Nothing cuts an example."""
+    columns: dict[str, Annotated[np.ndarray, "target_rows"]] = field(default_factory=dict)
+    """By name, what a loss needs to know of each row, such as the reference's log-probability."""
 
     def __len__(self) -> int:
-        return len(self.target_offsets) - 1
+        return (len(self.target_offsets) - 1) // self.group
+
+    @property
+    def rows_before(self) -> Annotated[np.ndarray, "examples+1"]:
+        """The source and target rows before each example, and after the last."""
+        return (self.source_offsets + self.target_offsets)[:: self.group]
 
     @property
     def tokens(self) -> int:
@@ -102,8 +113,8 @@ class Batch:
         return first + np.arange(rows)
 
     def cut(self, start: int, stop: int) -> Batch:
-        source = self.source_offsets[start : stop + 1]
-        target = self.target_offsets[start : stop + 1]
+        source = self.source_offsets[start * self.group : stop * self.group + 1]
+        target = self.target_offsets[start * self.group : stop * self.group + 1]
         return Batch(
             source=self.source[source[0] : source[-1]],
             source_offsets=source - source[0],
@@ -112,6 +123,8 @@ class Batch:
             target_offsets=target - target[0],
             first_source_index=self.first_source_index + int(source[0]),
             first_target_index=self.first_target_index + int(target[0]),
+            group=self.group,
+            columns={name: values[target[0] : target[-1]] for name, values in self.columns.items()},
         )
 
 

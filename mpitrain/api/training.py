@@ -27,6 +27,7 @@ def train(
     init: PathLike | None = None,
     branch: PathLike | None = None,
     lora: int | None = None,
+    loss: str | None = None,
     steps: int | None = None,
     epochs: float | None = None,
     total_tokens: float | None = None,

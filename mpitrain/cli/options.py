@@ -10,7 +10,15 @@ from mpitrain.config.recipes import KINDS, kind_of
 from mpitrain.errors import InputError
 
 MODEL_HELP = "a run folder, a checkpoint, or a Hugging Face folder or model name"
-PLACEHOLDERS = {"preset": "NAME", "lora": "RANK", "epochs": "X", "lr": "X", "dropout": "P", "time_limit": "TIME"}
+PLACEHOLDERS = {
+    "preset": "NAME",
+    "lora": "RANK",
+    "loss": "NAME",
+    "epochs": "X",
+    "lr": "X",
+    "dropout": "P",
+    "time_limit": "TIME",
+}
 
 
 class Once(argparse.Action):

@@ -13,6 +13,7 @@ TRAINING = {
     "init": "train.init",
     "branch": "train.branch",
     "lora": "train.lora_rank",
+    "loss": "train.loss",
     "steps": "train.steps",
     "epochs": "train.epochs",
     "total_tokens": "train.total_tokens",

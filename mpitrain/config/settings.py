@@ -105,8 +105,10 @@ class TrainConfig:
     """Dropout inside the feed-forward layers."""
     consistency: Amount = marked(0.0, Mark.PLANNED)
     """R-Drop's alpha: each example passes twice, and the loss gains the two passes' KL divergence; 0 is off."""
-    loss: str = marked("", Mark.PLANNED)
-    """The name of a loss from `mpitrain.extend`, which replaces the cross-entropy."""
+    loss: str = marked("cross-entropy", Mark.PLANNED)
+    """`cross-entropy`, `dpo`, `ipo`, `simpo`, `cpo`, `grpo`, `distill` or an extension's. By default the corpus's."""
+    beta: Amount = marked(0.0, Mark.PLANNED)
+    """A preference loss's beta, by default 0.1; or the weight of GRPO's KL term."""
     loss_terms: tuple[str, ...] = ()
     """Names of terms from `mpitrain.extend` that are added to each token's training loss."""
     freeze: tuple[str, ...] = marked((), Mark.FIXED | Mark.PLANNED)
@@ -130,7 +132,7 @@ class TrainConfig:
     bleu_tokenizer: str = ""
     """sacreBLEU's tokenizer for validation; by default one that suits the script of each corpus's references."""
     best_by: str = "loss"
-    """What picks the best checkpoint: the mean `loss` or `bleu` over the corpora, or a key that a callback adds."""
+    """Picks the best checkpoint: the corpora's mean `loss`, `bleu`, `accuracy` or `reward`, or a callback's key."""
     patience: Count = 0
     """Finishes after this many validations in a row without a better score; 0 never does."""
     save_every: Steps = 500

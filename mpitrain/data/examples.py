@@ -210,6 +210,7 @@ class UnreadBatch:
         self.read = read
         self.source_offsets = offsets_of(spans[:, SOURCE_ROWS])
         self.target_offsets = offsets_of(spans[:, TARGET_ROWS])
+        self.rows_before = self.source_offsets + self.target_offsets
         self.tokens = int(spans[:, TRAINED].sum())
 
     def __len__(self) -> int:

@@ -28,6 +28,8 @@ class CorpusKind:
     training: Callable[[StoredSplit, int], Examples]
     validation: Callable[[StoredSplit, int], Examples]
     """Both take the window."""
+    losses: tuple[str, ...] = ("cross-entropy",)
+    """The built-in losses that suit it; the first is the default. A user's suits where the cross-entropy does."""
 
     @property
     def is_stream(self) -> bool:
@@ -35,7 +37,7 @@ class CorpusKind:
 
     @property
     def translates(self) -> bool:
-        return len(self.sides) == 2
+        return self.sides[0] == "source"
 
 
 PAIRS = CorpusKind(

@@ -12,7 +12,7 @@ import numpy as np
 from mpitrain.config import Config, ModelConfig, TrainConfig, changed
 from mpitrain.errors import InputError
 from mpitrain.kernels import host_kernels
-from mpitrain.losses.sequence import BySequence
+from mpitrain.losses.sequence import UsersLoss
 from mpitrain.model.extensions import LOSS_TERMS, LOSSES, SUBLAYERS, Context
 
 STEP = 1e-6
@@ -57,19 +57,17 @@ def check_gradient(what: str, objective: Callable[[], float], x: np.ndarray, dx:
 
 
 def check_loss(train: TrainConfig) -> None:
-    loss = BySequence(train)
+    loss = UsersLoss(train)
     for length in LENGTHS:
         log_p = -np.random.default_rng(length).uniform(0.05, 6, length)
-        results = loss.compute(log_p)
-        if not np.array_equal(results, loss.compute(log_p)):
+        results = loss.of_sequence(log_p)
+        if not all(map(np.array_equal, results, loss.of_sequence(log_p))):
             raise InputError(f"the loss {train.loss!r} must give one finite result for one input")
-        check_gradient(
-            f"the derivative of the loss {train.loss!r}", partial(value_of, loss, log_p), log_p, results[:, 0]
-        )
+        check_gradient(f"the derivative of the loss {train.loss!r}", partial(value_of, loss, log_p), log_p, results[0])
 
 
-def value_of(loss: BySequence, log_p: np.ndarray) -> float:
-    return loss.compute(log_p)[0, 1]
+def value_of(loss: UsersLoss, log_p: np.ndarray) -> float:
+    return loss.of_sequence(log_p)[1][0]
 
 
 def check_loss_term(name: str) -> None:

@@ -1,27 +1,55 @@
 """The training losses, a file for each. `model/loss.py` is their interface."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from mpitrain.config import ModelConfig, TrainConfig
 from mpitrain.errors import InputError
 from mpitrain.losses import cross_entropy, loss_terms, r_drop, sequence
+from mpitrain.model.extensions import LOSSES
 from mpitrain.model.loss import Loss
 
+CROSS_ENTROPY = "cross-entropy"
 ADDITIONS: dict[str, Callable[[Any, TrainConfig], Loss]] = {
     "loss_terms": loss_terms.LossTerms,
     "consistency": r_drop.RDrop,
 }
 """By the setting that turns it on, what is added to the cross-entropy. Each is built on those before it."""
+POST_TRAINING = {"train.dropout": 0, "train.lora_dropout": 0, "train.label_smoothing": 0}
+"""Dropout would make the model differ from its reference, and from the one that drew its samples."""
+
+
+class LossKind(NamedTuple):
+    make: Callable[[ModelConfig, TrainConfig], Loss]
+    settings: tuple[str, ...] = ()
+    """Those that it reads, and that some other loss would ignore."""
+    defaults: Mapping[str, Any] = {}
+    rates: tuple[float, float] = (5e-5, 2e-4)
+    """A fine-tune's learning rate, without LoRA and with it. Adapters start at zero, and so need more."""
+
+
+def with_additions(model: ModelConfig, train: TrainConfig) -> Loss:
+    loss: Loss = cross_entropy.CrossEntropy(train.label_smoothing, model.vocab_size)
+    for setting, add in ADDITIONS.items():
+        loss = add(loss, train) if getattr(train, setting) else loss
+    return loss
+
+
+KINDS = {
+    CROSS_ENTROPY: LossKind(with_additions),
+}
+"""The built-in losses. `CorpusKind.losses` says which of them suit a corpus."""
+USERS = LossKind(lambda _, train: sequence.UsersLoss(train), ("train.beta",))
+LOSSES.taken = tuple(KINDS)
+
+
+def kind_of(name: str) -> LossKind:
+    return KINDS.get(name or CROSS_ENTROPY, USERS)
 
 
 def loss_of(model: ModelConfig, train: TrainConfig) -> Loss:
+    kind = kind_of(train.loss)
     added = [setting for setting in ADDITIONS if getattr(train, setting)]
-    if train.loss and added:
+    if added and kind is not KINDS[CROSS_ENTROPY]:
         raise InputError(f"train.{added[0]} adds to the cross-entropy, which train.loss replaces; leave one out")
-    if train.loss:
-        return sequence.BySequence(train)
-    loss: Loss = cross_entropy.CrossEntropy(train.label_smoothing, model.vocab_size)
-    for setting in added:
-        loss = ADDITIONS[setting](loss, train)
-    return loss
+    return kind.make(model, train)

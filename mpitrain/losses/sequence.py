@@ -1,10 +1,12 @@
-"""A user's loss, which is a function of one whole sequence's log-probabilities.
+"""Losses that are functions of whole sequences' log-probabilities; and a user's own, of one sequence.
 
-No micro-batch cuts a sequence, and context ranks gather theirs, so it holds in every layout.
+No micro-batch cuts an example, and context ranks gather theirs, so they hold in every layout.
 """
 
 from __future__ import annotations
 
+import itertools
+from abc import abstractmethod
 from typing import Annotated
 
 import numpy as np
@@ -14,65 +16,61 @@ from mpitrain.errors import InputError
 from mpitrain.model.extensions import LOSSES
 from mpitrain.model.logits import Logits
 from mpitrain.model.loss import Loss
+from mpitrain.model.packed_batch import HostBatch
 
-LOG_P, IS_LABELLED = range(2)
+ByRow = Annotated[np.ndarray, "target_rows"]
+Sums = Annotated[np.ndarray, "metrics"]
 
 
-class BySequence(Loss):
+class OfSequences(Loss):
+    @abstractmethod
+    def compute(self, log_p: ByRow, host: HostBatch) -> tuple[ByRow, Sums]:
+        """The derivative by `log_p` of the loss times the step's tokens; and the micro-batch's metrics."""
+
+    def evaluate(self, logits: Logits) -> None:
+        self._weigh(logits)
+
+    def differentiate(self, logits: Logits) -> None:
+        work = logits.work
+        # By the logits, a log-probability has the gradient one_hot - softmax.
+        coefficients = work.scratch.put(np.outer(self._weigh(logits), [-1, 1, 0]), work.kernels.sum_dtype)
+        for chunk in logits.backward():
+            logits.replace_by_gradient(chunk, coefficients[chunk.rows])
+
+    def _weigh(self, logits: Logits) -> Annotated[np.ndarray, "rows"]:
+        """Records the metrics, and returns the derivative for this rank's rows."""
+        work, host = logits.work, logits.work.batch.host
+        log_p = logits.log_probabilities()
+        labelled = np.flatnonzero(host.batch.labels >= 0)
+        dlog_p, sums = np.zeros_like(log_p), np.zeros(len(self.metrics))
+        if len(labelled) and not work.dry_run:
+            dlog_p, sums = self.compute(log_p, host)
+        places = host.own_rows[logits.rows]
+        # Every context rank has the sums. The one with the first label records them.
+        logits.record(work.scratch.put(np.outer(np.isin(places, labelled[:1]), sums), work.kernels.sum_dtype))
+        return dlog_p[places]
+
+
+class UsersLoss(OfSequences):
     def __init__(self, train: TrainConfig) -> None:
         self.name = train.loss
         self.definition = LOSSES.find(train.loss)(train)
         self.metrics = ("loss", *(f"{train.loss}/{metric}" for metric in self.definition.metrics))
 
-    def compute(self, log_p: Annotated[np.ndarray, "tokens"]) -> Annotated[np.ndarray, "tokens 1+metrics"]:
-        """Each token's derivative, and then the metrics, which only the first token carries."""
+    def of_sequence(self, log_p: Annotated[np.ndarray, "tokens"]) -> tuple[Annotated[np.ndarray, "tokens"], Sums]:
         results = self.definition.compute(log_p.copy())
         expected = ["the loss", f"its derivative {log_p.shape}", *self.definition.metrics]
         shapes = [np.shape(result) for result in results] if isinstance(results, tuple) else []
         if len(shapes) != len(expected) or shapes.pop(1) not in ((), log_p.shape) or any(shapes):
             raise InputError(f"compute of the loss {self.name!r} must return: {', '.join(expected)}")
         value, dlog_p, *metrics = results
-        table = np.zeros((len(log_p), 1 + len(self.metrics)))
-        table[:, 0] = dlog_p
-        table[0, 1:] = value, *metrics
-        return table
+        return np.broadcast_to(dlog_p, log_p.shape), np.array([value, *metrics], float)
 
-    def of_rows(self, logits: Logits) -> Annotated[np.ndarray, "rows 1+metrics"]:
-        """The same for this rank's labelled rows."""
-        work = logits.work
-        download = work.kernels.download
-        sequences = work.batch.decoder
-        own = np.zeros((len(sequences), 2))
-        if not work.dry_run:
-            own[logits.rows, LOG_P] = -download(logits.cross_entropy)[:, 1]
-            own[logits.rows, IS_LABELLED] = 1
-        sent = work.scratch.put(own, work.kernels.sum_dtype)
-        gathered = work.hooks.all_gather_over_context_ranks(sent, sequences, work.scratch)
-        results = np.zeros((len(sequences), 1 + len(self.metrics)))
-        if work.dry_run:
-            return results[logits.rows]
-
-        segments = sequences.segments
-        tokens = download(gathered).astype(np.float64)
-        if segments.key_rows is not None:
-            tokens = tokens[download(segments.key_rows)]
-        positions = download(segments.positions)
-        for first_row, rows, first_token, length in download(segments.table):
-            sequence = tokens[first_token : first_token + length]
-            labelled = np.flatnonzero(sequence[:, IS_LABELLED])
-            if rows and len(labelled):
-                whole = np.zeros((length, results.shape[1]))
-                whole[labelled] = self.compute(sequence[labelled, LOG_P])
-                results[first_row : first_row + rows] = whole[positions[first_row : first_row + rows]]
-        return results[logits.rows]
-
-    def differentiate(self, logits: Logits) -> None:
-        scratch = logits.work.scratch
-        sum_dtype = logits.work.kernels.sum_dtype
-        logits.score()
-        results = self.of_rows(logits)
-        # By the logits, a log-probability has the gradient one_hot - softmax.
-        coefficients = scratch.put(results[:, :1] * [-1, 1, 0], sum_dtype)
-        for chunk in logits.backward():
-            logits.replace_by_gradient(chunk, coefficients[chunk.rows])
-        logits.record(scratch.put(results[:, 1:], sum_dtype))
+    def compute(self, log_p: ByRow, host: HostBatch) -> tuple[ByRow, Sums]:
+        dlog_p, sums = np.zeros_like(log_p), np.zeros(len(self.metrics))
+        for start, stop in itertools.pairwise(host.batch.target_offsets):
+            rows = start + np.flatnonzero(host.batch.labels[start:stop] >= 0)
+            if len(rows):
+                dlog_p[rows], metrics = self.of_sequence(log_p[rows])
+                sums += metrics
+        return dlog_p, sums

@@ -112,8 +112,10 @@ class Extensions(Generic[T]):
     def find(self, name: str) -> T:
         if name not in self.entries:
             known = f" (only {', '.join(self.entries)})" if self.entries else ""
+            built_in = f"Built in are {', '.join(self.taken)}. " if self.taken else ""
             raise InputError(
                 f"{self.setting} needs the extension {name!r}, and no {self.what} of that name is registered{known}. "
+                f"{built_in}"
                 "Give the file that defines it with --extension FILE, or import it before calling mpitrain."
             )
         return self.entries[name]

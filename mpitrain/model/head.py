@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mpitrain.model import mup
 from mpitrain.model.logits import Logits
-from mpitrain.model.loss import Loss, scored_rows
+from mpitrain.model.loss import Loss, labelled_rows, scored_rows
 from mpitrain.model.norm import SavedNorm
 from mpitrain.model.output_layer import Hidden, OutputLayer
 from mpitrain.model.spec import ModelSpec
@@ -50,6 +50,10 @@ class Head(StackEnd):
         logits = Logits(self.output, work, hidden, scored_rows(work))
         logits.score()
         logits.record(logits.cross_entropy[:, 1:])
+
+    def logits(self, work: Workspace, hidden: Hidden) -> Logits:
+        """Those of the labelled rows."""
+        return Logits(self.output, work, hidden, labelled_rows(work))
 
     def backward(self, work: Workspace, gradient: Activations, saved: SavedHead) -> Activations:
         loss = self.loss

@@ -107,7 +107,7 @@ class Linear:
         y = arena.take(len(x), self.width)
         for weight, bias, columns in self.matmuls:
             work.kernels.matmul(y[:, columns], x, weights[weight].T, weights.get(bias))
-        return y, [adapter.forward(work, weights, y, x) for adapter in self.adapters]
+        return y, [adapter.forward(work, weights, y, x) for adapter in self.adapters if work.adapts]
 
     def backward(
         self,

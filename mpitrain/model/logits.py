@@ -69,6 +69,20 @@ class Logits:
             self.work.kernels.logit_statistics(stats[tile, rows], logits, self.labels[rows], first_token)
         self._join(stats, slice(0, len(self)))
 
+    def log_probabilities(self) -> Annotated[np.ndarray, "target_rows"]:
+        """Of the whole micro-batch's labels, over all context ranks, and 0 where there is none. It takes a round."""
+        work = self.work
+        sequences, host = work.batch.decoder, work.batch.host
+        self.score()
+        own = np.zeros((len(sequences), 1))
+        if not work.dry_run:
+            own[self.rows] = -work.kernels.download(self.cross_entropy)[:, 1:]
+        sent = work.scratch.put(own, work.kernels.sum_dtype)
+        gathered = work.hooks.all_gather_over_context_ranks(sent, sequences, work.scratch)
+        if work.dry_run:
+            return np.zeros(len(host.batch.labels))
+        return work.kernels.download(gathered)[host.gathered_rows, 0].astype(np.float64)
+
     def score_chunk(self, chunk: LogitChunk) -> None:
         """The same for a chunk of `backward`, which spares that round."""
         if self.scored < chunk.rows.stop:

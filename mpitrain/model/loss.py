@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from mpitrain.batch import Batch
 from mpitrain.kernels import NO_LABEL
 from mpitrain.model.logits import Logits
 from mpitrain.model.workspace import Workspace
+
+REFERENCE = "reference"
+"""The column with the reference's log-probability of each label. A stored reference keeps only sequences' sums."""
 
 
 def labelled_rows(work: Workspace) -> np.ndarray:
@@ -27,7 +31,13 @@ class Loss(ABC):
     """It holds no arrays. In a dry run the logits have no values, and it must ask for the same memory and rounds."""
 
     metrics: tuple[str, ...] = ("loss",)
-    """The columns that it records. Each is logged as its sum over the step, divided by the step's tokens."""
+    """The columns that it records. The step sums each, and `means` makes the log's numbers of them."""
+    validated: tuple[str, ...] = ()
+    """Those of its `means` that validation gives, by `evaluate`, in place of the plain cross-entropy."""
+    is_like_cross_entropy = True
+    """Whether a value far above a uniform guess's cross-entropy shows that the run has diverged."""
+    needs_reference = False
+    """Whether it reads the column `REFERENCE`, which the engine then fills."""
     replayable = False
     """Whether it calls nothing but kernels, so that a CUDA graph can record it."""
     smoothing = 0.0
@@ -37,6 +47,17 @@ class Loss(ABC):
     def expand(self, batch: Batch) -> Batch:
         """The examples that pass through the model for a micro-batch."""
         return batch
+
+    def count(self, batch: Batch) -> tuple[int, ...]:
+        """What it divides by, beside the tokens. Their sums over the step become the note "counts"."""
+        return ()
+
+    def means(self, sums: Mapping[str, float], tokens: int) -> dict[str, float]:
+        return {name: total / tokens for name, total in sums.items()}
+
+    def evaluate(self, logits: Logits) -> None:
+        """Records the metrics alone. Only a loss that names some as `validated` needs it."""
+        raise NotImplementedError
 
     def rows(self, work: Workspace) -> np.ndarray | None:
         """The rows whose logits it needs, in its order; None for all."""

@@ -1,8 +1,11 @@
 """A micro-batch as one rank's units see it: packed rows, with no batch axis and no padding between sentences."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple
 
+import numpy as np
+
+from mpitrain.batch import Batch
 from mpitrain.kernels import Accum, Index, Segments
 
 Stack = Literal["encoder", "decoder"]
@@ -32,6 +35,21 @@ class Sequences:
         return self.own.stop - self.own.start
 
 
+class HostBatch(NamedTuple):
+    """The whole micro-batch, of which a context rank computes a part. It stays on the host, for the loss."""
+
+    batch: Batch
+    own_rows: np.ndarray
+    """The target rows that this rank holds."""
+    gathered_rows: np.ndarray | slice
+    """Where each target row lies once the context ranks' rows are gathered."""
+    notes: dict[str, Any]
+    """What the engine finds out for the loss before the step's passes."""
+
+    def own(self, values: Annotated[np.ndarray, "target_rows"]) -> np.ndarray:
+        return values[self.own_rows]
+
+
 @dataclass(frozen=True)
 class PackedBatch:
     encoder: Sequences
@@ -41,6 +59,7 @@ class PackedBatch:
     labels: Annotated[Index, "decoder_rows"] = None
     metrics: Annotated[Accum, "decoder_rows metrics"] = None
     """Where the head leaves the loss and its other metrics. Only a column's sum has a meaning."""
+    host: HostBatch = field(default=None, compare=False)  # type: ignore[arg-type]
 
     def sequences(self, stack: Stack) -> Sequences:
         return self.encoder if stack == "encoder" else self.decoder

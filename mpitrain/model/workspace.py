@@ -98,6 +98,8 @@ class Workspace:
     """If given, weight gradients are listed here for the schedule to run later."""
     dry_run: bool = False
     """The arrays have shapes but no values, so users' code must not see them."""
+    adapts: bool = True
+    """Whether LoRA's adapters count. Without them, a forward pass is that of the base model."""
     states: Mapping[str, Any] = field(default_factory=dict)
     """While decoding, each unit's `DecodeState`, by its name."""
 

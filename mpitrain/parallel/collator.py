@@ -12,6 +12,7 @@ from mpitrain.batch import Batch
 from mpitrain.kernels import NO_LABEL, Array, Segments
 from mpitrain.kernels.arena import Arena
 from mpitrain.model import PackedBatch, Sequences
+from mpitrain.model.packed_batch import HostBatch
 from mpitrain.model.parameters import Shard, cut
 from mpitrain.parallel.context_parallel import ContextSplit, split_sequences
 from mpitrain.parallel.cuda_graphs import LeastShape
@@ -80,12 +81,14 @@ class Collator:
         kernels = self.arena.kernels
         source = split_sequences(batch.source_offsets, self.context, kernels, self.least.source_rows)
         target = split_sequences(batch.target_offsets, self.context, kernels, self.least.target_rows)
+        rows = slice(len(batch.labels))
         return PackedBatch(
             encoder=self._sequences(batch.source, source, batch.source_indices()),
             decoder=self._sequences(batch.inputs, target, batch.target_indices()),
             cross=self._segments(queries=target, keys=source),
             labels=self.arena.put(target.own(batch.labels, filler=NO_LABEL)),
             metrics=self.arena.take(len(target.positions), self.metrics, dtype=kernels.sum_dtype),
+            host=HostBatch(batch, target.own_rows, rows if target.key_rows is None else target.key_rows[rows], {}),
         )
 
     def _sequences(self, tokens: np.ndarray, split: ContextSplit, token_indices: np.ndarray) -> Sequences:

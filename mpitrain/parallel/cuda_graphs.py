@@ -44,7 +44,7 @@ def least_shape(sample: Sequence[Batch]) -> LeastShape:
     return LeastShape(
         source_rows=usual_most([len(batch.source) for batch in sample], MOST_FILLER),
         target_rows=usual_most([len(batch.inputs) for batch in sample], MOST_FILLER),
-        segments=usual_most([len(batch) for batch in sample], most_filler=1) + FILLER_SEGMENTS,
+        segments=usual_most([len(batch) * batch.group for batch in sample], most_filler=1) + FILLER_SEGMENTS,
         longest=4 * max(int(np.diff(offsets).max(initial=0)) for offsets in all_offsets),
     )
 
@@ -52,7 +52,7 @@ def least_shape(sample: Sequence[Batch]) -> LeastShape:
 def fingerprint(packed: Any) -> Hashable:
     """Every shape and number of a packed batch, which is all that the kernels' launches can depend on."""
     if dataclasses.is_dataclass(packed):
-        return tuple(map(fingerprint, vars(packed).values()))
+        return tuple(fingerprint(getattr(packed, field.name)) for field in dataclasses.fields(packed) if field.compare)
     if isinstance(packed, slice):
         return packed.start, packed.stop
     return getattr(packed, "shape", None) or packed

@@ -56,10 +56,12 @@ class IndexArena(Arena):
 
 
 def typical_batch(examples: int, lengths: Lengths) -> Batch:
-    source_offsets, target_offsets = np.rint(np.outer(lengths[:2], np.arange(examples + 1))).astype(np.int64)
+    examples_before = np.arange(examples * lengths.group + 1) / lengths.group
+    source_offsets, target_offsets = np.rint(np.outer(lengths[:2], examples_before)).astype(np.int64)
     inputs, labels = np.zeros((2, target_offsets[-1]), np.int32)
     labels[: round((1 - lengths.loss_share) * len(labels))] = NO_LABEL
-    return Batch(np.zeros(source_offsets[-1], np.int32), source_offsets, inputs, labels, target_offsets)
+    source = np.zeros(source_offsets[-1], np.int32)
+    return Batch(source, source_offsets, inputs, labels, target_offsets, group=lengths.group)
 
 
 def collated(model: Transformer, batch: Batch, kernels: Kernels | None, layout: Layout) -> tuple[PackedBatch, int]:
@@ -123,7 +125,7 @@ def model_flops(config: ModelConfig, train: TrainConfig | None, lengths: Lengths
     model = Transformer(config, train=train, loss=loss_of(config, train) if train else None)
     source = round(lengths.source * lengths.spread)
     target = max(round(lengths.target * lengths.spread), 1)
-    batch, _ = collated(model, typical_batch(1, Lengths(source, target)), None, Layout())
+    batch, _ = collated(model, typical_batch(1, Lengths(source, target, group=lengths.group)), None, Layout())
     of_kinds = []
     for trace in dry_run(model, batch, None, Layout(), train):
         flops = sum(call.model_flops for call in trace.forward.calls + trace.backward.calls)

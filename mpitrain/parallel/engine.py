@@ -17,11 +17,13 @@ from mpitrain.errors import InputError
 from mpitrain.kernels import Array, Kernels
 from mpitrain.losses import loss_of
 from mpitrain.model import PackedBatch, Transformer
+from mpitrain.model.loss import REFERENCE
+from mpitrain.model.output_layer import Hidden
 from mpitrain.model.parameters import Shard
-from mpitrain.model.workspace import StepContext
+from mpitrain.model.workspace import StepContext, Workspace
 from mpitrain.parallel.collator import Collator, HostArena
 from mpitrain.parallel.data_parallel import ParameterBuffers
-from mpitrain.parallel.executor import Executor
+from mpitrain.parallel.executor import Ending, Executor
 from mpitrain.parallel.flat_buffers import BucketShard
 from mpitrain.parallel.loading import Reader, read_owned
 from mpitrain.parallel.mesh import Mesh, check_layout
@@ -75,6 +77,8 @@ class Engine:
             metrics=len(self.loss.metrics),
         )
         self.squared_norm = kernels.empty(1, np.float64)
+        self.reference: Callable[[Sequence[PackedBatch]], None] = self.score_as_reference
+        """Fills the column `REFERENCE`. It must be replaced unless the run started from the base of its adapters."""
 
     def close(self) -> None:
         self.mesh.free()
@@ -97,7 +101,7 @@ class Engine:
         return StepBatch([self.collator.collate(part) for part in parts], rows)
 
     def _own_parts(self, batch: Batch | UnreadBatch, micro_batches: int) -> list[Batch]:
-        rows = batch.source_offsets + batch.target_offsets
+        rows = batch.rows_before
         edges = micro_batch_edges(rows, rows[-1], self.mesh.replica, self.mesh.replicas, micro_batches)
         return [batch.cut(start, stop) for start, stop in itertools.pairwise(edges)]
 
@@ -105,7 +109,28 @@ class Engine:
 
     def forward_backward(self, batch: StepBatch, training: StepContext) -> None:
         """Runs every micro-batch, and starts each gradient's sync as soon as that gradient is complete."""
+        if self.loss.needs_reference:
+            with self.timeline.span("reference"):
+                self.reference(batch.micro_batches)
+        self._note_counts(batch.micro_batches)
         self.executor.forward_backward(batch.micro_batches, training)
+
+    def score_as_reference(self, micro_batches: Sequence[PackedBatch]) -> None:
+        """Collective. Without its adapters, this model fills the column `REFERENCE` where its head is."""
+        self.score_into(REFERENCE, micro_batches, adapts=False)
+
+    def score_into(self, column: str, micro_batches: Sequence[PackedBatch], adapts: bool = True) -> None:
+        def fill(work: Workspace, hidden: Hidden) -> None:
+            work.batch.host.batch.columns[column] = self.model.head.logits(work, hidden).log_probabilities()
+
+        self.executor.score(micro_batches, fill, adapts)
+
+    def _note_counts(self, micro_batches: Sequence[PackedBatch]) -> None:
+        counts = np.array([self.loss.count(part.host.batch) for part in micro_batches], np.int64).sum(axis=0)
+        if len(counts):
+            self.mesh.loaders.all_reduce(counts)
+            for part in micro_batches:
+                part.host.notes["counts"] = counts
 
     def finish_gradient_sync(self) -> None:
         with self.timeline.span("gradient sync"):
@@ -136,14 +161,38 @@ class Engine:
 
     def mean_loss(self, batches: Iterable[Batch | UnreadBatch], micro_batches: int) -> tuple[float, int]:
         """Nats a token, unsmoothed and without dropout; and the number of tokens."""
-        loss = np.zeros(1)
+        sums, tokens = self._score(batches, micro_batches, self.model.head.score)
+        return sums[0] / max(tokens, 1), tokens
+
+    def mean_metrics(self, batches: Iterable[Batch | UnreadBatch], micro_batches: int) -> dict[str, float]:
+        """Those that the run's loss names as `validated`, without dropout."""
+        loss = self.loss
+
+        def evaluate(work: Workspace, hidden: Hidden) -> None:
+            loss.evaluate(self.model.head.logits(work, hidden))
+
+        sums, tokens = self._score(batches, micro_batches, evaluate, loss.needs_reference)
+        means = loss.means(dict(zip(loss.metrics, sums, strict=True)), tokens)
+        return {name: means[name] for name in loss.validated}
+
+    def own_micro_batches(self, batch: Batch | UnreadBatch, micro_batches: int) -> list[PackedBatch]:
+        """For scoring, so the loss does not expand them."""
+        return [self.collator.collate(part) for part in self._own_parts(batch, micro_batches)]
+
+    def _score(
+        self, batches: Iterable[Batch | UnreadBatch], micro_batches: int, ending: Ending, needs_reference: bool = False
+    ) -> tuple[list[float], int]:
+        sums = np.zeros(len(self.loss.metrics))
         tokens = 0
         for batch in batches:
-            self.executor.score([self.collator.collate(part) for part in self._own_parts(batch, micro_batches)])
-            loss += self.kernels.download(self.executor.metrics)[:, 0].sum(dtype=np.float64)
+            parts = self.own_micro_batches(batch, micro_batches)
+            if needs_reference:
+                self.reference(parts)
+            self.executor.score(parts, ending)
+            sums += self.kernels.download(self.executor.metrics).sum(axis=0, dtype=np.float64)
             tokens += batch.tokens
-        self.comm.all_reduce(loss)
-        return float(loss[0]) / max(tokens, 1), tokens
+        self.comm.all_reduce(sums)
+        return sums.tolist(), tokens
 
     def weight(self, name: str) -> np.ndarray:
         """Collective. A whole logical weight, as the matmuls see it."""

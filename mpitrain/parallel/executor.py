@@ -12,6 +12,7 @@ from mpitrain.config import Layout
 from mpitrain.kernels import Accum, Kernels
 from mpitrain.kernels.arena import Arena
 from mpitrain.model import Activations, PackedBatch, Transformer, Unit, Workspace
+from mpitrain.model.output_layer import Hidden
 from mpitrain.model.positions import PositionTables
 from mpitrain.model.workspace import StepContext
 from mpitrain.parallel import passes
@@ -27,6 +28,8 @@ from mpitrain.parallel.timeline import Timeline
 
 T = TypeVar("T")
 Observer = Callable[[Unit, Activations], None]
+Ending = Callable[[Workspace, Hidden], None]
+"""What a forward pass does with the input of the logits."""
 
 
 @dataclass
@@ -93,15 +96,16 @@ class Executor:
                 if kind == self.last_kind:
                     self._finish(states.pop((micro, chunk)).work, chunk)
 
-    def score(self, micro_batches: Sequence[PackedBatch]) -> None:
-        """Forward passes alone, without dropout. Leaves the metrics."""
+    def score(self, micro_batches: Sequence[PackedBatch], ending: Ending, adapts: bool = True) -> None:
+        """Forward passes alone, without dropout. Leaves the metrics that `ending` records."""
         self._clear_metrics(micro_batches)
         for action in actions_of(self.mesh.pipeline.rank, self.layout, len(micro_batches)):
             if action.kind == "forward":
                 work = self._load(micro_batches[action.micro], training=None)
+                work.adapts = adapts
                 activations = self._forward_only(action, work, self.chunks[action.chunk])
                 if action.chunk == len(self.chunks) - 1:
-                    self.model.head.score(work, activations.hidden)
+                    ending(work, activations.hidden)
                 self._finish(work, action.chunk)
         self.channel.flush()
 

@@ -148,11 +148,10 @@ class TimedTraining:
 
 
 def measured(alone: Communicator, workload: Workload, config: ModelConfig, tokens: int) -> list[Sample]:
-    """With plain AdamW on all weights: a pattern of names may match none of this model's few layers."""
+    """With cross-entropy and AdamW on all weights: a pattern of names may match none of this model's few layers."""
     timed: Any = TimedKernels(workload.kernels)
-    train = dataclasses.replace(
-        workload.train or TrainConfig(), freeze=(), lr_scale=TrainConfig().lr_scale, lora_rank=0, optimizer="adamw"
-    )
+    plain = {name: getattr(TrainConfig(), name) for name in ("freeze", "lr_scale", "lora_rank", "optimizer", "loss")}
+    train = dataclasses.replace(workload.train or TrainConfig(), **plain)
     with contextlib.closing(Engine(alone, config, Layout(), timed, workload.lengths, train)) as engine:
         return list(TimedTraining(engine, timed, train).samples(tokens, workload.lengths))
 

@@ -72,7 +72,7 @@ def values_of(record: Record) -> Iterator[tuple[str, Any]]:
     corpora = record.get("valid")
     if isinstance(corpora, dict) and len(corpora) > 1:
         for name, scores in corpora.items():
-            for score in ("loss", "bleu") if isinstance(scores, dict) else ():
+            for score in ("loss", "bleu", "accuracy", "reward") if isinstance(scores, dict) else ():
                 yield f"valid_{score}: {name}", scores.get(score)
 
 

@@ -24,14 +24,21 @@ CHARTS = {
     "loss": "Training loss",
     "valid_loss": "Validation loss",
     "valid_bleu": "Validation BLEU",
+    "accuracy": "Training accuracy",
+    "valid_accuracy": "Validation accuracy",
+    "margin": "Margin of the chosen answer",
+    "reward": "Training reward",
+    "valid_reward": "Validation reward",
     "mean_loss": "Validation loss, mean of the corpora",
     "mean_bleu": "Validation BLEU, mean of the corpora",
+    "mean_accuracy": "Validation accuracy, mean of the corpora",
+    "mean_reward": "Validation reward, mean of the corpora",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
     "throughput": "Tokens a second",
 }
-MEANS = ("mean_loss", "mean_bleu")
-SCORES = ("loss", "valid_loss", "valid_bleu", *MEANS)
+MEANS = ("mean_loss", "mean_bleu", "mean_accuracy", "mean_reward")
+SCORES = ("loss", "valid_loss", "valid_bleu", "valid_accuracy", "valid_reward", *MEANS)
 """These are also drawn against tokens and time, which compare runs fairly across batch sizes and layouts."""
 TOKEN_UNITS = {"tokens": 1, "thousands of tokens": 1e3, "millions of tokens": 1e6, "billions of tokens": 1e9}
 TIME_UNITS = {"seconds in steps": 1.0, "minutes in steps": 60, "hours in steps": 3600, "days in steps": 86400}

@@ -11,6 +11,8 @@ from typing import Any
 
 from mpitrain.report.curves import RunHistory
 
+SCORES = ("loss", "bleu", "bits_per_byte", "accuracy", "reward")
+
 
 def differing_keys(runs: Sequence[RunHistory]) -> list[str]:
     known = [run.settings for run in runs if run.settings]
@@ -28,9 +30,7 @@ def row_of(run: RunHistory, keys: Sequence[str]) -> dict[str, Any]:
         "valid_loss": run.final_loss,
     }
     for name, scores in run.validation.get("valid", {}).items():
-        row |= {
-            f"{name}.{key}": scores[key] for key in ("loss", "bleu", "bits_per_byte") if scores.get(key) is not None
-        }
+        row |= {f"{name}.{key}": scores[key] for key in SCORES if scores.get(key) is not None}
     return row | {key: run.settings.get(key) for key in keys}
 
 

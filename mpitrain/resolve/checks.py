@@ -7,13 +7,32 @@ from collections.abc import Iterator, Sequence
 from mpitrain.config import Changes, Config
 from mpitrain.config.recipes import is_stored
 from mpitrain.data.corpus import Corpus
+from mpitrain.data.kinds import KINDS as CORPUS_KINDS
 from mpitrain.errors import InputError
-from mpitrain.losses import loss_of
+from mpitrain.losses import CROSS_ENTROPY, KINDS, kind_of, loss_of
+
+
+def check_loss(config: Config, corpora: Sequence[Corpus]) -> None:
+    """A loss that is missing, cannot work or does not suit a corpus is refused before any work."""
+    train = config.train
+    built_in = train.loss if train.loss in KINDS else CROSS_ENTROPY
+    for corpus in corpora:
+        if built_in not in corpus.traits.losses:
+            forms = [form for kind in CORPUS_KINDS.values() if built_in in kind.losses for form in kind.forms]
+            raise InputError(
+                f"the loss {train.loss} needs a corpus from `prepare {' or '.join(f'--{form[0]}' for form in forms)}`; "
+                f"{corpus.path} holds {corpus.kind}, which suits --loss {', '.join(corpus.traits.losses)}"
+            )
+    loss_of(config.model, train)
+    for score, loss in (("accuracy", "dpo"), ("reward", "grpo")):
+        if train.best_by == score and loss not in corpora[0].traits.losses:
+            raise InputError(f"train.best_by = {score} needs a corpus that suits --loss {loss}")
 
 
 def check_fit(config: Config, corpora: Sequence[Corpus]) -> None:
     model = config.model
     train = config.train
+    check_loss(config, corpora)
     for corpus in corpora:
         if (corpus.traits.translates) != model.is_encoder_decoder:
             needs = "a corpus of pairs" if model.is_encoder_decoder else "text or conversations (--text, --chat)"
@@ -31,7 +50,6 @@ def check_fit(config: Config, corpora: Sequence[Corpus]) -> None:
         raise InputError("train.patience needs a corpus with a validation set, and train.eval_every above 0")
     if bool(train.first_batch_tokens) != bool(train.ramp_steps) or train.first_batch_tokens > train.batch_tokens:
         raise InputError("a growing batch needs train.ramp_steps, and a train.first_batch_tokens up to --batch-tokens")
-    loss_of(model, train)  # A loss that is missing, or cannot work, is refused before any work.
 
 
 def validates(config: Config, corpora: Sequence[Corpus]) -> bool:
@@ -41,6 +59,8 @@ def validates(config: Config, corpora: Sequence[Corpus]) -> bool:
 def without_effect(config: Config, corpora: Sequence[Corpus]) -> Iterator[tuple[str, str]]:
     """Settings that nothing would read, each with what it needs."""
     train = config.train
+    for key in sorted({key for kind in KINDS.values() for key in kind.settings} - {*kind_of(train.loss).settings}):
+        yield key, "--loss " + " or ".join(name for name, kind in KINDS.items() if key in kind.settings)
     if train.decay != "wsd":
         yield "train.cooldown", "train.decay = wsd; --anneal N cools any run down"
     if train.decay in ("inverse-sqrt", "constant") and not (train.anneal or train.schedule):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from mpitrain.config import Changes, Config, ModelConfig, changed, differences, preset_named
 from mpitrain.config.recipes import LENGTHS
 from mpitrain.errors import InputError
+from mpitrain.losses import CROSS_ENTROPY, kind_of
 from mpitrain.model import Transformer
 
 FINE_TUNING = {
     "train.preset": "",
-    "train.lr": 5e-5,
     "train.warmup": 100,
     "train.decay": "linear",
     "train.batch_tokens": 4096,
@@ -22,8 +22,6 @@ FINE_TUNING_EPOCHS = 3
 STEPS_AN_EPOCH = 100
 LEAST_BATCH_TOKENS = 512
 """A small corpus gets a smaller batch, since a few dozen steps teach little."""
-LORA_RATE = 2e-4
-"""Adapters start at zero, and need several times the rate of whole weights."""
 
 
 class Origin(NamedTuple):
@@ -43,6 +41,8 @@ class Facts(NamedTuple):
     origin: Origin | None = None
     target_tokens: int = 0
     """Those of an epoch; 0 if there is no corpus."""
+    loss: str = CROSS_ENTROPY
+    """The one that the corpora take by default."""
 
 
 def gives_length(changes: Changes) -> bool:
@@ -72,8 +72,8 @@ def fine_tuning(origin: Origin, changes: Changes, facts: Facts) -> Config:
         raise InputError("give a preset or a model to start from (--init), not both")
     model = dataclasses.replace(origin.model, vocab_size=max(origin.model.vocab_size, facts.vocabulary_size))
     defaults = {**FINE_TUNING, **origin.settings}
-    if {**defaults, **changes}.get("train.lora_rank"):
-        defaults["train.lr"] = LORA_RATE
+    has_adapters = bool({**defaults, **changes}.get("train.lora_rank"))
+    defaults["train.lr"] = kind_of(changes["train.loss"]).rates[has_adapters]
     if facts.target_tokens and not facts.is_stream:  # A text's batch must hold its sequences.
         fitting = max(facts.target_tokens // STEPS_AN_EPOCH, LEAST_BATCH_TOKENS)
         defaults["train.batch_tokens"] = min(fitting, defaults["train.batch_tokens"])
@@ -88,6 +88,8 @@ def resolve(changes: Changes, facts: Facts) -> Config:
     """A new run's settings. Only its length in steps, and the warm-up that follows from it, need the batches."""
     if changes.get("train.anneal") and not gives_length(changes):
         raise InputError("--anneal ends a run that is resumed or branched; give a new one its length too, with --steps")
+    loss = changes.get("train.loss") or facts.loss
+    changes = {**kind_of(loss).defaults, **changes, "train.loss": loss}
     if facts.origin:
         config = fine_tuning(facts.origin, changes, facts)
     else:

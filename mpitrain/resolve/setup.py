@@ -120,7 +120,8 @@ def largest_vocabulary(corpora: Sequence[Corpus]) -> Vocabulary:
 def facts_of(corpora: Sequence[Corpus], origin: Origin | None) -> Facts:
     tokens = sum(corpus.attributes["target_tokens"]["train"] for corpus in corpora)
     has_text = any(corpus.traits.is_stream for corpus in corpora)
-    return Facts(corpora[0].traits.translates, has_text, largest_vocabulary(corpora).size, origin, tokens)
+    first = corpora[0].traits
+    return Facts(first.translates, has_text, largest_vocabulary(corpora).size, origin, tokens, first.losses[0])
 
 
 def origin_of(model: SavedModel, changes: Changes, corpora: Sequence[Corpus]) -> Origin:

@@ -33,7 +33,9 @@ class RunStatus:
     loss: float | None
     valid_loss: float | None
     valid_bleu: float | None
-    """These two are the last validation's means over the corpora."""
+    valid_accuracy: float | None
+    valid_reward: float | None
+    """These four are the last validation's means over the corpora."""
     tokens_per_second: float | None
     seconds_left: float | None
     job: str | None
@@ -68,6 +70,8 @@ def status_of(run: Path, jobs: Jobs) -> RunStatus | None:
         loss=finite(timed[0].get("loss")) if timed else None,
         valid_loss=finite(mean_score(validation, "loss")),
         valid_bleu=finite(mean_score(validation, "bleu")),
+        valid_accuracy=finite(mean_score(validation, "accuracy")),
+        valid_reward=finite(mean_score(validation, "reward")),
         tokens_per_second=tokens / seconds if seconds else None,
         seconds_left=seconds_left,
         job=state.job,

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from mpitrain.console import printable
 from mpitrain.status.runs import RunStatus
 
-HEADINGS = ("RUN", "STATE", "STEP", "LOSS", "VALID", "BLEU", "TOKENS/S", "LEFT", "JOB", "NOTE")
-NUMBERS = ("STEP", "LOSS", "VALID", "BLEU", "TOKENS/S", "LEFT")
+NUMBERS = ("STEP", "LOSS", "VALID", "BLEU", "ACCURACY", "REWARD", "TOKENS/S", "LEFT")
+HEADINGS = ("RUN", "STATE", *NUMBERS, "JOB", "NOTE")
+UNUSED = {("ACCURACY", "-"), ("REWARD", "-")}
+"""These columns are left out where no run has a value."""
 
 
 def duration(seconds: float) -> str:
@@ -25,6 +27,8 @@ def cells(status: RunStatus) -> list[str]:
         "-" if status.loss is None else f"{status.loss:.3f}",
         "-" if status.valid_loss is None else f"{status.valid_loss:.3f}",
         "-" if status.valid_bleu is None else f"{status.valid_bleu:.1f}",
+        "-" if status.valid_accuracy is None else f"{status.valid_accuracy:.1%}",
+        "-" if status.valid_reward is None else f"{status.valid_reward:.3f}",
         "-" if status.tokens_per_second is None else f"{status.tokens_per_second:,.0f}",
         "-" if status.seconds_left is None else duration(status.seconds_left),
         status.job or "-",
@@ -34,11 +38,12 @@ def cells(status: RunStatus) -> list[str]:
 
 
 def table(statuses: Sequence[RunStatus]) -> str:
-    rows = [list(HEADINGS), *map(cells, statuses)]
+    every_column = zip(HEADINGS, *map(cells, statuses), strict=True)
+    rows = list(zip(*(column for column in every_column if (column[0], *set(column[1:])) not in UNUSED), strict=True))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:
-        columns = zip(HEADINGS, row, widths, strict=True)
+        columns = zip(rows[0], row, widths, strict=True)
         padded = (cell.rjust(width) if heading in NUMBERS else cell.ljust(width) for heading, cell, width in columns)
         lines.append("  ".join(padded).rstrip())
     return "\n".join(lines)

@@ -14,7 +14,7 @@ MOST_AT_THE_END = 3
 """Fewer may be a small batch's noise. After more, the last weights are no result."""
 
 
-def note_loss(progress: Progress, loss: float, vocabulary_size: int) -> None:
+def note_loss(progress: Progress, loss: float, vocabulary_size: float) -> None:
     """A run is healthy while its loss is nearer to its lowest than to a uniform guess's."""
     lowest = progress.lowest_loss = loss if progress.lowest_loss is None else min(loss, progress.lowest_loss)
     ceiling = max(math.log(vocabulary_size), lowest)
@@ -25,7 +25,7 @@ def note_loss(progress: Progress, loss: float, vocabulary_size: int) -> None:
         progress.far_steps += 1
 
 
-def check(progress: Progress, vocabulary_size: int, is_last_step: bool) -> None:
+def check(progress: Progress, vocabulary_size: float, is_last_step: bool) -> None:
     if progress.far_steps >= (MOST_AT_THE_END if is_last_step else MOST_FAR_STEPS):
         raise DivergedError(
             f"the run has diverged: by step {progress.step}, {progress.far_steps} steps have had a loss far above both "

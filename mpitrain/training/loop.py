@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import resource
 import time
 from functools import partial
@@ -44,7 +45,7 @@ class Trainer:
         self.console = start.folder.console
         self.progress = start.progress
         self.milestones = start.milestones
-        self.vocab_size = config.model.vocab_size
+        self.vocab_size = config.model.vocab_size if engine.loss.is_like_cross_entropy else math.inf
         self.validator = Validator(engine, start.setup, self.console)
         self.validator.announce()
         self.throughput = Throughput(workload, config.train.peak_teraflops, self.console)

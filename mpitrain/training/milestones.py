@@ -10,7 +10,7 @@ from mpitrain.data.corpus import Corpus
 from mpitrain.run.progress import NotFiniteError, Progress
 from mpitrain.run.records import Record, is_validation, mean_score
 
-SCORES = {"loss": "loss", "bleu": "bleu", "mean_loss": "loss", "mean_bleu": "bleu"}
+SCORES = {name: name for name in ("loss", "bleu", "accuracy", "reward")} | {"mean_loss": "loss", "mean_bleu": "bleu"}
 """The means over the corpora that `train.best_by` has names for. Any other name is a callback's key."""
 
 
@@ -50,7 +50,7 @@ class Milestones:
 
     def note_validation(self, record: Record) -> None:
         progress = self.progress
-        if not math.isfinite(mean_score(record, "loss")):
+        if not math.isfinite(mean_score(record, "loss") or 0):
             raise NotFiniteError(f"the validation loss at step {progress.step} is not finite")
         progress.validated = progress.step
         if progress.step == 0:  # It only shows where a fine-tune starts from.

@@ -63,7 +63,7 @@ class Stepper:
             self.loader.prefetch()
             engine.finish_gradient_sync()
             sums, scaled_norm = engine.all_reduce_metrics_and_gradient_norm()
-        means = {name: total / batch.tokens for name, total in sums.items()}
+        means = engine.loss.means(sums, batch.tokens)
         loss = means["loss"]
         norm = scaled_norm / loss_scale
 

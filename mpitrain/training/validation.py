@@ -19,6 +19,8 @@ from mpitrain.run.records import Record
 SAMPLES = 3
 HOST_SENTENCES = 256
 """What a replica translates between two chances to stop."""
+SHOWN = {"loss": "loss {:.3f}", "accuracy": "accuracy {:.1%}", "reward": "reward {:.3f}", "bleu": "BLEU {:.1f}"}
+"""The scores that a record also has as `valid_NAME`, of the first corpus, and as `mean_NAME`."""
 Check = Callable[[], None]
 """Is called between parts of the work, and may raise to abandon it."""
 
@@ -123,36 +125,38 @@ class Validator:
                 yield batch
                 advance(done)
 
+    def losses(self, name: str, corpus: Corpus, check: Check) -> Record:
+        batches, micro_batches = self.batches(corpus, check), self.config.layout.micro_batches
+        if self.engine.loss.validated:
+            return self.engine.mean_metrics(batches, micro_batches)
+        loss, tokens = self.engine.mean_loss(batches, micro_batches)
+        return {"loss": loss, "bits_per_byte": loss * tokens / math.log(2) / max(self.sizes[name], 1)}
+
     def validate(self, step: int, check: Check) -> Record:
         """Collective. `valid_loss`, `valid_bleu` and `samples` are those of the first corpus that is validated."""
         record: Record = {"step": step}
-        valid: dict[str, Record] = {}
-        for name, corpus in self.corpora.items():
-            loss, tokens = self.engine.mean_loss(self.batches(corpus, check), self.config.layout.micro_batches)
-            bits = loss * tokens / math.log(2)
-            valid[name] = {"loss": loss, "bits_per_byte": bits / max(self.sizes[name], 1), "bleu": None}
+        valid = {name: self.losses(name, corpus, check) | {"bleu": None} for name, corpus in self.corpora.items()}
         for name, sentences in self.bleu_sets.items():
             translations = self.translate(sentences, check)
             valid[name] |= sentences.scores(translations)
             record.setdefault("samples", sentences.samples(translations))
         first = next(iter(valid.values()))
-        record |= {
-            "valid_loss": first["loss"],
-            "valid_bleu": first["bleu"],
-            "valid": valid,
-            "mean_loss": statistics.fmean(scores["loss"] for scores in valid.values()),
-            "mean_bleu": statistics.fmean(scores["bleu"] for scores in valid.values()) if self.bleu_sets else None,
-        }
+        taken = [score for score in SHOWN if score in first]
+        record |= {f"valid_{score}": first[score] for score in taken} | {"valid": valid}
+        for score in taken:
+            values = [scores[score] for scores in valid.values()]
+            record[f"mean_{score}"] = None if None in values else statistics.fmean(values)
         self.show(record)
         return record
 
     def show(self, record: Record) -> None:
-        def scores(loss: float, bleu: float | None) -> str:
-            return f"loss {loss:.3f}" + ("" if bleu is None else f", BLEU {bleu:.1f}")
+        def scores(own: Record, prefix: str = "") -> str:
+            values = {form: own.get(prefix + score) for score, form in SHOWN.items()}
+            return ", ".join(form.format(value) for form, value in values.items() if value is not None)
 
-        lines = [f"step {record['step']}: validation {scores(record['mean_loss'], record['mean_bleu'])}"]
+        lines = [f"step {record['step']}: validation {scores(record, 'mean_')}"]
         if len(self.corpora) > 1:
-            lines += [f"  {name}: {scores(own['loss'], own['bleu'])}" for name, own in record["valid"].items()]
+            lines += [f"  {name}: {scores(own)}" for name, own in record["valid"].items()]
         for sample in record.get("samples", []):
             lines += [f"    {sample['source']}", f"  → {sample['translation']}"]
         self.console.say(*lines)
