@@ -11,7 +11,7 @@ import numpy as np
 from mpitrain.api.common import PathLike
 from mpitrain.api.loading import LoadedModels, open_models
 from mpitrain.decode import introspection, scores
-from mpitrain.decode.generator import Prompt
+from mpitrain.decode.generator import Prompt, as_texts, check_conversations
 from mpitrain.decode.scorer import Example, TokenScorer, check_positions, summed, translation_example, windows
 from mpitrain.decode.text import encode_context
 from mpitrain.errors import InputError
@@ -21,11 +21,6 @@ def check_lists(**lists: Sequence[Any]) -> None:
     for name, lines in lists.items():
         if isinstance(lines, str):
             raise InputError(f"{name} must be a list of lines, not one string")
-
-
-def check_conversations(items: Sequence[Prompt]) -> None:
-    if isinstance(items, Mapping) or any(isinstance(item, Mapping) and "role" in item for item in items):
-        raise InputError("this takes a list of prompts or conversations, so put a single conversation in a list")
 
 
 class Model:
@@ -50,6 +45,7 @@ class Model:
         target_lang: str | None = None,
         max_tokens: int | None = None,
         nbest: int | None = None,
+        mbr: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -59,7 +55,7 @@ class Model:
 
         `prefix` goes before each line, as T5 needs, and each translation starts with `target_prefix`. With `nbest`,
         a line gets a list of hypotheses, best first, each with `text`, `logprob` and `score`. `temperature`, `top_k` or
-        `top_p` samples instead of searching.
+        `top_p` samples instead of searching, and `mbr=N` gives the one of N samples that is nearest to the others.
         """
         check_lists(lines=lines)
         translator = self._loaded.translator(
@@ -71,6 +67,7 @@ class Model:
             target_lang=target_lang,
             max_tokens=max_tokens,
             nbest=nbest,
+            mbr=mbr,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
@@ -86,9 +83,10 @@ class Model:
         sources: Sequence[str],
         references: Sequence[str] | Sequence[Sequence[str]],
         tokenize: str | None = None,
+        metric: str | Sequence[str] = (),
         **search: Any,
     ) -> dict[str, Any]:
-        """`bleu`, `chrf` and sacreBLEU's `signature`. Takes `translate`'s keywords.
+        """`bleu` and `chrf`, or each `metric`, and sacreBLEU's `signature`. Takes `translate`'s keywords.
 
         `references` is a list of lines, or several such lists. The tokenizer is by default `13a`, or one that suits a
         script without spaces.
@@ -97,8 +95,8 @@ class Model:
         if "nbest" in search:
             raise InputError("evaluate scores the best translation, so it takes no nbest")
         lists: Any = [references] if not len(references) or isinstance(references[0], str) else references
-        metric = scores.Metric(len(sources), lists, tokenize, self._loaded.console)
-        return metric.score(self.translate(sources, **search))
+        metrics = scores.Metric(len(sources), lists, tokenize, self._loaded.console, as_texts(metric))
+        return metrics.score(self.translate(sources, **search))
 
     def evaluate_text(self, documents: Sequence[str]) -> dict[str, Any]:
         """`loss`, `perplexity` and `tokens`, with each document read alone, in consecutive windows."""
@@ -128,6 +126,7 @@ class Model:
         *,
         chat: bool = False,
         stop: str | Sequence[str] = (),
+        samples: int | None = None,
         truncate: bool = False,
     ) -> Any:
         """The prompt with its continuation, which ends before any text in `stop`. A list of prompts gives a list.
@@ -135,6 +134,7 @@ class Model:
         With `chat`, a prompt is a user's message, and the result is the answer alone. So it is for a prompt in the list
         that is a conversation: a list of messages, or a record with `messages` and perhaps `tools`. What is not given
         is the model's own. A prompt that does not fit is refused, unless `truncate` lets the model read only its end.
+        With `samples`, each prompt gets a list of so many results.
         """
         prompts = [prompt] if isinstance(prompt, str) else prompt
         check_conversations(prompts)
@@ -146,9 +146,10 @@ class Model:
             seed=seed,
             chat=chat,
             stop=stop,
+            samples=samples,
             truncate=truncate,
         )
-        texts = [result.echo + result.text for result in self._loaded.run(generator, prompts)]
+        texts = [result.texts if samples else result.texts[0] for result in self._loaded.run(generator, prompts)]
         return texts[0] if isinstance(prompt, str) else texts
 
     def score(

@@ -76,7 +76,7 @@ def train(
         settings: Any setting by its key, as `--set` takes it. docs/settings.md lists them.
         callbacks: Objects with any of the methods `on_step(run, metrics)`, `on_validation(run, metrics)` and
             `on_checkpoint(run, path)`, which are called on every rank. Keys added to `metrics` on rank 0 are logged.
-            `run` has `step`, `rank`, `names`, `stop()`, and the collective `weight(name)` and `gradient(name)`.
+            `run` has `step`, `rank`, `names`, `stop()`, and the collective `weight`, `gradient` and `generate`.
         comm: The ranks that train, as our communicator or mpi4py's; by default all.
     """
     keywords = {name: value for name, value in locals().items() if name in flags.KEYS}

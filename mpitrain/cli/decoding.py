@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     from mpitrain.api.streaming import Job
 
 DIRECTION = ("prefix", "target_prefix", "source_lang", "target_lang")
-SEARCH = ("beam", "length_penalty")
+SEARCH = ("beam", "length_penalty", "mbr")
 SAMPLING = ("max_tokens", "temperature", "top_k", "top_p")
 
 
-def add_models(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", nargs="+", metavar="MODEL", help=f"{options.MODEL_HELP}; several are an ensemble")
+def add_models(parser: argparse.ArgumentParser, count: str = "+") -> None:
+    parser.add_argument("models", nargs=count, metavar="MODEL", help=f"{options.MODEL_HELP}; several are an ensemble")
     parser.add_argument(
         "--ignore-generation-config", action="store_true", help="take mpitrain's defaults in place of the model's"
     )
@@ -83,7 +83,9 @@ def add_search(parser: argparse.ArgumentParser) -> None:
         help="scores are divided by ((5 + length) / 6)^X (default: the model's penalty, or 0.6)",
     )
     group.add_argument("--max-tokens", type=int, metavar="N", help="of a translation (default: until it ends)")
-    add_sampling(parser.add_argument_group("sampling, which any of the first three puts in place of the search"))
+    group = parser.add_argument_group("sampling, which any of the first four puts in place of the search")
+    group.add_argument("--mbr", type=int, metavar="N", help="of N samples, give the one nearest to the others by chrF")
+    add_sampling(group)
 
 
 def sampling_keywords(args: argparse.Namespace) -> dict[str, Any]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from mpitrain.api.loading import LoadedModels
 
 TRANSLATION_ONLY = (
-    *("output", "against", "tokenize", "sampling_seed"),
+    *("output", "against", "metric", "tokenize", "sampling_seed"),
     *decoding.DIRECTION,
     *decoding.SEARCH,
     *decoding.SAMPLING,
@@ -24,7 +24,8 @@ TRANSLATION_ONLY = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    decoding.add_models(parser)
+    decoding.add_models(parser, count="*")
+    decoding.add_file(parser, "--hypotheses", "translations that are made already, in place of MODEL and --source")
     decoding.add_file(parser, "--source", "sentences to translate")
     parser.add_argument(
         "--reference", action="append", metavar="FILE", help="their right translations; may be repeated"
@@ -34,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     decoding.add_file(parser, "--output", "also write the translations here")
     parser.add_argument(
         "--against", action=options.Once, metavar="MODEL_OR_FILE", help="give the p-value against this other system"
+    )
+    parser.add_argument(
+        "--metric", action="append", choices=["bleu", "chrf", "chrf++", "ter"], help="default: bleu and chrf"
     )
     parser.add_argument(
         "--tokenize", metavar="NAME", help="sacreBLEU's tokenizer (default: 13a, or to suit the script)"
@@ -73,22 +77,45 @@ def evaluate_text(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     return result, summary.format(**result)
 
 
+def translations_in(path: str, count: int | None = None, like: str = "", columns: str | None = None) -> list[str]:
+    """If `count` is given, they must be as many as in the file `like`."""
+    from mpitrain.comm import world
+    from mpitrain.console import Console
+    from mpitrain.data.formats import read_lines
+
+    lines = read_whole(read_lines(path, "target", columns, Console(world().rank == 0).say), [path])
+    if count not in (None, len(lines)):
+        raise InputError(f"{like} has {count:,} lines, but {path} has {len(lines):,}")
+    return lines
+
+
+def evaluate_hypotheses(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    from mpitrain.comm import world
+    from mpitrain.console import Console
+    from mpitrain.decode.scores import Metric
+
+    lines = translations_in(args.hypotheses)
+    references = [translations_in(path, len(lines), args.hypotheses, args.columns) for path in args.reference]
+    metric = Metric(len(lines), references, args.tokenize, Console(world().rank == 0), args.metric or ())
+    result = world().ask_root(lambda: metric.score(lines))
+    result |= {"hypotheses": args.hypotheses, "sentences": len(lines), "references": args.reference}
+    if args.against:
+        others = translations_in(args.against, len(lines), args.hypotheses)
+        result |= world().ask_root(lambda: metric.compare(lines, others)) | {"against": args.against}
+    return result, metric.summary(result)
+
+
 def baseline(args: argparse.Namespace, sources: list[str]) -> tuple[list[str], str]:
     """The other system's translations, and what it is. A run gives its checkpoint in the same way as MODEL."""
     from mpitrain.api.inference import Model
     from mpitrain.api.loading import LoadedModels
     from mpitrain.comm import world
-    from mpitrain.console import Console
-    from mpitrain.data.formats import read_lines
     from mpitrain.weights.opening import is_run
 
     comm = world()
     path = Path(args.against)
     if comm.ask_root(lambda: path.exists() and not path.is_dir() and path.suffix != ".h5"):
-        lines = read_whole(read_lines(args.against, side="target", say=Console(comm.rank == 0).say), [args.against])
-        if len(lines) != len(sources):
-            raise InputError(f"{args.source} has {len(sources):,} lines, but {args.against} has {len(lines):,}")
-        return lines, args.against
+        return translations_in(args.against, len(sources), args.source), args.against
     chooses = comm.ask_root(lambda: is_run(path))
     loaded = LoadedModels(
         comm,
@@ -116,7 +143,7 @@ def evaluate_translations(args: argparse.Namespace) -> tuple[dict[str, Any], str
     rows = read_whole(read_aligned(args.source, args.reference, args.columns, console.say), inputs)
     sources = [source for source, _ in rows]
     references = list(zip(*(lines for _, lines in rows), strict=True))
-    metric = Metric(len(sources), references, args.tokenize, console)
+    metric = Metric(len(sources), references, args.tokenize, console, args.metric or ())
     loaded = decoding.load(args)
     translator = loaded.translator(**decoding.search_keywords(args))
     search = translator.search
@@ -133,22 +160,30 @@ def evaluate_translations(args: argparse.Namespace) -> tuple[dict[str, Any], str
     result |= {"sentences": len(sources), "references": args.reference}
     result["search"] = dataclasses.asdict(search) | dataclasses.asdict(translator.tagger.direction)
     console.say(f"Scored {len(sources):,} sentence(s) against {len(references)} reference(s) each, with {search}.")
-    summary = "BLEU {bleu:.2f}, chrF {chrf:.2f} ({signature})"
     if against:
         result |= comm.ask_root(lambda: metric.compare(translations, against[0])) | {"against": against[1]}
-        summary += (
-            "\nagainst {against}: BLEU {against_bleu:.2f} (p = {p_value:.4f}), "
-            "chrF {against_chrf:.2f} (p = {chrf_p_value:.4f}), by paired bootstrap"
-        )
-    return result, summary.format(**result)
+    return result, metric.summary(result)
+
+
+def check_choice(args: argparse.Namespace) -> None:
+    if bool(args.models) == bool(args.hypotheses):
+        raise InputError("give a MODEL, or translations that are made already as --hypotheses")
+    given = {name for name in ("source", "reference", "text") if getattr(args, name)}
+    if args.hypotheses:
+        needs_model = ("output", "sampling_seed", *decoding.DIRECTION, *decoding.SEARCH, *decoding.SAMPLING)
+        if given - {"source"} != {"reference"} or any(getattr(args, name) is not None for name in needs_model):
+            raise InputError("--hypotheses are scored against a --reference, and take no flag that translates")
+    elif given not in ({"source", "reference"}, {"text"}):
+        raise InputError("give --source and --reference for a translator, or --text for a language model")
 
 
 def run(args: argparse.Namespace) -> None:
-    if not bool(args.source) == bool(args.reference) != bool(args.text):
-        raise InputError("give --source and --reference for a translator, or --text for a language model")
+    check_choice(args)
     from mpitrain.comm import world
 
-    if args.text:
+    if args.hypotheses:
+        result, summary = evaluate_hypotheses(args)
+    elif args.text:
         result, summary = evaluate_text(args)
     else:
         with decoding.guarded(args, [args.source, *args.reference, *filter(None, [args.against])]):

@@ -111,14 +111,14 @@ class Decoder:
         """[sequences x last, vocabulary]: after each of the `last` tokens of each sequence."""
 
         def summarize(work: Workspace, logits: Array, rows: slice, first: int) -> tuple[np.ndarray, ...]:
-            return (work.kernels.download(logits).astype(np.float64),)
+            return (work.kernels.download(logits).astype(work.kernels.sum_dtype),)
 
         joined = self._step(tokens, last, summarize)
         return joined[0] if joined else np.empty((0, self.vocab_size))
 
     def logprobs(self, tokens: Tokens) -> np.ndarray:
         """[sequences, vocabulary]: of the next token."""
-        logits = self.logits(tokens)
+        logits = self.logits(tokens).astype(np.float64)
         return logits - log_sum_exp(logits)
 
     def score(self, tokens: Tokens, labels: Tokens) -> LabelScores:

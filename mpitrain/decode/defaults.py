@@ -32,11 +32,18 @@ class ModelDefaults:
     forced_bos_token_id: int | None = None
     constraints: Constraints = dataclasses.field(default_factory=Constraints)
 
-    def sampler(self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None) -> Sampler:
+    def sampler(
+        self,
+        temperature: float | None,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int | None,
+        must_draw: bool = False,
+    ) -> Sampler:
         """From the user's options, where None is one that was not given. Any of them makes a greedy model draw."""
         options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        if self.do_sample is False and not given:
+        if self.do_sample is False and not (given or must_draw):
             return Sampler(temperature=0)
         own = {name: value for name in options if (value := getattr(self, name, None)) is not None}
         implied = {"top_k": TRANSFORMERS_TOP_K} if self.do_sample else {}

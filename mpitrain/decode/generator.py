@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ Prompt = Any
 """Text; or a conversation, as its messages or as a record that has them."""
 HOST_CACHE_VALUES = 1 << 27
 DEVICE_CACHE_VALUES = 1 << 31
+BLOCK_SAMPLES = 128
 TOKENS_BETWEEN_PAUSES = 64
 TYPICAL_TOKENS = 256
 """What a batch expects each of its prompts to gain, at most."""
@@ -38,13 +39,20 @@ class GenerationSettings:
     chat: bool = False
     """Takes a prompt of plain text for a user's message."""
     stop: tuple[str, ...] = ()
+    samples: int = 1
     truncate: bool = field(default=False, repr=False)
     """It is no part of a job's identity, so that one which met a long prompt can go on with it."""
 
     def __post_init__(self) -> None:
         limits.check_range("the number of tokens to generate", self.max_tokens or 0, 0, limits.MOST_TOKENS)
+        limits.check_range("the number of samples", self.samples, 1, limits.MOST_HYPOTHESES)
         if "" in self.stop:
             raise InputError("a text to stop at cannot be empty")
+
+
+def check_conversations(items: Sequence[Prompt]) -> None:
+    if isinstance(items, Mapping) or any(isinstance(item, Mapping) and "role" in item for item in items):
+        raise InputError("this takes a list of prompts or conversations, so put a single conversation in a list")
 
 
 def as_texts(given: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -61,24 +69,40 @@ def generation_for(
     seed: int | None = None,
     chat: bool = False,
     stop: str | Sequence[str] = (),
+    samples: int | None = None,
     truncate: bool = False,
 ) -> GenerationSettings:
     """From a user's options, where None is one that was not given."""
-    sampler = defaults.sampler(temperature, top_k, top_p, seed)
-    return GenerationSettings(max_tokens, sampler, chat, as_texts(stop) or as_texts(defaults.stop_strings), truncate)
+    samples = 1 if samples is None else samples
+    sampler = defaults.sampler(temperature, top_k, top_p, seed, must_draw=samples > 1)
+    stops = as_texts(stop) or as_texts(defaults.stop_strings)
+    return GenerationSettings(max_tokens, sampler, chat, stops, samples, truncate)
+
+
+class Continuation(NamedTuple):
+    text: str
+    finish: Finish | None
+    tokens: list[int]
 
 
 class Generation(NamedTuple):
     echo: str
     """The prompt as it was given; or nothing, before a conversation's answer."""
-    text: str
-    finish: Finish | None
+    samples: list[Continuation]
     remarks: list[str]
+
+    @property
+    def text(self) -> str:
+        return self.samples[0].text
+
+    @property
+    def texts(self) -> list[str]:
+        """Each sample, after the prompt."""
+        return [self.echo + sample.text for sample in self.samples]
 
 
 class Generator:
     title = "generating"
-    block = 128
 
     def __init__(
         self,
@@ -94,6 +118,7 @@ class Generator:
         self.spec = spec
         self.settings = settings
         self.defaults = defaults
+        self.block = -(-BLOCK_SAMPLES // settings.samples)
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -104,7 +129,11 @@ class Generator:
 
     def work(self, numbers: Sequence[int], prompts: Sequence[Prompt], pause: Pause) -> list[Generation]:
         with self.engine.comm.together():
-            samples = [self.sample(number, prompt) for number, prompt in zip(numbers, prompts, strict=True)]
+            groups = [self.group(number, prompt) for number, prompt in zip(numbers, prompts, strict=True)]
+        self.draw_all([sample for group in groups for sample in group], pause)
+        return [self.result(prompt, group) for prompt, group in zip(prompts, groups, strict=True)]
+
+    def draw_all(self, samples: Sequence[Sample], pause: Pause) -> None:
         values = DEVICE_CACHE_VALUES if self.engine.kernels.on_device else HOST_CACHE_VALUES
         budget = limits.cache_rows(self.engine, values)
         drawer = Drawer(
@@ -125,7 +154,6 @@ class Generator:
                 [samples[index] for index in batch],
                 partial(pause, min(batch, default=0) / max(len(samples), 1)),
             )
-        return [self.result(prompt, sample) for prompt, sample in zip(prompts, samples, strict=True)]
 
     def draw(self, drawer: Drawer, samples: list[Sample], pause: Callable[[], None]) -> None:
         """A model that repeats itself writes to the end of its context, which must neither look nor act like a hang."""
@@ -142,6 +170,11 @@ class Generator:
 
     def is_text(self, prompt: Prompt) -> bool:
         return isinstance(prompt, str) and not self.settings.chat
+
+    def group(self, number: int, prompt: Prompt) -> list[Sample]:
+        first = self.sample(number, prompt)
+        keys = (self.settings.sampler.key(number, index) for index in range(self.settings.samples))
+        return [dataclasses.replace(first, key=key, tokens=[]) for key in keys]
 
     def sample(self, number: int, prompt: Prompt) -> Sample:
         name = f"prompt {number + 1:,}"
@@ -188,15 +221,19 @@ class Generator:
             count -= 1
         return self.text_of(sample, count) + spelt[len(whole_tokens) : end]
 
-    def result(self, prompt: Prompt, sample: Sample) -> Generation:
-        window = self.spec.window
+    def continuation(self, sample: Sample) -> Continuation:
         text = self.before_stop(sample)
+        return Continuation(self.text_of(sample) if text is None else text, sample.finish, sample.tokens)
+
+    def result(self, prompt: Prompt, group: Sequence[Sample]) -> Generation:
+        window = self.spec.window
         echo = prompt if self.is_text(prompt) else ""
         remarks = kinds_of_loss(self.vocabulary, [echo])[0]
-        if len(sample.prompt) > window:
+        longest = max(group, key=lambda sample: len(sample.tokens))
+        if len(longest.prompt) > window:
             remarks.append(f"had a prompt longer than the model's {window:,} tokens, whose start was not read")
-        elif len(sample.prompt) + len(sample.tokens) - 1 > window:
+        elif len(longest.prompt) + len(longest.tokens) - 1 > window:
             remarks.append(f"outgrew the model's {window:,} tokens, and went on from the last half of them")
-        if sample.finish == "length" and self.settings.max_tokens is None:
+        if longest.finish == "length" and self.settings.max_tokens is None:
             remarks.append("reached the model's own limit before they ended; with --max-tokens they go on")
-        return Generation(echo, self.text_of(sample) if text is None else text, sample.finish, remarks)
+        return Generation(echo, list(map(self.continuation, group)), remarks)

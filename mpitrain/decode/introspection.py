@@ -16,7 +16,7 @@ def logits(engine: Engine, source: Sequence[int], tokens: Sequence[int]) -> np.n
     """[tokens, vocabulary]: row i predicts the token after token i."""
     decoder = Decoder(engine)
     decoder.begin([source])
-    return decoder.logits([tokens], last=len(tokens))
+    return decoder.logits([tokens], last=len(tokens)).astype(np.float64)
 
 
 def hidden_states(engine: Engine, source: Sequence[int], tokens: Sequence[int], stack: str) -> np.ndarray:

@@ -6,14 +6,14 @@ import bisect
 import itertools
 import math
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from mpitrain.decode.constraints import NO_CONSTRAINTS, Constraints
-from mpitrain.decode.decoder import Candidates, log_sum_exp
+from mpitrain.decode.decoder import log_sum_exp
 from mpitrain.decode.ensemble import AnyDecoder
 from mpitrain.decode.sequences import Tokens
 from mpitrain.errors import InputError
@@ -49,31 +49,22 @@ class Sampler:
         weights = np.exp((logits - logits.max()) / self.temperature)
         if self.top_k:
             order = np.argsort(-logits, kind="stable")[: self.top_k]
-            total = weights[order].sum()
+            total = weights[order].sum(dtype=np.float64)
         else:
             # The tokens under this floor together weigh too little to be reached, so they need no sorting.
-            total = weights.sum()
+            total = weights.sum(dtype=np.float64)
             floor = (1 - (self.top_p if self.top_p < 1 else chance)) * total / len(weights)
             heavy = np.flatnonzero(weights >= floor)
             order = heavy[np.argsort(-logits[heavy], kind="stable")]
-        mass = np.cumsum(weights[order])
+        mass = np.cumsum(weights[order], dtype=np.float64)
         if self.top_p < 1:
             total = mass[np.searchsorted(mass[:-1], self.top_p * total)]
         return int(order[np.searchsorted(mass[:-1], chance * total)])
 
-    def candidates(self, decoder: AnyDecoder, unread: Tokens, banned_ids: np.ndarray) -> Candidates:
-        """All tokens that may be drawn, and others; the banned ones have -inf."""
-        needed = 1 if self.temperature == 0 else self.top_k
-        if needed and needed + len(banned_ids) <= MOST_SELECTED:
-            logprobs, ids = decoder.best(unread, needed + len(banned_ids))
-            return Candidates(np.where(np.isin(ids, banned_ids), -np.inf, logprobs), ids)
-        logprobs = decoder.logprobs(unread)
-        logprobs[:, banned_ids[banned_ids < logprobs.shape[1]]] = -np.inf
-        return whole(logprobs)
-
-
-def whole(logprobs: np.ndarray) -> Candidates:
-    return Candidates(logprobs, np.broadcast_to(np.arange(logprobs.shape[1]), logprobs.shape))
+    @property
+    def likeliest(self) -> int:
+        """A draw is one of so many likeliest tokens; 0 if it may be any."""
+        return 1 if self.temperature == 0 else self.top_k
 
 
 @dataclass
@@ -132,12 +123,16 @@ class Drawer:
             rows = self.cache_rows // 2
 
     def draw_round(self, batch: list[Sample]) -> None:
-        unread = [[*sample.prompt, *sample.tokens][sample.forgotten :] for sample in batch]
+        """Neighbours with the same text, such as the samples of one prompt, are read once and share its state."""
+        texts = [(list(sample.source), [*sample.prompt, *sample.tokens][sample.forgotten :]) for sample in batch]
+        is_first = [row == 0 or text != texts[row - 1] for row, text in enumerate(texts)]
+        rows = np.cumsum(is_first, dtype=int) - 1
+        unread = [tokens for _, tokens in itertools.compress(texts, is_first)]
         cached = 0
-        self.decoder.begin([sample.source for sample in batch])
+        self.decoder.begin([source for source, _ in itertools.compress(texts, is_first)])
         while self.decoder.anyone(bool(batch)):
             cached += sum(map(len, unread))
-            for sample, (token, logprob) in zip(batch, self.next_tokens(batch, unread), strict=True):
+            for sample, (token, logprob) in zip(batch, self.next_tokens(batch, unread, rows), strict=True):
                 self.extend(sample, token, logprob)
             self.on_token(max((len(sample.tokens) for sample in batch), default=0))
             going_on = []
@@ -150,22 +145,31 @@ class Drawer:
                 going_on = []
             batch = [batch[row] for row in going_on]
             unread = [sample.tokens[-1:] for sample in batch]
-            self.decoder.select(np.array(going_on, int))
+            self.decoder.select(rows[going_on])
+            rows = np.arange(len(batch))
 
-    def next_tokens(self, batch: Sequence[Sample], unread: Tokens) -> Iterator[tuple[int, float]]:
-        """Each sample's, with its log-probability."""
+    def next_tokens(self, batch: Sequence[Sample], unread: Tokens, rows: np.ndarray) -> list[tuple[int, float]]:
+        """Each sample's, with its log-probability. `rows` says which of the decoder's sequences it goes on from."""
+        count = self.sampler.likeliest + len(self.banned_ids)
+        if self.constraints or not self.sampler.likeliest or count > MOST_SELECTED:
+            logits = self.decoder.logits(unread)
+            return [self.from_logits(sample, logits[row]) for sample, row in zip(batch, rows, strict=True)]
+        logprobs, ids = self.decoder.best(unread, count)
+        scores = np.where(np.isin(ids, self.banned_ids), -np.inf, logprobs)
+        columns = [
+            self.sampler.choose(scores[row], sample.key, len(sample.tokens))
+            for sample, row in zip(batch, rows, strict=True)
+        ]
+        return list(zip(ids[rows, columns].tolist(), logprobs[rows, columns].tolist(), strict=True))
+
+    def from_logits(self, sample: Sample, logits: np.ndarray) -> tuple[int, float]:
+        """One row at a time, which stays in the processor's cache."""
+        scores = logits.copy()
+        scores[self.banned_ids[self.banned_ids < len(scores)]] = -np.inf
         if self.constraints:  # A repetition penalty acts on the logits themselves.
-            scores = self.decoder.logits(unread)
-            logprobs, ids = whole(scores - log_sum_exp(scores))
-            scores[:, self.banned_ids[self.banned_ids < scores.shape[1]]] = -np.inf
-            for sample, row in zip(batch, scores, strict=True):
-                self.constraints.apply(row, sample.prompt, sample.tokens, sample.end_ids)
-        else:
-            logprobs, ids = self.sampler.candidates(self.decoder, unread, self.banned_ids)
-            scores = logprobs
-        for row, sample in enumerate(batch):
-            column = self.sampler.choose(scores[row], sample.key, len(sample.tokens))
-            yield int(ids[row, column]), float(logprobs[row, column])
+            self.constraints.apply(scores, sample.prompt, sample.tokens, sample.end_ids)
+        token = self.sampler.choose(scores, sample.key, len(sample.tokens))
+        return token, float(logits[token]) - log_sum_exp(logits[None]).item()
 
     def extend(self, sample: Sample, token: int, logprob: float) -> None:
         sample.logprob += logprob

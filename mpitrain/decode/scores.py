@@ -1,7 +1,7 @@
-"""BLEU, chrF and paired significance, as the `sacrebleu` command computes them."""
+"""BLEU, chrF, TER and paired significance, as the `sacrebleu` command computes them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mpitrain.console import Console
@@ -12,6 +12,8 @@ TOKENIZERS = ("13a", "none", "intl", "char", "zh", "ja-mecab", "ko-mecab")
 HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
 OTHER_UNSPACED = re.compile("[\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff]")
 """Kana, Thai, Lao, Tibetan, Myanmar and Khmer, which like Han put no spaces between words."""
+TITLES = {"bleu": "BLEU", "chrf": "chrF", "chrf++": "chrF++", "ter": "TER"}
+DEFAULT_METRICS = ("bleu", "chrf")
 References = Sequence[Sequence[str]]
 """One list of lines for each reference translation."""
 
@@ -61,44 +63,63 @@ def doubts(tokenize: str, references: Sequence[str]) -> list[str]:
 class Metric:
     """Made before translating, so that a fault in the references or the tokenizer costs no work."""
 
-    def __init__(self, sources: int, references: References, tokenize: str | None, console: Console) -> None:
+    def __init__(
+        self, sources: int, references: References, tokenize: str | None, console: Console, names: Sequence[str] = ()
+    ) -> None:
+        from sacrebleu.metrics import CHRF, TER
+
         for lines in references or [[]]:
             if len(lines) != sources or not sources:
                 raise InputError(f"there are {sources:,} source lines and {len(lines):,} references")
+        if unknown := [name for name in names if name not in TITLES]:
+            raise InputError(f"there is no metric {unknown[0]!r}; choose from {', '.join(TITLES)}")
         self.references = references
-        self.bleu = bleu_metric(tokenize or tokenizer_for(references[0]))
-        if self.bleu.tokenizer_signature != "13a" and not tokenize:
-            console.say(f"The references have no spaces between words, so BLEU uses {self.bleu.tokenizer_signature}.")
-        for doubt in doubts(tokenize or self.bleu.tokenizer_signature, references[0]):
+        suitable = tokenizer_for(references[0])
+        unspaced = suitable != "13a"
+        known = {
+            "bleu": bleu_metric(tokenize or suitable),
+            "chrf": CHRF(),
+            "chrf++": CHRF(word_order=2),
+            "ter": TER(normalized=unspaced, asian_support=unspaced),
+        }
+        self.metrics = {name: known[name] for name in TITLES if name in (names or DEFAULT_METRICS)}
+        if "bleu" not in self.metrics:
+            return
+        if unspaced and not tokenize:
+            console.say(f"The references have no spaces between words, so BLEU uses {suitable}.")
+        for doubt in doubts(tokenize or suitable, references[0]):
             console.say(doubt)
 
     def score(self, translations: Sequence[str]) -> dict[str, Any]:
-        from sacrebleu.metrics import CHRF
-
-        return {
-            "bleu": self.bleu.corpus_score(translations, self.references).score,
-            "chrf": CHRF().corpus_score(translations, self.references).score,
-            "signature": str(self.bleu.get_signature()),
-        }
+        """The signature is the first metric's."""
+        scores = {name: each.corpus_score(translations, self.references).score for name, each in self.metrics.items()}
+        return scores | {"signature": str(next(iter(self.metrics.values())).get_signature())}
 
     def compare(self, translations: Sequence[str], baseline: Sequence[str]) -> dict[str, Any]:
         """The baseline's scores, and the p-values of the differences by paired bootstrap resampling (Koehn 2004)."""
-        from sacrebleu.metrics import CHRF
         from sacrebleu.significance import PairedTest
 
         systems = [("baseline", baseline), ("system", translations)]
-        test = PairedTest(systems, {"BLEU": self.bleu, "CHRF": CHRF()}, self.references, test_type="bs")
-        results: Any = test()[1]
-        bleu = results["BLEU"]
-        chrf = results["chrF2"]
+        results: Any = PairedTest(systems, self.metrics, self.references, test_type="bs")()[1]
+        del results["System"]
+        found = {}
+        for name, (theirs, ours) in zip(self.metrics, results.values(), strict=True):
+            # sacreBLEU counts the resamples that differ by more than the systems do, and 0 is never more than 0.
+            p_value = 1.0 if ours.score == theirs.score else ours.p_value
+            found |= {f"against_{name}": theirs.score, p_value_key(name): p_value}
+        return found
 
-        def p_value(theirs: Any, ours: Any) -> float:
-            """sacreBLEU counts the resamples that differ by more than the systems do, and 0 is never more than 0."""
-            return 1.0 if ours.score == theirs.score else ours.p_value
+    def summary(self, result: Mapping[str, Any]) -> str:
+        """Of what `score` gave, and perhaps `compare`."""
+        text = ", ".join(f"{TITLES[name]} {result[name]:.2f}" for name in self.metrics) + f" ({result['signature']})"
+        if "against" not in result:
+            return text
+        theirs = (
+            f"{TITLES[name]} {result[f'against_{name}']:.2f} (p = {result[p_value_key(name)]:.4f})"
+            for name in self.metrics
+        )
+        return f"{text}\nagainst {result['against']}: {', '.join(theirs)}, by paired bootstrap"
 
-        return {
-            "against_bleu": bleu[0].score,
-            "against_chrf": chrf[0].score,
-            "p_value": p_value(*bleu),
-            "chrf_p_value": p_value(*chrf),
-        }
+
+def p_value_key(metric: str) -> str:
+    return "p_value" if metric == "bleu" else f"{metric}_p_value"

@@ -12,7 +12,7 @@ from mpitrain.console import Console
 from mpitrain.data.direction import Direction
 from mpitrain.data.round_trip import kinds_of_loss
 from mpitrain.data.vocabulary import Vocabulary
-from mpitrain.decode import limits
+from mpitrain.decode import limits, mbr
 from mpitrain.decode.beam import BeamSearch, Hypothesis
 from mpitrain.decode.decoder import Decoder
 from mpitrain.decode.defaults import ModelDefaults
@@ -144,7 +144,7 @@ class Translator:
     @property
     def width(self) -> int:
         """Sequences for each source."""
-        return self.search.nbest if self.search.sampler else self.search.beam
+        return (self.search.mbr or self.search.nbest) if self.search.sampler else self.search.beam
 
     def batch_tokens(self) -> int:
         """The encoder's memory grows with the sources' tokens whatever the beam, so they have a limit of their own."""
@@ -182,7 +182,7 @@ class Translator:
         by_part = [
             [
                 Sample(part.source, self.forced_ids, sampler.key(numbers[part.line], number), part.limit, end_ids)
-                for number in range(self.search.nbest)
+                for number in range(self.width)
             ]
             for part in parts
         ]
@@ -198,6 +198,12 @@ class Translator:
             text = " ".join(line for text in texts for line in text.splitlines())  # A byte token may spell a line end.
             logprob = sum(each.logprob for each in hypotheses)
             alternatives.append(Alternative(text.strip(), logprob, sum(each.score for each in hypotheses)))
+        if self.search.mbr and alternatives:
+            agreement = mbr.mean_chrf([each.text for each in alternatives]).tolist()
+            scored = [each._replace(score=score) for each, score in zip(alternatives, agreement, strict=True)]
+            order = sorted(range(len(scored)), key=lambda index: -agreement[index])[: self.search.nbest]
+            alternatives = [scored[index] for index in order]
+            parts = [[hypotheses[index] for index in order] for hypotheses in parts]
         if len(parts) > 1:
             remarks.append(f"exceeded the model's context of {self.context:,} tokens, and were translated in parts")
         if any(hypotheses[0].cut for hypotheses in parts if hypotheses):

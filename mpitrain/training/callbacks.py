@@ -6,15 +6,24 @@ import copy
 import json
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mpitrain.comm import Communicator
+from mpitrain.console import Console
+from mpitrain.decode.decoder import Decoder
+from mpitrain.decode.defaults import model_defaults
+from mpitrain.decode.generator import Generator, Prompt, check_conversations, generation_for
+from mpitrain.decode.replicas import run_everywhere
+from mpitrain.decode.search import search_for
+from mpitrain.decode.tagging import FIELDS, PairTagger
+from mpitrain.decode.translator import Translator
 from mpitrain.errors import InputError
 from mpitrain.optim import Optimizer
+from mpitrain.resolve.setup import Setup
 from mpitrain.run.progress import Progress
 from mpitrain.run.records import Record
 
@@ -24,7 +33,10 @@ METHODS = ("on_step", "on_validation", "on_checkpoint")
 class Run:
     """A run in progress, as a callback sees it."""
 
-    def __init__(self, optimizer: Optimizer, progress: Progress, request_stop: Callable[[], None]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, setup: Setup, progress: Progress, request_stop: Callable[[], None]
+    ) -> None:
+        self._setup = setup
         self._optimizer = optimizer
         self._engine = optimizer.engine
         self._progress = progress
@@ -59,6 +71,26 @@ class Run:
         if self._loss_scale is None:
             raise InputError("there is no gradient yet: no step has been taken since this start")
         return self._engine.gradient(name) / self._loss_scale
+
+    def generate(self, prompts: str | Sequence[Prompt], **options: Any) -> Any:
+        """Collective. As a loaded model's `generate`, or a translator's `translate`, with the present weights."""
+        engine, vocabulary, spec = self._engine, self._setup.vocabulary, self._setup.spec
+        listed = [prompts] if isinstance(prompts, str) else prompts
+        translates = engine.model.config.is_encoder_decoder
+        defaults = model_defaults(spec.generation, translates)
+        results: list[Any]
+        if translates:
+            choice = {name: options.pop(name, None) for name in FIELDS}
+            tagger = PairTagger(vocabulary, spec.directions, choice, spec.generation.get("forced_bos_token_id"))
+            translator = Translator(Decoder(engine), tagger, search_for(defaults, **options), spec.window, defaults)
+            found = run_everywhere(translator, listed, Console(False))
+            results = [each.as_json()["hypotheses"] if options.get("nbest") else each.text for each in found]
+        else:
+            check_conversations(listed)
+            generator = Generator(Decoder(engine), vocabulary, spec, generation_for(defaults, **options), defaults)
+            found = run_everywhere(generator, listed, Console(False))
+            results = [each.texts if options.get("samples") else each.texts[0] for each in found]
+        return results[0] if isinstance(prompts, str) else results
 
 
 def checked_callbacks(callbacks: Iterable[object]) -> list[object]:

@@ -68,7 +68,7 @@ class Trainer:
             save_minutes=config.train.save_minutes,
             save_bytes=self.saver.size,
         )
-        self.callbacks = Callbacks(callbacks, Run(optimizer, self.progress, self.monitor.request_stop))
+        self.callbacks = Callbacks(callbacks, Run(optimizer, start.setup, self.progress, self.monitor.request_stop))
         self.callbacks_await_saves = any_rank_has(self.comm, callbacks, "on_checkpoint")
         self.saves_in_background = config.layout.async_save and not self.callbacks_await_saves
         self.is_branching = start.trunk is not None

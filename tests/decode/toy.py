@@ -31,6 +31,8 @@ class Toy:
         self.prefixes = [(*prefix, *map(int, new)) for prefix, new in zip(self.prefixes, tokens, strict=True)]
         return np.array([self.distribution(*each) for each in zip(self.sources, self.prefixes, strict=True)])
 
+    logits = logprobs
+
     def best(self, tokens, count):
         values = self.logprobs(tokens)
         ids = np.argsort(-values, axis=1)[:, :count]
