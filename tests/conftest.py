@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from mpitrain.comm import launcher
+from tests.kernels import emulator
 from tests.launch import SHARED_DATA, Launcher
 
 pytest_plugins = ["mpitrain.testing"]
@@ -34,6 +35,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker("ranks")
         elif LAUNCHED and "launch" in item.fixturenames:
             item.add_marker(pytest.mark.skip(reason="starts its own ranks; run it without mpiexec"))
+
+
+def pytest_collection_finish(session):
+    """Any test may import CuPy, which then keeps the runtime that it has found."""
+    if emulator.can_emulate() and not any(item.get_closest_marker("gpu") for item in session.items):
+        emulator.redirected()
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -62,6 +69,36 @@ def narrow_arrays(monkeypatch):
     from tests.kernels.narrow import narrow_kernels
 
     monkeypatch.setattr("mpitrain.parallel.devices.host_kernels", narrow_kernels)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """An emulated GPU, which `device="cuda"` finds, under the real CuPy. Its kernels are checked by other tests."""
+    card = emulator.emulated_card()
+    for name, value in {"present": True, "bus_id": card.bus_id, "fault": 0, "selected": set()}.items():
+        monkeypatch.setattr(card, name, value)
+    monkeypatch.setattr("mpitrain.kernels.cuda.kernels.DeviceKernels.self_check", lambda self: None)
+    import cupy
+
+    stream = cupy.cuda.get_current_stream()
+    with cupy.cuda.Device(0):
+        yield card
+    stream.use()
+
+
+@pytest.fixture
+def cupy(comm, card, monkeypatch):
+    """CuPy, where each rank has a card of its own and NCCL's stand-in joins them."""
+    import cupy
+
+    from tests.kernels.emulator.nccl import Nccl
+
+    monkeypatch.setattr(cupy.cuda, "nccl", Nccl(card))
+    monkeypatch.setattr(comm._group.transports, "devices", {})
+    monkeypatch.setattr(comm._group.transports, "nccl_ranks", ())
+    monkeypatch.setattr(comm._group.engine, "select_gpu", lambda: None)
+    yield cupy
+    comm.barrier()  # The stand-in's sends move only while MPI is called.
 
 
 @pytest.fixture(scope="session")

@@ -122,11 +122,10 @@ class Corpora:
         return self.pairs if (FAMILIES | RELATIVES)[family]["encoder_layers"] else self.text
 
 
-def train(comm, corpora, out, family="translator", layout=None, data=None, **changes):
+def train(comm, corpora, out, family="translator", layout=None, data=None, callbacks=(), **changes):
     layout = {f"layout.{key}": value for key, value in ({"precision": "float64"} | (layout or {})).items()}
-    return mpitrain.train(
-        comm=comm, data=data or corpora.of(family), out=out, settings=settings(family, **changes) | layout
-    )
+    chosen = settings(family, **changes) | layout
+    return mpitrain.train(comm=comm, data=data or corpora.of(family), out=out, settings=chosen, callbacks=callbacks)
 
 
 def records(run, having="loss"):

@@ -1,8 +1,5 @@
-import sys
-
 import pytest
 
-from tests.comm import fake_cupy
 from tests.comm.nodes import dealt_round_nodes, on_pretend_nodes
 
 
@@ -36,19 +33,3 @@ def several(comm, fresh):
     if comm.size == 1:
         pytest.skip("needs two ranks")
     return fresh
-
-
-@pytest.fixture
-def cupy(request, comm, monkeypatch):
-    """Each rank has a card of its own: under `cardless` with the real CuPy, and otherwise with the stand-in."""
-    if request.config.pluginmanager.has_plugin("cardless"):
-        module = request.getfixturevalue("real_cupy")
-    else:
-        module = fake_cupy.FakeCupy(card=f"card {comm.rank}")
-        monkeypatch.setitem(sys.modules, "cupy", module)
-        monkeypatch.setitem(sys.modules, "cupy.cuda", module.cuda)
-    monkeypatch.setattr(comm._group.transports, "devices", {})
-    monkeypatch.setattr(comm._group.transports, "nccl_ranks", ())
-    monkeypatch.setattr(comm._group.engine, "select_gpu", lambda: None)
-    yield module
-    comm.barrier()  # The stand-in's sends move only while MPI is called.

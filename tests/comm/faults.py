@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import ctypes
-import itertools
 import os
 import signal
 import sys
@@ -16,7 +15,7 @@ from mpitrain.comm import CommError, loading, runtime, world
 from mpitrain.comm.launcher import launch
 from mpitrain.comm.supervision import limits
 from mpitrain.ending import end_job
-from tests.comm.fake_cupy import FakeCupy
+from tests.kernels.emulator import emulated_card
 
 RANK = launch().rank
 
@@ -131,9 +130,13 @@ def bounded_work_holds_the_gil():
 
 def on_nccl(fault):
     """The host has left a collective to its GPU, and blocks as it would in a read-back."""
+    card = emulated_card()
+    import cupy
+
+    from tests.kernels.emulator.nccl import Nccl
+
     comm = world(timeout=1)
-    cupy = sys.modules["cupy"] = FakeCupy(card=f"card {RANK}")
-    sys.modules["cupy.cuda"] = cupy.cuda
+    cupy.cuda.nccl = Nccl(card)
     with comm.busy("starting NCCL"):
         comm.use_device(stream_ordered=True)
     if RANK == 1:
@@ -147,7 +150,7 @@ def nccl_error():
 
 
 def gpu_never_finishes():
-    on_nccl(lambda cupy: cupy.default_stream.queue.append(itertools.repeat(None)))
+    on_nccl(lambda cupy: emulated_card().enqueue(0, lambda: False))
 
 
 def abort_past_idle_ranks():

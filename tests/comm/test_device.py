@@ -1,6 +1,5 @@
-"""The device transports, driven by host arrays that pose as device arrays, and by real ones on a GPU."""
+"""The device transports, driven by CuPy's arrays on an emulated card, and on a real one."""
 
-import importlib.util
 import sys
 import threading
 import time
@@ -16,7 +15,6 @@ from tests.comm import cases
 from tests.comm.cases import CHECKS, Case
 from tests.comm.nodes import on_pretend_nodes
 from tests.comm.test_dlpack import Foreign
-from tests.launch import ROOT
 
 LOGGED = {"staged": "staged through pinned", "direct": "straight to CUDA-aware MPI", "nccl": "through NCCL"}
 
@@ -51,22 +49,9 @@ def test_an_all_to_all_in_two_levels(on_path, cupy):
 
 
 def test_another_librarys_arrays_on_the_gpu(on_path, cupy):
-    if not hasattr(cupy, "from_dlpack"):
-        on_path.all_reduce(cupy.asarray(np.ones(1)))
-        pytest.skip("needs the real CuPy")
     arrays = [cupy.asarray(np.ones((2, 3), dtype)) for dtype in (np.float32, ml_dtypes.bfloat16)]
     on_path.all_reduce([Foreign(x) for x in arrays])
     assert all((x.get() == on_path.size).all() for x in arrays)
-
-
-@pytest.mark.slow
-def test_on_the_real_cupy(launch):
-    if not importlib.util.find_spec("cupy"):
-        pytest.skip("oracle: needs CuPy")
-    chosen = "contract or two_levels or another_library or any_order or either_end or waited_for or served_by_mpi"
-    arguments = ["-m", "tests.comm.cardless", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
-    said = launch.python(3, *arguments, cwd=ROOT).stdout
-    assert " passed" in said and "skipped" not in said
 
 
 def test_a_slow_kernel_on_another_stream_is_waited_for(on_path, cupy):
@@ -91,19 +76,19 @@ def test_the_callers_stream_stays_current_and_is_waited_for(on_path, cupy):
         assert cupy.cuda.get_current_stream() is stream and (x.get() == on_path.size).all()
 
 
-def test_the_background_thread_keeps_to_this_ranks_gpu(several, cupy):
-    cupy.index = 3
+def test_the_background_thread_keeps_to_this_ranks_gpu(several, cupy, card):
     cupy.cuda.Device(3).use()
+    card.selected.clear()
     x = cupy.asarray(np.ones(50_000))
     pending = several.all_reduce(x, wait=False)
     while not pending.finished():
         time.sleep(0.01)
-    assert cupy.selected == {3} and (x.get() == several.size).all()
+    assert card.selected == {3} and (x.get() == several.size).all()
 
 
-def test_a_fault_of_the_gpu_ends_a_wait(several, cupy):
-    cupy.fault = 700 if several.rank == 0 else 0
-    with pytest.raises((RuntimeError, CommError), match="700"):
+def test_a_fault_of_the_gpu_ends_a_wait(several, cupy, card):
+    card.fault = 700 if several.rank == 0 else 0
+    with pytest.raises((RuntimeError, CommError), match="cudaErrorIllegalAddress"):
         several.all_reduce(cupy.asarray(np.ones(50_000)), wait=False).wait()
 
 
@@ -118,11 +103,11 @@ def test_remote_access_has_host_or_device_at_either_end(fresh, cupy, from_device
     assert np.array_equal(out.get() if to_device else out, values + source)
 
 
-def test_a_plain_mpi_never_gets_a_device_pointer(several, cupy, monkeypatch):
+def test_a_plain_mpi_never_gets_a_device_pointer(several, cupy, card, monkeypatch):
     monkeypatch.setattr(device_path, "mpi_is_cuda_aware", lambda: several.rank > 0)
     monkeypatch.delattr(memory.DeviceMemory, "_pointer")
     monkeypatch.setattr(cupy.cuda.nccl, "available", False)  # With a rank on each host, it would serve.
-    cupy.card = "the only card"
+    card.bus_id = "the only card"
     line = several.use_device()
     assert "staged through pinned memory (this MPI is not CUDA-aware)" in line
     assert ("no NCCL (ranks share a GPU)" in line) == (len(set(several.hosts)) < several.size)
@@ -133,7 +118,7 @@ def test_paths_that_fail_their_check_on_one_rank_are_dropped_by_all(several, cup
         raise RuntimeError("no driver")
 
     monkeypatch.setattr(device_path, "mpi_is_cuda_aware", lambda: True)
-    monkeypatch.setattr(cupy.cuda.nccl, "NCCL_SUM", np.maximum)
+    monkeypatch.setattr(cupy.cuda.nccl, "NCCL_SUM", cupy.cuda.nccl.NCCL_MAX)
     if several.rank == 0:
         monkeypatch.setattr(memory.DeviceMemory, "_pointer", broken)
     line = several.use_device()
@@ -185,14 +170,31 @@ def test_under_nccl_a_host_end_and_a_wrong_size_are_served_by_mpi(several, cupy)
             pending.wait()
 
 
-def test_on_nccl_the_host_runs_ahead_and_sums_travel_in_16_bits(several, cupy):
+def test_on_nccl_the_host_runs_ahead_and_sums_travel_in_16_bits(several, cupy, card):
     several.use_device(stream_ordered=True, half_sums=True)
     x = cupy.asarray(np.ones(50_000, ml_dtypes.bfloat16))
-    cupy.host_waits = cupy.device_synchronizations = cupy.cuda.nccl.bytes_given = 0
+    card.counts.waits = cupy.cuda.nccl.bytes_given = 0
     several.all_reduce(x)
     several.all_reduce(x, wait=False).wait()
-    assert (cupy.host_waits, cupy.device_synchronizations, cupy.cuda.nccl.bytes_given) == (0, 0, 2 * x.nbytes)
+    assert (card.counts.waits, cupy.cuda.nccl.bytes_given) == (0, 2 * x.nbytes)
     assert (x.get() == several.size**2).all()
+
+
+@pytest.mark.parametrize("one_order", [True, False])
+def test_the_stand_in_for_nccl_deadlocks_unless_ranks_launch_in_one_order(several, cupy, one_order):
+    """Each call has its own communicator and stream, which NCCL's manual says is no protection."""
+    nccl, calls = cupy.cuda.nccl, []
+    nccl.patience = nccl.patience if one_order else 0.1
+    for _ in range(2):
+        handle = nccl.NcclCommunicator(several.size, several.broadcast_object(nccl.get_unique_id()), several.rank)
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            calls.append((handle, stream, cupy.asarray(np.ones(1))))
+    for handle, stream, x in calls if one_order or several.rank else calls[::-1]:
+        handle.allReduce(x.data.ptr, x.data.ptr, 1, nccl.NCCL_FLOAT64, nccl.NCCL_SUM, stream.ptr)
+    cupy.cuda.Device().synchronize()
+    if one_order:
+        assert [x.get()[0] for _, _, x in calls] == [several.size] * 2
+    assert several.all_reduce_object("deadlock" in (nccl.async_error or ""), max) != one_order
 
 
 def test_a_slow_start_of_nccl_holds_up_no_other_communicator(several, comm, cupy, monkeypatch):

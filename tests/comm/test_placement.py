@@ -68,9 +68,9 @@ def test_each_rank_gets_the_right_card(ranks, dealt):
     assert placement.deal_cards(ranks) == dealt
 
 
-def test_cards_are_told_apart_although_all_have_index_0(comm, cupy):
+def test_cards_are_told_apart_although_all_have_index_0(comm, card):
     assert placement.choose_gpu(comm, 1) == (0, 1)
-    cupy.card = "the only card"
+    card.bus_id = "the only card"
     assert placement.choose_gpu(comm, 1) == (0, comm.local_size)
     with pytest.raises(InputError, match=r"rank 0 on \S+ sees no GPU"):
         placement.choose_gpu(comm, min(comm.rank, 1))

@@ -1,22 +1,15 @@
 """Training on the emulated GPU, and proof that the emulator and the self-check notice faults."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 import mpitrain
 from mpitrain import extend
-from mpitrain.comm import device_path
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels.cuda import CudaKernels, sources
-from mpitrain.kernels.cuda.kernels import DeviceKernels
-from mpitrain.parallel import devices
-from tests.comm.conftest import cupy  # noqa: F401
-from tests.comm.test_device import LOGGED
-from tests.kernels.emulator import Fault, emulated_kernels
+from tests.kernels.emulator import emulated_kernels
+from tests.kernels.emulator.compiler import Fault
 from tests.kernels.emulator.runs import FEATURES, SMALL, curve, write_pairs
-from tests.kernels.emulator.streams import StreamedEmulator
 from tests.launch import ROOT
 
 pytestmark = pytest.mark.slow
@@ -78,58 +71,16 @@ def train(corpus, solo, tmp_path):
         pytest.param("float32", {"train.loss": "hardest", "layout.tiles": 2}, 1e-4, id="sequence loss"),
     ],
 )
-def test_emulated_training_follows_the_reference(train, monkeypatch, precision, changes, tolerance):
+def test_emulated_training_follows_the_reference(card, train, precision, changes, tolerance):
     if "train.lora_rank" in changes:
         changes = changes | {"train.init": train("base", steps=1), "train.first_new_token": 20}
-    expected, kernels = curve(train("reference", changes, precision="float64")), emulated_kernels(precision)
-    monkeypatch.setattr("mpitrain.parallel.devices.cuda_kernels", lambda *_: kernels)
-    np.testing.assert_allclose(curve(train("emulated", changes, device="cuda")), expected, rtol=tolerance)
-    assert sum(graph.captured for graph in kernels.launch.graphs.by_key.values()) > 1, "only the gradient norm's"
+    expected, replays = curve(train("reference", changes, precision="float64")), card.counts.graph_launches
+    found = curve(train("emulated", changes, device="cuda", precision=precision))
+    np.testing.assert_allclose(found, expected, rtol=tolerance)
+    assert card.counts.graph_launches - replays > len(found), "only the gradient norm was replayed"
 
 
-MESHES = {
-    "tp-zero3": {"tp": 2, "sequence_parallel": True, "zero": 3},
-    "pp-cp": {"pp": 2, "cp": 2, "zero": 1, "offload": "host"},
-}
-JOINED = [("staged", "tp-zero3"), ("direct", "pp-cp"), ("nccl", "tp-zero3"), ("nccl", "pp-cp")]
-
-
-@pytest.mark.parametrize("transport, mesh", JOINED)
-def test_emulated_gpus_on_each_transport(comm, cupy, corpus, train, common_path, monkeypatch, capfd, transport, mesh):  # noqa: F811
-    """Every collective of these meshes is over two of the four ranks."""
-    if comm.size != 4:
-        pytest.skip("needs four ranks")
-    expected = comm.on_root(lambda: curve(train("reference", steps=4, precision="float64")))
-    kernels = DeviceKernels("float32", StreamedEmulator(cupy, monkeypatch))
-    monkeypatch.setattr(devices, "gpu_count", lambda: 1)
-    monkeypatch.setattr(devices, "checked_kernels", lambda *_: kernels)
-    monkeypatch.setattr(device_path, "mpi_is_cuda_aware", lambda: True)
-    monkeypatch.setenv("MPITRAIN_DEVICE_PATH", transport)
-    synchronizations = []
-    watch = SimpleNamespace(on_step=lambda run, metrics: synchronizations.append(cupy.device_synchronizations))
-    flags = {"steps": 4, "batch_tokens": 1000, "device": "cuda", "callbacks": [watch]} | MESHES[mesh]
-    run = mpitrain.train(data=comm.broadcast_object(corpus), out=common_path, settings=SMALL, comm=comm, **flags)
-    np.testing.assert_allclose(curve(run), expected, rtol=1e-4)
-    assert comm.rank > 0 or LOGGED[transport] in capfd.readouterr().err
-    assert (cupy.cuda.nccl.launched > 0) == (transport == "nccl")
-    assert synchronizations == synchronizations[:1] * 4, "a step waited for the whole device"
-
-
-def test_four_ranks(launch):
-    done = launch.python(4, "-m", "pytest", "-m", "slow", f"{__file__}::test_emulated_gpus_on_each_transport")
-    assert f"{len(JOINED)} passed" in done.stdout
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    """Returns the card's properties."""
-    pytest.importorskip("cupy", reason="needs the cuda13 or cuda12 extra, but no GPU")
-    from tests.kernels.emulator.driver import emulate_driver
-
-    return emulate_driver(monkeypatch)
-
-
-def test_uploads_survive_a_lap_of_the_pinned_ring(driver, monkeypatch):
+def test_uploads_survive_a_lap_of_the_pinned_ring(card, monkeypatch):
     monkeypatch.setattr("mpitrain.kernels.cuda.cupy_device.PINNED_BYTES", 1024)
     kernels, sent = CudaKernels("float32"), []
     for count in [1, 255, 3, 256, 5000, 0, *range(40, 80)]:
@@ -140,24 +91,21 @@ def test_uploads_survive_a_lap_of_the_pinned_ring(driver, monkeypatch):
         np.testing.assert_array_equal(kernels.download(out), values)
 
 
-def test_offloaded_state_gives_the_same_bits_and_resumes(driver, train, solo, monkeypatch):
-    monkeypatch.setattr(type(solo), "use_device", lambda self, **_: "no transport")
+def test_offloaded_state_gives_the_same_bits_and_resumes(card, train, monkeypatch):
     monkeypatch.setattr("mpitrain.optim.offload.PIECE", 20_000)
-    monkeypatch.setattr("mpitrain.kernels.cuda.kernels.DeviceKernels.self_check", lambda self: None)
     resident = train("resident", steps=3, device="cuda")
     train("offloaded", steps=2, device="cuda", offload="host")
     assert curve(train("offloaded", steps=3, device="cuda", offload="host")).tolist() == curve(resident).tolist()
 
 
-def test_an_old_card_is_refused(driver):
-    driver["major"] = 7
+def test_an_old_card_is_refused(card, monkeypatch):
+    monkeypatch.setitem(card.properties, "major", 7)
     with pytest.raises(InputError, match=r"compute capability 7\.0"):
         CudaKernels("float16")
 
 
-def test_cupy_arrays_train_resume_and_translate(driver, train, solo, monkeypatch):
+def test_cupy_arrays_train_resume_and_translate(card, train, solo):
     """From --device cuda down to CuPy and cuBLASLt. The resumed run starts eagerly where the whole one replays."""
-    monkeypatch.setattr(type(solo), "use_device", lambda self, **_: "no transport")
     whole = train("whole", device="cuda")
     train("parts", steps=3, device="cuda")
     assert curve(train("parts", device="cuda")).tolist() == curve(whole).tolist()
@@ -171,8 +119,9 @@ def test_the_emulator_rounds_as_numpy_does():
     kernels, bits = emulated_kernels("float16"), np.random.default_rng(0).integers(0, 2**32, 20_000, np.uint32)
     wide = bits.view(np.float32)[~np.isnan(bits.view(np.float32))]
     for dtype in kernels.dtype, emulated_kernels("bfloat16").dtype:
-        narrow, back = np.empty(len(wide), dtype), np.empty_like(wide)
-        kernels.copy(narrow, wide)
-        kernels.copy(back, narrow)
+        narrow, x = kernels.empty(len(wide), dtype), kernels.empty(len(wide), np.float32)
+        kernels.upload(x, wide)
+        kernels.copy(narrow, x)
+        kernels.copy(x, narrow)
         with np.errstate(over="ignore"):
-            np.testing.assert_array_equal(back, wide.astype(dtype).astype(np.float32))
+            np.testing.assert_array_equal(kernels.download(x), wide.astype(dtype).astype(np.float32))

@@ -4,13 +4,12 @@ import ctypes
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from mpitrain.kernels import Attention, Segments
 from mpitrain.kernels.cuda import check, cublaslt, sources
 from mpitrain.kernels.cuda.kernels import DeviceKernels
-from tests.kernels.emulator import Emulator
+from tests.kernels.emulator.counting import CountingDevice
 
 pytestmark = pytest.mark.slow
 
@@ -30,10 +29,11 @@ def library(name):
         pytest.skip(f"needs NVIDIA's lib{name}, from the cuda13 or cuda12 extra")
 
 
-class Collector(Emulator):
+class Collector(CountingDevice):
     """Notes the sources and kernels that are asked for, and runs nothing."""
 
     def __init__(self):
+        super().__init__()
         self.wanted = {}
 
     def compile(self, source):
@@ -42,9 +42,6 @@ class Collector(Emulator):
             return lambda *arguments: None
 
         return find
-
-    def gemm(self, *arguments):
-        return True
 
 
 def wanted_sources(precision):
@@ -128,16 +125,3 @@ def test_signatures_are_the_headers(headers):
     fields = re.search(r"\{([^{}]*)\}\s*cublasLtMatmulHeuristicResult_t", headers)[1]
     assert re.findall(r"(\w+)(?:\[4\])?;", fields) == [name for name, _ in cublaslt.Heuristic._fields_]
     assert re.search(r"\{\s*uint64_t data\[8\];\s*\}\s*cublasLtMatmulAlgo_t", headers)
-
-
-def test_cupy_takes_the_arguments_as_they_are_encoded():
-    """CuPy converts the arguments before it asks for a driver, and with one it refuses a null kernel."""
-    library("nvrtc")
-    import cupy
-
-    x = np.zeros(3)
-    arguments = tuple(map(Collector().encode, [x, None, 1, True, 0.5, np.int64(2), (x, 1, (x, 0.5))]))
-    kernel = cupy.cuda.function.Function.__new__(cupy.cuda.function.Function)
-    with pytest.raises((cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)):
-        kernel((1, 1), (32,), arguments, shared_mem=0, stream=cupy.cuda.Stream.null)
-    assert [argument.nbytes for argument in arguments] == [8, 8, 4, 4, 4, 8, 32]

@@ -18,6 +18,8 @@ class Counts:
     graph_launches: int = 0
     captures: int = 0
     waits: int = 0
+    downloaded: int = 0
+    """Bytes."""
 
 
 class CountingDevice(Device):
@@ -53,6 +55,7 @@ class CountingDevice(Device):
 
     def read(self, arrays):
         self.synchronize()
+        self.counts.downloaded += sum(x.nbytes for x in arrays)
         return [np.ones(x.shape, x.dtype) for x in arrays]
 
     def synchronize(self):
