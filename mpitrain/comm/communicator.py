@@ -53,6 +53,11 @@ class Communicator:
         """How long callers have been blocked in this communicator."""
         return self._group.waited_seconds
 
+    @property
+    def uses_nccl(self) -> bool:
+        """If so, all ranks must make their collectives on GPU arrays in one order, also across communicators."""
+        return self._group.uses_nccl()
+
     def all_reduce(self, x: Arrays, op: str = "sum", wait: bool = True) -> Pending:
         """In place. `op` is sum, mean, max or min. Every rank gets the same bits."""
         return self._in_place(plans.AllReduce, (op,), x, True, wait)

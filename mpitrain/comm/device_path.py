@@ -12,6 +12,7 @@ import numpy as np
 
 from mpitrain.comm import gpus, splitting
 from mpitrain.comm.algorithms import dispatch, objects
+from mpitrain.comm.buffers import root_edges
 from mpitrain.comm.errors import CommError
 from mpitrain.comm.group import Group
 from mpitrain.comm.transports import nccl
@@ -86,7 +87,7 @@ def _first_that_works(group: Group, device: DeviceMemory, no_nccl: str | None, n
     if not no_nccl:
         transports.nccl_ranks = (*others, frozenset(group.members))
         if not (no_nccl := _self_check(group, device)):
-            return "collectives and transfers through NCCL"
+            return "collectives through NCCL"
     transports.nccl_ranks = others
     if not not_direct:
         device.direct = True
@@ -114,15 +115,17 @@ def _self_check(group: Group, device: DeviceMemory) -> str | None:
 
 def _try_sum_and_transfer(trial: Group, device: DeviceMemory) -> str | None:
     pattern = np.arange(CHECK_ELEMENTS, dtype=np.float32) % 251
-    previous = (trial.rank - 1) % trial.size
+    previous, following = (trial.rank - 1) % trial.size, (trial.rank + 1) % trial.size
     x = device.cupy.asarray(pattern + trial.rank)
     outgoing = device.cupy.asarray(pattern + trial.rank)
-    arrived = device.cupy.asarray(np.zeros_like(pattern))
+    fetched, exchanged = (device.cupy.asarray(np.zeros_like(pattern)) for _ in range(2))
+    edges = [root_edges(pattern.size, trial.size, peer) for peer in (previous, following)]
     what = "the check of a GPU path"
     trial.start(what, lambda call: dispatch.all_reduce(call, x, "sum"), x=x)
-    posted = trial.post(what, "keys", what, outgoing, (trial.rank + 1) % trial.size, wait=False)
-    trial.fetch(what, "keys", what, arrived, previous, wait=True)
+    trial.start(what, lambda call: dispatch.all_to_all(call, "rooted exchange", exchanged, outgoing, *edges), x=x)
+    posted = trial.post(what, "keys", what, outgoing, following, wait=False)
+    trial.fetch(what, "keys", what, fetched, previous, wait=True)
     posted.wait()
-    if not np.array_equal(arrived.get(), pattern + previous):
+    if not all(np.array_equal(arrived.get(), pattern + previous) for arrived in (fetched, exchanged)):
         return "a wrong transfer"
     return None if np.array_equal(x.get(), pattern * trial.size + sum(range(trial.size))) else "a wrong sum"

@@ -21,7 +21,7 @@ from mpitrain.comm.topology import NodeMap, relays
 from mpitrain.comm.transports import Transports
 from mpitrain.comm.transports.mailbox import Address, End
 from mpitrain.comm.transports.memory import DeviceMemory, HostMemory
-from mpitrain.comm.transports.nccl import Connections
+from mpitrain.comm.transports.nccl import Connection
 from mpitrain.comm.transports.regions import NOWHERE
 from mpitrain.comm.transports.window import BRIEFLY, ONCE, SharedWindow, open_window
 
@@ -153,7 +153,7 @@ class Group:
         """What earlier calls have worked out, by their arguments."""
         self.failure: str | None = None
         self._was_interrupted = False
-        self.nccl = Connections(self.members[self.rank])
+        self.nccl = Connection()
         self._last = self.nothing_to_do
         self.window: SharedWindow | None = None
         self.inter_node: Group | None = None
@@ -253,9 +253,8 @@ class Group:
 
     def _end_of_transfer(self, space: str, key: Hashable, x: Array, peer: int, wait: bool) -> End:
         memory = self.transports.memory_of(x)
-        by_nccl = isinstance(memory, DeviceMemory) and x.size and peer != self.rank and self.uses_nccl()
         address = Address(f"{self.context} {space}", self.members[peer], key)
-        return End(address, x, memory, memory.mark(wait), self.nccl if by_nccl else None)
+        return End(address, x, memory, memory.mark(wait))
 
     def _start_on_device(
         self,

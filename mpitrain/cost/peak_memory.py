@@ -190,9 +190,10 @@ def stage_memory(workload: Workload, layout: Layout, stage: Stage, footprint: Fo
         # The next batch is packed while this one is in use.
         inputs = 2 * packed_bytes * workload.replica_examples(layout) // examples
         cache = max(cache - (state.runtime - workload.host_runtime), 0)  # A run validates and saves in turn.
+    messages = held + 1 + workload.kernels.on_device  # For NCCL, a turn's messages are joined.
     return state._replace(
         activations=int(headroom * (held * footprint.kept + footprint.scratch + inputs)),
-        buffers=state.buffers + int(headroom * (held + 1) * footprint.message) + cache,
+        buffers=state.buffers + int(headroom * messages * footprint.message) + cache,
     )
 
 

@@ -14,7 +14,6 @@ from mpitrain.cost import muon
 from mpitrain.cost.cluster import Cluster
 from mpitrain.cost.network import CommTime, Network, Topology
 from mpitrain.cost.peak_memory import optimizer_bytes
-from mpitrain.cost.simulator import simulate
 from mpitrain.cost.traffic import after_the_passes, gradient_sync
 from mpitrain.cost.workload import Stage, Workload, seen_by_units
 from mpitrain.kernels.work import KernelCall
@@ -23,6 +22,7 @@ from mpitrain.parallel.dry_run import PASSES, UnitTrace
 from mpitrain.parallel.flat_buffers import FlatBuffer
 from mpitrain.parallel.loading import PIECE
 from mpitrain.parallel.schedules import Action, actions_of, last_kind
+from mpitrain.parallel.simulator import simulate
 from mpitrain.parallel.tracing import Collective, Part, PassTrace
 
 FORWARD, BACKWARD = PASSES.index("forward"), PASSES.index("backward")

@@ -22,7 +22,7 @@ from mpitrain.parallel.data_parallel import ParameterBuffers
 from mpitrain.parallel.flat_buffers import FlatBuffer
 from mpitrain.parallel.hooks import MeshHooks
 from mpitrain.parallel.mesh import Mesh
-from mpitrain.parallel.pipeline_parallel import PipelineChannel
+from mpitrain.parallel.pipeline_parallel import channel_for
 from mpitrain.parallel.schedules import Action, actions_of, last_kind
 from mpitrain.parallel.timeline import Timeline
 
@@ -64,7 +64,7 @@ class Executor:
         self.layout = layout
         self.hooks = MeshHooks(BetweenGraphs(mesh.tensor, kernels), BetweenGraphs(mesh.context, kernels))
         self.tables = PositionTables(model.config, kernels)
-        self.channel = PipelineChannel(mesh.pipeline, kernels, model.config.width)
+        self.channel = channel_for(mesh.pipeline, kernels, layout, model.config.width)
         self.timeline = Timeline(kernels.synchronize, self._waits)
         self.last_kind = last_kind(layout)
         self.has_head = mesh.pipeline.rank == layout.pp - 1
@@ -80,10 +80,9 @@ class Executor:
         """Leaves the metrics and the gradients, whose sync it has started."""
         self._clear_metrics(micro_batches)
         self.buffers.zero_gradients()
-        actions = actions_of(self.mesh.pipeline.rank, self.layout, len(micro_batches))
-        completed = self._completed_gradients(actions)
+        completed = self._completed_gradients(actions_of(self.mesh.pipeline.rank, self.layout, len(micro_batches)))
         states: dict[tuple[int, int], MicroBatchState] = {}
-        for action in actions:
+        for action in self.channel.actions(len(micro_batches), backward=True):
             kind, micro, chunk = action
             with self.timeline.span(f"{kind} {micro} of chunk {chunk}"):
                 if kind == "forward":
@@ -99,14 +98,13 @@ class Executor:
     def score(self, micro_batches: Sequence[PackedBatch], ending: Ending, adapts: bool = True) -> None:
         """Forward passes alone, without dropout. Leaves the metrics that `ending` records."""
         self._clear_metrics(micro_batches)
-        for action in actions_of(self.mesh.pipeline.rank, self.layout, len(micro_batches)):
-            if action.kind == "forward":
-                work = self._load(micro_batches[action.micro], training=None)
-                work.adapts = adapts
-                activations = self._forward_only(action, work, self.chunks[action.chunk])
-                if action.chunk == len(self.chunks) - 1:
-                    ending(work, activations.hidden)
-                self._finish(work, action.chunk)
+        for action in self.channel.actions(len(micro_batches), backward=False):
+            work = self._load(micro_batches[action.micro], training=None)
+            work.adapts = adapts
+            activations = self._forward_only(action, work, self.chunks[action.chunk])
+            if action.chunk == len(self.chunks) - 1:
+                ending(work, activations.hidden)
+            self._finish(work, action.chunk)
         self.channel.flush()
 
     def infer(self, work: Workspace, wanted: Callable[[Unit], bool], observe: Observer | None = None) -> Activations:
@@ -114,9 +112,9 @@ class Executor:
 
         The hidden states last until the next pass, and those that `observe` is shown only until it returns.
         """
-        for chunk in range(self.mesh.pipeline.rank, len(self.chunks), self.layout.pp):
-            units = [unit for unit in self.chunks[chunk] if wanted(unit)]
-            activations = self._forward_only(Action("forward", 0, chunk), work, units, observe)
+        for action in self.channel.actions(1, backward=False):
+            units = [unit for unit in self.chunks[action.chunk] if wanted(unit)]
+            activations = self._forward_only(action, work, units, observe)
         self.channel.flush()
         return activations
 
@@ -180,11 +178,11 @@ class Executor:
     def _receive_activations(self, action: Action, work: Workspace) -> Activations:
         if action.chunk == 0:
             return Activations()
-        return self.channel.receive(action, action.chunk - 1, self.chunks[action.chunk][0], work.batch, work.keep)
+        return self.channel.receive(action, self.chunks[action.chunk][0], work.batch, work.keep)
 
     def _send_activations(self, action: Action, activations: Activations) -> None:
         if (following := action.chunk + 1) < len(self.chunks):
-            self.channel.send(action._replace(chunk=following), activations, following)
+            self.channel.send(action._replace(chunk=following), activations)
 
     def _forward(self, action: Action, state: MicroBatchState) -> None:
         activations = self._receive_activations(action, state.work)
@@ -219,7 +217,7 @@ class Executor:
         work, chunk = state.work, action.chunk
         gradient = Activations()
         if chunk + 1 < len(self.chunks):
-            gradient = self.channel.receive(action, chunk + 1, self.chunks[chunk + 1][0], work.batch, work.keep)
+            gradient = self.channel.receive(action, self.chunks[chunk + 1][0], work.batch, work.keep)
         walk = self.buffers.walk(self.chunks[chunk][::-1], weights=True, gradients=True, completed=completed)
         for unit in self._timed(walk):
             work.deferred = [] if self.last_kind == "weights" else None
@@ -228,7 +226,7 @@ class Executor:
             if deferred is not None:
                 state.deferred[unit] = deferred
         if chunk > 0:
-            self.channel.send(action._replace(chunk=chunk - 1), gradient, chunk - 1)
+            self.channel.send(action._replace(chunk=chunk - 1), gradient)
 
     def _unit_backward(
         self, unit: Unit, work: Workspace, gradient: Activations, saved: Any

@@ -140,10 +140,10 @@ def test_host_and_device_arrays_disagree_in_a_collective(several, cupy):
 
 
 def test_subgroups_and_transfers_in_any_order(on_path, cupy):
-    half = on_path.split(on_path.rank % 2, key=-on_path.rank)
     x = cupy.asarray(np.full(50_000, float(on_path.rank)))
-    half.all_reduce(x)
-    assert (x.get() == sum(range(on_path.rank % 2, on_path.size, 2))).all()
+    for group in on_path.split(on_path.rank % 2, key=-on_path.rank), on_path:
+        group.all_reduce(x, "max")
+        assert (x.get() == group.all_reduce_object(on_path.rank, max)).all()
     transfers = [(peer, length) for peer in range(on_path.size) for length in (1, 700, 3000)]
     outs = {transfer: cupy.asarray(np.zeros(transfer[1])) for transfer in transfers}
     actions = [(posts, *transfer) for posts in (True, False) for transfer in transfers]
@@ -158,7 +158,7 @@ def test_subgroups_and_transfers_in_any_order(on_path, cupy):
     assert all((out.get() == peer + 0.5).all() for (peer, _), out in outs.items())
 
 
-def test_under_nccl_a_host_end_and_a_wrong_size_are_served_by_mpi(several, cupy):
+def test_under_nccl_transfers_are_served_by_mpi(several, cupy):
     assert "NCCL" in several.use_device()
     to, source = (several.rank + 1) % several.size, (several.rank - 1) % several.size
     out = np.zeros(3)
@@ -203,7 +203,7 @@ def test_a_slow_start_of_nccl_holds_up_no_other_communicator(several, comm, cupy
     monkeypatch.setattr(cupy.cuda.nccl, "NcclCommunicator", lambda *given: may_start.wait(60) and make(*given))
     x = cupy.asarray(np.ones(9))
     pending = several.all_reduce(x, wait=False)
-    while several._group.nccl.for_collectives is None:
+    while several._group.nccl.memory is None:
         comm._group.engine.nudge()
     comm.barrier()
     assert not pending.done()

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpitrain.config import Layout
-from mpitrain.cost.simulator import DeadlockError, simulate
 from mpitrain.parallel.partition import balanced_cuts
 from mpitrain.parallel.schedules import SCHEDULES, Action, actions_of, last_kind
+from mpitrain.parallel.simulator import DeadlockError, simulate
 
 layouts = st.builds(
     Layout, pp=st.integers(1, 9), schedule=st.sampled_from(list(SCHEDULES)), interleave=st.integers(2, 4)

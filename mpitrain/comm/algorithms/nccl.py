@@ -9,7 +9,7 @@ from mpitrain.comm.group import Call
 from mpitrain.comm.progress import Steps
 from mpitrain.comm.selection import least_bytes
 from mpitrain.comm.transports.memory import DeviceMemory
-from mpitrain.comm.transports.nccl import Connection, library
+from mpitrain.comm.transports.nccl import library
 
 TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "bfloat16", "float32", "float64")
 
@@ -28,16 +28,15 @@ def _launch(call: Call, collective: str, x: Array, issue: Callable[[Any, int], N
     memory = call.memory
     assert isinstance(memory, DeviceMemory)
     nccl = library()
-    if group.nccl.for_collectives is None:
+    if group.nccl.memory is None:
         name = objects.pack(nccl.get_unique_id() if group.rank == 0 else None)
         name = yield from objects.broadcast_packed(call, name, root=0)
-        group.nccl.for_collectives = Connection(memory, objects.unpack(name), group.size, group.rank)
-        yield group.nccl.for_collectives.is_made
+        yield from group.nccl.open(memory, objects.unpack(name), group.size, group.rank)
     group.transports.messages.count(least_bytes(collective, x.nbytes, group.size))
     with memory.selected():
         nccl.groupStart()
         try:
-            issue(group.nccl.for_collectives.handle, memory.stream.ptr)
+            issue(group.nccl.handle, memory.stream.ptr)
         finally:
             nccl.groupEnd()
 

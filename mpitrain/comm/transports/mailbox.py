@@ -2,8 +2,8 @@
 
 A post sends a short offer, and the data right behind it. The fetch that matches the offer answers with what
 it expected, so both ends learn of a mismatch, and then receives. Inside a node MPI lets the receiver copy the
-data by itself, so a fetch does not wait for a poster that is computing. Between two GPUs that NCCL joins,
-the data waits for the answer, which gives it its turn on their link.
+data by itself, so a fetch does not wait for a poster that is computing. NCCL never carries a transfer:
+its ends may come in any order, and NCCL would deadlock on that.
 """
 
 import contextlib
@@ -18,9 +18,8 @@ from mpitrain.comm.buffers import Array, as_bytes, pieces, shape_name, type_name
 from mpitrain.comm.errors import CommError
 from mpitrain.comm.progress import Ready, Steps, interleave
 from mpitrain.comm.selection import CHUNK_BYTES
-from mpitrain.comm.transports.memory import DeviceMemory, HostMemory
+from mpitrain.comm.transports.memory import HostMemory
 from mpitrain.comm.transports.messages import Messages
-from mpitrain.comm.transports.nccl import Connections
 
 HEADER_BYTES = 4096
 KEY_BYTES = 1024
@@ -42,7 +41,6 @@ class End(NamedTuple):
     memory: HostMemory
     mark: Any
     """Stands for the caller's work on the array."""
-    nccl: Connections | None
 
 
 class ArrayForm(NamedTuple):
@@ -64,7 +62,6 @@ class Offer(NamedTuple):
     nbytes: int
     piece_bytes: int
     first_tag: int
-    by_nccl: bool
 
 
 class Mailbox:
@@ -88,22 +85,14 @@ class Mailbox:
         peer = end.address.peer
         with self._reserved("posted", end.address):
             length = min(limit, CHUNK_BYTES)
-            offer = Offer(_contents(end.array), end.array.nbytes, length, self._tags_used, by_nccl=bool(end.nccl))
+            offer = Offer(_contents(end.array), end.array.nbytes, length, self._tags_used)
             self._tags_used += offer.nbytes // length + 2
             self._write(peer, (end.address.context, self._rank, end.address.key, tuple(offer.contents), *offer[1:]))
             answer = bytearray(HEADER_BYTES)
             answered = self._messages.receive(self._headers, answer, peer, self._tag(offer.first_tag))
-            if not offer.by_nccl:
-                yield from self._move(end, end.memory.send, self._messages.send, offer)
+            yield from self._move(end, end.memory.send, self._messages.send, offer)
             yield answered
-            wanted, ticket = pickle.loads(answer)
-            _compare(end.address.key, self._rank, offer.contents, peer, ArrayForm(*wanted))
-            if ticket:
-                assert end.nccl and isinstance(end.memory, DeviceMemory)
-                self._messages.count(offer.nbytes)
-                yield from end.nccl.link_to(peer, end.memory, ticket).move(ticket, end.array, end.mark)
-            elif offer.by_nccl:  # The other end is in host memory.
-                yield from self._move(end, end.memory.send, self._messages.send, offer)
+            _compare(end.address.key, self._rank, offer.contents, peer, ArrayForm(*pickle.loads(answer)))
 
     def fetch(self, end: End) -> Steps:
         address = end.address
@@ -112,21 +101,11 @@ class Mailbox:
                 yield lambda: address in self._offers
             offer = self._offers.pop(address)
             wanted = _contents(end.array)
-            fits = offer.contents.fits(wanted)
-            link = ticket = None
-            if fits and offer.by_nccl and end.nccl:
-                assert isinstance(end.memory, DeviceMemory)
-                link = end.nccl.link_from(address.peer, end.memory)
-                ticket = link.next_ticket()
-            answer = pickle.dumps((tuple(wanted), ticket))
+            answer = pickle.dumps(tuple(wanted))
             answered = self._messages.send(self._headers, answer, address.peer, self._tag(offer.first_tag))
-            if link and ticket:
-                yield from link.move(ticket, end.array, end.mark)
-            elif fits:
-                yield from self._move(end, end.memory.receive, self._messages.receive, offer)
-            elif not offer.by_nccl:  # The data is on its way, and must go somewhere.
-                scrap = End(address, np.empty(offer.nbytes, np.uint8), HostMemory(), mark=None, nccl=None)
-                yield from self._move(scrap, scrap.memory.receive, self._messages.receive, offer)
+            if not offer.contents.fits(wanted):  # The data is on its way, and must go somewhere.
+                end = End(address, np.empty(offer.nbytes, np.uint8), HostMemory(), mark=None)
+            yield from self._move(end, end.memory.receive, self._messages.receive, offer)
             yield answered
             _compare(address.key, address.peer, offer.contents, self._rank, wanted)
 
