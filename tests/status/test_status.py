@@ -58,7 +58,7 @@ def test_a_run_through_its_life(solo, corpora, capfd):
     assert row | {"tokens_per_second": 1} == {
         **{"run": "run", "state": "finished", "step": 3, "steps": 3, "job": None, "cause": ""},
         **{"loss": runs.history(Path("run"))[-1]["loss"], "tokens_per_second": 1, "seconds_left": None},
-        **{"valid_loss": None, "valid_bleu": None},
+        **{"valid_loss": None, "valid_bleu": None, "valid_accuracy": None, "valid_reward": None},
     }
 
     with pytest.raises(MpitrainError):
