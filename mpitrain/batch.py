@@ -128,12 +128,28 @@ class Batch:
         )
 
 
-def micro_batch_edges(rows: np.ndarray, total_rows: int, replica: int, replicas: int, micro_batches: int) -> np.ndarray:
+def piece_count(target_rows: float, examples: int, piece_tokens: int) -> int:
+    """The micro-batches of a whole batch under `--bitwise`, which no layout changes. Without pieces it is 0."""
+    return piece_tokens and max(min(math.ceil(target_rows / piece_tokens), examples), 1)
+
+
+def micro_batch_bounds(total_rows: int, replica: int, replicas: int, micro_batches: int, pieces: int = 0) -> np.ndarray:
+    """The row near which each of a replica's micro-batches starts, and the last one ends.
+
+    With `pieces`, the replicas take equally many of those instead, and the last make up their number with empty ones.
+    """
+    parts = pieces or replicas * micro_batches
+    each = -(-parts // replicas)
+    return total_rows * np.minimum(replica * each + np.arange(each + 1), parts) / parts
+
+
+def micro_batch_edges(
+    rows: np.ndarray, total_rows: int, replica: int, replicas: int, micro_batches: int, pieces: int = 0
+) -> np.ndarray:
     """The example at which each of a replica's micro-batches starts, and where the last one ends.
 
     `rows` counts the batch's rows before each example and after the last. It may cover only the examples around the
     replica's own. Micro-batches get near-equal numbers of rows, and may be empty.
     """
-    numbers = replica * micro_batches + np.arange(micro_batches + 1)
     middles = (rows[:-1] + rows[1:]) / 2
-    return np.searchsorted(middles, total_rows * numbers / (replicas * micro_batches))
+    return np.searchsorted(middles, micro_batch_bounds(total_rows, replica, replicas, micro_batches, pieces))

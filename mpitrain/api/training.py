@@ -38,6 +38,7 @@ def train(
     warmup: int | None = None,
     dropout: float | None = None,
     seed: int | None = None,
+    bitwise: bool | None = None,
     save_every: int | None = None,
     eval_every: int | None = None,
     time_limit: str | None = None,

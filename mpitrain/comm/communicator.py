@@ -58,9 +58,12 @@ class Communicator:
         """If so, all ranks must make their collectives on GPU arrays in one order, also across communicators."""
         return self._group.uses_nccl()
 
-    def all_reduce(self, x: Arrays, op: str = "sum", wait: bool = True) -> Pending:
-        """In place. `op` is sum, mean, max or min. Every rank gets the same bits."""
-        return self._in_place(plans.AllReduce, (op,), x, True, wait)
+    def all_reduce(self, x: Arrays, op: str = "sum", wait: bool = True, exact: bool = False) -> Pending:
+        """In place. `op` is sum, mean, max or min. Every rank gets the same bits.
+
+        With `exact`, a sum of floats is the true one, rounded once, and so does not depend on the order of its terms.
+        """
+        return self._in_place(plans.ExactAllReduce if exact else plans.AllReduce, (op,), x, True, wait)
 
     def reduce(self, x: Arrays, op: str = "sum", root: int = 0, wait: bool = True) -> Pending:
         """In place on the root; the other ranks' arrays are left as they are."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from mpitrain.comm import buffers, selection
 from mpitrain.comm.agreement import Cargo, InputTable
-from mpitrain.comm.algorithms import dispatch, objects
+from mpitrain.comm.algorithms import dispatch, exact, objects
 from mpitrain.comm.buffers import COMBINE, Array, Edges, counts_of, describe, even_edges, root_edges, share
 from mpitrain.comm.errors import CommError
 from mpitrain.comm.group import Call, Group, nothing_more
@@ -102,6 +102,21 @@ class AllReduce(CallPlan):
 
     def _finish(self, out: np.ndarray, total: np.ndarray) -> None:
         out[...] = total / self.size if self.op == "mean" else total
+
+
+class ExactAllReduce(AllReduce):
+    def __init__(self, group: Group, out: Array, x: Array, op: str) -> None:
+        super().__init__(group, out, x, op)
+        self.what = f"all_reduce (exact {op}) of {describe(x)}"
+        self._rounds = op in ("sum", "mean") and x.dtype.kind not in "iu"
+        if self._rounds and x.dtype.char in "gG":
+            raise CommError(f"cannot take the exact {op} of {x.dtype}; convert the array to float64")
+
+    def run(self, call: Call, out: Array, x: Array) -> Steps:
+        return (exact if self._rounds else dispatch).all_reduce(call, x, self.op)
+
+    def take_shortcuts(self, group: Group, x: np.ndarray) -> None:
+        """They add floats."""
 
 
 class ReduceScatter(AllReduce):

@@ -24,6 +24,7 @@ TRAINING = {
     "warmup": "train.warmup",
     "dropout": "train.dropout",
     "seed": "train.seed",
+    "bitwise": "train.bitwise",
     "save_every": "train.save_every",
     "eval_every": "train.eval_every",
     "time_limit": "train.time_limit",

@@ -65,6 +65,10 @@ class TrainConfig:
     """Above 0, the first step's batch, which grows in a line to `batch_tokens`."""
     ramp_steps: Annotated[int, between(0, 10_000_000)] = marked(0, Mark.PACE)
     """The steps over which the batch grows."""
+    bitwise: bool = marked(False, Mark.PLANNED)
+    """Gives the same bits on any number of ranks and threads. It needs CPUs, and no `tp`, `cp` or `tiles`."""
+    piece_tokens: Annotated[int, between(1, MOST_BATCH_TOKENS)] = marked(512, Mark.PLANNED)
+    """Under `bitwise`, the target tokens in a micro-batch. Another value gives other bits."""
     optimizer: Literal["adamw", "muon"] = marked("adamw", Mark.FIXED | Mark.PLANNED)
     """Muon updates the layers' matrices, and leaves embeddings, the head and vectors to AdamW."""
     lr: Amount = marked(0.003, Mark.RATE)
@@ -159,6 +163,11 @@ class TrainConfig:
         if step > self.ramp_steps:
             return self.batch_tokens
         return self.first_batch_tokens + (self.batch_tokens - self.first_batch_tokens) * (step - 1) // self.ramp_steps
+
+    @property
+    def fixed_piece_tokens(self) -> int:
+        """0 where the layout decides the micro-batches."""
+        return self.piece_tokens if self.bitwise else 0
 
     def skips(self, step: int) -> bool:
         return any(step in steps_in(steps) for steps in self.skip_steps)

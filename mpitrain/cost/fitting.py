@@ -9,7 +9,7 @@ from mpitrain.comm import Communicator
 from mpitrain.config import Layout
 from mpitrain.console import Console
 from mpitrain.cost.limits import host_limit, rank_limit
-from mpitrain.cost.micro_batches import default_micro_batches
+from mpitrain.cost.micro_batches import default_micro_batches, settled_micro_batches
 from mpitrain.cost.peak_memory import Memory, memory_of, readable, snapshot_bytes
 from mpitrain.cost.workload import Workload
 
@@ -35,6 +35,8 @@ def advice_to_fit(workload: Workload, layout: Layout, limit: int) -> str:
         layout = replace(layout, micro_batches=default_micro_batches(workload, layout, limit))
         if memory_of(workload, layout).total <= limit:
             return "It would fit with " + " ".join([*flags.values(), f"--micro-batches {layout.micro_batches}"])
+    if workload.pieces:
+        return "Use --pp, more nodes or a smaller train.piece_tokens; `mpitrain plan` shows what fits"
     return "Use --tp, --pp or more nodes; `mpitrain plan` shows what fits"
 
 
@@ -62,7 +64,7 @@ def describe(memory: Memory) -> str:
 def fit_to_memory(comm: Communicator, workload: Workload, layout: Layout, console: Console) -> Layout:
     """Collective. Settles `micro_batches` and `async_save`, and warns if the layout is likely not to fit."""
     limit = rank_limit(comm, workload.kernels)
-    layout = replace(layout, micro_batches=layout.micro_batches or default_micro_batches(workload, layout, limit))
+    layout = replace(layout, micro_batches=settled_micro_batches(workload, layout, limit))
     memory = memory_of(workload, layout)
     if workload.train:
         text = f"A rank will need about {readable(memory.total)} of its {readable(limit)}: {describe(memory)}."

@@ -12,12 +12,18 @@ HOST_TOKENS, DEVICE_TOKENS = 1100, 32768
 
 
 def efficient_micro_batches(workload: Workload, layout: Layout) -> int:
+    if workload.pieces:
+        return workload.replica_pieces(layout)
     tokens = int(workload.examples * workload.lengths.target / workload.data_ranks(layout))
     most = DEVICE_TOKENS if workload.kernels.on_device else HOST_TOKENS * workload.kernels.threads
     count = max(-(-tokens // most), 1)
     if layout.pp > 1:  # More micro-batches shrink the bubble, while they are large enough for their matmuls.
         count = max(count, min(max(5 * tokens // most, 4 * layout.pp), 8 * layout.pp))
     return min(count, workload.replica_examples(layout))
+
+
+def settled_micro_batches(workload: Workload, layout: Layout, limit: int) -> int:
+    return workload.replica_pieces(layout) or layout.micro_batches or default_micro_batches(workload, layout, limit)
 
 
 def default_micro_batches(workload: Workload, layout: Layout, limit: int) -> int:
@@ -27,7 +33,7 @@ def default_micro_batches(workload: Workload, layout: Layout, limit: int) -> int
         return memory_of(workload, replace(layout, micro_batches=micro_batches)).total
 
     counts = range(efficient_micro_batches(workload, layout), workload.replica_examples(layout) + 1)
-    if need(counts[0]) <= limit:
+    if workload.pieces or need(counts[0]) <= limit:
         return counts[0]
     least = min(need(counts[0]), need(counts[-1]))
     enough = limit if least <= limit else 1.02 * least

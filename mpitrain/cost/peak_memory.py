@@ -10,6 +10,7 @@ from mpitrain.cost import muon
 from mpitrain.cost.workload import Stage, Workload, seen_by_units
 from mpitrain.cost.zero_trace import pool_bytes
 from mpitrain.kernels.arena import HEADROOM
+from mpitrain.kernels.fixed_point import BLOCK
 from mpitrain.parallel.loading import PIECE
 from mpitrain.parallel.schedules import actions_of, last_kind
 from mpitrain.storage.writer import ROUND_BYTES
@@ -146,7 +147,16 @@ def network_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
     on_node = max(workload.ranks_per_node // layout.tp, 1)
     if workload.shards(layout) <= on_node:
         return 0
-    return int(2.5 * max((flat.size for flat in stage.flats), default=0) * workload.sum_size / on_node)
+    return int(2.5 * max((flat.size for flat in stage.flats), default=0) * workload.accumulator.itemsize / on_node)
+
+
+def rounded_gradient_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
+    """The floats that `--bitwise` keeps beside its integers: the owned gradient, its squares, and one unit's."""
+    if not workload.pieces:
+        return 0
+    owned = sum(flat.size for flat in stage.trained) // workload.shards(layout)
+    lent = max((bucket.size for flat in stage.trained for bucket in flat.offsets), default=0)
+    return (owned + owned // BLOCK + lent) * workload.sum_size
 
 
 def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
@@ -154,7 +164,7 @@ def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
     on_device, shards, zero = workload.kernels.on_device, workload.shards(layout), workload.zero(layout)
     trained = sum(flat.size for flat in stage.trained)
     weights = sum(flat.size for flat in stage.flats) * workload.weight_size // (shards if zero == 3 else 1)
-    gradients = trained * workload.sum_size // (shards if zero >= 2 else 1)
+    gradients = trained * workload.accumulator.itemsize // (shards if zero >= 2 else 1)
     state = optimizer_bytes(workload, layout, stage)
     staged = min(state, state * PIECE // max(trained // shards, 1))
     offloads = layout.offload == "disk" or (layout.offload == "host" and on_device)
@@ -165,7 +175,7 @@ def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
     host_runtime = workload.host_runtime + max(writing, network_bytes(workload, layout, stage))
     return Memory(
         weights=weights,
-        gradients=gradients,
+        gradients=gradients + rounded_gradient_bytes(workload, layout, stage),
         optimizer=(staged if offloads else state) + muon.working_bytes(workload, stage),
         activations=0,
         buffers=pools,

@@ -92,7 +92,9 @@ class StepTimeModel:
         flat_of = workload.cached((stage, "flats"), lambda: {b: flat for flat in stage.flats for b in flat.offsets})
         flat = flat_of[bucket]
         name, size = (
-            ("all_gather", workload.weight_size) if part == "weights" else ("reduce_scatter", workload.sum_size)
+            ("all_gather", workload.weight_size)
+            if part == "weights"
+            else ("reduce_scatter", workload.accumulator.itemsize)
         )
         nbytes = flat.size * size
         copying = self._kernel_seconds("copy", 2 * nbytes / flat.shards)
@@ -213,8 +215,14 @@ class StepTimeModel:
         is_mixed = workload.weight_size != workload.sum_size
         touched = 4 * workload.sum_size + (workload.weight_size if is_mixed else 0)
         seconds = self._kernel_seconds("adamw", owned * touched, max(calls, owned // PIECE))
-        seconds += self._kernel_seconds("sum_squares", whole / workload.data_ranks(layout) * workload.sum_size, calls)
-        seconds += self._kernel_seconds("copy", (owned if workload.zero(layout) >= 2 else whole) * workload.sum_size)
+        summed = workload.accumulator.itemsize
+        if workload.pieces:
+            seconds += self._kernel_seconds(
+                "from_fixed_point", owned * (summed + workload.sum_size), len(stage.trained)
+            )
+        else:
+            seconds += self._kernel_seconds("sum_squares", whole / workload.data_ranks(layout) * summed, calls)
+        seconds += self._kernel_seconds("copy", (owned if workload.zero(layout) >= 2 else whole) * summed)
         seconds += sum(map(self.cluster.seconds, muon.kernel_calls(workload, layout, stage)))
         moved_gb = 2 * optimizer_bytes(workload, layout, stage) * self.cluster.ranks_per_node / 1e9
         if layout.offload != "none" and workload.kernels.on_device and offload.host_gb_per_s:

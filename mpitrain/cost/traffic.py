@@ -11,6 +11,7 @@ from mpitrain.cost.collectives import traffic_of, transfer
 from mpitrain.cost.network import Topology
 from mpitrain.cost.workload import Stage, Workload
 from mpitrain.cost.zero_trace import zero_collectives
+from mpitrain.parallel.bitwise import BINS
 from mpitrain.parallel.dry_run import PASSES
 from mpitrain.parallel.flat_buffers import FlatBuffer
 from mpitrain.parallel.tracing import Collective
@@ -21,6 +22,8 @@ AGREEMENTS = (
     Collective("world", "all_reduce", 4 * (len(REASONS) + 1)),  # Whether to stop.
     Collective("world", "all_reduce", 8),  # Whether a save has ended.
 )
+EXACT_SUMS = Collective("world", "all_reduce", 2 * BINS * 2 * 8)
+"""Under `--bitwise`, the bins of the loss and the norm, which mostly take two digits."""
 LOADER_BYTES = 24
 """What each replica tells the others of the next batch."""
 
@@ -38,7 +41,7 @@ class StepTraffic(NamedTuple):
 
 def gradient_sync(workload: Workload, layout: Layout, flat: FlatBuffer) -> list[Collective]:
     """What starts once a buffer's gradient is complete. From ZeRO-2 on, its reduce-scatters lie in the passes."""
-    nbytes = flat.size * workload.sum_size
+    nbytes = flat.size * workload.accumulator.itemsize
     all_reduce = Collective("replicate", "all_reduce", nbytes // flat.shards, blocking=False)
     if workload.zero(layout) == 1:
         return [Collective("shard", "reduce_scatter", nbytes, blocking=False), all_reduce]
@@ -48,12 +51,16 @@ def gradient_sync(workload: Workload, layout: Layout, flat: FlatBuffer) -> list[
 def after_the_passes(workload: Workload, layout: Layout, stage: Stage) -> list[Collective]:
     """What no computing hides, from the end of the gradient sync to the next step's first pass."""
     collectives = [*AGREEMENTS, Collective("loaders", "all_gather", LOADER_BYTES * workload.replicas(layout))]
+    if workload.pieces:
+        collectives.append(EXACT_SUMS)
     if layout.tp > 1:
         replicated = sum(bucket.replicated_until for flat in stage.trained for bucket in flat.offsets)
         collectives.append(Collective("tensor", "all_reduce", replicated * workload.sum_size))
     for flat in stage.trained:
         if len(flat.stages) > 1:
-            collectives.append(Collective("tie", "all_reduce", flat.size // flat.shards * workload.sum_size))
+            collectives.append(
+                Collective("tie", "all_reduce", flat.size // flat.shards * workload.accumulator.itemsize)
+            )
         if workload.zero(layout) in (1, 2):
             collectives.append(Collective("shard", "all_gather", flat.size * workload.weight_size, blocking=False))
     return collectives + muon.collectives(workload, layout, stage)

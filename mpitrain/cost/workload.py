@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mpitrain.batch import BatchSize, Lengths
+from mpitrain.batch import BatchSize, Lengths, piece_count
 from mpitrain.config import Layout, ModelConfig, TrainConfig
 from mpitrain.kernels import Kernels
 from mpitrain.losses import loss_of
@@ -65,6 +65,10 @@ class Workload:
         self.weight_size = self.kernels.dtype.itemsize
         self.sum_size = self.kernels.sum_dtype.itemsize
         """The bytes of a gradient, a master weight or a moment."""
+        piece_tokens = self.train.fixed_piece_tokens if self.train else 0
+        self.pieces = piece_count(self.examples * self.lengths.target, self.examples, piece_tokens)
+        self.accumulator = np.dtype(np.int64) if self.pieces else self.kernels.sum_dtype
+        """The type in which gradients are summed, and travel."""
         self.host_runtime = HOST_RUNTIME + self.vocabulary_bytes
         self._known: dict[Hashable, Any] = {}
 
@@ -140,7 +144,13 @@ class Workload:
 
     def replica_examples(self, layout: Layout) -> int:
         """The most that a replica has."""
+        if self.pieces:
+            return -(-self.examples * self.replica_pieces(layout) // self.pieces)
         return -(-self.examples // self.replicas(layout))
+
+    def replica_pieces(self, layout: Layout) -> int:
+        """Under `--bitwise` these are the micro-batches, whatever the layout names. Otherwise there are none."""
+        return -(-self.pieces // self.replicas(layout))
 
     def largest_micro_batch(self, layout: Layout) -> int:
         return -(-self.replica_examples(layout) // layout.micro_batches)

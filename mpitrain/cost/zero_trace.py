@@ -32,10 +32,12 @@ class MetaBuffers(ParameterBuffers):
         self.tracing = tracing
         group: Any = TracingGroup(tracing, "shard", workload.shards(layout))
         self.gathered = GatheredWeights(group, tracing, tracing.dtype)
-        self.scattered = ScatteredGradients(group, tracing, tracing.sum_dtype)
+        self.scattered = ScatteredGradients(group, tracing, workload.accumulator)
         self.flat_of = {bucket: flat for flat in stage.flats for bucket in flat.offsets}
         self.flat_weights = {flat: meta_array(flat.size // flat.shards, tracing.dtype) for flat in stage.flats}
-        self.flat_gradients = {flat: meta_array(flat.size // flat.shards, tracing.sum_dtype) for flat in stage.trained}
+        self.flat_gradients = {
+            flat: meta_array(flat.size // flat.shards, workload.accumulator) for flat in stage.trained
+        }
 
     def run_micro_batch(self, chunks: Sequence[Sequence[int]]) -> None:
         """Through the units with these indices, as the executor would."""

@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mpitrain.batch import Batch, BatchSize, Lengths, micro_batch_edges
+from mpitrain.batch import Batch, BatchSize, Lengths, micro_batch_bounds, micro_batch_edges, piece_count
 from mpitrain.comm import Communicator
 from mpitrain.config import Config
 from mpitrain.data.corpus import Corpus
@@ -82,9 +82,18 @@ class BatchSource(Protocol):
     first: Position
 
     def take_shard(
-        self, position: Position, token_budget: int, micro_batches: int, replicas: Communicator | None, most_rows: float
+        self,
+        position: Position,
+        token_budget: int,
+        micro_batches: int,
+        replicas: Communicator | None,
+        most_rows: float,
+        piece_tokens: int,
     ) -> BatchShard:
-        """Collective over `replicas`. A batch of more than `most_rows` comes in more micro-batches, in proportion."""
+        """Collective over `replicas`. A batch of more than `most_rows` comes in more micro-batches, in proportion.
+
+        With `piece_tokens`, the micro-batches are the batch's pieces instead.
+        """
 
     def lengths(self) -> Lengths: ...
 
@@ -191,11 +200,13 @@ class Batches:
         micro_batches: int = 1,
         replicas: Communicator | None = None,
         most_rows: float = math.inf,
+        piece_tokens: int = 0,
     ) -> BatchShard:
         """Collective over `replicas`. This one's part of the batch that `take` gives."""
         index = _BatchIndex(self, position, token_budget, replicas)
         needed = min(micro_batches * index.rows / most_rows, index.examples / index.replica_count)
-        spans, first_example, before, edges = index.own_examples(max(micro_batches, math.ceil(needed)))
+        pieces = piece_count(index.sizes[TARGET_ROWS], index.examples, piece_tokens)
+        spans, first_example, before, edges = index.own_examples(max(micro_batches, math.ceil(needed)), pieces)
         own = self.read(spans)
         sizes = index.sizes
         if self.subwords:
@@ -287,15 +298,16 @@ class _BatchIndex:
             list(divmod(done, source.count)) for done, source in zip(drawn.tolist(), batches.sources, strict=True)
         ]
 
-    def own_examples(self, micro_batches: int) -> _OwnExamples:
-        total_rows = self.rows
+    def own_examples(self, micro_batches: int, pieces: int = 0) -> _OwnExamples:
+        share = self.rows, self.replica, self.replica_count, micro_batches, pieces
+        bounds = micro_batch_bounds(*share)
         rows_before = self.sizes_before[: self.last + 1, SOURCE_ROWS] + self.sizes_before[: self.last + 1, TARGET_ROWS]
-        first = int(np.searchsorted(rows_before, total_rows * self.replica / self.replica_count, side="right")) - 1
-        stop = int(np.searchsorted(rows_before, total_rows * (self.replica + 1) / self.replica_count))
+        first = int(np.searchsorted(rows_before, bounds[0], side="right")) - 1
+        stop = max(int(np.searchsorted(rows_before, bounds[-1])), first + 1)
         spans = np.concatenate([self._block(block) for block in range(first, stop)])
         sizes = _running(self.sizes_before[first], spans[:, SIZES])
         rows = sizes[:, SOURCE_ROWS] + sizes[:, TARGET_ROWS]
-        edges = micro_batch_edges(rows, total_rows, self.replica, self.replica_count, micro_batches)
+        edges = micro_batch_edges(rows, *share)
         return _OwnExamples(
             spans=spans[edges[0] : edges[-1]],
             first_example=int(self.drawn_before[first].sum() + edges[0]),

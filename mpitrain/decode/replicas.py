@@ -61,10 +61,10 @@ def batches(engine: Engine, costs: Sequence[int], budget: int, pause: Pause) -> 
         yield todo[number] if number < len(todo) else []
 
 
-def run_everywhere(task: Task, items: Sequence[Any], console: Console) -> list[Any]:
-    """Every rank gives the same items, and gets all results."""
+def run_everywhere(task: Task, items: Sequence[Any], console: Console, piece: int = 0) -> list[Any]:
+    """Every rank gives the same items, and gets all results. With `piece`, replicas take so many each, in order."""
     replicas = task.engine.mesh.data
-    dealt = deal(task, items)
+    dealt = np.split(np.arange(len(items)), piece * np.arange(1, replicas.size)) if piece else deal(task, items)
     mine = dealt[replicas.rank].tolist()
     pauses = itertools.count(1)
     with console.progress(task.title, len(items)) as advance:

@@ -219,8 +219,9 @@ def translate_lines(
     lines: Sequence[str],
     beam: int,
     console: Console,
+    piece: int = 0,
 ) -> list[str]:
     """Collective. For validation, where cut translations are usual at first, and not worth a remark."""
     tagger = PairTagger(vocabulary, [direction], {"prefix": ""})  # A corpus stores its validation lines with theirs.
     translator = Translator(Decoder(engine), tagger, Search(beam), window, ModelDefaults())
-    return [translation.text for translation in run_everywhere(translator, lines, console)]
+    return [translation.text for translation in run_everywhere(translator, lines, console, piece)]

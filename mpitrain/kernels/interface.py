@@ -18,6 +18,8 @@ from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from mpitrain.kernels.fixed_point import BLOCK, FRACTION_BITS, LIMIT
+
 Array: TypeAlias = Any
 """A NumPy or CuPy array. Signatures state its type and shape, as in `Annotated[Float, "rows width/tp"]`."""
 Float: TypeAlias = Array
@@ -120,6 +122,10 @@ class Kernels(ABC):
     """For the log, such as "CPU, float32, 2 threads"."""
     on_device = False
     threads = 1
+    bitwise = False
+    """Once this is set, no result depends on the number of threads."""
+    processor = ""
+    """The kind that computes. Another may round otherwise."""
     reads_bfloat16_weights = False
     """Whether the forward kernels also take weights in bfloat16, and give the bits that they would in `dtype`."""
     head_elements = 1 << 22
@@ -448,6 +454,24 @@ class Kernels(ABC):
     @abstractmethod
     def adamw(self, each: AdamRange, adam: Adam) -> None:
         """Updates the master weights and moments, and the `rounded` copy if there is one."""
+
+    # Sums without an order, in the int64 of `fixed_point.py`. Only the host has them.
+
+    def add_as_fixed_point(self, sums: Array, largest: Annotated[Accum, "1"], x: Annotated[Accum, "count"]) -> None:
+        """sums += x, rounded to even, and x = 0. `largest` rises to the largest magnitude, or becomes NaN.
+
+        An element that is not below LIMIT adds nothing.
+        """
+        np.maximum(largest, np.abs(x).max(initial=0), out=largest)
+        sums += np.rint(np.ldexp(np.where(np.abs(x) < LIMIT, x, 0), FRACTION_BITS)).astype(np.int64)
+        x[...] = 0
+
+    def from_fixed_point(
+        self, out: Annotated[Accum, "count"], squares: Annotated[Accum, "count/BLOCK"], sums: Array
+    ) -> None:
+        """out = sums, rounded. `squares` gets each block's sum of squares."""
+        out[...] = np.ldexp(sums.astype(out.dtype), -FRACTION_BITS)
+        squares[...] = np.square(out).reshape(-1, BLOCK).sum(axis=1)
 
     # Fusions. Each is defined by the kernels above, and a back end may do it in fewer passes over memory.
 

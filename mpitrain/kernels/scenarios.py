@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpitrain.kernels.fixed_point import BLOCK, LIMIT
 from mpitrain.kernels.interface import NO_LABEL, Adam, AdamRange, Array, Attention, Dropout, Kernels, Segments
 
 TOLERANCE = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 4e-2}
@@ -223,6 +224,19 @@ def loss(kernels: Kernels, make: RandomArrays, rows: int, vocab: int, parts: int
 
 def top(kernels: Kernels, make: RandomArrays, logits: np.ndarray, k: int) -> None:
     kernels.top(make.blank_sums(len(logits), k), make.indices(np.full((len(logits), k), -1)), make.array(logits))
+
+
+def fixed_point(kernels: Kernels, make: RandomArrays, blocks: int, misfit: float) -> None:
+    """Terms of all magnitudes, with ties and runs of zeros. One is `misfit`."""
+    count = blocks * BLOCK
+    sums = make.array(np.zeros(count), np.int64)
+    for scale in 2.0 ** make.random.integers(-60, 12, count), 2.0**-49:
+        terms = np.clip(make.random.normal(size=count) * 1000 // 1 * scale, 1 - LIMIT, LIMIT - 1)
+        terms[count // 3 : count // 2] = 0
+        terms[-1:] = misfit
+        largest = make.array([1.0], kernels.sum_dtype)
+        kernels.add_as_fixed_point(sums, largest, make.array(terms, kernels.sum_dtype))
+    kernels.from_fixed_point(make.blank_sums(count), make.blank_sums(blocks), sums)
 
 
 def optimizer(kernels: Kernels, make: RandomArrays, sizes: Sequence[int]) -> None:

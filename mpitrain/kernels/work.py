@@ -67,6 +67,7 @@ STREAMING = (
     *("residual", "residual_backward", "activate", "activate_backward"),
     *("norm", "norm_backward", "head_norm", "head_norm_backward", "rotate"),
     *("logit_statistics", "loss", "loss_backward", "top", "sum_squares"),
+    *("add_as_fixed_point", "from_fixed_point"),
 )
 WORK: dict[str, Work] = dict.fromkeys(STREAMING, streaming) | {
     "adamw": lambda arguments, download: streaming(arguments[0], download),

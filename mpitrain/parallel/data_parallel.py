@@ -17,11 +17,15 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
+
 from mpitrain.comm import Communicator, Pending
 from mpitrain.config import Layout
 from mpitrain.kernels import Accum, Array, Float, Kernels
+from mpitrain.kernels.fixed_point import BLOCK
 from mpitrain.model import Bucket, Unit
 from mpitrain.model.parameters import ALIGNMENT, Views, cut
+from mpitrain.parallel.bitwise import ExactGradients
 from mpitrain.parallel.flat_buffers import BucketShard, FlatBuffer, clipped, fuse, holders
 from mpitrain.parallel.mesh import Mesh
 from mpitrain.parallel.tensor_parallel import ReplicatedGradients
@@ -29,8 +33,17 @@ from mpitrain.parallel.zero import BufferPool, GatheredWeights, ScatteredGradien
 
 
 class ParameterBuffers:
+    exact: ExactGradients | None = None
+    """Under `--bitwise`. `flat_gradients` are then integers, and the optimizer reads `rounded_gradients`."""
+
     def __init__(
-        self, chunks: Sequence[Sequence[Unit]], mesh: Mesh, kernels: Kernels, layout: Layout, training: bool
+        self,
+        chunks: Sequence[Sequence[Unit]],
+        mesh: Mesh,
+        kernels: Kernels,
+        layout: Layout,
+        training: bool,
+        bitwise: bool = False,
     ) -> None:
         self.mesh = mesh
         self.kernels = kernels
@@ -54,11 +67,18 @@ class ParameterBuffers:
         self.all_weights, self.flat_weights = self._allocate(
             self.flats, kernels.dtype, weights_group, sharded=self.zero == 3
         )
+        accumulator = np.dtype(np.int64) if bitwise else kernels.sum_dtype
         self.all_gradients, self.flat_gradients = self._allocate(
-            self.trained, kernels.sum_dtype, gradients_group, sharded=self.zero >= 2
+            self.trained, accumulator, gradients_group, sharded=self.zero >= 2
         )
+        if bitwise:
+            self.exact = ExactGradients(kernels, (unit for chunk in chunks for unit in chunk))
+            _, self.rounded_gradients = self._allocate(self.trained, kernels.sum_dtype, None, sharded=True)
+            self.squares = {
+                flat: kernels.empty(len(own) // BLOCK, own.dtype) for flat, own in self.rounded_gradients.items()
+            }
         self.gathered = GatheredWeights(shard_group, kernels, kernels.dtype)
-        self.scattered = ScatteredGradients(shard_group, kernels, kernels.sum_dtype)
+        self.scattered = ScatteredGradients(shard_group, kernels, accumulator)
         self.weight_views = self._views(self.flat_weights) if self.zero < 3 else {}
         self.gradient_views = self._views(self.flat_gradients) if self.zero < 2 else {}
 
@@ -106,7 +126,8 @@ class ParameterBuffers:
         shard = cut(flat.size, mesh.shard_group.rank, flat.shards)
         blocks = cut(flat.size // flat.shards // ALIGNMENT, mesh.replicate_group.rank, mesh.replicate_group.size)
         weights: Float = self._own(flat, self.flat_weights[flat])
-        gradient: Accum = self._own(flat, self.flat_gradients[flat]) if flat in self.flat_gradients else None
+        gradients = self.rounded_gradients if self.exact else self.flat_gradients
+        gradient: Accum = self._own(flat, gradients[flat]) if flat in gradients else None
         for bucket, offset in flat.offsets.items():
             first = shard.start - offset
             owned = clipped(slice(first, first + len(weights)), 0, bucket.size)
@@ -137,9 +158,18 @@ class ParameterBuffers:
         return self._unsharded(self.gathered, self.flat_weights, bucket)
 
     def gradients(self, bucket: Bucket) -> AbstractContextManager[Views]:
+        if self.exact:
+            return self.exact.lend(bucket, self._accumulator(bucket))
         if self.zero < 2:
             return nullcontext(self.gradient_views[bucket])
         return self._unsharded(self.scattered, self.flat_gradients, bucket)
+
+    @contextmanager
+    def _accumulator(self, bucket: Bucket) -> Iterator[Array]:
+        flat = self.flat_of[bucket]
+        at_rest = self.flat_gradients[flat]
+        with self.scattered.lend(flat, at_rest) if self.zero >= 2 else nullcontext(at_rest) as whole:
+            yield whole[flat.offsets[bucket] :][: bucket.size]
 
     @contextmanager
     def _unsharded(self, pool: BufferPool, shards: dict[FlatBuffer, Array], bucket: Bucket) -> Iterator[Views]:
@@ -230,6 +260,16 @@ class ParameterBuffers:
         self.replicated.all_reduce()
         for flat, stages in self.ties.items():
             stages.all_reduce(self._own(flat, self.flat_gradients[flat]))
+        for flat in self.trained if self.exact else ():
+            sums = self._own(flat, self.flat_gradients[flat])
+            self.kernels.from_fixed_point(self.rounded_gradients[flat], self.squares[flat], sums)
+
+    def unique_squares(self) -> Iterator[Accum]:
+        """Under `--bitwise`, the squares that this rank counts in the gradient norm, summed by block."""
+        for shard in self.trained_shards:
+            flat = self.flat_of[shard.bucket]
+            first = flat.offsets[shard.bucket] - cut(flat.size, self.mesh.shard_group.rank, flat.shards).start
+            yield self.squares[flat][(first + shard.unique.start) // BLOCK : (first + shard.unique.stop) // BLOCK]
 
     def all_gather_weights(self, flats: Sequence[FlatBuffer]) -> None:
         """Spreads what each rank has written to its shards, where weights are whole at rest."""

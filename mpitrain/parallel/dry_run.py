@@ -84,7 +84,7 @@ def dry_run(
     tables: Any = NoTables()
     work = Workspace(
         kernels=tracing,
-        buffers=TracingBuffers(tracing),
+        buffers=TracingBuffers(tracing, exact=bool(train and train.bitwise)),
         hooks=MeshHooks(tensor, context),
         tables=tables,
         batch=batch,
@@ -116,7 +116,7 @@ def dry_run(
         with recording(trace.backward):
             gradient = passes.backward(trace.unit, work, gradient, saved[trace.unit], layout.recompute)
         with recording(trace.weights):
-            passes.weight_gradients(work.deferred or ())
+            passes.weight_gradients(trace.unit, work, work.deferred or ())
     return traces
 
 

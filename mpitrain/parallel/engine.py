@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.batch import Batch, BatchSize, Lengths, micro_batch_edges
+from mpitrain.batch import Batch, BatchSize, Lengths, micro_batch_edges, piece_count
 from mpitrain.comm import Communicator
 from mpitrain.config import Layout, ModelConfig, TrainConfig
 from mpitrain.data.examples import UnreadBatch
@@ -21,6 +21,7 @@ from mpitrain.model.loss import REFERENCE
 from mpitrain.model.output_layer import Hidden
 from mpitrain.model.parameters import Shard
 from mpitrain.model.workspace import StepContext, Workspace
+from mpitrain.parallel.bitwise import BINS, binned, check_covered
 from mpitrain.parallel.collator import Collator, HostArena
 from mpitrain.parallel.data_parallel import ParameterBuffers
 from mpitrain.parallel.executor import Ending, Executor
@@ -57,6 +58,10 @@ class Engine:
     ) -> None:
         """Collective. Without `training` there are no gradients."""
         check_layout(config, layout, comm.size)
+        check_covered(training, layout, kernels)
+        self.piece_tokens = training.fixed_piece_tokens if training else 0
+        self.bitwise = bool(self.piece_tokens)
+        kernels.bitwise |= self.bitwise
         self.comm = comm
         self.layout = layout
         self.kernels = kernels
@@ -67,7 +72,7 @@ class Engine:
         self.model = Transformer(config, mesh.tensor.rank, layout.tp, layout.tiles, training, self.loss)
         spans = partition(config, training, layout, lengths, kernels.on_device)
         chunks = [self.model.units[span] for span in spans]
-        self.buffers = ParameterBuffers(chunks, mesh, kernels, layout, training=training is not None)
+        self.buffers = ParameterBuffers(chunks, mesh, kernels, layout, training is not None, self.bitwise)
         self.executor = Executor(self.model, chunks, mesh, self.buffers, kernels, layout)
         self.timeline = self.executor.timeline
         self.collator = Collator(
@@ -102,7 +107,8 @@ class Engine:
 
     def _own_parts(self, batch: Batch | UnreadBatch, micro_batches: int) -> list[Batch]:
         rows = batch.rows_before
-        edges = micro_batch_edges(rows, rows[-1], self.mesh.replica, self.mesh.replicas, micro_batches)
+        pieces = piece_count(batch.target_offsets[-1], len(batch), self.piece_tokens)
+        edges = micro_batch_edges(rows, rows[-1], self.mesh.replica, self.mesh.replicas, micro_batches, pieces)
         return [batch.cut(start, stop) for start, stop in itertools.pairwise(edges)]
 
     # A step, in its order. The optimizer's step comes before the last.
@@ -113,6 +119,8 @@ class Engine:
             with self.timeline.span("reference"):
                 self.reference(batch.micro_batches)
         self._note_counts(batch.micro_batches)
+        if self.buffers.exact:
+            self.buffers.exact.begin(pieces=math.ceil(batch.rows.target / self.piece_tokens))
         self.executor.forward_backward(batch.micro_batches, training)
 
     def score_as_reference(self, micro_batches: Sequence[PackedBatch]) -> None:
@@ -140,12 +148,26 @@ class Engine:
     def all_reduce_metrics_and_gradient_norm(self) -> tuple[dict[str, float], float]:
         """The loss's metrics, summed over the batch, and the norm. Every rank gets the same, and so decides alike."""
         with self.timeline.span("gradient norm"):
-            self.kernels.replay((self, "gradient norm"), self._sum_squares)
-            # The one place in a step where the host waits for the device.
-            metrics, squared_norm = self.kernels.download_all(self.executor.metrics, self.squared_norm)
-            sums = np.append(metrics.sum(axis=0, dtype=np.float64), squared_norm)
-            self.comm.all_reduce(sums)
+            if self.buffers.exact:
+                metrics = self.executor.metrics
+                squared_norm = self.buffers.exact.squared_norm(self.buffers.unique_squares())
+            else:
+                self.kernels.replay((self, "gradient norm"), self._sum_squares)
+                # The one place in a step where the host waits for the device.
+                metrics, squared_norm = self.kernels.download_all(self.executor.metrics, self.squared_norm)
+            sums = self._totals(np.vstack([self._partial_sums(metrics), squared_norm]))
         return dict(zip(self.loss.metrics, sums[:-1].tolist(), strict=True)), math.sqrt(sums[-1])
+
+    def _partial_sums(self, rows: np.ndarray) -> Annotated[np.ndarray, "columns 1|BINS"]:
+        """Each column's sum. Under `--bitwise` it is kept in bins, so that nothing is rounded before `_totals`."""
+        if self.bitwise:
+            return np.stack([binned(column) for column in rows.T])
+        return rows.sum(axis=0, dtype=np.float64)[:, None]
+
+    def _totals(self, partial_sums: Annotated[np.ndarray, "columns 1|BINS"]) -> Annotated[np.ndarray, "columns"]:
+        """Collective."""
+        self.comm.all_reduce(partial_sums, exact=self.bitwise)
+        return partial_sums.sum(axis=1)
 
     def _sum_squares(self) -> None:
         self.kernels.copy(self.squared_norm, None)
@@ -182,17 +204,16 @@ class Engine:
     def _score(
         self, batches: Iterable[Batch | UnreadBatch], micro_batches: int, ending: Ending, needs_reference: bool = False
     ) -> tuple[list[float], int]:
-        sums = np.zeros(len(self.loss.metrics))
+        sums = np.zeros((len(self.loss.metrics), BINS if self.bitwise else 1))
         tokens = 0
         for batch in batches:
             parts = self.own_micro_batches(batch, micro_batches)
             if needs_reference:
                 self.reference(parts)
             self.executor.score(parts, ending)
-            sums += self.kernels.download(self.executor.metrics).sum(axis=0, dtype=np.float64)
+            sums += self._partial_sums(self.kernels.download(self.executor.metrics))
             tokens += batch.tokens
-        self.comm.all_reduce(sums)
-        return sums.tolist(), tokens
+        return self._totals(sums).tolist(), tokens
 
     def weight(self, name: str) -> np.ndarray:
         """Collective. A whole logical weight, as the matmuls see it."""

@@ -236,7 +236,7 @@ class Executor:
 
     def _weight_gradients(self, state: MicroBatchState, completed: Collection[FlatBuffer]) -> None:
         for unit in self.buffers.walk(list(state.deferred), weights=False, gradients=True, completed=completed):
-            self._pass("weights", unit, state, partial(passes.weight_gradients, state.deferred[unit]))
+            self._pass("weights", unit, state, partial(passes.weight_gradients, unit, state.work, state.deferred[unit]))
             self.scratch.clear()
 
     def _waits(self) -> tuple[float, float]:

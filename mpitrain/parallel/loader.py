@@ -52,7 +52,8 @@ class DataLoader:
 
     def _take(self, position: Position, budget: int) -> BatchShard:
         replicas = self.engine.mesh.loaders
-        shard = self.batches.take_shard(position, budget, self.config.layout.micro_batches, replicas, self.most_rows)
+        micro_batches, piece_tokens = self.config.layout.micro_batches, self.engine.piece_tokens
+        shard = self.batches.take_shard(position, budget, micro_batches, replicas, self.most_rows, piece_tokens)
         return shard._replace(micro_batches=list(map(self.engine.loss.expand, shard.micro_batches)))
 
     def _read(self) -> StepBatch:

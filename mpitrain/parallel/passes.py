@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpitrain.kernels import Array
@@ -32,7 +32,8 @@ def backward(unit: Unit, work: Workspace, gradient: Activations, saved: Any, rec
     return unit.backward(work, gradient, saved)
 
 
-def weight_gradients(deferred: Iterable[Callable[[], None]]) -> None:
-    """What a backward pass has left for a zero-bubble schedule to run later."""
-    for accumulate in deferred:
-        accumulate()
+def weight_gradients(unit: Unit, work: Workspace, deferred: Sequence[Callable[[], None]]) -> None:
+    """What a backward pass has left for a zero-bubble schedule to run later. They share one loan, as they do there."""
+    with work.gradients(*unit.own_buckets if deferred else ()):
+        for accumulate in deferred:
+            accumulate()

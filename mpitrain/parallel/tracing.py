@@ -85,8 +85,9 @@ class TracingKernels:
 class TracingBuffers:
     """Lends meta arrays, and notes the outermost block of each use."""
 
-    def __init__(self, kernels: TracingKernels) -> None:
+    def __init__(self, kernels: TracingKernels, exact: bool = False) -> None:
         self.kernels = kernels
+        self.exact = exact
         self.lent: dict[tuple[Part, Bucket], Views] = {}
 
     def weights(self, bucket: Bucket) -> Any:
@@ -103,6 +104,8 @@ class TracingBuffers:
         self.lent[part, bucket] = bucket.views(meta_array(bucket.size, dtype))
         self.kernels.trace.uses.append(BucketUse(part, bucket, enters=True))
         yield self.lent[part, bucket]
+        if self.exact and part == "gradients":
+            self.kernels.add_as_fixed_point(meta_array(bucket.size, np.int64), None, meta_array(bucket.size, dtype))
         self.kernels.trace.uses.append(BucketUse(part, bucket, enters=False))
         del self.lent[part, bucket]
 

@@ -14,11 +14,12 @@ from mpitrain.config.flags import LAYOUT
 from mpitrain.cost.cluster import Cluster, parse_size
 from mpitrain.cost.fitting import holds_snapshot
 from mpitrain.cost.limits import USABLE
-from mpitrain.cost.micro_batches import default_micro_batches
+from mpitrain.cost.micro_batches import settled_micro_batches
 from mpitrain.cost.peak_memory import memory_of, readable, snapshot_bytes
 from mpitrain.cost.workload import Workload
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels
+from mpitrain.parallel.bitwise import check_covered
 from mpitrain.parallel.mesh import check_layout, obstacle
 from mpitrain.plan.search import Candidate, LayoutSearch
 from mpitrain.resolve.setup import Setup
@@ -81,7 +82,7 @@ class Scenario:
         layout = self.config.layout
         if obstacle(self.config.model, layout, workload.ranks, len(workload.model(Layout()).units)):
             return False
-        micro_batches = layout.micro_batches or default_micro_batches(workload, layout, limit)
+        micro_batches = settled_micro_batches(workload, layout, limit)
         return memory_of(workload, replace(layout, micro_batches=micro_batches)).total <= limit
 
 
@@ -150,6 +151,7 @@ def with_snapshot(scenario: Scenario, search: LayoutSearch, candidate: Candidate
 def best_layouts(scenario: Scenario, cluster: Cluster, limit: int, count: int = SHOWN) -> list[Candidate]:
     """Fastest first. `limit` is the bytes that a rank may use."""
     search = scenario.search(cluster, limit)
+    check_covered(scenario.config.train, scenario.config.layout, search.workload.kernels)
     if not any(search.meshes()):
         check_layout(scenario.config.model, scenario.config.layout, cluster.ranks)
         raise InputError(f"no layout on {cluster.ranks} ranks has the settings that were given; leave some out")

@@ -15,6 +15,7 @@ from mpitrain.cost.micro_batches import efficient_micro_batches
 from mpitrain.cost.peak_memory import Memory, least_bytes, memory_of
 from mpitrain.cost.step_time import StepTime, StepTimeModel
 from mpitrain.cost.workload import Workload
+from mpitrain.parallel.bitwise import uncovered
 from mpitrain.parallel.mesh import obstacle
 from mpitrain.parallel.partition import balanced_cuts
 
@@ -81,6 +82,8 @@ class LayoutSearch:
         self.cluster = cluster
         self.limit = limit
         self.given = {name for name in given if name not in ("cuts", "micro_batches") or getattr(base, name)}
+        if workload.pieces:
+            self.given.discard("micro_batches")
         self.base = replace(base, zero=1) if base.zero_group and "zero" not in given else base
         self.time_model = StepTimeModel(workload, cluster)
         self.unit_count = len(workload.model(Layout()).units)
@@ -94,6 +97,8 @@ class LayoutSearch:
             yield replace(layout, **dict(zip(free, values, strict=True)))
 
     def works(self, layout: Layout) -> bool:
+        if uncovered(self.workload.train, layout, self.workload.kernels):
+            return False
         return obstacle(self.workload.config, layout, self.cluster.ranks, self.unit_count) is None
 
     def meshes(self) -> Iterator[Layout]:
@@ -113,6 +118,8 @@ class LayoutSearch:
 
     def micro_batch_counts(self, mesh: Layout) -> list[int]:
         """About two for each doubling."""
+        if self.workload.pieces:
+            return [self.workload.replica_pieces(mesh)]
         examples, length = self.workload.replica_examples(mesh), self.workload.lengths.target
         steps = {factor << power for factor in (1, 3) for power in range(examples.bit_length())}
         if length >= FEWEST_TOKENS:  # With few examples in each, what counts is that they divide evenly.
@@ -163,7 +170,7 @@ class LayoutSearch:
             places.append("host")
         if self.cluster.offload.disk_gb_per_s:
             places.append("disk")
-        tiles_help = layout.zero >= 2 and layout.tp * TILES <= self.workload.config.vocab_size
+        tiles_help = layout.zero >= 2 and self.works(replace(layout, tiles=TILES))
         return list(self.varied(layout, offload=places, tiles=[1, TILES] if tiles_help else [1]))
 
     # Memory
@@ -185,7 +192,7 @@ class LayoutSearch:
             next(self.schedules(mesh)),
             recompute=[True],
             sequence_parallel=[mesh.tp > 1],
-            micro_batches=[self.workload.replica_examples(mesh)],
+            micro_batches=self.micro_batch_counts(mesh)[-1:],
         )
         for cut in self.cuttings(lean):
             for sharded in reversed([each for each in self.shardings(cut) if each.zero_group == cut.zero_group]):

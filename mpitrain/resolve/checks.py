@@ -68,6 +68,8 @@ def without_effect(config: Config, corpora: Sequence[Corpus]) -> Iterator[tuple[
     if not any(corpus.traits.is_stream for corpus in corpora):
         yield "data.window", "a corpus of text, since no other is cut into sequences"
         yield "data.isolate_documents", "a corpus of text, since no other has several documents in a sequence"
+    if not train.bitwise:
+        yield "train.piece_tokens", "--bitwise"
     if len(corpora) == 1 and config.data.temperature != 1:
         yield "data.temperature", "several corpora"
     if train.best_by != "loss" and not validates(config, corpora):

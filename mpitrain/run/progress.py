@@ -43,7 +43,8 @@ class Progress:
     """These two are what `train.skip_spikes` compares a step with."""
     device: str = ""
     precision: str = ""
-    """These two are what the last start computed with."""
+    processor: str = ""
+    """These three are what the last start computed with."""
     base: Mapping[str, Any] | None = None
     """The model that holds the frozen weights, which a checkpoint leaves out."""
     longest_warmup: int | None = None

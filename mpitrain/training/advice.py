@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from mpitrain.config import TrainConfig, changes_to
+from mpitrain.config import Layout, TrainConfig, changes_to
+from mpitrain.cost.workload import Workload
 from mpitrain.optim.lr_schedules import learning_rate
 from mpitrain.resolve.setup import Setup
 from mpitrain.training.milestones import SCORES
@@ -37,6 +38,9 @@ def facts(start: Start) -> Iterator[str]:
     names = list(start.setup.validated_corpora())
     if len(start.setup.corpora) > 1 and names and train.eval_every and train.best_by in SCORES:
         yield f"The best checkpoint is chosen by the mean {SCORES[train.best_by]} over {', '.join(names)}."
+    if train.bitwise:
+        unused = ", so --micro-batches is not used" * bool(start.setup.config.layout.micro_batches)
+        yield f"For equal bits, each micro-batch is a piece of about {train.piece_tokens:,} target tokens{unused}."
     if train.epochs:
         yield f"{train.epochs:g} epoch(s) end at step {train.steps:,}."
     if train.total_tokens:
@@ -106,6 +110,18 @@ def warnings(start: Start) -> Iterator[str]:
     yield from batch_warnings(start.setup)
     yield from validation_warnings(start.setup)
     yield from changed_scoring(start)
+
+
+def uneven_pieces(workload: Workload, layout: Layout) -> str | None:
+    """Under `--bitwise`, says if replicas wait much, where smaller pieces would help."""
+    pieces, replicas = workload.pieces, workload.replicas(layout)
+    waiting = 1 - pieces / (workload.replica_pieces(layout) * replicas) if 0 < pieces < workload.examples else 0
+    if waiting < 1 / 7:  # as in `uneven_shares`
+        return None
+    return (
+        f"a step has only {pieces} piece(s), so the {replicas} data-parallel replicas wait {waiting:.0%} of the time. "
+        "Take a number that divides them, or a smaller train.piece_tokens, which gives other bits."
+    )
 
 
 def uneven_shares(setup: Setup, replicas: int) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 import resource
 import time
 from functools import partial
@@ -17,6 +18,7 @@ from mpitrain.errors import InputError, MpitrainError, StoppedEarly
 from mpitrain.kernels import Kernels
 from mpitrain.kernels.cpu.bfloat16 import measured_advice
 from mpitrain.optim import make_optimizer
+from mpitrain.parallel.bitwise import check_covered
 from mpitrain.parallel.devices import choose_kernels
 from mpitrain.parallel.engine import Engine
 from mpitrain.parallel.mesh import check_layout
@@ -49,7 +51,9 @@ class Trainer:
         self.validator = Validator(engine, start.setup, self.console)
         self.validator.announce()
         self.throughput = Throughput(workload, config.train.peak_teraflops, self.console)
-        uneven = advice.uneven_shares(start.setup, engine.mesh.replicas)
+        uneven = advice.uneven_pieces(workload, engine.layout) or advice.uneven_shares(
+            start.setup, engine.mesh.replicas
+        )
         if uneven:
             self.console.warn(uneven)
 
@@ -190,6 +194,19 @@ def note_precision(start: Start, kernels: Kernels, console: Console) -> None:
         console.say(f"From step {progress.step + 1}, changing the precision from {before} to {progress.precision}.")
 
 
+def note_processor(comm: Communicator, start: Start, kernels: Kernels, console: Console) -> None:
+    """Collective."""
+    kinds = sorted(comm.all_reduce_object({kernels.processor}, operator.or_))
+    before, now = start.progress.processor, " and ".join(kinds)
+    start.progress.processor = now
+    if start.setup.config.train.bitwise and len(kinds) > 1:
+        console.warn(f"--bitwise holds on one kind of processor, and these ranks have {now}: the bits may part here.")
+    elif start.setup.config.train.bitwise and before not in ("", now):
+        console.warn(
+            f"the processor changes from {before} to {now}: the bits may part after step {start.progress.step}."
+        )
+
+
 def describe(engine: Engine) -> str:
     layout, model = engine.layout, engine.model
     parameters = f"{model.parameter_count:,} parameters"
@@ -218,7 +235,9 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
         console.warn(warning)
 
     kernels = choose_kernels(comm, config.layout, console)
+    check_covered(config.train, config.layout, kernels)
     note_precision(start, kernels, console)
+    note_processor(comm, start, kernels, console)
     if console.speaks and (faster := measured_advice(kernels)):
         console.say(faster)
     workload = Workload(

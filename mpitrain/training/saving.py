@@ -107,6 +107,8 @@ class Saver:
             verify=not self._verified,
         )
         self._verified = True
+        digest = comm.ask_root(lambda: checkpoint.Checkpoint(path).digest)
+        self.folder.console.say(f"step {progress['step']}: saved, with weights of digest {digest}")
         self._published.append(path)
         self.seconds = max(self.seconds, time.monotonic() - began)
 

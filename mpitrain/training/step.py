@@ -70,7 +70,8 @@ class Stepper:
         overflow = loss_scale > 1 and math.isfinite(loss) and not math.isfinite(norm)
         skipped = overflow or config.skips(step)
         if not skipped and not math.isfinite(loss + norm):
-            raise NotFiniteError(f"step {step} is not finite (loss {loss:g}, gradient norm {norm:g})")
+            too_large = ": too large for the sums of --bitwise" if config.bitwise and math.isinf(norm) else ""
+            raise NotFiniteError(f"step {step} is not finite (loss {loss:g}, gradient norm {norm:g}{too_large})")
         skipped = skipped or is_spike(progress, config, loss, norm, batch.tokens / config.budget_at(step))
         if not skipped:
             # Each rank updates the weights that it owns (optim/), which under ZeRO are a shard.

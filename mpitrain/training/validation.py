@@ -100,6 +100,9 @@ class Validator:
         size = max(int(train.batch_tokens / self.config.layout.micro_batches / sentences.mean_length), replicas)
         if not self.engine.kernels.on_device:
             size = min(size, HOST_SENTENCES * replicas)
+        # The bits of a sentence's logits depend on its batch, so under --bitwise no layout may choose that.
+        piece = min(math.ceil(self.engine.piece_tokens / sentences.mean_length), HOST_SENTENCES)
+        size = piece * replicas or size
         translations: list[str] = []
         with self.console.progress("validation sentence", len(sentences.sources)) as advance:
             for start in range(0, len(sentences.sources), size):
@@ -112,6 +115,7 @@ class Validator:
                     lines=sentences.sources[start : start + size],
                     beam=train.eval_beam,
                     console=self.console,
+                    piece=piece,
                 )
                 advance(len(translations))
         return translations

@@ -50,9 +50,12 @@ def allocated(engine, train):
     """As the parts of `Memory`."""
     buffers, executor = engine.buffers, engine.executor
     arenas = [*executor.spare, executor.scratch]
+    gradients = [buffers.all_gradients]
+    if buffers.exact:
+        gradients += [*buffers.rounded_gradients.values(), *buffers.squares.values(), *buffers.exact.spare]
     return {
         "weights": buffers.all_weights.nbytes,
-        "gradients": buffers.all_gradients.nbytes,
+        "gradients": sum(array.nbytes for array in gradients),
         "optimizer": sum(
             array.nbytes for each in make_optimizer(engine, train).arrays.values() for array in each.arrays
         ),
@@ -109,6 +112,8 @@ def test_a_dry_run_makes_the_real_calls(solo, model, train, layout):
         ("gpt2", 2, {"pp": 2, "schedule": "zero-bubble", "recompute": True}, {}),
         ("translator", 4, {"pp": 2, "tp": 2, "schedule": "interleaved"}, {}),
         ("gpt2", 4, {"zero": 3, "zero_group": 2}, {}),
+        ("gpt2", 1, {"precision": "float32"}, {"bitwise": True, "piece_tokens": 64}),
+        ("translator", 2, {"zero": 2, "precision": "float32"}, {"bitwise": True, "piece_tokens": 32}),
     ],
     ids=str,
 )

@@ -23,7 +23,13 @@ class Counting:
 
 @pytest.mark.parametrize(
     ("ranks_per_node", "layout"),
-    [(2, {}), (1, {"zero": 3, "micro_batches": 2}), (2, {"zero": 2, "zero_group": 2}), (1, {"tp": 2, "pp": 2})],
+    [
+        (2, {}),
+        (1, {"zero": 3, "micro_batches": 2}),
+        (2, {"zero": 2, "zero_group": 2}),
+        (1, {"tp": 2, "pp": 2}),
+        (1, {"zero": 2, "pp": 2, "precision": "float32"}),  # with --bitwise
+    ],
     ids=str,
 )
 def test_a_step_sends_what_the_plan_says(comm, corpora, common_path, ranks_per_node, layout):
@@ -32,13 +38,17 @@ def test_a_step_sends_what_the_plan_says(comm, corpora, common_path, ranks_per_n
     nodes, counting = on_pretend_nodes(comm, ranks_per_node), Counting()
     settings = tiny.settings("gpt2", steps=4, batch_tokens=8 * 17) | {"layout.precision": "float64"}
     settings |= {f"layout.{name}": value for name, value in layout.items()}
+    if "precision" in layout:
+        settings |= {"train.bitwise": True, "train.piece_tokens": 34}
     data = comm.broadcast_object(corpora.text)
     mpitrain.train(comm=nodes, data=data, out=common_path, settings=settings, callbacks=[counting])
     nodes.free()
     steps = comm.gather_objects(counting.totals[2] - counting.totals[1])
     config = changed(Config(), read_recipe(common_path / "config.toml"))
-    workload = Workload(config.model, config.train, 8 * 17, Lengths(0, 17), host_kernels("float64"), 4, ranks_per_node)
+    kernels = host_kernels(settings["layout.precision"])
+    workload = Workload(config.model, config.train, 8 * 17, Lengths(0, 17), kernels, 4, ranks_per_node)
     planned = step_traffic(workload, config.layout, oversubscribed=comm._group.engine.crowded)
-    assert planned.messages == max(step.messages for step in steps)
+    # An exact sum has two rounds under one agreement, where the plan counts two calls.
+    assert planned.messages - max(step.messages for step in steps) == config.train.bitwise
     # A transfer's header spells out its tag and context, and so is a few bytes longer late in a job.
     assert planned.bytes == pytest.approx(max(step.bytes for step in steps), abs=4 * planned.messages)

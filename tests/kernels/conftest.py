@@ -1,3 +1,4 @@
+import functools
 import os
 
 import numpy as np
@@ -12,6 +13,7 @@ OTHER_LANES = sorted({4, 8, 16} - {Target.host().lanes})
 BACK_ENDS = [
     pytest.param(("cpu", 1), id="cpu"),
     pytest.param(("cpu", 3), id="cpu-3-threads"),
+    pytest.param(("bitwise", 3), id="cpu-bitwise", marks=pytest.mark.slow),
     *(pytest.param(("lanes", n), id=f"cpu-{n}-lanes", marks=pytest.mark.slow) for n in OTHER_LANES),
     *(
         pytest.param(("cuda", precision), id=f"cuda-{precision}", marks=pytest.mark.gpu)
@@ -24,11 +26,20 @@ BACK_ENDS = [
 ]
 
 
+@functools.cache
+def bitwise_kernels(threads):
+    kernels = CpuKernels(threads)
+    kernels.bitwise = True
+    return kernels
+
+
 @pytest.fixture(scope="session", params=BACK_ENDS)
 def kernels(request):
     device, setting = request.param
     if device == "cpu":
         return CpuKernels(setting)
+    if device == "bitwise":
+        return bitwise_kernels(setting)
     if device == "lanes":  # the vector shapes of NEON, AVX2 and AVX-512, which LLVM maps onto this processor
         return CpuKernels(2, Target.host()._replace(lanes=setting, registers=16 if setting == 8 else 32))
     if device == "emulated":
@@ -45,14 +56,15 @@ def kernels(request):
 @pytest.fixture
 def agree(kernels):
     """Runs a scenario on the reference and on the back end, and compares every array it made."""
+    repeater = bitwise_kernels(1) if kernels.bitwise else kernels
 
     def run(scenario, *arguments):
-        expected, found, again = Bench(ReferenceKernels(kernels.dtype)), Bench(kernels), Bench(kernels)
+        expected, found, again = Bench(ReferenceKernels(kernels.dtype)), Bench(kernels), Bench(repeater)
         with np.errstate(all="ignore"):
             scenario(expected.kernels, expected, *arguments)
         scenario(kernels, found, *arguments)
         found.assert_close(expected)
-        scenario(kernels, again, *arguments)
+        scenario(repeater, again, *arguments)
         again.assert_same_bits(found)
 
     return run

@@ -249,3 +249,10 @@ def test_nan_in_an_output_agrees_with_nothing():
     for make in found, expected:
         make.kernels.copy(make.blank(2), make.array([np.nan, 1]))
     assert "array 0 has nan" in found.difference(expected)
+
+
+@cases("blocks, misfit", [(0, 0), (1, 0), (9, 2.0**14), (5001, -np.inf)])
+def test_fixed_point(agree, kernels, blocks, misfit):
+    if kernels.on_device:
+        pytest.skip("--bitwise refuses GPUs")
+    agree(scenarios.fixed_point, blocks, misfit)

@@ -109,7 +109,7 @@ def test_another_users_folder_is_left_alone(compiler, tmp_path, monkeypatch):
 def test_the_name_changes_with_the_processor_and_with_every_source(tmp_path):
     host, copy = Target.host(), tmp_path / "cpu"
     shutil.copytree(library.FOLDER, copy)
-    sources = [Path(shutil.copy(library.FOLDER.parent / "random.py", tmp_path))]
+    sources = [Path(shutil.copy(library.FOLDER.parent / name, tmp_path)) for name in ("random.py", "fixed_point.py")]
     sources += [copy / "target.py", *copy.glob("native/*.py")]
     names = {library.fingerprint(target, copy) for target in (host, host._replace(features="+other"))}
     assert library.fingerprint(host) in names

@@ -47,7 +47,7 @@ class RandomBatches:
         labels = np.zeros(target[-1], np.int32)
         return Batch(np.zeros(source[-1], np.int32), source, labels, labels, target)
 
-    def take_shard(self, step, tokens, micro_batches, replicas, most_rows):
+    def take_shard(self, step, tokens, micro_batches, replicas, most_rows, piece_tokens):
         batch = self.batch(step, int(tokens * self.size_of_step(step)))
         rows = batch.source_offsets + batch.target_offsets
         edges = micro_batch_edges(rows, rows[-1], 0, 1, micro_batches)

@@ -9,6 +9,8 @@ import pytest
 
 import mpitrain
 from mpitrain.data.corpus import Corpus
+from mpitrain.errors import InputError
+from mpitrain.weights.choosing import open_checkpoint
 from tests import tiny
 from tests.comm.nodes import on_pretend_nodes
 from tests.data.files import write
@@ -52,6 +54,7 @@ TABLE = [
 COVERED = [TABLE[index] for index in (1, 3, 8, 10, 12, 13, 14, 17, 21)]
 FAST_KERNELS = [TABLE[index] for index in (1, 20, 25, 18, 22, 29)]
 HYBRID = {"zero_group": 2}
+CHAT = {"corpus": "chat", "batch_tokens": 20, "data.window": None}
 NEWER = [  # on pretend nodes of 2 ranks
     (
         "llama3",
@@ -63,7 +66,7 @@ NEWER = [  # on pretend nodes of 2 ranks
         "qwen2",
         4,
         {"zero": 2, **HYBRID, "micro_batches": 2},
-        {"corpus": "chat", "batch_tokens": 20, "data.window": None},
+        CHAT,
     ),
     ("qwen3", 8, {"tp": 2, "pp": 2, "zero": 1}, {"optimizer": "muon", "lr_scale": {"*norm*": 2}}),
     ("mistral", 6, {"cp": 3, "zero": 3, **HYBRID}, {"corpus": "documents", "data.isolate_documents": True}),
@@ -72,6 +75,28 @@ NEWER = [  # on pretend nodes of 2 ranks
     ("mbart", 6, {"zero": 1, "zero_group": 3, "cp": 2}, {"data.subword_dropout": 0.2, "consistency": 2.0}),
     ("nllb", 3, {"micro_batches": 2}, {"corpus": "two", "data.temperature": 3}),
     ("mt5", 8, {"pp": 2, "zero": 3, **HYBRID, "tiles": 2, "micro_batches": 2}, {"consistency": 1.0}),
+]
+BITWISE = [  # A family, its settings, and a layout for each step. More than 2 ranks lie on pretend nodes.
+    (
+        "translator",
+        {"eval_sentences": 0},
+        [(3, {"zero": 1, "threads": 2}), (8, {"pp": 2, **ZERO_BUBBLE, "zero": 3}), (5, {"micro_batches": 2})],
+    ),
+    (
+        "t5",
+        {"consistency": 1.0, "data.subword_dropout": 0.2, "layout.precision": "bfloat16"},
+        [(4, {"pp": 2, **INTERLEAVED, "zero": 2}), (6, {"zero": 3, **HYBRID}), (2, {"recompute": True})],
+    ),
+    (
+        "qwen3",
+        {"optimizer": "muon"},
+        [(5, {"zero": 2, "offload": "disk"}), (6, {"pp": 3, "schedule": "gpipe"}), (3, {"zero": 3})],
+    ),
+    (
+        "qwen2",
+        {"lora_rank": 2, "lora_dropout": 0.1, **CHAT, "piece_tokens": 8},
+        [(2, {"zero": 3}), (4, {"pp": 2, **ZERO_BUBBLE, "recompute": True}), (3, {})],
+    ),
 ]
 VALIDATED = {"eval_every": 3, "eval_sentences": 2}
 
@@ -135,14 +160,20 @@ def other_corpora(solo, shared, folder, kind):
     return None
 
 
+def data_and_settings(comm, solo, shared, folder, family, settings):
+    settings = VALIDATED | settings
+    kind = settings.pop("corpus", None)
+    data = comm.on_root(lambda: other_corpora(solo, shared, folder, kind))
+    if "lora_rank" in settings:
+        base = {"steps": 1, "data.window": None} if data else {"steps": 1}
+        settings["init"] = comm.on_root(lambda: tiny.train(solo, shared, folder / "base", family, data=data, **base))
+    return data, settings
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "ranks", "layout", "settings"), named(NEWER))
 def test_layout_across_nodes_matches_one_process(comm, solo, shared, common_path, family, ranks, layout, settings):
-    settings = settings | VALIDATED
-    kind = settings.pop("corpus", None)
-    data = comm.on_root(lambda: other_corpora(solo, shared, common_path, kind))
-    if "lora_rank" in settings:
-        settings["init"] = comm.on_root(lambda: tiny.train(solo, shared, common_path / "base", family, steps=1))
+    data, settings = data_and_settings(comm, solo, shared, common_path, family, settings)
     with first_ranks(comm, ranks) as group:
         if group:
             nodes = on_pretend_nodes(group, 2)
@@ -150,6 +181,38 @@ def test_layout_across_nodes_matches_one_process(comm, solo, shared, common_path
             nodes.free()
     if comm.rank == 0:
         assert_same(common_path / "run", tiny.train(solo, shared, common_path / "one", family, data=data, **settings))
+
+
+def all_bits(run):
+    """The digest of the weights and the optimizer's state, and every logged number but the time."""
+    return open_checkpoint(run).file.digest(), [record | {"seconds": 0} for record in tiny.records(run, "step")]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "legs"),
+    [pytest.param(*row, id=f"{row[0]}-{at}", marks=[pytest.mark.slow] * (at > 0)) for at, row in enumerate(BITWISE)],
+)
+def test_bitwise_gives_the_bits_of_one_process(comm, solo, shared, common_path, family, settings, legs):
+    data, settings = data_and_settings(comm, solo, shared, common_path, family, settings)
+    settings = {"bitwise": True, "piece_tokens": 16} | settings | {"eval_every": 1}
+    float32 = {"precision": "float32", "threads": 1}
+    for step, (ranks, layout) in enumerate(legs, 1):
+        with first_ranks(comm, ranks) as group:
+            if group:
+                nodes = on_pretend_nodes(group, 2)
+                tiny.train(nodes, shared, common_path / "run", family, float32 | layout, data, steps=step, **settings)
+                nodes.free()
+    if comm.rank == 0:
+        expected = tiny.train(solo, shared, common_path / "one", family, float32, data, steps=len(legs), **settings)
+        assert all_bits(common_path / "run") == all_bits(expected)
+
+
+@pytest.mark.parametrize("axis", ["tp", "cp"])
+def test_bitwise_refuses_what_cuts_a_piece(comm, shared, common_path, axis):
+    with first_ranks(comm, 2) as group:
+        if group:
+            with pytest.raises(InputError, match=f"cannot give equal bits with --{axis} 2"):
+                tiny.train(group, shared, common_path, layout={axis: 2, "precision": "float32"}, bitwise=True)
 
 
 @pytest.mark.parametrize(("family", "ranks", "layout"), named(FAST_KERNELS, slow=FAST_KERNELS[3:]))

@@ -194,3 +194,12 @@ def test_layouts_keep_what_was_given_and_train_takes_their_flags(ranks, given):
 def test_a_layout_that_cannot_work_is_refused_with_the_nearest():
     with pytest.raises(InputError, match=r"tp 3 does not divide.*nearest"):
         first(scenario(tp=3), cluster(1, 3))
+
+
+def test_a_bitwise_run_is_planned_in_its_pieces_and_in_layouts_that_keep_its_bits():
+    plain = scenario(tokens=2048, micro_batches=64)
+    exact = replace(plain, config=changed(plain.config, {"train.bitwise": True}))
+    layouts = [candidate.layout for candidate in best_layouts(exact, cluster(ranks_per_node=4), PLENTY, count=20)]
+    assert {(each.tp, each.cp, each.pp, each.micro_batches) for each in layouts} == {(1, 1, n, n) for n in (1, 2, 4)}
+    with pytest.raises(InputError, match="equal bits with --tp 2"):
+        best_layouts(replace(exact, config=changed(exact.config, {"layout.tp": 2})), cluster(), PLENTY)

@@ -9,11 +9,14 @@ import numpy as np
 from mpitrain.kernels.cpu.library import Library
 from mpitrain.kernels.cpu.pool import Pool
 from mpitrain.kernels.cpu.target import Target
+from mpitrain.kernels.fixed_point import BLOCK
 from mpitrain.kernels.interface import Adam, AdamRange, Array, Attention, Dropout, Kernels, Segments
 from mpitrain.kernels.random import threshold
 
 GRAIN = 8192
 """Elements that make a thread worth waking."""
+BITWISE_PARTS = 16
+"""Under `bitwise`, a call has up to this many parts, however many threads there are to run them."""
 PARTIAL_RESULTS = 1 << 19
 """Floats in all threads' copies of a matmul's result; with more, adding them up would cost too much."""
 PAGE = 1024
@@ -60,7 +63,7 @@ def flat(x: Array) -> bool:
 
 
 class CpuKernels(Kernels):
-    """Results depend on the number of threads only through the order of sums over rows.
+    """Results depend on the number of threads only through the order of sums over rows; under `bitwise`, not at all.
 
     With `bfloat16`, the operands of products are rounded to it. Their sums, and all arrays, stay in float32.
     """
@@ -78,12 +81,14 @@ class CpuKernels(Kernels):
         self.run = self.pool.run
         self.partial_results = self.empty(PARTIAL_RESULTS, np.float32)
         self.spills = self.empty(0, np.float32)
+        self.processor = f"{self.target.cpu} with {32 * self.target.lanes}-bit vectors"
 
     def parts(self, elements: int) -> int:
-        return min(self.threads, elements // GRAIN) or 1
+        return min(BITWISE_PARTS if self.bitwise else self.threads, elements // GRAIN) or 1
 
     def matmul_parts(self, rows: int, depth: int, width: int) -> int:
-        return self.parts((rows + 16) * width * depth // 32)
+        """No sum is cut between them, so they may follow the threads."""
+        return min(self.threads, (rows + 16) * width * depth // 32 // GRAIN) or 1
 
     def row_stride(self, width: int) -> int:
         """Rows that lie whole kibibytes apart crowd into a few sets of each cache."""
@@ -110,7 +115,8 @@ class CpuKernels(Kernels):
 
     def add(self, out: Array, x: Array) -> None:
         parts = self.parts(out.size // 2)
-        if parts > 1 and flat(out) and flat(x) and x.shape == out.shape:
+        # Only the kernel flushes denormals, and under `bitwise` a shard's length must not decide that.
+        if (parts > 1 or self.bitwise) and flat(out) and flat(x) and x.shape == out.shape:
             self.run("add", parts, out.ravel(), out.ravel(), x.ravel())
         else:
             super().add(out, x)
@@ -125,7 +131,7 @@ class CpuKernels(Kernels):
         narrow = is_narrow(b) and b.T.flags.c_contiguous and depth % 2 == 0
         b = b.T.view(np.float32).T if narrow else wide(b)
         small = flat(out) and out.size * parts <= min(PARTIAL_RESULTS, (a.size + b.size) // 2)
-        if parts > 1 and add and small and not narrow:
+        if parts > 1 and add and small and not (narrow or self.bitwise):
             # A weight's gradient: each thread takes the rows that it has in its cache already.
             partial = self.partial_results[: (parts - 1) * out.size].reshape(parts - 1, -1)
             self.run("matmul_by_depth", parts, out, partial, a, b, self.bfloat16)
@@ -294,6 +300,18 @@ class CpuKernels(Kernels):
         sums = np.empty(self.parts(x.size // 4))
         self.run("sum_squares", len(sums), sums, x)
         total += sums.sum()
+
+    def add_as_fixed_point(self, sums: Array, largest: Array, x: Array) -> None:
+        if x.size != sums.size or x.size % BLOCK:
+            raise ValueError(f"{x.size} floats and {sums.size} sums are not the same whole blocks")
+        peaks = np.empty((self.parts(x.size // 2), self.target.lanes), np.float32)
+        self.run("add_as_fixed_point", len(peaks), sums, peaks, x)
+        np.maximum(largest, peaks.max(), out=largest)
+
+    def from_fixed_point(self, out: Array, squares: Array, sums: Array) -> None:
+        if not out.size == sums.size == squares.size * BLOCK:
+            raise ValueError(f"{out.size} floats and {sums.size} sums are not {squares.size} blocks")
+        self.run("from_fixed_point", self.parts(out.size // 2), out, squares, sums)
 
     def adamw(self, each: AdamRange, adam: Adam) -> None:
         lr = adam.lr * each.lr_scale

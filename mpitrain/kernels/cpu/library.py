@@ -45,7 +45,7 @@ def file_name(target: Target) -> str:
 
 def fingerprint(target: Target, folder: Path = FOLDER) -> str:
     """It covers all that the machine code depends on, and stands for the version of the cache's format."""
-    sources = [folder.parent / "random.py", folder / "target.py"]
+    sources = [folder.parent / "random.py", folder.parent / "fixed_point.py", folder / "target.py"]
     sources += sorted(folder.glob("native/*.py"))
     digest = hashlib.sha256(repr((target, llvmlite.__version__, object.__basicsize__)).encode())
     for source in sources:

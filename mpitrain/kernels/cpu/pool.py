@@ -22,7 +22,7 @@ class EntryPoint:
     def __init__(self, name: str, address: int, signature: list[str]) -> None:
         self.name, self.address = name, address
         self.arrays = [(i, np.dtype(kind[0]), int(kind[1])) for i, kind in enumerate(signature) if kind[1:]]
-        self.layout = struct.Struct("4Q" + "".join("Q" if kind[1:] else kind for kind in signature))
+        self.layout = struct.Struct("5Q" + "".join("Q" if kind[1:] else kind for kind in signature))
 
     def slots(self, arguments: tuple[Any, ...]) -> list[Any]:
         slots = list(arguments)
@@ -74,11 +74,11 @@ class Pool:
                 self.scratch_address = self.scratch.ctypes.data + -self.scratch.ctypes.data % 64
 
     def run(self, name: str, parts: int, *arguments: Any) -> None:
-        call = self.calls[name]
+        call, workers = self.calls[name], min(parts, self.threads)
         with self.busy:
-            header = call.address, parts, self.scratch_address, self.scratch_size
+            header = call.address, parts, workers, self.scratch_address, self.scratch_size
             call.layout.pack_into(self.job, 0, *header, *call.slots(arguments))
-            self.launch(self.job, self.signals, parts)
+            self.launch(self.job, self.signals, workers)
 
 
 def python_function(name: str, result: Any, *arguments: Any) -> Any:

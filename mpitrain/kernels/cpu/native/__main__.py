@@ -12,6 +12,7 @@ from mpitrain.kernels.cpu.native import (
     attention,
     attention_backward,
     decoding,
+    fixed_point,
     head,
     matmul,
     optimizer,
@@ -21,7 +22,7 @@ from mpitrain.kernels.cpu.native import (
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.simd import TARGET
 
-MODULES = activations, attention, attention_backward, decoding, head, matmul, optimizer, rows
+MODULES = activations, attention, attention_backward, decoding, fixed_point, head, matmul, optimizer, rows
 
 
 def traps(library: llvm.ModuleRef) -> llvm.ModuleRef:

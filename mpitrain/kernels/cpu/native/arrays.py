@@ -51,12 +51,14 @@ for field in ("size", "rows", "width", "stride", "step"):
 
 ROW, MATRIX = ArrayType(types.float32, 1), ArrayType(types.float32, 2)
 INDICES, TABLE, DOUBLES = ArrayType(types.int32, 1), ArrayType(types.int32, 2), ArrayType(types.float64, 1)
+LONGS = ArrayType(types.int64, 1)
 Row: TypeAlias = Annotated[Any, ROW]
 Matrix: TypeAlias = Annotated[Any, MATRIX]
 """Its `step`, from column to column, is 1 except in a transposed operand of a product."""
 Indices: TypeAlias = Annotated[Any, INDICES]
 Table: TypeAlias = Annotated[Any, TABLE]
 Doubles: TypeAlias = Annotated[Any, DOUBLES]
+Longs: TypeAlias = Annotated[Any, LONGS]
 
 
 def pack(builder: Code, *values: Code) -> Code:

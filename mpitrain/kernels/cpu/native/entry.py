@@ -1,6 +1,6 @@
 """Turns a function into a kernel: an entry point that reads the arguments from a job's 8-byte slots.
 
-A job is the entry's address, the number of parts, the scratch memory's address and size, then the arguments.
+A job is the entry's address, the numbers of parts and workers, the scratch's address and size, then the arguments.
 """
 
 import typing
@@ -89,9 +89,10 @@ class Kernel:
 
         def emit(context: Any, builder: Code, _: Any, values: Any) -> Code:
             job, part = values
-            slots = (builder.load(builder.gep(job, [I64(i)])) for i in range(1, 4 + len(self.signature())))
-            parts, address, size = next(slots), next(slots), next(slots)
-            scratch = builder.gep(builder.inttoptr(address, F32.as_pointer()), [builder.mul(part, size)])
+            slots = (builder.load(builder.gep(job, [I64(i)])) for i in range(1, 5 + len(self.signature())))
+            parts, workers, address, size = (next(slots) for _ in range(4))
+            worker = builder.udiv(builder.mul(part, workers), parts)
+            scratch = builder.gep(builder.inttoptr(address, F32.as_pointer()), [builder.mul(worker, size)])
             thread = pack(builder, part, parts, pack(builder, scratch, size))
             return pack(builder, thread, *(read(context, builder, kind, slots) for kind in self.arguments))
 

@@ -20,7 +20,7 @@ yield_core: Any = types.ExternalFunction("sched_yield", types.int32())
 
 
 class Thread(NamedTuple):
-    """One of the pool's threads that share a call."""
+    """One part of a call. A worker may run several in turn, so none may wait for another."""
 
     id: int
     pool_size: int
@@ -66,6 +66,13 @@ def work(builder: Code, job: Code, part: Code) -> None:
 
 
 @function
+def work_on_share(job: Any, worker: int) -> None:
+    parts, workers = job[1], job[2]
+    for part in range(ceiling(worker * parts, workers), ceiling((worker + 1) * parts, workers)):
+        work(job, part)
+
+
+@function
 def wait(signal: Any) -> None:
     for spin in range(1, SPINS):
         if acquire(signal, 0):
@@ -76,19 +83,19 @@ def wait(signal: Any) -> None:
 
 
 @cfunc(types.void(JOB, SIGNALS, types.int64))
-def launch(job: Any, signals: Any, parts: int) -> None:
-    for part in range(1, parts):
-        give(signals[2 * part])
-    work(job, 0)
-    for part in range(1, parts):
-        wait(signals[2 * part + 1])
+def launch(job: Any, signals: Any, workers: int) -> None:
+    for worker in range(1, workers):
+        give(signals[2 * worker])
+    work_on_share(job, 0)
+    for worker in range(1, workers):
+        wait(signals[2 * worker + 1])
 
 
 @cfunc(types.void(JOB, SIGNALS, types.int64))
-def serve(job: Any, signals: Any, part: int) -> None:
+def serve(job: Any, signals: Any, worker: int) -> None:
     """Until a job has no entry."""
-    wait(signals[2 * part])
+    wait(signals[2 * worker])
     while job[0]:
-        work(job, part)
-        give(signals[2 * part + 1])
-        wait(signals[2 * part])
+        work_on_share(job, worker)
+        give(signals[2 * worker + 1])
+        wait(signals[2 * worker])
