@@ -22,8 +22,8 @@ AGREEMENTS = (
     Collective("world", "all_reduce", 4 * (len(REASONS) + 1)),  # Whether to stop.
     Collective("world", "all_reduce", 8),  # Whether a save has ended.
 )
-EXACT_SUMS = Collective("world", "all_reduce", 2 * BINS * 2 * 8)
-"""Under `--bitwise`, the bins of the loss and the norm, which mostly take two digits."""
+EXACT_SUMS = Collective("world", "all_reduce", 2 * BINS * 3 * 8)
+"""Under `--bitwise`, the bins of the loss and the norm, which mostly take three digits."""
 LOADER_BYTES = 24
 """What each replica tells the others of the next batch."""
 

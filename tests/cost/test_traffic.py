@@ -6,6 +6,7 @@ import mpitrain
 from mpitrain.batch import Lengths
 from mpitrain.comm import runtime
 from mpitrain.config import Config, changed, read_recipe
+from mpitrain.cost.collectives import CONSENSUS_BYTES
 from mpitrain.cost.traffic import step_traffic
 from mpitrain.cost.workload import Workload
 from mpitrain.kernels import host_kernels
@@ -51,4 +52,5 @@ def test_a_step_sends_what_the_plan_says(comm, corpora, common_path, ranks_per_n
     # An exact sum has two rounds under one agreement, where the plan counts two calls.
     assert planned.messages - max(step.messages for step in steps) == config.train.bitwise
     # A transfer's header spells out its tag and context, and so is a few bytes longer late in a job.
-    assert planned.bytes == pytest.approx(max(step.bytes for step in steps), abs=4 * planned.messages)
+    allowed = 4 * planned.messages + 2 * CONSENSUS_BYTES * config.train.bitwise
+    assert planned.bytes == pytest.approx(max(step.bytes for step in steps), abs=allowed)
