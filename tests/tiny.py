@@ -39,6 +39,7 @@ FAMILIES = {
         "tied_embeddings": False,
     },
 }
+FAMILIES["experts"] = FAMILIES["llama"] | {"experts": 5, "expert_width": 7}
 BART = {"encoder_layers": 1, "decoder_layers": 1, "positions": "learned", "activation": "gelu", "embedding_norm": True}
 LLAMA = FAMILIES["llama"]
 RELATIVES = {
@@ -57,6 +58,9 @@ RELATIVES = {
         "attention_scale_width": 6.0,
         "tied_embeddings": True,
     },
+    "shared": FAMILIES["experts"] | {"shared_expert_width": 9},
+    "olmoe": LLAMA | {"experts": 4, "gates_sum_to_one": False, "qk_norm": True, "qk_norm_over_heads": True},
+    "switch": {"encoder_layers": 1, "experts": 3, "experts_per_token": 1, "gates_sum_to_one": False},
     "bart": BART | {"norm_place": "post", "head_bias": True, "scale_embeddings": False},
     "mbart": BART | {"head_bias": True},
     "nllb": {"encoder_layers": 1, "decoder_layers": 1, "sinusoids": "fairseq"},
@@ -83,6 +87,8 @@ def settings(family="translator", **train):
     """Every kind of dropout is on, and clipping is active. A key without a section is one of `[train]`."""
     changes = {f"model.{key}": value for key, value in (SHAPE | (FAMILIES | RELATIVES)[family]).items()}
     changes |= {key if "." in key else f"train.{key}": value for key, value in (TRAINING | train).items()}
+    if changes.get("model.experts"):
+        changes = {"train.balance": 0.5} | changes | {"train.activation_dropout": 0}
     return changes if changes["model.encoder_layers"] else {"data.window": 17} | changes
 
 

@@ -28,6 +28,16 @@ class ModelConfig:
     """0 is width / heads."""
     ffn_width: Annotated[int, between(1, MOST_WIDTH)] = 256
     """Hidden width of the feed-forward layers."""
+    experts: Annotated[int, between(0, 4096)] = 0
+    """Above 0, each feed-forward layer is a mixture of so many experts, which have no biases."""
+    experts_per_token: Annotated[int, between(1, 4096)] = 2
+    """How many of them the router chooses for a token."""
+    expert_width: Annotated[int, between(0, MOST_WIDTH)] = 0
+    """An expert's hidden width; 0 is `ffn_width`."""
+    shared_expert_width: Annotated[int, between(0, MOST_WIDTH)] = 0
+    """Above 0, the hidden width of one more expert, which every token passes, behind a sigmoid gate."""
+    gates_sum_to_one: bool = True
+    """Divides the chosen experts' probabilities by their sum."""
     vocab_size: Annotated[int, between(0, 1 << 24)] = marked(0, Mark.ZERO_UNSETS)
     """Rows of the embedding; 0 is the vocabulary's size."""
     context: Annotated[int, between(1, 1 << 24)] = 1024
@@ -68,6 +78,8 @@ class ModelConfig:
     """Added to the variance."""
     qk_norm: bool = False
     """An RMS norm on each head's queries and keys in self-attention."""
+    qk_norm_over_heads: bool = False
+    """Makes that one norm over all heads, as in OLMoE."""
     embedding_norm: bool = False
     """A norm on the sum of token and position embeddings."""
     activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "relu"
@@ -90,6 +102,12 @@ class ModelConfig:
     """Takes the head width's place in `scale_attention`, unless it is 0."""
     scale_logits: bool = False
     """Divides the head's input by the root of the width."""
+    embedding_factor: PositiveAmount = 1.0
+    """Multiplies embeddings, as in Granite."""
+    branch_factor: PositiveAmount = 1.0
+    """Multiplies each residual branch."""
+    logit_divisor: PositiveAmount = 1.0
+    """Divides the head's input."""
     initial_weights: Literal["fan-in", "xavier", "gpt2"] = "fan-in"
     """Uniform within 1 / root(inputs); Xavier's uniform; or N(0, 0.02) with smaller residual projections."""
     mup_base_width: Annotated[int, between(0, MOST_WIDTH)] = 0
@@ -111,6 +129,10 @@ class ModelConfig:
     @property
     def head_size(self) -> int:
         return self.head_width or self.width // self.heads
+
+    @property
+    def expert_size(self) -> int:
+        return self.expert_width or self.ffn_width
 
     def has_bias(self, projection: str) -> bool:
         return self.biases or projection in self.biased_projections
@@ -136,5 +158,9 @@ class ModelConfig:
             raise InputError("model.rotary_factor needs a model.rotary_scaling")
         if self.rotary_low_frequency >= self.rotary_high_frequency:
             raise InputError("model.rotary_low_frequency must be below model.rotary_high_frequency")
+        if self.qk_norm_over_heads and not self.qk_norm:
+            raise InputError("model.qk_norm_over_heads needs model.qk_norm")
+        if 0 < self.experts < self.experts_per_token:
+            raise InputError(f"model.experts_per_token ({self.experts_per_token}) is above model.experts")
         if len(set(self.sublayers)) < len(self.sublayers):
             raise InputError("model.sublayers names a sublayer twice")

@@ -115,6 +115,8 @@ class TrainConfig:
     """A preference loss's beta, by default 0.1; or the weight of GRPO's KL term."""
     loss_terms: tuple[str, ...] = ()
     """Names of terms from `mpitrain.extend` that are added to each token's training loss."""
+    balance: Amount = 0.01
+    """The weight of the loss that evens out the experts' loads. With `--init` the default is 0."""
     freeze: tuple[str, ...] = marked((), Mark.FIXED | Mark.PLANNED)
     """Patterns of the names of parameters that do not train, such as `encoder.*`."""
     first_new_token: Count = marked(0, Mark.FIXED | Mark.PLANNED)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
@@ -113,6 +113,15 @@ class AdamRange(NamedTuple):
     """Where in the range weight decay starts."""
     lr_scale: float = 1.0
     decay_scale: float = 1.0
+
+
+def groups(sizes: Sequence[int], stacked: Array) -> Iterator[tuple[slice, Array]]:
+    """Each group that has rows: where they lie, and its matrix."""
+    height, start = len(stacked) // len(sizes), 0
+    for group, size in enumerate(sizes):
+        if size:
+            yield slice(start, start + size), stacked[group * height : (group + 1) * height]
+        start += size
 
 
 class Kernels(ABC):
@@ -394,6 +403,53 @@ class Kernels(ABC):
     ) -> None:
         """Overwrites dq, dk and dv."""
 
+    # Experts. `top` chooses them.
+
+    @abstractmethod
+    def gate(
+        self,
+        gates: Annotated[Accum, "rows k"],
+        logits: Annotated[Float, "rows experts"],
+        chosen: Annotated[Index, "rows k"],
+        sum_to_one: bool,
+    ) -> None:
+        """The chosen experts' values in a softmax over all logits or, with `sum_to_one`, over theirs."""
+
+    @abstractmethod
+    def gate_backward(
+        self,
+        dlogits: Annotated[Float, "rows experts"],
+        dgates: Annotated[Accum, "rows k"],
+        gates: Annotated[Accum, "rows k"],
+        logits: Annotated[Float, "rows experts"],
+        chosen: Annotated[Index, "rows k"],
+        sum_to_one: bool,
+        pressure: Annotated[Accum, "experts"] | None,
+    ) -> None:
+        """`pressure` is a further gradient, for every row's softmax over all logits."""
+
+    @abstractmethod
+    def mix_rows(
+        self,
+        out: Annotated[Float, "rows width"],
+        x: Annotated[Float, "entries width"],
+        places: Annotated[Index, "rows k"],
+        gates: Annotated[Accum, "rows k"] | None,
+    ) -> None:
+        """out[r] = the sum over j of gates[r, j] * x[places[r, j]]. Without `gates`, each is 1."""
+
+    @abstractmethod
+    def mix_rows_backward(
+        self,
+        dx: Annotated[Float, "rows*k width"],
+        dgates: Annotated[Accum, "rows k"],
+        dout: Annotated[Float, "rows width"],
+        x: Annotated[Float, "rows*k width"],
+        places: Annotated[Index, "rows k"],
+        gates: Annotated[Accum, "rows k"],
+    ) -> None:
+        """Overwrites both gradients. `places` names each row of `x` once."""
+
     # The head. `logits` are one shard of the vocabulary: its columns from `first` on.
 
     @abstractmethod
@@ -503,6 +559,29 @@ class Kernels(ABC):
         """`activate_backward`, with the gradient of the bias that was added to `x`."""
         self.activate_backward(dx, dy, x, kind, dropout)
         self.sum_rows(dbias, dx)
+
+    def grouped_matmul(
+        self,
+        out: Annotated[Float, "rows outputs"],
+        x: Annotated[Float, "rows inputs"],
+        weights: Annotated[Float, "groups*inputs outputs|groups*outputs inputs"],
+        sizes: Sequence[int],
+        transposed: bool,
+        add: bool = False,
+    ) -> None:
+        """A matmul for each group of neighbouring rows, by its own one of the matrices that lie below each other."""
+        for rows, matrix in groups(sizes, weights):
+            self.matmul(out[rows], x[rows], matrix.T if transposed else matrix, None, add)
+
+    def grouped_weight_gradient(
+        self,
+        dweights: Annotated[Accum, "groups*outputs inputs"],
+        dy: Annotated[Float, "rows outputs"],
+        x: Annotated[Float, "rows inputs"],
+        sizes: Sequence[int],
+    ) -> None:
+        for rows, gradient in groups(sizes, dweights):
+            self.matmul(gradient, dy[rows].T, x[rows], None, True)
 
     def adamw_ranges(self, ranges: tuple[AdamRange, ...], adam: Adam) -> None:
         """`adamw` on each range. Given the same tuple at every step, a device needs one launch and no set-up."""

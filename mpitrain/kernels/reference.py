@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import erf, expit, logsumexp
+from scipy.special import erf, expit, logsumexp, softmax
 
 from mpitrain.kernels import random
 from mpitrain.kernels.interface import NO_LABEL, Adam, AdamRange, Array, Attention, Dropout, Kernels, Segments
@@ -226,6 +226,37 @@ class ReferenceKernels(Kernels):
             dv[key_rows] = by_row((weights * kept).mT @ dmixed, v.shape[1])
             if dbias is not None:
                 np.add.at(dbias, buckets, dscores.transpose(1, 2, 0))
+
+    def gate(self, gates: Array, logits: Array, chosen: Array, sum_to_one: bool) -> None:
+        own = np.take_along_axis(wide(logits), chosen, axis=1)
+        gates[...] = np.exp(own - np.logaddexp.reduce(own if sum_to_one else wide(logits), axis=1, keepdims=True))
+
+    def gate_backward(
+        self,
+        dlogits: Array,
+        dgates: Array,
+        gates: Array,
+        logits: Array,
+        chosen: Array,
+        sum_to_one: bool,
+        pressure: Array | None,
+    ) -> None:
+        def through_softmax(values: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+            return values * (gradient - (values * gradient).sum(1, keepdims=True))
+
+        probabilities = softmax(wide(logits), axis=1)
+        gated, dgated = np.zeros((2, *logits.shape))
+        np.put_along_axis(gated, chosen, gates, axis=1)
+        np.put_along_axis(dgated, chosen, dgates, axis=1)
+        balancing = 0 if pressure is None else through_softmax(probabilities, wide(pressure))
+        dlogits[...] = through_softmax(gated if sum_to_one else probabilities, dgated) + balancing
+
+    def mix_rows(self, out: Array, x: Array, places: Array, gates: Array | None) -> None:
+        out[...] = (wide(x[places]) * (1 if gates is None else wide(gates)[:, :, None])).sum(1)
+
+    def mix_rows_backward(self, dx: Array, dgates: Array, dout: Array, x: Array, places: Array, gates: Array) -> None:
+        dgates[...] = (wide(x[places]) * wide(dout)[:, None]).sum(2)
+        dx[places] = wide(gates)[:, :, None] * wide(dout)[:, None]
 
     def logit_statistics(self, stats: Array, logits: Array, labels: Array | None, first: int) -> None:
         logits = wide(logits)

@@ -205,6 +205,29 @@ def attention(kernels: Kernels, make: RandomArrays, case: AttentionCase, extra: 
     kernels.attend_backward(dq, dk, dv, dbias, make.values(*q.shape), out, lse, q, k, v, segments, settings)
 
 
+def routing(kernels: Kernels, make: RandomArrays, rows: int, width: int, experts: int, k: int) -> None:
+    logits = make.values(rows, experts, scale=3)
+    chosen = make.indices(make.random.random((rows, experts)).argsort(axis=1)[:, :k])
+    gates = make.blank_sums(rows, k)
+    for sum_to_one, pressure in (True, make.sums(experts)), (False, None), (False, make.sums(experts)):
+        kernels.gate(gates, logits, chosen, sum_to_one)
+        dgates = make.sums(rows, k)
+        kernels.gate_backward(make.blank(rows, experts), dgates, gates, logits, chosen, sum_to_one, pressure)
+    x, dout = make.values(rows * k, width), make.values(rows, width)
+    places = make.indices(make.random.permutation(rows * k).reshape(rows, k))
+    for weights in gates, None:
+        kernels.mix_rows(make.blank(rows, width), x, places, weights)
+    kernels.mix_rows_backward(make.blank(*x.shape), make.blank_sums(rows, k), dout, x, places, gates)
+
+
+def grouped_matmul(kernels: Kernels, make: RandomArrays, sizes: Sequence[int], outputs: int, inputs: int) -> None:
+    x, dy = make.values(sum(sizes), inputs), make.values(sum(sizes), outputs)
+    weights = make.values(len(sizes) * outputs, inputs)
+    kernels.grouped_matmul(make.blank(*dy.shape), x, weights, sizes, transposed=True)
+    kernels.grouped_matmul(make.values(*x.shape), dy, weights, sizes, transposed=False, add=True)
+    kernels.grouped_weight_gradient(make.sums(*weights.shape), dy, x, sizes)
+
+
 def loss(kernels: Kernels, make: RandomArrays, rows: int, vocab: int, parts: int, smoothing: float) -> None:
     labels = make.indices(np.where(np.arange(rows) % 4 == 1, NO_LABEL, make.random.integers(0, vocab, rows)))
     edges = [vocab * part // parts for part in range(parts + 1)]

@@ -66,6 +66,7 @@ STREAMING = (
     *("upload", "transfer", "copy", "add", "scale", "sum_rows"),
     *("residual", "residual_backward", "activate", "activate_backward"),
     *("norm", "norm_backward", "head_norm", "head_norm_backward", "rotate"),
+    *("gate", "gate_backward", "mix_rows", "mix_rows_backward"),
     *("logit_statistics", "loss", "loss_backward", "top", "sum_squares"),
     *("add_as_fixed_point", "from_fixed_point"),
 )
@@ -77,7 +78,7 @@ WORK: dict[str, Work] = dict.fromkeys(STREAMING, streaming) | {
     "attend": partial(attention, 2),
     "attend_backward": partial(attention, 5),
 }
-FUSIONS = ("cross_entropy", "bias_activate_backward", "adamw_ranges")
+FUSIONS = ("cross_entropy", "bias_activate_backward", "grouped_matmul", "grouped_weight_gradient", "adamw_ranges")
 """Each is priced as the plain kernels that define it."""
 BOOKKEEPING = (
     *("empty", "pinned", "capacity", "row_stride", "address", "download", "download_all"),

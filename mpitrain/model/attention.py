@@ -143,9 +143,10 @@ class SelfAttention(AttentionLayer):
         query_width = config.heads * config.head_size
         key_width = config.key_heads * config.head_size
         outputs = {"query": query_width, "key": key_width, "value": key_width}
+        normed_widths = (query_width, key_width) if config.qk_norm_over_heads else 2 * (config.head_size,)
         head_norms = [
-            Parameter(f"{name}.{view}", view, (config.head_size,), ONES, in_tensor_parallel_region=True)
-            for view in ("query_norm.weight", "key_norm.weight")
+            Parameter(f"{name}.{view}", view, (width,), ONES, in_tensor_parallel_region=True)
+            for view, width in zip(("query_norm.weight", "key_norm.weight"), normed_widths, strict=True)
             if config.qk_norm
         ]
         super().__init__(
@@ -190,6 +191,12 @@ class SelfAttention(AttentionLayer):
         kernels.copy(out[:, self.values_from :], qkv[:, self.values_from :])
         return out, stats
 
+    def norm_heads_backward(
+        self, work: Workspace, weight: Float, dweight: Accum, dheads: Float, heads: Float, stats: Accum
+    ) -> None:
+        """For the queries or the keys, in place."""
+        work.kernels.head_norm_backward(dheads, dweight, dheads, heads, stats, weight)
+
     def core(
         self, work: Workspace, weights: Views, projected: QueriesKeysValues, encoder_output: EncoderOutput
     ) -> tuple[Queries, tuple[SavedAttention, dict[str, Accum]]]:
@@ -220,7 +227,7 @@ class SelfAttention(AttentionLayer):
         for view, stats in norm_stats.items():
             dheads = dqkv[:, self.normed_columns[view]]
             heads = saved.projected[:, self.normed_columns[view]]
-            work.kernels.head_norm_backward(dheads, gradients.get(view), dheads, heads, stats, weights[view])
+            self.norm_heads_backward(work, weights[view], gradients.get(view), dheads, heads, stats)
         return dqkv
 
 

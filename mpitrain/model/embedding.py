@@ -17,7 +17,7 @@ class Embedding(Unit):
         config = spec.config
         self.table = table
         self.shared = table.buckets
-        self.scale = config.width**0.5 if config.scale_embeddings else 1.0
+        self.scale = config.embedding_factor * (config.width**0.5 if config.scale_embeddings else 1.0)
         self.positions = None
         if config.positions == "learned":
             shape = (config.context, config.width)

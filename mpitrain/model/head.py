@@ -28,6 +28,7 @@ class Head(StackEnd):
         self.shared = self.output.buckets
         self.factor = mup.logit_factor(spec.config) * (spec.config.width**-0.5 if spec.config.scale_logits else 1.0)
         """It multiplies the last hidden states."""
+        self.factor /= spec.config.logit_divisor
         self.loss = loss
         self.replayable = loss is None or loss.replayable
 

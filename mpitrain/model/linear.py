@@ -43,6 +43,19 @@ def initializer_of(config: ModelConfig, outputs: int, inputs: int, row_parallel:
     return Initializer("normal", deviation / math.sqrt(2 * config.decoder_layers) if row_parallel else deviation)
 
 
+def projection_matrix(spec: ModelSpec, name: str, view: str, shape: tuple[int, int], row_parallel: bool) -> Parameter:
+    return Parameter(
+        f"{name}.weight",
+        view=view,
+        shape=shape,
+        initializer=initializer_of(spec.config, *shape, row_parallel),
+        axis=1 if row_parallel else 0,
+        shard=spec.tensor,
+        is_projection=True,
+        rate=mup.matrix_rate(spec.config, spec.train),
+    )
+
+
 class Linear:
     """One or more projections of the same input. Their outputs lie side by side."""
 
@@ -68,7 +81,8 @@ class Linear:
             start = self.width
             for name in names:
                 projection = f"{owner}.{name}"
-                matrix = matrices[projection] = self.matrix(spec, projection, names[0], (outputs[name], inputs))
+                view, shape = f"{names[0]}.weight", (outputs[name], inputs)
+                matrix = matrices[projection] = projection_matrix(spec, projection, view, shape, self.row_parallel)
                 self.parameters.append(matrix)
                 if spec.config.has_bias(name):
                     self.parameters.append(self.bias(spec, projection, names[0], outputs[name]))
@@ -85,18 +99,6 @@ class Linear:
         for adapter in self.adapters:
             self.parameters += adapter.parameters
         self.trains = not all(spec.is_frozen(parameter.name) for parameter in self.parameters)
-
-    def matrix(self, spec: ModelSpec, projection: str, first: str, shape: tuple[int, int]) -> Parameter:
-        return Parameter(
-            f"{projection}.weight",
-            view=f"{first}.weight",
-            shape=shape,
-            initializer=initializer_of(spec.config, *shape, self.row_parallel),
-            axis=1 if self.row_parallel else 0,
-            shard=spec.tensor,
-            is_projection=True,
-            rate=mup.matrix_rate(spec.config, spec.train),
-        )
 
     def bias(self, spec: ModelSpec, projection: str, first: str, outputs: int) -> Parameter:
         raise NotImplementedError

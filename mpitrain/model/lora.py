@@ -14,22 +14,24 @@ from mpitrain.config import TrainConfig
 from mpitrain.kernels import Dropout, Float
 from mpitrain.kernels.arena import Arena
 from mpitrain.model.packed_batch import Stack
-from mpitrain.model.parameters import ZEROS, Initializer, Parameter, Views, cut
+from mpitrain.model.parameters import ZEROS, Initializer, Parameter, Views
 from mpitrain.model.spec import ModelSpec
 from mpitrain.model.workspace import Workspace
 from mpitrain.system.hashing import stable_hash
 
 QKV = "qkv"
 """One adapter for queries, keys and values together, as PEFT gives GPT-2, which stores them as one matrix."""
+GATE_UP = "gate_up"
+"""Likewise for the gate and up projections of an expert."""
 PEFT_NAMES = {
     "query": ("q_proj", "q"),
     "key": ("k_proj", "k"),
     "value": ("v_proj", "v"),
     QKV: ("c_attn",),
     "output": ("o_proj", "out_proj", "o", "c_proj"),
-    "gate": ("gate_proj", "wi_0"),
-    "up": ("up_proj", "fc1", "wi", "wi_1", "c_fc"),
-    "down": ("down_proj", "fc2", "wo", "c_proj"),
+    "gate": ("gate_proj", "w1", "wi_0"),
+    "up": ("up_proj", "w3", "fc1", "wi", "wi_1", "c_fc"),
+    "down": ("down_proj", "w2", "fc2", "wo", "c_proj"),
 }
 FIRST_SITE = 1 << 30
 """The dropout sites of adapters lie above those of units."""
@@ -57,9 +59,41 @@ def factors(parameters: Mapping[str, Parameter]) -> dict[str, tuple[Parameter, P
     for name, b in parameters.items():
         projection = name.removesuffix(".lora_b.weight")
         if projection != name:
-            shared = f"{projection.rpartition('.')[0]}.{QKV}.lora_a.weight"
+            owner, _, kind = projection.rpartition(".")
+            shared = f"{owner}.{GATE_UP if kind in ('gate', 'up') else QKV}.lora_a.weight"
             found[f"{projection}.weight"] = parameters.get(f"{projection}.lora_a.weight") or parameters[shared], b
     return found
+
+
+def factors_for(spec: ModelSpec, name: str, adapted: Mapping[str, Parameter], a: str, b: str) -> list[Parameter]:
+    """One A and a B for each matrix, under the views `a` and `b`."""
+    rank = spec.train.lora_rank
+    first = next(iter(adapted.values()))
+    inputs = first.shape[1]
+    row_parallel = first.axis == 1
+    factors = [
+        Parameter(
+            f"{name}.lora_a.weight",
+            view=a,
+            shape=(rank, inputs),
+            initializer=Initializer("uniform", inputs**-0.5),
+            axis=1 if row_parallel else None,
+            shard=spec.tensor,
+            in_tensor_parallel_region=not row_parallel,
+        )
+    ]
+    return factors + [
+        Parameter(
+            f"{projection}.lora_b.weight",
+            view=b,
+            shape=(matrix.shape[0], rank),
+            initializer=ZEROS,
+            axis=None if row_parallel else 0,
+            shard=spec.tensor,
+            in_tensor_parallel_region=row_parallel,
+        )
+        for projection, matrix in adapted.items()
+    ]
 
 
 class Adapter:
@@ -75,34 +109,8 @@ class Adapter:
         kind = name.rpartition(".")[2]
         self.a = f"{kind}.lora_a"
         self.b = f"{kind}.lora_b"
-
-        first = next(iter(adapted.values()))
-        inputs = first.shape[1]
-        row_parallel = first.axis == 1
-        self.first_column = cut(inputs, *spec.tensor).start if row_parallel else 0
-        self.parameters = [
-            Parameter(
-                f"{name}.lora_a.weight",
-                view=self.a,
-                shape=(self.rank, inputs),
-                initializer=Initializer("uniform", inputs**-0.5),
-                axis=1 if row_parallel else None,
-                shard=spec.tensor,
-                in_tensor_parallel_region=not row_parallel,
-            )
-        ]
-        self.parameters += [
-            Parameter(
-                f"{projection}.lora_b.weight",
-                view=self.b,
-                shape=(matrix.shape[0], self.rank),
-                initializer=ZEROS,
-                axis=None if row_parallel else 0,
-                shard=spec.tensor,
-                in_tensor_parallel_region=row_parallel,
-            )
-            for projection, matrix in adapted.items()
-        ]
+        self.parameters = factors_for(spec, name, adapted, self.a, self.b)
+        self.first_column = self.parameters[0].box[1].start
 
     def dropout(self, work: Workspace) -> Dropout | None:
         token_indices = work.batch.sequences(self.stack).token_indices

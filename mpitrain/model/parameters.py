@@ -121,8 +121,10 @@ class Bucket:
     rank's, so that all of them cut ZeRO shards at the same places. A bucket is frozen as a whole, or not at all.
     """
 
-    def __init__(self, name: str, parameters: Iterable[Parameter]) -> None:
+    def __init__(self, name: str, parameters: Iterable[Parameter], is_spread: bool = False) -> None:
         self.name = name
+        self.is_spread = is_spread
+        """Whether it holds experts, of which other data-parallel ranks hold others."""
         self.parameters = sorted(parameters, key=lambda p: (p.axis is not None, len(p.shape)))
         (self.frozen,) = {parameter.frozen for parameter in self.parameters}
         self.offsets: list[int] = []

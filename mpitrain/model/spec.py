@@ -1,4 +1,4 @@
-"""What every unit is built from: the model's shape, this rank's tensor-parallel shard, and what trains."""
+"""What every unit is built from: the model's shape, this rank's shards of it, and what trains."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ class ModelSpec:
     config: ModelConfig
     tensor: Shard
     train: TrainConfig
+    expert: Shard = Shard()  # noqa: RUF009
 
     def is_frozen(self, name: str) -> bool:
         if name.endswith(NEW_ROWS):
@@ -31,7 +32,7 @@ class ModelSpec:
             return True
         return any(fnmatchcase(name, pattern) for pattern in self.train.freeze)
 
-    def buckets(self, name: str, parameters: Iterable[Parameter]) -> tuple[Bucket, ...]:
+    def buckets(self, name: str, parameters: Iterable[Parameter], is_spread: bool = False) -> tuple[Bucket, ...]:
         """One for the parameters that train and one for those that are frozen, where there are any."""
         groups: dict[str, list[Parameter]] = {name: [], f"{name} (frozen)": []}
         trained, frozen = groups.values()
@@ -40,7 +41,7 @@ class ModelSpec:
                 frozen.append(dataclasses.replace(parameter, frozen=True))
             else:
                 trained.append(parameter)
-        return tuple(Bucket(label, group) for label, group in groups.items() if group)
+        return tuple(Bucket(label, group, is_spread) for label, group in groups.items() if group)
 
     def table(self, name: str, parameter: Parameter) -> Bucket:
         """A bucket of one parameter, which several units may share."""

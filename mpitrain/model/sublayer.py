@@ -43,6 +43,7 @@ class ResidualUnit(Unit):
         if spec.config.norm_place == "sandwich":
             self.post_norm = Norm(spec.config, name, "post_norm")
             parameters += self.post_norm.parameters
+        self.alters_branch = self.post_norm is not None or spec.config.branch_factor != 1
         self.own_buckets = spec.buckets(name, parameters)
 
     @abstractmethod
@@ -66,11 +67,13 @@ class ResidualUnit(Unit):
             y, saved_branch = self.branch(work, weights, x, encoder_output, arena)
             bias = weights.get(RowParallelLinear.BIAS)
             saved_post_norm = None
+            if self.alters_branch and bias is not None:
+                work.kernels.residual(y, None, y, bias, None)
+                bias = None
             if self.post_norm:
-                if bias is not None:
-                    work.kernels.residual(y, None, y, bias, None)
-                    bias = None
                 y, saved_post_norm = self.post_norm.forward(work, weights, y)
+            if self.config.branch_factor != 1:
+                work.kernels.scale(y, self.config.branch_factor)
             out = y if self.post_norm else work.keep.take(*y.shape)
             work.kernels.residual(out, activations.hidden, y, bias, self.residual_dropout(work))
             if not self.norm_first:
@@ -87,12 +90,15 @@ class ResidualUnit(Unit):
                 self.norm.backward(work, weights, gradients, dhidden, saved.norm)
             dropout = self.residual_dropout(work)
             # Without dropout the branch's gradient is the stream's, which lasts until the branch has read it.
-            needs_copy = dropout or self.post_norm or self.may_overwrite_dy or work.deferred is not None
+            needs_copy = dropout or self.alters_branch or self.may_overwrite_dy or work.deferred is not None
             dy = work.operands.take(*dhidden.shape) if needs_copy else dhidden
             dbias = gradients.get(RowParallelLinear.BIAS)
-            if self.post_norm and saved.post_norm:
+            if self.alters_branch:
                 kernels.residual_backward(dy, None, dhidden, dropout)
-                self.post_norm.backward(work, weights, gradients, dy, saved.post_norm)
+                if self.config.branch_factor != 1:
+                    kernels.scale(dy, self.config.branch_factor)
+                if self.post_norm and saved.post_norm:
+                    self.post_norm.backward(work, weights, gradients, dy, saved.post_norm)
                 if dbias is not None:
                     kernels.sum_rows(dbias, dy)
             elif needs_copy:

@@ -13,7 +13,9 @@ from mpitrain.model.decode_state import DecodeSize
 from mpitrain.model.embedding import Embedding
 from mpitrain.model.feed_forward import FeedForward
 from mpitrain.model.head import Head
+from mpitrain.model.joint_norm_attention import JointNormAttention
 from mpitrain.model.loss import Loss
+from mpitrain.model.mixture import MixtureOfExperts
 from mpitrain.model.packed_batch import Stack
 from mpitrain.model.parameter_groups import STORED, WEIGHTS, group_of
 from mpitrain.model.parameters import Parameter, Shard
@@ -35,11 +37,12 @@ class Transformer:
         tiles: int = 1,
         train: TrainConfig | None = None,
         loss: Loss | None = None,
+        expert: Shard = Shard(),  # noqa: B008
     ) -> None:
         self.config = config
         self.train = train or TrainConfig()
         self.units: list[Unit] = []
-        spec = ModelSpec(config, Shard(tensor_rank, tensor_ranks), self.train)
+        spec = ModelSpec(config, Shard(tensor_rank, tensor_ranks), self.train, expert)
 
         tokens = TokenTable(spec, "embedding", tiles)
         if config.is_encoder_decoder:
@@ -50,6 +53,8 @@ class Transformer:
         self.head = Head(spec, len(self.units), outputs, loss)
         self.units.append(self.head)
 
+        self.mixtures = [unit for unit in self.units if isinstance(unit, MixtureOfExperts)]
+
         for unit in self.units:
             if not all(bucket.frozen for bucket in unit.buckets):
                 break
@@ -59,12 +64,14 @@ class Transformer:
     def _add_stack(self, spec: ModelSpec, stack: Stack, layers: int, tokens: TokenTable) -> None:
         units = self.units
         bias = relative_bias(spec, stack)
+        attention = JointNormAttention if spec.config.qk_norm_over_heads else SelfAttention
+        feed_forward = MixtureOfExperts if spec.config.experts else FeedForward
         units.append(Embedding(spec, stack, len(units), tokens))
         for layer in range(layers):
-            units.append(SelfAttention(spec, f"{stack}.{layer}.attention", stack, len(units), layer, bias))
+            units.append(attention(spec, f"{stack}.{layer}.attention", stack, len(units), layer, bias))
             if stack == "decoder" and spec.config.is_encoder_decoder:
                 units.append(CrossAttention(spec, f"{stack}.{layer}.cross_attention", len(units)))
-            units.append(FeedForward(spec, f"{stack}.{layer}.feed_forward", stack, len(units)))
+            units.append(feed_forward(spec, f"{stack}.{layer}.feed_forward", stack, len(units)))
             for extension in spec.config.sublayers:
                 units.append(CustomSublayer(spec, f"{stack}.{layer}.{extension}", stack, len(units), extension))
 
@@ -82,7 +89,7 @@ class Transformer:
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         """By name. A table that is cut into tiles is given by its last."""
-        return {p.name: p for unit in self.units for bucket in unit.buckets for p in bucket.parameters}
+        return {p.name: p for unit in self.units for bucket in unit.logical_buckets for p in bucket.parameters}
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

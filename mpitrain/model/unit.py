@@ -55,6 +55,11 @@ class Unit(ABC):
     def buckets(self) -> tuple[Bucket, ...]:
         return self.own_buckets + self.shared
 
+    @property
+    def logical_buckets(self) -> tuple[Bucket, ...]:
+        """With the experts that other ranks hold."""
+        return self.buckets
+
     @cached_property
     def kind(self) -> Hashable:
         """Units of one kind allocate, compute and exchange alike, so the cost model runs only one of them."""

@@ -7,9 +7,13 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Protocol
 
+import numpy as np
+
 from mpitrain.config import TrainConfig
 from mpitrain.kernels import Accum, Array, Dropout, Float, Index, Kernels
 from mpitrain.kernels.arena import Arena
+from mpitrain.model.balance import Balance
+from mpitrain.model.dispatch import Dispatch, Itinerary, by_expert
 from mpitrain.model.packed_batch import PackedBatch, Sequences
 from mpitrain.model.parameters import Bucket, Views
 from mpitrain.model.positions import PositionTables
@@ -64,6 +68,10 @@ class Hooks:
         """From this rank's gradient of all keys and values to all ranks' gradient of its own."""
         return gradient
 
+    def itinerary(self, chosen: np.ndarray, counts: np.ndarray, capacity: int, /) -> Itinerary:
+        """How assignments reach the `chosen` experts, which get `counts`. With filler there would be `capacity`."""
+        return Itinerary(by_expert(chosen), [Dispatch(slice(None), counts.tolist(), capacity)])
+
 
 @dataclass(frozen=True)
 class StepContext:
@@ -71,6 +79,7 @@ class StepContext:
     dropout_key: Array
     loss_scale: Annotated[Accum, "1"]
     """1 / the step's global token count, times float16's loss scale."""
+    balance: Balance | None = None
 
 
 @contextmanager

@@ -70,6 +70,12 @@ def without_effect(config: Config, corpora: Sequence[Corpus]) -> Iterator[tuple[
         yield "data.isolate_documents", "a corpus of text, since no other has several documents in a sequence"
     if not train.bitwise:
         yield "train.piece_tokens", "--bitwise"
+    if not config.model.experts:
+        for key in ("experts_per_token", "expert_width", "shared_expert_width"):
+            yield f"model.{key}", "model.experts"
+        yield "train.balance", "model.experts"
+    else:
+        yield "train.activation_dropout", "plain feed-forward layers, since experts have no dropout"
     if len(corpora) == 1 and config.data.temperature != 1:
         yield "data.temperature", "several corpora"
     if train.best_by != "loss" and not validates(config, corpora):

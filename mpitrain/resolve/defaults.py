@@ -17,6 +17,7 @@ FINE_TUNING = {
     "train.warmup": 100,
     "train.decay": "linear",
     "train.batch_tokens": 4096,
+    "train.balance": 0.0,
 }
 FINE_TUNING_EPOCHS = 3
 STEPS_AN_EPOCH = 100

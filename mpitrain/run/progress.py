@@ -41,6 +41,8 @@ class Progress:
     recent_losses: list[float] = field(default_factory=list)
     recent_norms: list[float] = field(default_factory=list)
     """These two are what `train.skip_spikes` compares a step with."""
+    expert_shares: dict[str, list[float]] = field(default_factory=dict)
+    """By layer, each expert's share of the last update's tokens, which the next step evens out."""
     device: str = ""
     precision: str = ""
     processor: str = ""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 import numpy as np
 
 from mpitrain.config import Config
 from mpitrain.data.batches import BatchSource, Position
+from mpitrain.model.balance import Balance
 from mpitrain.model.workspace import StepContext
 from mpitrain.optim import Optimizer
-from mpitrain.parallel.engine import Engine
+from mpitrain.parallel.engine import Engine, StepBatch
 from mpitrain.parallel.loader import DataLoader
 from mpitrain.run.progress import NotFiniteError, Progress
 from mpitrain.run.records import Record
@@ -52,6 +54,7 @@ class Stepper:
         # This rank's shard of the global batch, packed into micro-batches.
         batch = next(self.loader)
         self.set_context(dropout_key=stable_hash(config.seed, step), loss_weight=loss_scale / batch.tokens)
+        balance = self.balance(batch, progress, loss_scale)
 
         with np.errstate(all="ignore"):  # What is not finite is reported below, once.
             # All micro-batches, in the order of the pipeline's schedule (parallel/schedules.py).
@@ -59,11 +62,14 @@ class Stepper:
             # ZeRO-3 (FSDP) all-gathers a layer's weights before each pass through it (parallel/zero.py).
             # A gradient's all-reduce, or under ZeRO its reduce-scatter, starts as soon as the gradient is complete
             # (parallel/data_parallel.py).
-            engine.forward_backward(batch, self.context)
+            engine.forward_backward(batch, dataclasses.replace(self.context, balance=balance))
             self.loader.prefetch()
             engine.finish_gradient_sync()
             sums, scaled_norm = engine.all_reduce_metrics_and_gradient_norm()
         means = engine.loss.means(sums, batch.tokens)
+        if balance:
+            engine.comm.all_reduce(balance.counts)
+            means["expert_load"] = balance.load()
         loss = means["loss"]
         norm = scaled_norm / loss_scale
 
@@ -76,6 +82,7 @@ class Stepper:
         if not skipped:
             # Each rank updates the weights that it owns (optim/), which under ZeRO are a shard.
             progress.updates += 1
+            progress.expert_shares = balance.shares() if balance else {}
             clipping = config.clip / norm if 0 < config.clip < norm else 1.0
             self.optimizer.step(lr=lr, number=progress.updates, gradient_scale=clipping / loss_scale)
             # This is for ZeRO-1 and ZeRO-2 only. ZeRO-3 keeps its weights sharded, and gathers them in each pass.
@@ -99,6 +106,13 @@ class Stepper:
         if step % STEPS_BETWEEN_POSITIONS == 0:
             metrics["position"] = batch.position
         return metrics | {"skipped": True} if skipped else metrics
+
+    def balance(self, batch: StepBatch, progress: Progress, loss_scale: float) -> Balance | None:
+        model = self.engine.model
+        rows = {
+            unit.name: batch.rows.source if unit.stack == "encoder" else batch.rows.target for unit in model.mixtures
+        }
+        return Balance(model.config, rows, progress.expert_shares, self.config.balance * loss_scale) if rows else None
 
     def set_context(self, dropout_key: int, loss_weight: float) -> None:
         """They live on the device, so that a recorded CUDA graph sees each step's values."""

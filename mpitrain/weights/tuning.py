@@ -62,6 +62,10 @@ def check_settings(config: Config, model: Transformer) -> None:
             )
     if not train.lora_rank and (train.lora_targets or train.lora_alpha or train.lora_dropout):
         raise InputError("train.lora_targets, lora_alpha and lora_dropout need a rank: give --lora RANK")
+    if train.lora_dropout and any(".experts." in name for name in lora.factors(model.parameters)):
+        raise InputError("adapters of experts have no train.lora_dropout, as in PEFT; name other train.lora_targets")
+    if shape.experts > 1 and shape.experts_per_token == 1 and shape.gates_sum_to_one and not train.init:
+        raise InputError("with one expert a token, the router learns only under model.gates_sum_to_one = false")
     projections = [name.removesuffix(".weight") for name, p in model.parameters.items() if p.is_projection]
     projections += [name.removesuffix("query") + lora.QKV for name in projections if name.endswith(".attention.query")]
     for target in train.lora_targets:

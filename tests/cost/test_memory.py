@@ -91,6 +91,9 @@ def test_a_dry_run_makes_the_real_calls(solo, model, train, layout):
     expected += [call for trace in traces[::-1] for call in trace.backward.calls]
     if train.consistency:  # Pairing the rows needs their labels' values, so a dry run's uploads and copies differ.
         real, expected = ([call for call in each if call.kernel not in ("upload", "copy")] for each in (real, expected))
+    if model.experts:  # A dry run routes evenly, and so cuts the same arithmetic at other places.
+        assert sum(call.flops for call in real) == sum(call.flops for call in expected)
+        real, expected = ([c for c in each if c.kernel not in ("upload", "matmul")] for each in (real, expected))
     assert [call[:2] for call in real] == [call[:2] for call in expected]
     assert sum(call.nbytes for call in real) == pytest.approx(sum(call.nbytes for call in expected), rel=0.02)
 

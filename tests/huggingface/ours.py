@@ -31,7 +31,7 @@ def our_logits(comm, saved, source, inputs, **layout):
     return logits
 
 
-def our_gradients(solo, saved, examples):
+def our_gradients(solo, saved, examples, balance=None):
     """Of the summed loss over (source, inputs, labels), by parameter."""
     train = TrainConfig(label_smoothing=0, dropout=0)
     engine = engine_of(solo, saved, train)
@@ -39,7 +39,8 @@ def our_gradients(solo, saved, examples):
     sources = sources if saved.model.is_encoder_decoder else [[] for _ in sources]
     joined = [np.concatenate(side).astype(np.int32) for side in (sources, inputs, labels)]
     batch = Batch(joined[0], offsets_of(list(map(len, sources))), *joined[1:], offsets_of(list(map(len, inputs))))
-    engine.forward_backward(engine.pack(batch, 1), StepContext(train, np.zeros(1, np.uint64), np.ones(1)))
+    context = StepContext(train, np.zeros(1, np.uint64), np.ones(1), balance=balance)
+    engine.forward_backward(engine.pack(batch, 1), context)
     engine.finish_gradient_sync()
     gradients = {parameter: engine.gradient(name) for name, parameter in engine.model.parameters.items()}
     engine.close()

@@ -33,6 +33,8 @@ LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 GROUPED = LLAMA | {"num_key_value_heads": 6, "head_dim": 8}
 GEMMA3 = GROUPED | {"sliding_window": 5, "sliding_window_pattern": 2, "query_pre_attn_scalar": 3}
 GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "rope_theta": 90.0, "rope_local_base_freq": 20.0}
+ROUTED = {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 12}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.22, "logits_scaling": 6.0, "attention_multiplier": 0.3}
 MODELS = {
     "gpt2": ("gpt2", GPT2),
     "gpt2-untied": ("gpt2", GPT2 | {"tie_word_embeddings": False, "n_inner": 34, "scale_attn_weights": False}),
@@ -44,6 +46,10 @@ MODELS = {
     "qwen2": ("qwen2", GROUPED | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3": ("qwen3", GROUPED | {"tie_word_embeddings": True}),
     "gemma3": ("gemma3_text", GEMMA3),
+    "mixtral": ("mixtral", GROUPED | ROUTED | {"sliding_window": 5}),
+    "qwen3_moe": ("qwen3_moe", GROUPED | ROUTED | {"moe_intermediate_size": 8, "norm_topk_prob": True}),
+    "olmoe": ("olmoe", LLAMA | ROUTED | {"num_key_value_heads": 6}),
+    "granitemoe": ("granitemoe", LLAMA | ROUTED | GRANITE | {"attention_bias": True, "tie_word_embeddings": True}),
     "t5": ("t5", T5),
     "t5-gated": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 1}),
     "marian": ("marian", MARIAN | {"activation_function": "swish", "scale_embedding": True}),
@@ -119,7 +125,8 @@ def rms_norm(module, x):
 def load(folder, dtype=torch.float32):
     """With stock classes, and with no tensor missing, left over or made up."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    model, report = auto_class(config).from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    experts = {"experts_implementation": "eager"} if hasattr(config, "num_experts_per_tok") else {}  # for float64
+    model, report = auto_class(config).from_pretrained(folder, dtype=dtype, output_loading_info=True, **experts)
     assert not any(report.values()), report
     for norm in (module for module in model.modules() if type(module).__name__ == "MT5LayerNorm"):
         # Its own rounds to float32 whatever the model's type, which unscaled attention enlarges past our bound.

@@ -20,6 +20,7 @@ from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.model import Transformer
 from mpitrain.weights.huggingface import export, exporting, hub, open_pretrained, tensors
+from mpitrain.weights.huggingface.family import plain
 from mpitrain.weights.opening import open_model, open_shape, open_vocabulary
 from mpitrain.weights.spec import InferenceSpec
 from tests import tiny
@@ -60,7 +61,7 @@ def contents(folder):
 def test_every_rank_reads_its_own_boxes_of_an_export(comm, common_path, family):
     original = Random(family)
     again = open_pretrained(comm, str(exported(comm, common_path, family)), SILENT)
-    assert again.model == original.model
+    assert again.model == plain(original.model)
     units = Transformer(again.model, comm.rank % 3, 3, tiles=2).units
     for parameter in (parameter for unit in units for bucket in unit.buckets for parameter in bucket.parameters):
         assert np.array_equal(again.read(parameter, parameter.box), original.read(parameter, parameter.box))

@@ -57,11 +57,11 @@ def test_weights_saved_without_the_head_class(solo, random_folder, tmp_path):
     assert peer.logit_error(solo, opened(solo, tmp_path / "bare"), model) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "mixtral", "qwen3_moe", "olmoe", "granitemoe"])
 def test_generation_starts_as_the_tokenizer_does(solo, random_folder, name):
     folder = random_folder(name)
     tokenizer, vocabulary = transformers.AutoTokenizer.from_pretrained(folder), opened(solo, folder).vocabulary
-    assert (vocabulary.start_id, vocabulary.end_id) == ({"gpt2": 1, "llama": 2}[name], 1)
+    assert (vocabulary.start_id, vocabulary.end_id) == (1 if name == "gpt2" else 2, 1)
     beyond = list(range(vocabulary.size, 307))
     ids = peer.load(folder).generate(
         **tokenizer("A dog", return_tensors="pt"), max_new_tokens=9, suppress_tokens=beyond

@@ -97,6 +97,16 @@ def test_rotate(agree, rows, heads, head_width, inverse):
     agree(scenarios.rotate, rows, heads, head_width, inverse)
 
 
+@cases("rows, width, experts, k", [(0, 8, 4, 2), (1, 1, 1, 1), (5, 7, 2, 1), (9, 264, 70, 35), (150, 128, 8, 2)])
+def test_routing(agree, rows, width, experts, k):
+    agree(scenarios.routing, rows, width, experts, k)
+
+
+@cases("sizes", [[0, 0], [3, 0, 1, 170, 9]])
+def test_grouped_matmul(agree, sizes):
+    agree(scenarios.grouped_matmul, sizes, 37, 24)
+
+
 SENTENCES = [(n, n) for n in (13, 1, 8, 16, 17, 5, 33, 12, 24)]
 LAYOUTS = {
     "no rows": AttentionCase([]),

@@ -80,7 +80,17 @@ def test_twenty_steps_follow_peft(solo, folder_of, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "targets"), [("gemma3", []), ("gpt2", []), ("t5-gated", ["q", "wi_1"]), ("bart", ["decoder.1.*.value"])]
+    ("name", "targets"),
+    [
+        ("gemma3", []),
+        ("gpt2", []),
+        ("t5-gated", ["q", "wi_1"]),
+        ("bart", ["decoder.1.*.value"]),
+        ("mixtral", []),
+        ("qwen3_moe", ["q_proj", "down_proj"]),
+        ("olmoe", ["gate", "up"]),
+        ("granitemoe", []),
+    ],
 )
 def test_peft_and_transformers_load_the_exports(solo, folder_of, tmp_path, name, targets):
     base = folder_of(name)
@@ -100,7 +110,11 @@ def test_peft_and_transformers_load_the_exports(solo, folder_of, tmp_path, name,
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("qwen2", {"use_rslora": True}), ("mbart", {"target_modules": ["k_proj", "fc2"], "layers_to_transform": [0]})],
+    [
+        ("qwen2", {"use_rslora": True}),
+        ("mbart", {"target_modules": ["k_proj", "fc2"], "layers_to_transform": [0]}),
+        ("qwen3_moe", {"target_modules": ["v_proj"], "target_parameters": ["gate_up_proj", "mlp.experts.down_proj"]}),
+    ],
 )
 def test_an_adapter_of_peft_is_a_model(solo, folder_of, tmp_path, name, settings):
     model = their_adapter(folder_of(name), tmp_path / "safe", init_lora_weights=False, **settings)

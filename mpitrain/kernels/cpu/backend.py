@@ -265,6 +265,27 @@ class CpuKernels(Kernels):
         queries, keys = self.target.attention_tile
         self.pool.reserve(6 * (keys + queries) * (attention.head_width + 16 + queries))
 
+    def gate(self, gates: Array, logits: Array, chosen: Array, sum_to_one: bool) -> None:
+        self.run("gate", self.parts(logits.size), gates, logits, chosen, sum_to_one)
+
+    def gate_backward(
+        self,
+        dlogits: Array,
+        dgates: Array,
+        gates: Array,
+        logits: Array,
+        chosen: Array,
+        sum_to_one: bool,
+        pressure: Array | None,
+    ) -> None:
+        self.run("gate_backward", self.parts(logits.size), dlogits, dgates, gates, logits, chosen, sum_to_one, pressure)
+
+    def mix_rows(self, out: Array, x: Array, places: Array, gates: Array | None) -> None:
+        self.run("mix_rows", self.parts(out.size), out, x, places, gates)
+
+    def mix_rows_backward(self, dx: Array, dgates: Array, dout: Array, x: Array, places: Array, gates: Array) -> None:
+        self.run("mix_rows_backward", self.parts(x.size), dx, dgates, dout, x, places, gates)
+
     def logit_statistics(self, stats: Array, logits: Array, labels: Array | None, first: int) -> None:
         self.run("logit_statistics", self.parts(logits.size), stats, logits, labels, first)
 

@@ -33,6 +33,8 @@ CHECKS: dict[str, tuple[Any, ...]] = {
     "head_norm": (scenarios.head_norm, ROWS, 2, HEAD_WIDTH),
     **{f"activate {case}": (scenarios.activate, ROWS, WIDTH, *case, 0.25) for case in ACTIVATIONS},
     **{f"attend ({name})": (scenarios.attention, *case) for name, case in ATTENTION.items()},
+    "gate or mix_rows": (scenarios.routing, 9, WIDTH, 40, 3),
+    "grouped_matmul": (scenarios.grouped_matmul, [5, 0, 1, 33], 72, WIDTH),
     "top": (scenarios.top, np.sin(np.arange(4 * VOCAB)).reshape(4, VOCAB), 3),
     "loss": (scenarios.loss, 4, VOCAB, 2, 0.1),
     "adamw or sum_squares": (scenarios.optimizer, [7, 2993, 2003]),

@@ -179,6 +179,32 @@ class DeviceKernels(NormKernels, OptimizerKernels):
         call = AttentionLaunch(self.launch, (q, k, v), (dq, dk, dv, dout, out), segments, attention)
         call.backward(dq, dk, dv, dbias, dout, out, lse)
 
+    def gate(self, gates: Array, logits: Array, chosen: Array, sum_to_one: bool) -> None:
+        sizes = *logits.shape, chosen.shape[1], int(sum_to_one)
+        self.launch("routing.gate", blocks(32 * len(logits)), gates, logits, chosen, *sizes, VECTOR=8)
+
+    def gate_backward(
+        self,
+        dlogits: Array,
+        dgates: Array,
+        gates: Array,
+        logits: Array,
+        chosen: Array,
+        sum_to_one: bool,
+        pressure: Array | None,
+    ) -> None:
+        arrays = dlogits, dgates, gates, logits, chosen, pressure
+        sizes = *logits.shape, chosen.shape[1], int(sum_to_one)
+        self.launch("routing.gate_backward", blocks(32 * len(logits)), *arrays, *sizes, VECTOR=8)
+
+    def mix_rows(self, out: Array, x: Array, places: Array, gates: Array | None) -> None:
+        self.by_vector("routing.mix_rows", (out, x), out.shape, places, gates, places.shape[1])
+
+    def mix_rows_backward(self, dx: Array, dgates: Array, dout: Array, x: Array, places: Array, gates: Array) -> None:
+        vector = self.launch.vector(x.shape[1], dx, dout, x)
+        arguments = dx, dgates, dout, x, places, gates, *dout.shape, places.shape[1]
+        self.launch("routing.mix_rows_backward", blocks(32 * places.size), *arguments, VECTOR=vector)
+
     def logit_statistics(self, stats: Array, logits: Array, labels: Array | None, first: int) -> None:
         rows, width = logits.shape
         self.launch("head.logit_statistics", rows, stats, Matrix(logits), labels, width, int(first))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -51,13 +52,13 @@ UNSUPPORTED = (
     "lora_bias",
     "rank_pattern",
     "alpha_pattern",
-    "target_parameters",
     "layer_replication",
     "alora_invocation_tokens",
     "arrow_config",
     "kasa_config",
 )
 """Keys that make PEFT compute something else than W + alpha / r B A, unless they are empty or false."""
+EXPERT_KINDS = {lora.GATE_UP: ("gate", "up"), "down": ("down",)}
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 """The other values of init_lora_weights change the base model's weights too."""
 
@@ -67,16 +68,39 @@ def modules_of(model: ModelConfig) -> dict[str, list[str]]:
     family = choose_family(model)
     modules: dict[str, list[str]] = {}
     for name, parameter in Transformer(model).parameters.items():
-        if parameter.is_projection:
+        if parameter.is_projection and ".experts." not in name:
             projection = name.removesuffix(".weight")
             modules.setdefault(family.module(model, projection), []).append(projection)
     return modules
 
 
+def expert_modules(model: ModelConfig) -> dict[str, str]:
+    """Our name for each layer's experts, by that of Transformers' module."""
+    family = choose_family(model).in_memory()
+    ours = [f"decoder.{layer}.feed_forward.experts" for layer in range(model.decoder_layers) if model.experts]
+    return {family.module(model, name): name for name in ours}
+
+
+def expert_adapters(model: Transformer) -> Iterator[tuple[str, str, Stored, Stored]]:
+    """Transformers' parameter that holds a projection of all experts, the module that PEFT wraps round it, A and B."""
+    for module, ours in expert_modules(model.config).items():
+        kinds = [kind for kind in EXPERT_KINDS if f"{ours}.0.{kind}.lora_a.weight" in model.parameters]
+        experts = range(model.config.experts)
+        for kind in kinds:
+            a = [f"{ours}.{expert}.{kind}.lora_a.weight" for expert in experts]
+            b = [f"{ours}.{expert}.{name}.lora_b.weight" for expert in experts for name in EXPERT_KINDS[kind]]
+            a_parts, b_parts = ({name: model.parameters[name].shape for name in names} for names in (a, b))
+            wrapper = module if kind == kinds[-1] else f"{module}.base_layer"
+            yield f"{module}.{kind}_proj", wrapper, Stored(a_parts), Stored(b_parts, experts=len(a), interleaved=True)
+
+
 def adapter_tensors(config: Config) -> dict[str, Stored]:
     """By PEFT's names."""
-    factors = lora.factors(Transformer(config.model, train=config.train).parameters)
+    model = Transformer(config.model, train=config.train)
+    factors = lora.factors(model.parameters)
     tensors = {}
+    for _, wrapper, a, b in expert_adapters(model):
+        tensors |= {f"{PREFIX}{wrapper}.lora_A.weight": a, f"{PREFIX}{wrapper}.lora_B.weight": b}
     for module, projections in modules_of(config.model).items():
         pairs = [factors[name] for projection in projections if (name := f"{projection}.weight") in factors]
         if not pairs:
@@ -135,6 +159,8 @@ class AdapterWeights:
             "bias": "none",
             "inference_mode": True,
         }
+        if parameters := [name for name, *_ in expert_adapters(Transformer(tuned.model, train=train))]:
+            self.config["target_parameters"] = parameters
 
     def make(self, name: str) -> np.ndarray:
         parameters = [self.tuned.parameters[part] for part in self.stored[name].parts]
@@ -172,6 +198,10 @@ def survey(folder: Path, model: ModelConfig) -> tuple[Config, Places, Amendments
     }
     targets = [ours for module, ours in adapters.items() if f"{module}.lora_A.weight" in tensors]
     with reading(folder):
+        named = tuple(f".{name}" for name in theirs.get("target_parameters") or ())
+        for (module, ours), (kind, names) in itertools.product(expert_modules(model).items(), EXPERT_KINDS.items()):
+            adapters |= {f"{module}.{name}": f"{ours}.*.{name}" for name in names}
+            targets += [f"{ours}.*.{name}" for name in names if f".{module}.{kind}_proj".endswith(named)]
         amendments = find_amendments(tensors, model, theirs)
         if not (targets or amendments.factors):
             raise InputError(f"no tensor adapts a projection of the base model; the first is {min(tensors.stored)}")

@@ -30,6 +30,8 @@ ACTIVATIONS = {
 """Theirs to ours. Export writes the first that fits."""
 IMMATERIAL = ("initial_weights", "family", "rotary_base", "relative_buckets", "relative_distance")
 """Settings that change nothing in a family that does not map them."""
+EXPERT = r"(?<=\.experts)\.(\d+)"
+"""Finds an expert's number in one of our names."""
 
 
 class QuantisedError(InputError):
@@ -53,11 +55,18 @@ class Stored(NamedTuple):
     """How many rows come before ours."""
     offset: float = 0.0
     """Our values are the stored ones plus this."""
+    experts: int = 0
+    """Above 0, so many experts' equal shares of the rows lie along a first axis of their own."""
+    interleaved: bool = False
+    """Instead, their columns alternate, as in PEFT's second factor."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         shapes = list(self.parts.values())
         stacked = (self.unused_rows + sum(shape[0] for shape in shapes), *shapes[0][1:])
+        if self.experts:
+            rows, columns = stacked[0] // self.experts, stacked[1]
+            return (rows, columns * self.experts) if self.interleaved else (self.experts, rows, columns)
         if self.as_row:
             return (1, *stacked)
         return stacked[::-1] if self.transposed else stacked
@@ -66,7 +75,13 @@ class Stored(NamedTuple):
         """A box of one of our tensors."""
         earlier = list(self.parts.values())[: list(self.parts).index(part)]
         first = self.unused_rows + sum(shape[0] for shape in earlier)
+        if self.experts:
+            expert, first = divmod(first, self.shape[-2])
         box = (slice(first + box[0].start, first + box[0].stop), *box[1:])
+        if self.interleaved:
+            return read_stored((box[0], slice(0, self.shape[1])))[:, expert :: self.experts][:, box[1]]
+        if self.experts:
+            return read_stored((slice(expert, expert + 1), *box))[0]
         if self.as_row:
             return read_stored((slice(0, 1), *box))[0]
         values = read_stored(box[::-1]).T if self.transposed else read_stored(box)
@@ -77,6 +92,9 @@ class Stored(NamedTuple):
         if self.unused_rows:
             parts = [np.zeros((self.unused_rows, *parts[0].shape[1:]), parts[0].dtype), *parts]
         stacked = np.concatenate(parts) if parts[1:] else parts[0]
+        if self.experts:
+            stacked = stacked.reshape(self.experts, -1, stacked.shape[1])
+            return stacked.transpose(1, 2, 0).reshape(self.shape) if self.interleaved else stacked
         if self.offset:
             stacked = stacked - self.offset
         return stacked.T if self.transposed else stacked
@@ -103,8 +121,10 @@ class Family:
     """From our modules, or whole tensor names, to theirs. Modules with one name there are stacked.
 
     {stack} is encoder or decoder, {n} the layer, {last} the number of a layer's last sublayer, and {up} is "_1" in
-    a gated model.
+    a gated model. {e} is an expert.
     """
+    names_in_memory: Mapping[str, str] = field(default_factory=dict)
+    """Those that Transformers changes as it loads a file."""
     choices: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     """Our settings of which the family can express only these values."""
     prefix: str = ""
@@ -129,6 +149,13 @@ class Family:
     @property
     def translates(self) -> bool:
         return "encoder_layers" in self.settings.values()
+
+    @property
+    def has_experts(self) -> bool:
+        return "experts" in self.settings.values()
+
+    def in_memory(self) -> Family:
+        return dataclasses.replace(self, names={**self.names, **self.names_in_memory})
 
     def read_config(self, theirs: Json) -> ModelConfig:
         """Refuses, by name, what we would compute differently."""
@@ -177,8 +204,10 @@ class Family:
     def module(self, model: ModelConfig, ours: str) -> str:
         """Their name for one of our modules, such as `decoder.0.attention.query`."""
         stack, layer, part = re.findall(r"(?:(encoder|decoder)\.)?(?:(\d+)\.)?(.+)", ours)[0]
-        pattern = self.names[f"layer.{part}" if layer else part]
-        return pattern.format(stack=stack, n=layer, last=2 if stack == "decoder" else 1, up="_1" if model.gated else "")
+        expert = "".join(re.findall(EXPERT, part))
+        pattern = self.names[f"layer.{re.sub(EXPERT, '', part)}" if layer else part]
+        last, up = 2 if stack == "decoder" else 1, "_1" if model.gated else ""
+        return pattern.format(stack=stack, n=layer, last=last, up=up, e=expert)
 
     def tensors(self, model: ModelConfig) -> dict[str, Stored]:
         """By their names."""
@@ -193,6 +222,8 @@ class Family:
                 offset=self.norm_offset if name.endswith("norm.weight") else 0.0,
             )
             theirs = self.names.get(name) or f"{self.module(model, module)}.{kind}"
+            if re.search(EXPERT, name) and "{e}" not in self.names["layer.feed_forward.experts.up"]:
+                theirs, stored = self.module(model, module), stored._replace(experts=model.experts)
             found.setdefault(theirs, stored).parts[name] = parameter.shape
         return found
 
@@ -205,6 +236,8 @@ def plain(model: ModelConfig) -> ModelConfig:
     biased = tuple(name for name in get_args(Projection) if name in model.biased_projections)
     return dataclasses.replace(
         model,
+        ffn_width=model.expert_size if model.experts else model.ffn_width,
+        expert_width=0,
         kv_heads=0 if model.key_heads == model.heads else model.kv_heads,
         head_width=0 if model.head_size * model.heads == model.width else model.head_width,
         attention_scale_width=0.0 if model.attention_scale_width == model.head_size else model.attention_scale_width,

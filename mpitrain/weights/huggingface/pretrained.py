@@ -120,6 +120,8 @@ def survey(name: str, folder: Path, console: Console) -> Contents:
     config = read_json(folder / CONFIG)
     family = family_of(config)
     tensors = Tensors(folder, family.prefix)
+    if model.experts and family.in_memory().module(model, "decoder.0.feed_forward.experts.0.up") in tensors:
+        family = family.in_memory()
     usual = family.names["embedding"] + ".weight"
     known = (usual, HEAD, family.names.get("head.bias", ""), *family.embedding_copies, *family.sinusoid_tables)
     checked = {known_name.removeprefix(family.prefix) for known_name in known}

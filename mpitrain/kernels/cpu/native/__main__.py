@@ -16,13 +16,14 @@ from mpitrain.kernels.cpu.native import (
     head,
     matmul,
     optimizer,
+    routing,
     rows,
     threads,
 )
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.simd import TARGET
 
-MODULES = activations, attention, attention_backward, decoding, fixed_point, head, matmul, optimizer, rows
+MODULES = activations, attention, attention_backward, decoding, fixed_point, head, matmul, optimizer, routing, rows
 
 
 def traps(library: llvm.ModuleRef) -> llvm.ModuleRef:

@@ -6,9 +6,14 @@ from mpitrain.config import ModelConfig
 from mpitrain.errors import InputError
 from mpitrain.weights.huggingface.families.decoders import GEMMA3, GPT2, LLAMA, MISTRAL, QWEN2, QWEN3
 from mpitrain.weights.huggingface.families.encoder_decoders import BART, M2M100, MARIAN, MBART, MT5, PEGASUS, T5
+from mpitrain.weights.huggingface.families.mixtures import GRANITE_MOE, MIXTRAL, OLMOE, QWEN3_MOE
 from mpitrain.weights.huggingface.family import Family, Json
 
-FAMILIES = (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, GEMMA3, T5, MT5, PEGASUS, MARIAN, BART, MBART, M2M100)
+FAMILIES = (
+    *(GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, GEMMA3),
+    *(MIXTRAL, QWEN3_MOE, OLMOE, GRANITE_MOE),
+    *(T5, MT5, PEGASUS, MARIAN, BART, MBART, M2M100),
+)
 """Export takes the first that can express a model, unless `model.family` names another."""
 
 
@@ -43,7 +48,8 @@ def nearest_family(model: ModelConfig) -> Family:
     def distance(family: Family) -> tuple[int, bool]:
         return len(family.lacks(restated(family, model))), family.model_type != model.family
 
-    return min((family for family in FAMILIES if family.translates == model.is_encoder_decoder), key=distance)
+    alike = [family for family in FAMILIES if family.translates == model.is_encoder_decoder]
+    return min([family for family in alike if family.has_experts == bool(model.experts)] or alike, key=distance)
 
 
 def choose_family(model: ModelConfig) -> Family:
@@ -52,6 +58,8 @@ def choose_family(model: ModelConfig) -> Family:
     family = family_of({"model_type": model.family}) if model.family else nearest_family(model)
     if family.translates != model.is_encoder_decoder:
         raise InputError(f"model.family = {model.family} is another kind of model; one of the two has no encoder")
+    if family.has_experts and not model.experts:
+        raise InputError(f"model.family = {model.family} needs model.experts")
     if lacks := family.lacks(restated(family, model)):
         has = " and ".join(f"model.{key} = {str(getattr(model, key)).lower()}" for key in lacks)
         needs = " and ".join(str(value).lower() for value in lacks.values())
