@@ -11,7 +11,7 @@ from mpitrain.cost.workload import Stage, Workload, seen_by_units
 from mpitrain.cost.zero_trace import pool_bytes
 from mpitrain.kernels.arena import HEADROOM
 from mpitrain.kernels.fixed_point import BLOCK
-from mpitrain.parallel.loading import PIECE
+from mpitrain.parallel.loading import HOST_PIECE, PIECE
 from mpitrain.parallel.schedules import actions_of, last_kind
 from mpitrain.storage.writer import ROUND_BYTES
 
@@ -166,7 +166,8 @@ def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
     weights = sum(flat.size for flat in stage.flats) * workload.weight_size // (shards if zero == 3 else 1)
     gradients = trained * workload.accumulator.itemsize // (shards if zero >= 2 else 1)
     state = optimizer_bytes(workload, layout, stage)
-    staged = min(state, state * PIECE // max(trained // shards, 1))
+    buffers, piece = (2, HOST_PIECE) if layout.offload == "host" else (1, PIECE)
+    staged = buffers * min(state, state * piece // max(trained // shards, 1))
     offloads = layout.offload == "disk" or (layout.offload == "host" and on_device)
     pools = pool_bytes(workload, layout, stage)
     exchanged = pools + (weights if zero in (1, 2) else 0) + (gradients if zero == 1 else 0)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpitrain.errors import InputError
+from mpitrain.kernels.drawing import penalize
 
 
 @dataclass(frozen=True)
@@ -29,16 +30,19 @@ class Constraints:
 
     def apply(self, scores: np.ndarray, prompt: Sequence[int], new: Sequence[int], end_ids: Collection[int]) -> None:
         """Changes one sequence's scores, [vocabulary], in place."""
-        read = np.array([*prompt, *new], int)
-        seen = scores[read]
-        scores[read] = np.where(seen < 0, seen * self.repetition_penalty, seen / self.repetition_penalty)
-        size = self.no_repeat_ngram_size
-        if 0 < size <= len(read):
+        penalize(scores, np.array([*prompt, *new], int), self.repetition_penalty)
+        scores[self.forbidden(prompt, new, end_ids)] = -np.inf
+
+    def forbidden(self, prompt: Sequence[int], new: Sequence[int], end_ids: Collection[int]) -> np.ndarray:
+        """The tokens that may not come next."""
+        length, size = len(prompt) + len(new), self.no_repeat_ngram_size
+        ids = list(end_ids) if length < self.min_length or len(new) < self.min_new_tokens else []
+        if 0 < size <= length:
+            read = np.array([*prompt, *new], int)
             ngrams = np.lib.stride_tricks.sliding_window_view(read, size)
-            is_begun_again = (ngrams[:, :-1] == read[len(read) - size + 1 :]).all(axis=1)
-            scores[ngrams[is_begun_again, -1]] = -np.inf
-        if len(read) < self.min_length or len(new) < self.min_new_tokens:
-            scores[list(end_ids)] = -np.inf
+            is_begun_again = (ngrams[:, :-1] == read[length - size + 1 :]).all(axis=1)
+            ids.extend(ngrams[is_begun_again, -1])
+        return np.array(ids, int)
 
 
 NO_CONSTRAINTS = Constraints()

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mpitrain.batch import offsets_of, ranges
+from mpitrain.decode.fixed_step import can_be_fixed, fixed_step
 from mpitrain.decode.sequences import OpenSequences, Tokens, packed
-from mpitrain.kernels import Array
+from mpitrain.kernels import Array, Draws
 from mpitrain.kernels.arena import Arena
 from mpitrain.model import Activations, Unit, Workspace, extensions
 from mpitrain.model.sublayer import ResidualUnit
@@ -67,6 +68,10 @@ class Decoder:
         self.vocab_size = engine.model.config.vocab_size
         self.states = {unit.name: state for unit in engine.model.units if (state := unit.decode_state(engine.kernels))}
         self.inputs = Arena(engine.kernels)
+        self.replays = engine.kernels.on_device and engine.buffers.zero < 3 and can_be_fixed(engine.model, self.states)
+        """Whether steps of one token are replayed."""
+        self.draws = engine.kernels.on_device and engine.model.head.output.is_whole
+        """Whether `draw` serves, which needs each row of logits in one piece."""
 
     def anyone(self, wants_more: bool) -> bool:
         """Under ZeRO-3 every step gathers weights from all replicas, so all go on while any has work."""
@@ -107,6 +112,23 @@ class Decoder:
         order = np.argsort(-values, axis=1, kind="stable")[:, :count]
         return Candidates(np.take_along_axis(values, order, 1), np.take_along_axis(ids, order, 1))
 
+    def draw(self, tokens: Tokens, draws: Draws) -> Candidates:
+        """One candidate for each of the `draws`, whose arrays are the host's and whose rows rise."""
+        kernels = self.engine.kernels
+
+        def summarize(work: Workspace, logits: Array, rows: slice, first: int) -> tuple[np.ndarray, ...]:
+            own, put = slice(*np.searchsorted(draws.rows, [rows.start, rows.stop])), work.scratch.put
+            own_rows = draws.rows[own] - rows.start
+            chances = put(draws.chances[own], kernels.sum_dtype)
+            arrays = put(own_rows), chances, put(draws.seen[own]), put(draws.banned[own])
+            ids, values = (work.scratch.take(len(own_rows), dtype=dtype) for dtype in (np.int32, kernels.sum_dtype))
+            kernels.draw(ids, values, logits, Draws(draws.drawing, draws.penalty, *arrays))
+            lse, _, _ = statistics(work, logits, None, first)
+            ids, values = kernels.download_all(ids, values)
+            return values[:, None] - lse[own_rows], ids[:, None]
+
+        return Candidates(*self._step(tokens, 1, summarize) or (np.empty((0, 1)), np.empty((0, 1), int)))
+
     def logits(self, tokens: Tokens, last: int = 1) -> np.ndarray:
         """[sequences x last, vocabulary]: after each of the `last` tokens of each sequence."""
 
@@ -146,11 +168,16 @@ class Decoder:
         wanted = after_first_step if self.sequences.encoded else lambda unit: True
         only_step = ends and not self.sequences.encoded
         self.inputs.clear()
-        work = executor.workspace(self.sequences.extend(flat, counts, self.inputs))
-        work.states = {} if only_step else self.states
-        hidden = executor.infer(work, wanted, self.observe).hidden
+        if self.replays and self.sequences.cached and len(flat) and (counts == 1).all() and not self.observe:
+            batch, states, key = fixed_step(self.sequences, flat, self.engine.model, self.states, self.inputs)
+        else:
+            batch, states, key = self.sequences.extend(flat, counts, self.inputs), self.states, None
+        work = executor.workspace(batch)
+        work.states = {} if only_step else states
+        hidden = executor.infer(work, wanted, self.observe, key).hidden
         joined = []
         if executor.has_head:
+            hidden = hidden[: len(flat)]
             last = np.broadcast_to(last, counts.shape)
             if (last != counts).any():
                 rows = work.keep.put(ranges(offsets_of(counts)[1:] - last, last))

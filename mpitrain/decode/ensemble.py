@@ -28,6 +28,8 @@ def likeliest(logprobs: np.ndarray, count: int) -> Candidates:
 class Ensemble:
     """Stands in for a `Decoder`. The members have the same layout, so each rank sees the same sequences in all."""
 
+    draws = False
+
     def __init__(self, members: Sequence[Decoder]) -> None:
         self.members = members
         self.engines = [engine for member in members for engine in member.engines]

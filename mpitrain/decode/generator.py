@@ -24,7 +24,6 @@ from mpitrain.weights.spec import InferenceSpec
 Prompt = Any
 """Text; or a conversation, as its messages or as a record that has them."""
 HOST_CACHE_VALUES = 1 << 27
-DEVICE_CACHE_VALUES = 1 << 31
 BLOCK_SAMPLES = 128
 TOKENS_BETWEEN_PAUSES = 64
 TYPICAL_TOKENS = 256
@@ -134,8 +133,10 @@ class Generator:
         return [self.result(prompt, group) for prompt, group in zip(prompts, groups, strict=True)]
 
     def draw_all(self, samples: Sequence[Sample], pause: Pause) -> None:
-        values = DEVICE_CACHE_VALUES if self.engine.kernels.on_device else HOST_CACHE_VALUES
-        budget = limits.cache_rows(self.engine, values)
+        on_device = self.engine.kernels.on_device
+        budget = (
+            limits.device_rows(self.decoder.engines) if on_device else limits.cache_rows(self.engine, HOST_CACHE_VALUES)
+        )
         drawer = Drawer(
             decoder=self.decoder,
             sampler=self.settings.sampler,
@@ -145,7 +146,7 @@ class Generator:
             cache_rows=budget,
             stopped=lambda sample: self.before_stop(sample) is not None,
         )
-        least = budget * self.decoder.vocab_size // limits.MOST_LOGPROBS
+        least = 0 if self.decoder.draws else budget * self.decoder.vocab_size // limits.MOST_LOGPROBS
         lengths = (len(sample.prompt) + min(sample.limit, TYPICAL_TOKENS) for sample in samples)
         costs = [max(min(length, self.spec.window) + limits.state_rows(self.engine), least) for length in lengths]
         for batch in batches(self.engine, costs, budget, pause):

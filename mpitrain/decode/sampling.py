@@ -13,16 +13,28 @@ from typing import Literal
 import numpy as np
 
 from mpitrain.decode.constraints import NO_CONSTRAINTS, Constraints
-from mpitrain.decode.decoder import log_sum_exp
+from mpitrain.decode.decoder import Decoder, log_sum_exp
 from mpitrain.decode.ensemble import AnyDecoder
 from mpitrain.decode.sequences import Tokens
 from mpitrain.errors import InputError
-from mpitrain.kernels import random
+from mpitrain.kernels import Draws, random
+from mpitrain.kernels.drawing import Drawing
 from mpitrain.system.hashing import stable_hash
 
 MOST_SELECTED = 512
-"""Up to this many candidates are selected on the device. For more, the whole distribution comes to the host."""
+"""Up to this many candidates are selected first. For more, a draw reads the whole distribution."""
 Finish = Literal["end", "stop", "length"]
+
+
+def chance(key: int, draw: int) -> float:
+    return random.uniform(key, np.array([draw]))[0]
+
+
+def filled_up(lists: Sequence[np.ndarray]) -> np.ndarray:
+    table = np.full((len(lists), max(map(len, lists), default=0)), -1)
+    for row, columns in zip(table, lists, strict=True):
+        row[: len(columns)] = columns
+    return table
 
 
 @dataclass(frozen=True)
@@ -42,24 +54,12 @@ class Sampler:
         """Names one sequence's draws."""
         return stable_hash(self.seed, "sample", line, sample)
 
+    @property
+    def drawing(self) -> Drawing:
+        return Drawing(self.temperature, self.top_k, self.top_p)
+
     def choose(self, logits: np.ndarray, key: int, draw: int) -> int:
-        if self.temperature == 0:
-            return int(logits.argmax())
-        chance = random.uniform(key, np.array([draw]))[0]
-        weights = np.exp((logits - logits.max()) / self.temperature)
-        if self.top_k:
-            order = np.argsort(-logits, kind="stable")[: self.top_k]
-            total = weights[order].sum(dtype=np.float64)
-        else:
-            # The tokens under this floor together weigh too little to be reached, so they need no sorting.
-            total = weights.sum(dtype=np.float64)
-            floor = (1 - (self.top_p if self.top_p < 1 else chance)) * total / len(weights)
-            heavy = np.flatnonzero(weights >= floor)
-            order = heavy[np.argsort(-logits[heavy], kind="stable")]
-        mass = np.cumsum(weights[order], dtype=np.float64)
-        if self.top_p < 1:
-            total = mass[np.searchsorted(mass[:-1], self.top_p * total)]
-        return int(order[np.searchsorted(mass[:-1], chance * total)])
+        return self.drawing.choose(logits, chance(key, draw) if self.temperature else 0.0)
 
     @property
     def likeliest(self) -> int:
@@ -152,6 +152,9 @@ class Drawer:
         """Each sample's, with its log-probability. `rows` says which of the decoder's sequences it goes on from."""
         count = self.sampler.likeliest + len(self.banned_ids)
         if self.constraints or not self.sampler.likeliest or count > MOST_SELECTED:
+            if isinstance(self.decoder, Decoder) and self.decoder.draws:
+                logprobs, ids = self.decoder.draw(unread, self.draws(batch, rows))
+                return list(zip(ids.ravel().tolist(), logprobs.ravel().tolist(), strict=True))
             logits = self.decoder.logits(unread)
             return [self.from_logits(sample, logits[row]) for sample, row in zip(batch, rows, strict=True)]
         logprobs, ids = self.decoder.best(unread, count)
@@ -161,6 +164,17 @@ class Drawer:
             for sample, row in zip(batch, rows, strict=True)
         ]
         return list(zip(ids[rows, columns].tolist(), logprobs[rows, columns].tolist(), strict=True))
+
+    def draws(self, batch: Sequence[Sample], rows: np.ndarray) -> Draws:
+        """All that a device needs to do as `from_logits` does."""
+        banned = np.tile(self.banned_ids[self.banned_ids < self.decoder.vocab_size], (len(batch), 1))
+        seen = banned[:, :0]
+        if self.constraints:
+            seen = filled_up([np.unique([*each.prompt, *each.tokens]) for each in batch])
+            forbidden = [self.constraints.forbidden(each.prompt, each.tokens, each.end_ids) for each in batch]
+            banned = np.hstack([banned, filled_up(forbidden)])
+        chances = np.array([chance(sample.key, len(sample.tokens)) for sample in batch])
+        return Draws(self.sampler.drawing, self.constraints.repetition_penalty, rows, chances, seen, banned)
 
     def from_logits(self, sample: Sample, logits: np.ndarray) -> tuple[int, float]:
         """One row at a time, which stays in the processor's cache."""

@@ -10,11 +10,12 @@ import numpy as np
 from mpitrain.batch import offsets_of, ranges
 from mpitrain.kernels.arena import Arena
 from mpitrain.model import PackedBatch, Sequences
-from mpitrain.parallel.collator import segments
+from mpitrain.parallel.collator import power_of_two, segments
 
 Tokens = Sequence[Sequence[int]] | np.ndarray
 """Some tokens for each sequence: lists of any lengths, or an array [sequences, tokens]."""
 GAP = -1
+FEWEST_KEY_ROWS = 1024
 
 
 def packed(tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
@@ -26,6 +27,18 @@ def packed(tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
     return offsets_of(lengths)[:-1]
+
+
+def lengthened(x: np.ndarray, length: int) -> np.ndarray:
+    return np.concatenate([x, np.zeros((length - len(x), *x.shape[1:]), x.dtype)])
+
+
+def with_filler(table: np.ndarray, real: int, rows: int) -> np.ndarray:
+    """`rows` segments, of which those that were added give each filler row one without keys."""
+    filled = lengthened(table, rows)
+    filler = filled[len(table) :][: rows - real]
+    filler[:, 0], filler[:, 1] = np.arange(real, rows), 1
+    return filled
 
 
 class OpenSequences:
@@ -50,8 +63,11 @@ class OpenSequences:
         self.lengths = self.lengths[parents]
         self.cache_rows = self.cache_rows[parents]
 
-    def extend(self, tokens: np.ndarray, counts: np.ndarray, arena: Arena) -> PackedBatch:
-        """Appends `counts` of the packed `tokens` to each sequence, and returns the batch that computes them."""
+    def extend(self, tokens: np.ndarray, counts: np.ndarray, arena: Arena, rows: int = 0) -> PackedBatch:
+        """Appends `counts` of the packed `tokens` to each sequence, and returns the batch that computes them.
+
+        With `rows`, filler brings the batch to so many, and its other shapes are rounded up too.
+        """
         encoder = self._encoder_input(arena)
         starts = starts_of(counts)
         columns = np.arange(counts.max(initial=0))
@@ -62,13 +78,19 @@ class OpenSequences:
         self.lengths = self.lengths + counts
 
         own = np.stack([starts, counts, starts_of(self.lengths), self.lengths], axis=1)
-        self_attention = segments(arena, own, positions, self.cache_rows[self.cache_rows != GAP])
-        decoder = Sequences(arena.put(tokens), self_attention.positions, self_attention, slice(0, len(tokens)))
+        key_rows = self.cache_rows[self.cache_rows != GAP]
 
         # All beams of a source form one segment, so its keys are read once.
         sources, first_beams = np.unique(self.source_of, return_index=True)
         queries = np.diff(starts[first_beams], append=len(tokens))
         cross = np.stack([starts[first_beams], queries, self.source_starts[sources], self.source_lengths[sources]], 1)
+
+        if rows:
+            own, cross = (with_filler(table, len(tokens), rows) for table in (own, cross))
+            tokens, positions = lengthened(tokens, rows), lengthened(positions, rows)
+            key_rows = lengthened(key_rows, power_of_two(max(len(key_rows), FEWEST_KEY_ROWS)))
+        self_attention = segments(arena, own, positions, key_rows)
+        decoder = Sequences(arena.put(tokens), self_attention.positions, self_attention, slice(0, len(tokens)))
         return PackedBatch(encoder, decoder, segments(arena, cross, np.zeros_like(positions), None))
 
     def _encoder_input(self, arena: Arena) -> Sequences:

@@ -18,6 +18,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from mpitrain.kernels.drawing import Drawing, penalize
 from mpitrain.kernels.fixed_point import BLOCK, FRACTION_BITS, LIMIT
 
 Array: TypeAlias = Any
@@ -28,6 +29,8 @@ Accum: TypeAlias = Array
 """An array of `Kernels.sum_dtype`: statistics, sums, master weights and the gradients of parameters."""
 Index: TypeAlias = Array
 """An array of int32."""
+Mark: TypeAlias = Any
+"""A point in a device's queued work, which other work can follow."""
 
 T = TypeVar("T")
 
@@ -63,9 +66,12 @@ class Segments:
     """Each query row's position in its sequence, rising within a segment. A segment's key j is at position j."""
     most_queries: int
     most_keys: int
-    """Bounds on a segment's queries and keys. A device asks only whether there can be more than one query."""
+    """Bounds on a segment's queries and keys."""
     key_rows: Annotated[Index, "keys"] | None = None
-    """If given, key i lies in row `key_rows[i]`, not row i: gathered shards and beams need no reordering."""
+    """If given, key i lies in row `key_rows[i]`, not row i: gathered shards and beams need no reordering.
+
+    Each of its entries belongs to one segment at most.
+    """
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,18 @@ class Attention:
     def __post_init__(self) -> None:
         if self.window and not self.causal:
             raise ValueError("a sliding window needs causal attention")
+
+
+class Draws(NamedTuple):
+    """Tokens to draw, each from a row of logits. Lists of columns are filled up with -1."""
+
+    drawing: Drawing
+    penalty: float
+    rows: Annotated[Index, "draws"]
+    chances: Annotated[Accum, "draws"]
+    seen: Annotated[Index, "draws most_seen"]
+    """The columns that get the repetition penalty."""
+    banned: Annotated[Index, "draws most_banned"]
 
 
 @dataclass(frozen=True)
@@ -178,9 +196,18 @@ class Kernels(ABC):
         """Zeros on the host, which `transfer` reaches without the host's help."""
         return np.zeros(count, dtype)
 
-    def transfer(self, x: Array, pinned: np.ndarray, to_host: bool) -> None:
-        """Queues a copy between flat arrays of one type, and does not wait for it."""
+    def transfer(self, x: Array, pinned: np.ndarray, to_host: bool, after: Mark) -> Mark:
+        """Queues a copy between flat arrays of one type, and gives its mark.
+
+        It overlaps the kernels, and follows only `after` and the earlier transfers in its direction.
+        """
         self.copy(*((pinned, x) if to_host else (x, pinned)))
+
+    def mark(self) -> Mark:  # noqa: B027
+        """Stands for the kernels that have been queued so far."""
+
+    def follow(self, mark: Mark) -> None:  # noqa: B027
+        """Later kernels wait for it. The host does not."""
 
     def address(self, x: Array) -> int:
         return x.ctypes.data
@@ -218,6 +245,15 @@ class Kernels(ABC):
     def scale(self, x: Float | Accum, factor: float) -> None:
         """x *= factor"""
         x *= factor
+
+    def place_rows(
+        self,
+        out: Annotated[Float, "all_rows width"],
+        x: Annotated[Float, "rows width"],
+        places: Annotated[Index, "rows"],
+    ) -> None:
+        """out[places[r]] = x[r], for places that differ. `x` may be a range of columns."""
+        out[places] = x
 
     # Matmuls
 
@@ -500,6 +536,21 @@ class Kernels(ABC):
         logits: Annotated[Float, "rows width"],
     ) -> None:
         """Each row's k <= width largest logits, best first; ties go to the left."""
+
+    def draw(
+        self,
+        tokens: Annotated[Index, "draws"],
+        values: Annotated[Accum, "draws"],
+        logits: Annotated[Float, "rows width"],
+        draws: Draws,
+    ) -> None:
+        """The column that each draw chooses, and its logit as it was before any penalty."""
+        for index, row in enumerate(draws.rows):
+            scores, seen, banned = logits[row].astype(self.sum_dtype), draws.seen[index], draws.banned[index]
+            penalize(scores, seen[seen >= 0], draws.penalty)
+            scores[banned[banned >= 0]] = -np.inf
+            tokens[index] = draws.drawing.choose(scores, draws.chances[index])
+            values[index] = logits[row, tokens[index]]
 
     # The optimizer, on flat arrays
 

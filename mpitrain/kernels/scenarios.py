@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpitrain.kernels.drawing import Drawing
 from mpitrain.kernels.fixed_point import BLOCK, LIMIT
-from mpitrain.kernels.interface import NO_LABEL, Adam, AdamRange, Array, Attention, Dropout, Kernels, Segments
+from mpitrain.kernels.interface import NO_LABEL, Adam, AdamRange, Array, Attention, Draws, Dropout, Kernels, Segments
 
 TOLERANCE = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 4e-2}
 """As a share of an array's largest value."""
@@ -105,6 +106,8 @@ def sums_and_copies(kernels: Kernels, make: RandomArrays, rows: int, width: int)
     kernels.copy(make.blank(rows, width), make.sums(rows, width))
     kernels.copy(make.blank(rows, width), None)
     kernels.copy(make.blank(rows, width, margin=8), None)
+    places = make.indices(make.random.permutation(rows + 3)[:rows])
+    kernels.place_rows(make.values(rows + 3, width), make.values(rows, width, margin=8), places)
 
 
 def norm(kernels: Kernels, make: RandomArrays, rows: int, width: int, center: bool, biased: bool) -> None:
@@ -260,6 +263,15 @@ def fixed_point(kernels: Kernels, make: RandomArrays, blocks: int, misfit: float
         largest = make.array([1.0], kernels.sum_dtype)
         kernels.add_as_fixed_point(sums, largest, make.array(terms, kernels.sum_dtype))
     kernels.from_fixed_point(make.blank_sums(count), make.blank_sums(blocks), sums)
+
+
+def draw(kernels: Kernels, make: RandomArrays, count: int, width: int, drawing: Drawing) -> None:
+    """Two draws share each row, and many logits tie."""
+    logits = make.array(np.round(8 * make.random.normal(size=(count // 2 + 1, width))) / 4, margin=3)
+    chances = make.array(make.random.random(count), kernels.sum_dtype)
+    seen, banned = (make.indices(make.random.integers(-1, width, (count, most))) for most in (width, width // 3))
+    draws = Draws(drawing, 1.25, make.indices(np.arange(count) // 2), chances, seen, banned)
+    kernels.draw(make.indices(np.full(count, -1)), make.blank_sums(count), logits, draws)
 
 
 def optimizer(kernels: Kernels, make: RandomArrays, sizes: Sequence[int]) -> None:

@@ -67,12 +67,13 @@ STREAMING = (
     *("residual", "residual_backward", "activate", "activate_backward"),
     *("norm", "norm_backward", "head_norm", "head_norm_backward", "rotate"),
     *("gate", "gate_backward", "mix_rows", "mix_rows_backward"),
-    *("logit_statistics", "loss", "loss_backward", "top", "sum_squares"),
     *("add_as_fixed_point", "from_fixed_point"),
+    *("logit_statistics", "loss", "loss_backward", "top", "draw", "sum_squares"),
 )
 WORK: dict[str, Work] = dict.fromkeys(STREAMING, streaming) | {
     "adamw": lambda arguments, download: streaming(arguments[0], download),
     "matmul": product,
+    "place_rows": partial(lookup, 1),
     "embed": partial(lookup, 0),
     "embed_backward": partial(lookup, 1),
     "attend": partial(attention, 2),
@@ -82,7 +83,7 @@ FUSIONS = ("cross_entropy", "bias_activate_backward", "grouped_matmul", "grouped
 """Each is priced as the plain kernels that define it."""
 BOOKKEEPING = (
     *("empty", "pinned", "capacity", "row_stride", "address", "download", "download_all"),
-    *("replay", "between_graphs", "drop_graphs", "synchronize"),
+    *("replay", "between_graphs", "drop_graphs", "mark", "follow", "synchronize"),
 )
 """The methods of `Kernels` that compute nothing."""
 

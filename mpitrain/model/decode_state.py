@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple, Protocol
 
 import numpy as np
 
-from mpitrain.kernels import Float, Kernels
+from mpitrain.kernels import Float, Index, Kernels
 
 
 class DecodeState(Protocol):
@@ -23,6 +23,18 @@ class DecodeSize(NamedTuple):
     per_token: int = 0
     per_source_token: int = 0
     per_sequence: int = 0
+
+
+class ReservedRows(NamedTuple):
+    """Stands for a cache in one step, with the same calls however full it is."""
+
+    kernels: Kernels
+    buffer: Annotated[Float, "all_rows width"]
+    places: Annotated[Index, "rows"]
+
+    def extended(self, keys_values: Annotated[Float, "rows width"]) -> Annotated[Float, "all_rows width"]:
+        self.kernels.place_rows(self.buffer, keys_values, self.places)
+        return self.buffer
 
 
 class KeyValueCache:
@@ -43,14 +55,22 @@ class KeyValueCache:
 
     def extended(self, keys_values: Annotated[Float, "rows width"]) -> Annotated[Float, "all_rows width"]:
         """After the first step the encoder output has no rows, so cross-attention sees just what it cached."""
-        added, width = keys_values.shape
         start = self.filled
-        stop = self.filled = start + added
-        if stop > len(self.buffer):
-            old = self.buffer
-            rows = stop * self.growth if start else stop  # Cross-attention never grows after its first step.
-            self.buffer = self.kernels.empty(rows * width, self.kernels.dtype).reshape(rows, width)
+        self._make_room(len(keys_values))
+        self.filled += len(keys_values)
+        if len(keys_values):
+            self.kernels.copy(self.buffer[start : self.filled], keys_values)
+        return self.buffer[: self.filled]
+
+    def reserve(self, rows: int, places: Annotated[Index, "rows+filler"]) -> ReservedRows:
+        """For a step that is replayed. The next one overwrites its filler."""
+        self._make_room(len(places))
+        self.filled += rows
+        return ReservedRows(self.kernels, self.buffer, places)
+
+    def _make_room(self, added: int) -> None:
+        old, start = self.buffer, self.filled
+        if start + added > len(old):
+            rows = (start + added) * (self.growth if start else 1)  # Cross-attention never grows after its first step.
+            self.buffer = self.kernels.empty(rows * old.shape[1], self.kernels.dtype).reshape(rows, old.shape[1])
             self.kernels.copy(self.buffer[:start], old[:start])
-        if added:
-            self.kernels.copy(self.buffer[start:stop], keys_values)
-        return self.buffer[:stop]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import tempfile
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,7 +12,7 @@ import numpy as np
 from mpitrain.config import Layout
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels import Array, Kernels
-from mpitrain.parallel.loading import PIECE
+from mpitrain.parallel.loading import HOST_PIECE, PIECE
 
 
 class Resident:
@@ -36,46 +35,61 @@ class Resident:
         self.arrays = []
 
 
-class Offloaded(Resident, ABC):
-    """Pieces pass through a small buffer on the device, where the same kernel updates them."""
+class OnHost(Resident):
+    """The state is pinned, and pieces take turns in two buffers on the device, where the same kernel updates them.
+
+    The host waits for nothing, so the next piece arrives while this one is updated and leaves.
+    """
 
     offloaded = True
 
     def __init__(self, kernels: Kernels, arrays: int, length: int) -> None:
-        super().__init__(kernels, arrays, min(length, PIECE))
+        most = min(length, HOST_PIECE)
+        super().__init__(kernels, arrays, 2 * most)
+        self.most = max(most, 1)
         self.kernels = kernels
-        self.length = length
-
-    @abstractmethod
-    def move(self, staged: Array, at: int, out: bool) -> None:
-        """Fills the buffer from a place in the state, or with `out` writes it there."""
+        self.host = kernels.pinned(arrays * length, kernels.sum_dtype).reshape(arrays, length)
+        self.turn = 0
+        self.free = [kernels.mark()] * 2
+        """For each buffer, the mark after which it may be filled again."""
+        self.last = slice(0, 0)
 
     @contextmanager
     def open(self, start: int, count: int, write: bool) -> Iterator[list[Array]]:
-        staged = [array[:count] for array in self.arrays]
-        for index, array in enumerate(staged):
-            self.move(array, index * self.length + start, out=False)
+        kernels, span = self.kernels, slice(start, start + count)
+        self.turn = 1 - self.turn
+        staged = [array[self.turn * self.most :][:count] for array in self.arrays]
+        is_leaving = span.start < self.last.stop and self.last.start < span.stop
+        if is_leaving:
+            self._follow_all()
+        mark = kernels.mark() if is_leaving else self.free[self.turn]
+        for array, pinned in zip(staged, self.host[:, span], strict=True):
+            mark = kernels.transfer(array, pinned, to_host=False, after=mark)
+        kernels.follow(mark)
         yield staged
-        for index, array in enumerate(staged if write else []):
-            self.move(array, index * self.length + start, out=True)
+        mark = kernels.mark()
+        for array, pinned in zip(staged if write else [], self.host[:, span], strict=False):
+            mark = kernels.transfer(array, pinned, to_host=True, after=mark)
+        self.free[self.turn], self.last = mark, span
+
+    def close(self) -> None:
+        self._follow_all()  # The buffers' memory goes to other kernels.
+        super().close()
+
+    def _follow_all(self) -> None:
+        for mark in self.free:
+            self.kernels.follow(mark)
 
 
-class OnHost(Offloaded):
-    """The state is pinned, so an update queues all its copies and kernels, and waits for none."""
+class OnDisk(Resident):
+    """Pieces pass through one small buffer. The file has no name, so it goes with the process, however that ends."""
 
-    def __init__(self, kernels: Kernels, arrays: int, length: int) -> None:
-        super().__init__(kernels, arrays, length)
-        self.host = kernels.pinned(arrays * length, kernels.sum_dtype)
-
-    def move(self, staged: Array, at: int, out: bool) -> None:
-        self.kernels.transfer(staged, self.host[at : at + len(staged)], to_host=out)
-
-
-class OnDisk(Offloaded):
-    """The file has no name, so it goes with the process, however that ends."""
+    offloaded = True
 
     def __init__(self, kernels: Kernels, arrays: int, length: int, folder: str) -> None:
-        super().__init__(kernels, arrays, length)
+        super().__init__(kernels, arrays, min(length, PIECE))
+        self.kernels = kernels
+        self.length = length
         self.folder = folder or tempfile.gettempdir()
         size = arrays * length * kernels.sum_dtype.itemsize
         try:
@@ -87,7 +101,17 @@ class OnDisk(Offloaded):
                 "name a local disk with room as layout.offload_folder"
             ) from None
 
+    @contextmanager
+    def open(self, start: int, count: int, write: bool) -> Iterator[list[Array]]:
+        staged = [array[:count] for array in self.arrays]
+        for index, array in enumerate(staged):
+            self.move(array, index * self.length + start, out=False)
+        yield staged
+        for index, array in enumerate(staged if write else []):
+            self.move(array, index * self.length + start, out=True)
+
     def move(self, staged: Array, at: int, out: bool) -> None:
+        """Fills the buffer from a place in the file, or with `out` writes it there."""
         offset = at * staged.itemsize
         if not out:
             data = os.pread(self.file.fileno(), staged.nbytes, offset)

@@ -22,7 +22,7 @@ def cuda_kernels(comm: Communicator, precision: str, console: Console) -> Kernel
     index, users = choose_gpu(comm, max(count, 1))
     with comm.together(), comm.working("compiling kernels"):
         kernels = checked_kernels("bfloat16" if precision == "auto" else precision, index)
-    kernels.memory_bytes //= users
+    kernels.memory_bytes = comm.all_reduce_object(kernels.memory_bytes // users, min)  # All ranks size batches alike.
     if comm.all_reduce_object(users, max) > 1:
         console.say("There are fewer GPUs than ranks, so some ranks share one.")
     console.say(comm.use_device(stream_ordered=True, half_sums=True))

@@ -107,14 +107,17 @@ class Executor:
             self._finish(work, action.chunk)
         self.channel.flush()
 
-    def infer(self, work: Workspace, wanted: Callable[[Unit], bool], observe: Observer | None = None) -> Activations:
+    def infer(
+        self, work: Workspace, wanted: Callable[[Unit], bool], observe: Observer | None = None, key: Hashable = None
+    ) -> Activations:
         """A forward pass through the wanted units. Where the head is, it returns the input of the logits.
 
         The hidden states last until the next pass, and those that `observe` is shown only until it returns.
+        With a `key`, which must tell the shapes and addresses of the batch and the states, the pass is replayed.
         """
         for action in self.channel.actions(1, backward=False):
             units = [unit for unit in self.chunks[action.chunk] if wanted(unit)]
-            activations = self._forward_only(action, work, units, observe)
+            activations = self._forward_only(action, work, units, observe, key)
         self.channel.flush()
         return activations
 
@@ -192,10 +195,28 @@ class Executor:
         self._send_activations(action, activations)
 
     def _forward_only(
-        self, action: Action, work: Workspace, units: Sequence[Unit], observe: Observer | None = None
+        self,
+        action: Action,
+        work: Workspace,
+        units: Sequence[Unit],
+        observe: Observer | None = None,
+        key: Hashable = None,
+    ) -> Activations:
+        through_units = partial(self._through, units, work, self._receive_activations(action, work), observe)
+        if key is None:
+            activations = through_units()
+        else:
+            for arena in self.alternating:
+                arena.clear()
+            name = key, action, *(arena.graph_key() for arena in self.alternating)
+            activations = replay_pass(name, work, through_units)
+        self._send_activations(action, activations)
+        return activations
+
+    def _through(
+        self, units: Sequence[Unit], work: Workspace, activations: Activations, observe: Observer | None
     ) -> Activations:
         """No backward pass follows, so each unit overwrites what the one before the last has left."""
-        activations = self._receive_activations(action, work)
         current, other = (dataclasses.replace(work, keep=arena) for arena in self.alternating)
         for unit in self.buffers.walk(units, weights=True, gradients=False):
             current.keep.clear()
@@ -210,7 +231,6 @@ class Executor:
             self.scratch.clear()
             if observe is not None:
                 observe(unit, activations)
-        self._send_activations(action, activations)
         return activations
 
     def _backward(self, action: Action, state: MicroBatchState, completed: Collection[FlatBuffer]) -> None:

@@ -13,6 +13,8 @@ from mpitrain.parallel.flat_buffers import BucketShard
 
 PIECE = 1 << 20
 """The most elements of an array that pass between device, host and disk at a time."""
+HOST_PIECE = 1 << 22
+"""The same for offloaded state in pinned memory: such a copy takes far longer than the host needs to queue it."""
 Reader = Callable[[Parameter, Box], np.ndarray]
 """Gives any box of any logical tensor."""
 

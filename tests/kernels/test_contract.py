@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mpitrain.kernels import Attention, Segments, random, scenarios
+from mpitrain.kernels.drawing import Drawing
 from mpitrain.kernels.reference import ReferenceKernels
 from mpitrain.kernels.scenarios import AttentionCase
 from tests.kernels.bench import Bench
@@ -122,6 +123,7 @@ LAYOUTS = {
     "long cross": AttentionCase([(150, 333)], heads=2, key_heads=1, head_width=24),
     "scattered": AttentionCase([(9, 30), (100, 290), (1, 1)], causal=True, scattered=True, shuffled=True),
     "decoding": AttentionCase([(1, n) for n in (1, 2, 7, 8, 9, 17, 40, 300)], causal=True, shuffled=True),
+    "cross decoding": AttentionCase([(1, 64), (0, 70), (1, 0), (1, 129)]),
     "grouped decoding": AttentionCase([(1, 5), (1, 19)], key_heads=2, head_width=12, causal=True, shuffled=True),
     "beams": AttentionCase([(4, n) for n in (3, 13, 16, 35)], head_width=64),
     "sharp": AttentionCase(SENTENCES, causal=True, spread=4.0),
@@ -222,6 +224,12 @@ def test_top(agree, rows, width, k, kind):
     elif kind == "rising":
         logits.sort(axis=1)
     agree(scenarios.top, logits, k)
+
+
+@cases("count, width", [(0, 9), (2, 1), (5, 603)])
+@cases("drawing", [(0, 0, 1), (1, 0, 1), (0.7, 20, 1), (1.5, 0, 0.8), (1, 2000, 0.5), (1e-3, 0, 1e-3)], ids=str)
+def test_draw(agree, count, width, drawing):
+    agree(scenarios.draw, count, width, Drawing(*drawing))
 
 
 def test_top_names_real_columns_among_nan(kernels):

@@ -7,6 +7,7 @@ import mpitrain
 from mpitrain import extend
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels.cuda import CudaKernels, sources
+from mpitrain.optim.offload import OnHost
 from tests.kernels.emulator import emulated_kernels
 from tests.kernels.emulator.compiler import Fault
 from tests.kernels.emulator.runs import FEATURES, SMALL, curve, write_pairs
@@ -92,10 +93,32 @@ def test_uploads_survive_a_lap_of_the_pinned_ring(card, monkeypatch):
 
 
 def test_offloaded_state_gives_the_same_bits_and_resumes(card, train, monkeypatch):
-    monkeypatch.setattr("mpitrain.optim.offload.PIECE", 20_000)
+    monkeypatch.setattr("mpitrain.optim.offload.HOST_PIECE", 20_000)
     resident = train("resident", steps=3, device="cuda")
     train("offloaded", steps=2, device="cuda", offload="host")
     assert curve(train("offloaded", steps=3, device="cuda", offload="host")).tolist() == curve(resident).tolist()
+
+
+def test_offloaded_pieces_travel_beside_the_update(card, monkeypatch):
+    """The card does only what is waited for, so what it leaves undone is free to overlap."""
+    monkeypatch.setattr("mpitrain.optim.offload.HOST_PIECE", 8)
+    kernels, done = CudaKernels("float32"), []
+    state = OnHost(kernels, arrays=1, length=24)
+    state.host[:] = 1
+    kernels.synchronize()
+    run, move, waits = card.run, card.move, card.counts.waits
+    monkeypatch.setattr(card, "run", lambda kernel: (done.append("update"), run(kernel)))
+    monkeypatch.setattr(
+        card, "move", lambda to, *rest: (done.append("in" if card.is_on_card(to) else "out"), move(to, *rest))
+    )
+    for start in 0, 8, 16:
+        with state.open(start, 8, write=True) as [piece]:
+            kernels.scale(piece, 2)
+    assert card.counts.waits == waits, "a copy was from pageable memory"
+    kernels.device.transfer_streams[0].synchronize()
+    assert done == ["in", "in", "update", "out", "in"]
+    with state.open(20, 4, write=False) as [piece]:
+        assert kernels.download(piece).tolist() == [2] * 4
 
 
 def test_an_old_card_is_refused(card, monkeypatch):

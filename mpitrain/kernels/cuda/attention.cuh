@@ -22,6 +22,8 @@ struct alignas(16) Query {
 // A head of a tile of a segment's rows, which starts after `skipped` of them.
 struct Task { Segment segment; int head, skipped; };
 constexpr int IDLE = 0x7fffffff, LIST_THREADS = 256;
+// What is cut into tiles. SPANS are the keys of a single query, which gets one even if it has none.
+enum Side { QUERIES, KEYS, SPANS };
 
 struct Attention {
   Matrix q, k, v;
@@ -84,12 +86,14 @@ struct Attention {
 // One block writes the segment and the skipped rows of every real tile, and IDLE in the rest of `count` places. So the
 // grid need not know any length, and a long sequence among short ones gets as many blocks as it has tiles.
 // Under a causal mask, late queries and early keys have the most to do, so they come first.
-KERNEL(LIST_THREADS) list_tiles(int* tiles, int count, int tile_rows, int of_keys, Attention a) {
+KERNEL(LIST_THREADS) list_tiles(int* tiles, int count, int tile_rows, int side, Attention a) {
   __shared__ int counts[LIST_THREADS];
   const int each = (a.segments + LIST_THREADS - 1) / LIST_THREADS;
   const int first = threadIdx.x * each, stop = min(first + each, a.segments);
   auto tiles_of = [&](int at) {
-    return ((of_keys ? a.table[at].keys : a.table[at].queries) + tile_rows - 1) / tile_rows;
+    const Segment& segment = a.table[at];
+    const int rows = side == QUERIES ? segment.queries : side == KEYS ? segment.keys : segment.queries * max(segment.keys, 1);
+    return (rows + tile_rows - 1) / tile_rows;
   };
   int own = 0, place = 0, total = 0;
   for (int segment = first; segment < stop; ++segment) own += tiles_of(segment);
@@ -102,7 +106,7 @@ KERNEL(LIST_THREADS) list_tiles(int* tiles, int count, int tile_rows, int of_key
   for (int segment = first; segment < stop; ++segment) {
     for (int tile = 0, all = tiles_of(segment); tile < all; ++tile, ++place) {
       tiles[2 * place] = segment;
-      tiles[2 * place + 1] = (of_keys ? tile : all - 1 - tile) * tile_rows;
+      tiles[2 * place + 1] = (side == QUERIES ? all - 1 - tile : tile) * tile_rows;
     }
   }
   for (int idle = total + threadIdx.x; idle < count; idle += LIST_THREADS) {

@@ -47,30 +47,39 @@ DEVICE Task own_task(const Attention& a, int heads, const int* tiles, int count)
   return index / heads < count ? a.task(index, heads, tiles) : Task{{}, 0, IDLE};
 }
 
-DEVICE void row_forward(const Task& task, Matrix out, float* lse, const Attention& a) {
-  Scratch& scratch = warp_scratch();
-  const int head = task.head, key_head = head / a.group, row = task.segment.first_query + task.skipped;
-  const Query query = a.query(row);
-  const int keys = a.visible(task.segment.keys, query.position);
-  keep(scratch.own[0], a.q.row(row) + head * WIDTH);
+// A softmax over some of a query's keys, before it is divided by its total.
+struct Partial {
   float largest = LOWEST, total = 0, sums[SLOTS] = {};
-  for (int first = a.first_visible(query.position); first < keys; first += 32) {
+
+  METHOD void finish(Matrix out, float* lse, int row, int head, bool has_keys, const Attention& a) const {
+    store_head(out.row(row) + head * WIDTH, sums, has_keys ? 1 / total : 0.f);
+    if (lane() == 0) lse[i64(row) * a.heads + head] = has_keys ? (largest + log2f(total)) * LN_2 : 0.f;
+  }
+};
+
+DEVICE Partial over_keys(const Task& task, int row, int start, int stop, const Attention& a) {
+  Scratch& scratch = warp_scratch();
+  const int head = task.head, key_head = head / a.group;
+  const Query query = a.query(row);
+  keep(scratch.own[0], a.q.row(row) + head * WIDTH);
+  Partial own;
+  for (int first = start; first < stop; first += 32) {
     __syncwarp();
-    const int key = min(first + lane(), keys - 1), key_row = a.key_row(task.segment.first_key + key);
+    const int key = min(first + lane(), stop - 1), key_row = a.key_row(task.segment.first_key + key);
     const float score = a.score(dot(scratch.own[0], a.k.row(key_row) + key_head * WIDTH), head, query.position, key);
-    const float before = largest;
-    largest = fmaxf(largest, across_lanes(score, Max{}));
-    const float shrink = fast_exp2(before - largest), weight = first + lane() < keys ? fast_exp2(score - largest) : 0.f;
-    total = total * shrink + weight;
-    EACH(slot, SLOTS) sums[slot] *= shrink;
+    const float before = own.largest;
+    own.largest = fmaxf(before, across_lanes(score, Max{}));
+    const float shrink = fast_exp2(before - own.largest);
+    const float weight = first + lane() < stop ? fast_exp2(score - own.largest) : 0.f;
+    own.total = own.total * shrink + weight;
+    EACH(slot, SLOTS) own.sums[slot] *= shrink;
     scratch.weights[0][lane()] = weight * a.kept(query, head, key);
     scratch.rows[lane()] = key_row;
     __syncwarp();
-    mix(sums, scratch.weights[0], scratch.rows, min(32, keys - first), a.v, key_head);
+    mix(own.sums, scratch.weights[0], scratch.rows, min(32, stop - first), a.v, key_head);
   }
-  total = across_lanes(total, Sum{});
-  store_head(out.row(row) + head * WIDTH, sums, keys > 0 ? 1 / total : 0.f);
-  if (lane() == 0) lse[i64(row) * a.heads + head] = keys > 0 ? (largest + log2f(total)) * LN_2 : 0.f;
+  own.total = across_lanes(own.total, Sum{});
+  return own;
 }
 
 // dbias is null, or zeros [tiles, buckets, heads] to which each warp adds its share.
@@ -140,7 +149,42 @@ DEVICE void row_dkv(const Task& task, Matrix dk, Matrix dv, const Query* queries
 
 KERNEL(WARPS * 32) attend(Matrix out, float* lse, Attention a, const int* tiles, int count) {
   const Task task = own_task(a, a.heads, tiles, count);
-  if (task.skipped < task.segment.queries) row_forward(task, out, lse, a);
+  if (task.skipped >= task.segment.queries) return;
+  const int row = task.segment.first_query + task.skipped, position = a.positions[row];
+  const int keys = a.visible(task.segment.keys, position);
+  over_keys(task, row, a.first_visible(position), keys, a).finish(out, lse, row, task.head, keys > 0, a);
+}
+
+// Decoding gives a warp one span of a query's keys, so that a long sequence does not hold up all others.
+// `partials` is [spans, heads, PARTIAL]: the sums, the largest score and the total.
+constexpr int PARTIAL = 32 * SLOTS + 2;
+
+KERNEL(WARPS * 32) attend_span(float* partials, int span, Attention a, const int* tiles, int count) {
+  const Task task = own_task(a, a.heads, tiles, count);
+  if (task.skipped == IDLE) return;
+  const int row = task.segment.first_query, position = a.positions[row];
+  const int stop = min(task.skipped + span, a.visible(task.segment.keys, position));
+  const Partial own = over_keys(task, row, max(task.skipped, a.first_visible(position)), stop, a);
+  float* to = partials + (i64(blockIdx.x) * WARPS + warp()) * PARTIAL;
+  EACH(slot, SLOTS) to[32 * slot + lane()] = own.sums[slot];
+  if (lane() == 0) to[PARTIAL - 2] = own.largest, to[PARTIAL - 1] = own.total;
+}
+
+// The warp of a query's first span joins them all, in their order.
+KERNEL(WARPS * 32) join_spans(Matrix out, float* lse, const float* partials, int span, Attention a, const int* tiles,
+                              int count) {
+  const Task task = own_task(a, a.heads, tiles, count);
+  if (task.skipped) return;
+  const int row = task.segment.first_query, position = a.positions[row], keys = a.visible(task.segment.keys, position);
+  Partial all;
+  _Pragma("unroll 4") for (int index = a.first_visible(position) / span; index * span < keys; ++index) {
+    const float* from = partials + (i64(blockIdx.x) * WARPS + warp() + i64(index) * a.heads) * PARTIAL;
+    const float largest = fmaxf(all.largest, from[PARTIAL - 2]);
+    const float shrink = fast_exp2(all.largest - largest), weight = fast_exp2(from[PARTIAL - 2] - largest);
+    all.largest = largest, all.total = all.total * shrink + from[PARTIAL - 1] * weight;
+    EACH(slot, SLOTS) all.sums[slot] = all.sums[slot] * shrink + from[32 * slot + lane()] * weight;
+  }
+  all.finish(out, lse, row, task.head, keys > 0, a);
 }
 
 KERNEL(WARPS * 32) attend_dq(Matrix dq, float* dbias, Query* queries, Matrix dout, Matrix out, const float* lse,

@@ -1,4 +1,4 @@
-// Attention on tensor cores. A block owns one head of a tile of a segment's rows, which it keeps in registers.
+// Attention on tensor cores. A block owns one head of a tile of a segment's rows, which it keeps to the end.
 // The other side's tiles pass through shared memory, the next arriving while this one is used.
 // A tile at an `edge` needs masks, and skips the squares that are wholly hidden; the others run without a branch.
 
@@ -10,9 +10,10 @@ constexpr int SQUARES = TILE / 16;
 constexpr int FORWARD_RESIDENT = (WIDTH <= 64 && !BIAS ? 512 : 256) / THREADS;
 constexpr int BACKWARD_RESIDENT = (WIDTH <= 64 && !BIAS ? 384 : 256) / THREADS;
 
-// attention.py repeats this size. The block's own rows arrive through stage 1.
+// attention.py repeats this size. The block's own rows arrive through stage OWN.
+constexpr int OWN = WIDE ? 2 : 1;
 struct Shared {
-  Tile stages[2][2];
+  Tile stages[OWN + 1][2];
   Query queries[2][TILE];
 };
 
@@ -76,12 +77,11 @@ struct QueryTile {
 
 DEVICE void tile_forward(QueryTile own, Matrix out, float* lse, const Attention& a) {
   Shared& shared = block_shared();
-  fetch(shared.stages[1][0], a.q, own.head, own.first, own.count);
+  fetch(shared.stages[OWN][0], a.q, own.head, own.first, own.count);
   own.start(a);
   const Query query[2] = {a.query(own.row(row_in_tile(0))), a.query(own.row(row_in_tile(1)))};
   await_tiles();
-  Operand q;
-  load_operand(q, shared.stages[1][0]);
+  const Operand q(shared.stages[OWN][0]);
 
   Strip mixed = {};
   float largest[2] = {LOWEST, LOWEST}, total[2] = {};
@@ -105,7 +105,7 @@ DEVICE void tile_forward(QueryTile own, Matrix out, float* lse, const Attention&
       shrink[half] = fast_exp2(shrink[half] - largest[half]);
       total[half] *= shrink[half];
     }
-    EACH(n, 2 * STEPS) EACH(e, 4) mixed[n][e] *= shrink[e / 2];
+    EACH(n, 2 * STRIP_STEPS) EACH(e, 4) mixed[n][e] *= shrink[e / 2];
     EACH(s, SQUARES) if (wanted(s)) {
       EACH(n, 2) EACH(e, 4) {
         const float weight = fast_exp2(scores[s][n][e] - largest[e / 2]);
@@ -120,7 +120,7 @@ DEVICE void tile_forward(QueryTile own, Matrix out, float* lse, const Attention&
   EACH(half, 2) {
     const float sum = across_lanes<4>(total[half], Sum{});
     factors[half] = own.keys > 0 ? __fdividef(1.f, sum) : 0.f;
-    if (lane() % 4 == 0 && row_in_tile(half) < own.count)
+    if (lane() % 4 == 0 && row_in_tile(half) < own.count && !first_column())
       lse[i64(own.first + row_in_tile(half)) * a.heads + own.head] =
           own.keys > 0 ? (largest[half] + __log2f(sum)) * LN_2 : 0.f;
   }
@@ -132,9 +132,10 @@ DEVICE void tile_forward(QueryTile own, Matrix out, float* lse, const Attention&
 DEVICE void tile_dq(QueryTile own, Matrix dq, float* dbias, Query* queries, Matrix dout, Matrix out, const float* lse,
                     const Attention& a) {
   Shared& shared = block_shared();
-  fetch(shared.stages[1][0], a.q, own.head, own.first, own.count);
-  fetch(shared.stages[1][1], dout, own.head, own.first, own.count);
+  fetch(shared.stages[OWN][0], a.q, own.head, own.first, own.count);
+  fetch(shared.stages[OWN][1], dout, own.head, own.first, own.count);
   own.start(a);
+  if (first_column()) dbias = nullptr;
   float* bucket_sums = reinterpret_cast<float*>(&shared + 1);
   if (BIAS && dbias)
     for (int bucket = 0; bucket < a.bucket_count; ++bucket) bucket_sums[bucket * THREADS + threadIdx.x] = 0;
@@ -154,13 +155,11 @@ DEVICE void tile_dq(QueryTile own, Matrix dq, float* dbias, Query* queries, Matr
   }
   EACH(half, 2) {
     query[half].expected = across_lanes<4>(query[half].expected, Sum{});
-    if (lane() % 4 == 0 && row_in_tile(half) < own.count)
+    if (lane() % 4 == 0 && row_in_tile(half) < own.count && !first_column())
       queries[i64(own.head) * a.rows + own.first + row_in_tile(half)] = query[half];
   }
   await_tiles();
-  Operand q, dmixed;
-  load_operand(q, shared.stages[1][0]);
-  load_operand(dmixed, shared.stages[1][1]);
+  const Operand q(shared.stages[OWN][0]), dmixed(shared.stages[OWN][1]);
 
   Strip sums = {};
   own.walk(a, [&](auto at_edge, int first, const Tile& k, const Tile& v) {
@@ -199,8 +198,8 @@ DEVICE void tile_dkv(const Task& task, int first_key, Matrix dk, Matrix dv, cons
   const Segment segment = task.segment;
   const int keys = min(TILE, segment.keys - first_key);
   Shared& shared = block_shared();
-  fetch(shared.stages[1][0], a.k, task.head, segment.first_key + first_key, keys, a.key_rows);
-  fetch(shared.stages[1][1], a.v, task.head, segment.first_key + first_key, keys, a.key_rows);
+  fetch(shared.stages[OWN][0], a.k, task.head, segment.first_key + first_key, keys, a.key_rows);
+  fetch(shared.stages[OWN][1], a.v, task.head, segment.first_key + first_key, keys, a.key_rows);
 
   // A turn is one tile of queries in one of the heads that share these keys.
   const int start = a.first_to_see(segment, first_key), stop = a.first_past(segment, first_key + keys - 1);
@@ -219,9 +218,7 @@ DEVICE void tile_dkv(const Task& task, int first_key, Matrix dk, Matrix dv, cons
   int next_head = task.head * a.group, next_first = start;
   if (turns > 0) fetch_queries(0, next_head, next_first);
   await_tiles();
-  Operand k, v;
-  load_operand(k, shared.stages[1][0]);
-  load_operand(v, shared.stages[1][1]);
+  const Operand k(shared.stages[OWN][0]), v(shared.stages[OWN][1]);
 
   Strip key_sums = {}, value_sums = {};
   for (int turn = 0; turn < turns; ++turn) {

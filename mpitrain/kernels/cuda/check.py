@@ -6,6 +6,7 @@ import numpy as np
 
 from mpitrain.errors import MpitrainError
 from mpitrain.kernels import scenarios
+from mpitrain.kernels.drawing import Drawing
 from mpitrain.kernels.interface import Kernels
 from mpitrain.kernels.reference import ReferenceKernels
 from mpitrain.kernels.scenarios import AttentionCase, RandomArrays
@@ -16,14 +17,15 @@ ATTENTION = {
     "small tiles, dropout": (AttentionCase([(5, 21), (3, 0), (30, 4)], 2, 2, HEAD_WIDTH), "dropout"),
     "relative bias": (AttentionCase([(20, 20), (7, 7)], 2, 2, HEAD_WIDTH), "bias"),
     "grouped heads, sliding window": (AttentionCase([(150, 150)], 2, 1, HEAD_WIDTH, causal=True, window=70), "plain"),
-    "decoding": (AttentionCase([(1, 40)], 2, 1, HEAD_WIDTH, causal=True), "plain"),
+    "decoding": (AttentionCase([(1, 40), (1, 150)], 2, 1, HEAD_WIDTH, causal=True), "plain"),
+    "wide heads": (AttentionCase([(70, 70)], 1, 1, 256, causal=True), "plain"),
 }
 ACTIVATIONS = [(kind, False) for kind in ("relu", "gelu", "gelu_tanh", "silu")] + [("gelu_tanh", True), ("silu", True)]
 CHECKS: dict[str, tuple[Any, ...]] = {
     "matmul": (scenarios.matmul, ROWS, 72, WIDTH, False, True),
     "matmul (weight gradient)": (scenarios.matmul, 72, WIDTH, ROWS, True, False),
     "matmul (low rank)": (scenarios.matmul, ROWS, 72, 8, False, False),
-    "copy, add, scale or sum_rows": (scenarios.sums_and_copies, ROWS, WIDTH),
+    "copy, add, scale, place_rows or sum_rows": (scenarios.sums_and_copies, ROWS, WIDTH),
     "replay": (scenarios.replay, ROWS, WIDTH),
     "residual": (scenarios.residual, ROWS, WIDTH, 0.25, True),
     "embed": (scenarios.embed, ROWS, WIDTH),
@@ -36,6 +38,7 @@ CHECKS: dict[str, tuple[Any, ...]] = {
     "gate or mix_rows": (scenarios.routing, 9, WIDTH, 40, 3),
     "grouped_matmul": (scenarios.grouped_matmul, [5, 0, 1, 33], 72, WIDTH),
     "top": (scenarios.top, np.sin(np.arange(4 * VOCAB)).reshape(4, VOCAB), 3),
+    "draw": (scenarios.draw, 3, VOCAB, Drawing(0.8, 50, 0.9)),
     "loss": (scenarios.loss, 4, VOCAB, 2, 0.1),
     "adamw or sum_squares": (scenarios.optimizer, [7, 2993, 2003]),
 }

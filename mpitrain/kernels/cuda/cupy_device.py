@@ -15,7 +15,7 @@ from cupy.cuda import runtime
 from mpitrain.errors import InputError
 from mpitrain.kernels.cuda import cublaslt, sources
 from mpitrain.kernels.cuda.device import Device, Gemm, Launch
-from mpitrain.kernels.interface import Array
+from mpitrain.kernels.interface import Array, Mark
 
 OLDEST = (8, 0)
 OUT_OF_MEMORY = 2  # to both the runtime and the driver
@@ -93,6 +93,8 @@ class CupyDevice(Device):
         if self.stream.ptr in (cupy.cuda.Stream.null.ptr, cupy.cuda.Stream.ptds.ptr):  # else it is another CupyDevice's
             self.stream = cupy.cuda.Stream(non_blocking=True)
             self.stream.use()
+        self.transfer_streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+        """To the card, and from it."""
         self.ring = PinnedRing(self.stream)
         self.landing = pinned_buffer()
         self.workspace = self.empty(cublaslt.WORKSPACE_BYTES, np.dtype(np.uint8))
@@ -132,7 +134,8 @@ class CupyDevice(Device):
         """CuPy's pool of pinned memory would round the size up to a power of two."""
 
         def unpin(address: int) -> None:
-            self.synchronize()
+            for stream in self.transfer_streams:
+                stream.synchronize()
             runtime.hostUnregister(address)
 
         if host.size:
@@ -140,11 +143,20 @@ class CupyDevice(Device):
             weakref.finalize(host, unpin, host.ctypes.data).atexit = False
         return host
 
-    def transfer(self, x: Array, pinned: np.ndarray, to_host: bool) -> None:
+    def transfer(self, x: Array, pinned: np.ndarray, to_host: bool, after: Mark) -> Mark:
+        stream = self.transfer_streams[to_host]
+        stream.wait_event(after)
         if to_host:
-            runtime.memcpyAsync(pinned.ctypes.data, x.data.ptr, x.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr)
+            runtime.memcpyAsync(pinned.ctypes.data, x.data.ptr, x.nbytes, runtime.memcpyDeviceToHost, stream.ptr)
         else:
-            runtime.memcpyAsync(x.data.ptr, pinned.ctypes.data, x.nbytes, runtime.memcpyHostToDevice, self.stream.ptr)
+            runtime.memcpyAsync(x.data.ptr, pinned.ctypes.data, x.nbytes, runtime.memcpyHostToDevice, stream.ptr)
+        return stream.record(cupy.cuda.Event(disable_timing=True))
+
+    def mark(self) -> Mark:
+        return self.stream.record(cupy.cuda.Event(disable_timing=True))
+
+    def follow(self, mark: Mark) -> None:
+        self.stream.wait_event(mark)
 
     def synchronize(self) -> None:
         self.stream.synchronize()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.kernels.interface import Array
+from mpitrain.kernels.interface import Array, Mark
 
 SCALARS = {bool: np.int32, int: np.int32, float: np.float32, np.bool_: np.int32, np.int64: np.int64}
 FORMATS = {bool: "i", int: "i", float: "f", np.uint32: "I", np.int64: "q"}
@@ -40,7 +40,7 @@ class Gemm(NamedTuple):
 
 
 class Device(ABC):
-    """Work runs in the order in which it was given."""
+    """Work runs in the order in which it was given, except for transfers."""
 
     name: str
     memory_bytes: int
@@ -71,8 +71,14 @@ class Device(ABC):
         return host
 
     @abstractmethod
-    def transfer(self, x: Array, pinned: np.ndarray, to_host: bool) -> None:
-        """Copies between contiguous arrays, in turn with all other work."""
+    def transfer(self, x: Array, pinned: np.ndarray, to_host: bool, after: Mark) -> Mark:
+        """This and the next two are as in `Kernels`."""
+
+    @abstractmethod
+    def mark(self) -> Mark: ...
+
+    @abstractmethod
+    def follow(self, mark: Mark) -> None: ...
 
     @abstractmethod
     def synchronize(self) -> None: ...

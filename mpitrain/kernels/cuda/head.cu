@@ -1,6 +1,6 @@
-// The loss and the best logits. A block handles a row, in vectors whatever the size of the vocabulary.
+// The loss, the best logits and draws. A block handles a row, in vectors whatever the size of the vocabulary.
 
-constexpr int NO_LABEL = -1, THREADS = 256;
+constexpr int NO_LABEL = -1, THREADS = 256, DRAW_THREADS = 512;
 // So few blocks of the fused loss are resident that their rows stay in the second-level cache for the second pass.
 constexpr int FUSED_THREADS = 1024;
 
@@ -129,5 +129,82 @@ KERNEL(THREADS) top(float* values, int* columns, Matrix logits, int width, int c
       columns[i64(blockIdx.x) * count + place] = column;
       values[i64(blockIdx.x) * count + place] = widen(row[column]);
     }
+  }
+}
+
+// The tokens whose merit is `least` or more.
+struct Likeliest { u64 least; int count; float mass; };
+
+struct OfWarps { u64 merits[DRAW_THREADS / 32]; int counts[DRAW_THREADS / 32]; float masses[DRAW_THREADS / 32]; };
+
+struct Distribution {
+  OfWarps& shared;
+  const float* scores;
+  int width;
+  float largest, sharpness;
+
+  // The sums always have one order, so more tokens never weigh less.
+  METHOD Likeliest from(u64 least) const {
+    Likeliest own = {least, 0, 0.f};
+    _Pragma("unroll 4") for (int column = threadIdx.x; column < width; column += DRAW_THREADS) {
+      const float x = scores[column];
+      if (merit(x, column) >= least) own.count += 1, own.mass += fast_exp2((x - largest) * sharpness);
+    }
+    return {least, across_block(own.count, Sum{}, shared.counts), across_block(own.mass, Sum{}, shared.masses)};
+  }
+
+  // The fewest of `enough` that reach a count and a mass. Bisecting the merits spares a sort.
+  METHOD Likeliest fewest(Likeliest enough, int count, float mass) const {
+    for (Likeliest too_few = {~0ull, 0, 0.f}; enough.count - too_few.count > 1;) {
+      const Likeliest some = from(enough.least + (too_few.least - enough.least) / 2);
+      if (some.count >= count && some.mass >= mass) enough = some;
+      else too_few = some;
+    }
+    return enough;
+  }
+
+  // The column of the best token, or of the worst whose merit is `least` or more.
+  METHOD int extreme(bool best, u64 least = 0) const {
+    u64 offer = 0;
+    for (int column = threadIdx.x; column < width; column += DRAW_THREADS) {
+      const u64 own = merit(scores[column], column);
+      if (own >= least) offer = Max{}(offer, best ? own : ~own);
+    }
+    offer = across_block(offer, Max{}, shared.merits);
+    return best ? ~unsigned(offer) : unsigned(offer);
+  }
+};
+
+// `Drawing.choose` in drawing.py. A block takes draws in turn, each through its own row of `space`.
+KERNEL(DRAW_THREADS) draw(int* tokens, float* values, float* space, Matrix logits, int width, int draws,
+                          const int* rows, const float* chances, const int* seen, int most_seen, float penalty,
+                          const int* banned, int most_banned, float temperature, int top_k, float top_p) {
+  __shared__ OfWarps shared;
+  float* scores = space + i64(blockIdx.x) * width;
+  for (i64 index = blockIdx.x; index < draws; index += gridDim.x) {
+    const Real* row = logits.row(rows[index]);
+    for (int column = threadIdx.x; column < width; column += DRAW_THREADS) scores[column] = widen(row[column]);
+    __syncthreads();
+    for (int place = threadIdx.x; place < most_seen; place += DRAW_THREADS) {
+      if (const int column = seen[index * most_seen + place]; column >= 0) {
+        const float x = widen(row[column]);
+        scores[column] = x < 0 ? x * penalty : x / penalty;
+      }
+    }
+    __syncthreads();
+    for (int place = threadIdx.x; place < most_banned; place += DRAW_THREADS)
+      if (const int column = banned[index * most_banned + place]; column >= 0) scores[column] = MINUS_INFINITY;
+    __syncthreads();
+
+    Distribution all = {shared, scores, width};
+    int token = all.extreme(true);
+    if (temperature > 0) {
+      all.largest = scores[token], all.sharpness = LOG2_E / fmaxf(temperature, 1e-30f);
+      Likeliest kept = all.from(0);
+      if (top_k) kept = all.fewest(kept, top_k, 0.f);
+      if (top_p < 1) kept = all.fewest(kept, 1, top_p * kept.mass);
+      token = all.extreme(false, all.fewest(kept, 1, chances[index] * kept.mass).least);
+    }
+    if (threadIdx.x == 0) tokens[index] = token, values[index] = widen(row[token]);
   }
 }

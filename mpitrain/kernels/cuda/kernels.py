@@ -14,10 +14,11 @@ from mpitrain.kernels.cuda.launcher import Launcher, Matrix, blocks, dropout_str
 from mpitrain.kernels.cuda.norms import NormKernels
 from mpitrain.kernels.cuda.optimizer import OptimizerKernels
 from mpitrain.kernels.cuda.sums import add_partials, column_sum_grid, drop_and_sum
-from mpitrain.kernels.interface import Array, Attention, Dropout, Segments, T
+from mpitrain.kernels.interface import Array, Attention, Draws, Dropout, Mark, Segments, T
 
 EMBEDDING_OWNERS = 1024
 CROSS_ENTROPY_THREADS = 1024
+DRAW_THREADS = 512
 
 
 class DeviceKernels(NormKernels, OptimizerKernels):
@@ -60,8 +61,14 @@ class DeviceKernels(NormKernels, OptimizerKernels):
     def pinned(self, count: int, dtype: Any) -> np.ndarray:
         return self.device.pin(super().pinned(count, dtype))
 
-    def transfer(self, x: Array, pinned: np.ndarray, to_host: bool) -> None:
-        self.device.transfer(x, pinned, to_host)
+    def transfer(self, x: Array, pinned: np.ndarray, to_host: bool, after: Mark) -> Mark:
+        return self.device.transfer(x, pinned, to_host, after)
+
+    def mark(self) -> Mark:
+        return self.device.mark()
+
+    def follow(self, mark: Mark) -> None:
+        self.device.follow(mark)
 
     def contiguous(self, x: Array) -> Array:
         if x.flags.c_contiguous:
@@ -98,6 +105,10 @@ class DeviceKernels(NormKernels, OptimizerKernels):
 
     def scale(self, x: Array, factor: float) -> None:
         copies.scale(self.launch, x, factor)
+
+    def place_rows(self, out: Array, x: Array, places: Array) -> None:
+        vector = self.launch.vector(x.shape[1], out, x)
+        self.launch("rows.place_rows", blocks(x.size // vector), out, Matrix(x), *x.shape, places, VECTOR=vector)
 
     def matmul(self, out: Array, a: Array, b: Array, bias: Array | None = None, add: bool = False) -> None:
         matmul.matmul(self.launch, out, a, b, bias, add)
@@ -223,6 +234,19 @@ class DeviceKernels(NormKernels, OptimizerKernels):
     def top(self, values: Array, columns: Array, logits: Array) -> None:
         rows, width = logits.shape
         self.launch("head.top", rows, values, columns, Matrix(logits), width, columns.shape[1])
+
+    def draw(self, tokens: Array, values: Array, logits: Array, draws: Draws) -> None:
+        grid, width = min(len(tokens), 2 * self.device.multiprocessors), logits.shape[1]
+        temperature, top_k, top_p = draws.drawing
+        self.launch(
+            "head.draw",
+            grid,
+            *(tokens, values, self.launch.workspace(grid, width), Matrix(logits), width),
+            *(len(tokens), draws.rows, draws.chances),
+            *(draws.seen, draws.seen.shape[1], float(draws.penalty), draws.banned, draws.banned.shape[1]),
+            *(float(temperature), int(min(top_k, width)), float(top_p)),
+            threads=DRAW_THREADS,
+        )
 
     def cross_entropy(
         self,

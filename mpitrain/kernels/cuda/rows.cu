@@ -65,6 +65,13 @@ KERNEL(256) embed(Real* out, const Real* table, int rows, int width, const int* 
   store(out + i, sum);
 }
 
+KERNEL(256) place_rows(Real* out, Matrix x, int rows, int width, const int* places) {
+  const i64 i = grid_thread() * VECTOR, row = i / width;
+  if (row >= rows) return;
+  const int column = i - row * width;
+  store(out + i64(places[row]) * width + column, load<VECTOR>(x.row(row) + column));
+}
+
 // No atomics and no sort: a warp owns some columns of the ids that end in its number (the count of warps is a
 // power of two). It lists their rows in order, and adds a run of equal ids in registers.
 KERNEL(128) embed_backward(float* dtable, const Real* dy, int rows, int width, const int* ids, int first, int held,

@@ -218,13 +218,16 @@ class Card:
     def hostRegister(self, address, size, flags):
         self.pinned[address] = size
 
+    def is_on_card(self, address, size=1):
+        return holds(self.on_card, address, size)
+
     def pointerGetMemoryType(self, address):
-        return int(holds(self.pinned, address, 1)) or 2 * holds(self.on_card, address, 1)
+        return int(holds(self.pinned, address, 1)) or 2 * self.is_on_card(address)
 
     def memcpyAsync(self, target, source, size, kind, stream):
         """With pageable memory at one end, the host waits."""
         ends = {TO_DEVICE: [target], TO_HOST: [source]}.get(kind, [])
-        if not all(holds(self.on_card, address, size) for address in ends):
+        if not all(self.is_on_card(address, size) for address in ends):
             raise Fault("a copy out of bounds")
         if kind == TO_HOST:
             self.counts.downloaded += size

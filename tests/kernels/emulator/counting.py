@@ -50,7 +50,13 @@ class CountingDevice(Device):
     def write(self, out, raw):
         pass
 
-    def transfer(self, x, pinned, to_host):
+    def transfer(self, x, pinned, to_host, after):
+        pass
+
+    def mark(self):
+        pass
+
+    def follow(self, mark):
         pass
 
     def read(self, arrays):

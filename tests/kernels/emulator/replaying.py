@@ -21,7 +21,7 @@ class ReplayingKernels(ReferenceKernels):
         self.replays = 0
         """Of graphs that hold a matmul, and so belong to a unit's pass."""
         self.replay, self.between_graphs, self.drop_graphs = self.graphs.replay, self.graphs.between, self.graphs.clear
-        for name in (*Kernels.__abstractmethods__, "copy", "add", "scale"):
+        for name in (*Kernels.__abstractmethods__, "copy", "add", "scale", "place_rows"):
             setattr(self, name, self.capturable(getattr(self, name)))
 
     def capturable(self, kernel):
