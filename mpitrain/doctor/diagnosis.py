@@ -41,6 +41,8 @@ def diagnose(run_folder: Path) -> Findings:
     findings |= network.probe(comm)
     if comm.rank:
         return {"problems": []}
+    target = Target.host()
     with comm.working("timing matmuls"):
-        findings["bfloat16"] = bfloat16.matmul_rates(CpuKernels()) if Target.host().has_bfloat16 else None
+        has_instructions = target.has_avx512_bfloat16 or target.matrix_unit
+        findings["bfloat16"] = bfloat16.matmul_rates(CpuKernels()) if has_instructions else None
     return findings | {"problems": list(problems(findings))}

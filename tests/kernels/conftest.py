@@ -1,5 +1,6 @@
 import functools
 import os
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from mpitrain.kernels.cpu import CpuKernels
 from mpitrain.kernels.cpu.target import Target
 from mpitrain.kernels.reference import ReferenceKernels
 from tests.kernels.bench import Bench
+from tests.kernels.foreign import arm_kernels
 
 OTHER_LANES = sorted({4, 8, 16} - {Target.host().lanes})
 BACK_ENDS = [
@@ -15,6 +17,7 @@ BACK_ENDS = [
     pytest.param(("cpu", 3), id="cpu-3-threads"),
     pytest.param(("bitwise", 3), id="cpu-bitwise", marks=pytest.mark.slow),
     *(pytest.param(("lanes", n), id=f"cpu-{n}-lanes", marks=pytest.mark.slow) for n in OTHER_LANES),
+    *[pytest.param(("arm", 2), id="arm", marks=pytest.mark.slow)] * ("MPITRAIN_ARM" in os.environ),
     *(
         pytest.param(("cuda", precision), id=f"cuda-{precision}", marks=pytest.mark.gpu)
         for precision in ("float32", "bfloat16", "float16")
@@ -34,8 +37,13 @@ def bitwise_kernels(threads):
 
 
 @pytest.fixture(scope="session", params=BACK_ENDS)
-def kernels(request):
+def kernels(request, tmp_path_factory):
     device, setting = request.param
+    with arm_kernels(tmp_path_factory.mktemp("arm"), setting, False) if device == "arm" else nullcontext() as arm:
+        yield arm or back_end(device, setting)
+
+
+def back_end(device, setting):
     if device == "cpu":
         return CpuKernels(setting)
     if device == "bitwise":

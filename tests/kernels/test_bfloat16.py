@@ -29,7 +29,7 @@ def rounded(x):
 
 @pytest.mark.parametrize(
     ("m", "n", "k"),
-    [(0, 8, 8), (8, 9, 0), (1, 1, 1), (1, 300, 64), (67, 45, 131), (110, 70, 1031), (40, 1300, 33), (20, 30, 3001)],
+    [(0, 8, 8), (8, 9, 0), (1, 1, 1), (3, 300, 67), (67, 45, 131), (170, 70, 1031), (40, 1300, 33), (20, 30, 3001)],
 )
 @pytest.mark.parametrize("flip_a", [False, True])
 @pytest.mark.parametrize("flip_b", [False, True])
@@ -59,7 +59,7 @@ def test_ties_round_to_even_and_nan_stays_nan(kernels):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not Target.host().has_bfloat16, reason="needs avx512_bf16")
+@pytest.mark.skipif(not Target.host().has_avx512_bfloat16, reason="needs avx512_bf16")
 def test_the_stand_in_has_the_instructions_bits():
     random = np.random.default_rng(0)
     a, b = (random.standard_normal(shape, np.float32) for shape in [(50, 201), (201, 70)])

@@ -125,6 +125,10 @@ LAYOUTS = {
     "decoding": AttentionCase([(1, n) for n in (1, 2, 7, 8, 9, 17, 40, 300)], causal=True, shuffled=True),
     "cross decoding": AttentionCase([(1, 64), (0, 70), (1, 0), (1, 129)]),
     "grouped decoding": AttentionCase([(1, 5), (1, 19)], key_heads=2, head_width=12, causal=True, shuffled=True),
+    "long decoding": AttentionCase(
+        [(2, 200), (1, 0), (1, 64), (1, 65), (1, 1100)], 6, 2, 80, causal=True, shuffled=True
+    ),
+    "long decoding window": AttentionCase([(1, 70), (2, 400)], causal=True, window=129),
     "beams": AttentionCase([(4, n) for n in (3, 13, 16, 35)], head_width=64),
     "sharp": AttentionCase(SENTENCES, causal=True, spread=4.0),
     "window": AttentionCase([*SENTENCES, (4, 0), (0, 3)], key_heads=2, causal=True, window=5),

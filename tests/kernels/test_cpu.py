@@ -12,8 +12,6 @@ import pytest
 
 from mpitrain.kernels import Attention, Segments
 from mpitrain.kernels.cpu import CpuKernels
-from mpitrain.kernels.cpu.library import compile_kernels
-from mpitrain.kernels.cpu.target import Target
 
 
 @pytest.fixture(scope="module")
@@ -95,19 +93,3 @@ def test_the_callers_arithmetic_keeps_its_denormals(cpu):
 def test_a_warm_start_needs_no_numba_and_exits_cleanly(cpu):
     script = "import sys, mpitrain.kernels.cpu as c; k = c.CpuKernels(2); sys.exit('numba' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], timeout=200).returncode == 0
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("target", "elf_machine"),
-    [
-        pytest.param(Target("x86_64-unknown-linux-gnu", "sapphirerapids", "", 16, 32), 62, id="sapphire-rapids"),
-        pytest.param(Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 4, 32), 183, id="neoverse"),
-    ],
-)
-def test_the_kernels_compile_for_other_processors(target, elf_machine):
-    """Only compiled: the contract runs their vector shapes, but on this processor."""
-    if elf_machine == 62 and not Target.host().triple.startswith("x86"):
-        pytest.skip("Numba runs the host's own compiler first, which has no x86 intrinsics")
-    code = compile_kernels(target).partition(b"\n")[2]
-    assert code[:4] == b"\x7fELF" and code[18] == elf_machine

@@ -32,6 +32,10 @@ def test_a_product(cpu, rows, inputs, outputs):
     cpu.matmul(found, x, weight.T, bias)
     cpu.matmul(expected, x, weight.astype(np.float32).T, bias.astype(np.float32))
     assert np.isfinite(found).all() and (found == expected).all()
+    dx, expected_dx = make.blank(rows, inputs), make.blank(rows, inputs)
+    cpu.matmul(dx, found, weight)
+    cpu.matmul(expected_dx, found, weight.astype(np.float32))
+    assert np.isfinite(dx).all() and (dx == expected_dx).all()
     make.check_fences()
 
 

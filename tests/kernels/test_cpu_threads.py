@@ -10,6 +10,7 @@ import pytest
 
 from mpitrain.kernels import Attention, Segments
 from mpitrain.kernels.cpu import CpuKernels
+from mpitrain.kernels.cpu.backend import pattern
 
 THREADS = 64
 ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
@@ -96,6 +97,17 @@ def test_sentences_of_base_keep_64_threads_busy(kernels):
     step = 6 * (2 * own + cross + attention) + 8 * linear_work(kernels, 512, 512, 32_000)
     print(f"a step {imbalance(step):.3f}")
     assert imbalance(step) < 1.1
+
+
+def test_one_querys_keys_keep_64_threads_busy(kernels):
+    """The values of each thread's keys hold its number, so those of a span show who took it."""
+    spans, keys = zeros(128, 16), zeros(8192, 16)
+    values = keys.copy()
+    segments = Segments(np.int32([[0, 1, 0, 8192]]), np.int32([8191]), 1, 8192)
+    in_turn(kernels, values)
+    visible = pattern(segments, Attention(16, 1.0, causal=True))
+    kernels.run("attend_by_span", THREADS, spans, zeros(128, 1), zeros(1, 16), keys, values, *visible)
+    assert (by_thread(spans[:, 0]) == 2).all()
 
 
 @pytest.mark.parametrize("threads", [2, 7, 64])

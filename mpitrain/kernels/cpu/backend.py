@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from mpitrain.kernels.cpu.check import check_products
 from mpitrain.kernels.cpu.library import Library
 from mpitrain.kernels.cpu.pool import Pool
-from mpitrain.kernels.cpu.target import Target
+from mpitrain.kernels.cpu.target import KEY_SPAN, NARROW_COLUMNS, NARROW_ROWS, Target
 from mpitrain.kernels.fixed_point import BLOCK
-from mpitrain.kernels.interface import Adam, AdamRange, Array, Attention, Dropout, Kernels, Segments
+from mpitrain.kernels.interface import Adam, AdamRange, Array, Attention, Dropout, Kernels, Segments, T
 from mpitrain.kernels.random import threshold
 
 GRAIN = 8192
@@ -58,6 +61,15 @@ def is_narrow(weight: Array | None) -> bool:
     return weight is not None and weight.itemsize == 2 and weight.dtype.type.__name__ == "bfloat16"
 
 
+def as_floats(b: Array) -> tuple[Array, int]:
+    """A matmul's right operand. If it has bfloat16s, two neighbours pass as one float, and the number says how."""
+    if is_narrow(b) and b.T.flags.c_contiguous and len(b) % 2 == 0:
+        return b.T.view(np.float32).T, NARROW_COLUMNS
+    if is_narrow(b) and b.flags.c_contiguous and b.shape[1] % 2 == 0:
+        return b.view(np.float32), NARROW_ROWS
+    return wide(b), 0
+
+
 def flat(x: Array) -> bool:
     return isinstance(x, np.ndarray) and x.dtype == np.float32 and x.flags.c_contiguous
 
@@ -80,8 +92,11 @@ class CpuKernels(Kernels):
         self.pool = Pool(Library.load(self.target), threads)
         self.run = self.pool.run
         self.partial_results = self.empty(PARTIAL_RESULTS, np.float32)
-        self.spills = self.empty(0, np.float32)
         self.processor = f"{self.target.cpu} with {32 * self.target.lanes}-bit vectors"
+        self.spare = self.empty(0, np.float32)
+        if bfloat16 and self.target.matrix_unit:
+            self.description += f", with {self.target.matrix_unit} (only emulated so far, and so checked at each start)"
+            check_products(self)
 
     def parts(self, elements: int) -> int:
         return min(BITWISE_PARTS if self.bitwise else self.threads, elements // GRAIN) or 1
@@ -94,7 +109,16 @@ class CpuKernels(Kernels):
         """Rows that lie whole kibibytes apart crowd into a few sets of each cache."""
         return width if width % 256 else width + 16
 
-    def partial(self, total: Array | None, parts: int) -> Array | None:
+    def replay(self, key: Hashable, work: Callable[[], T]) -> T:
+        return self.pool.tapes.replay(key, work)
+
+    def between_graphs(self, call: Callable[[], object]) -> None:
+        self.pool.tapes.between(call)
+
+    def drop_graphs(self) -> None:
+        self.pool.tapes.by_key.clear()
+
+    def own_sums(self, total: Array | None, parts: int) -> Array | None:
         """A row for each thread to add to, in place of `total`; `join` adds them up in a fixed order."""
         if total is None:
             return None
@@ -102,16 +126,16 @@ class CpuKernels(Kernels):
             return total.reshape(1, -1)
         return np.zeros((parts, total.size + PAGE), total.dtype)[:, : total.size]
 
-    def join(self, total: Array | None, partial: Any) -> None:
-        if total is not None and len(partial) > 1:
-            self.run("sum_rows", 1, total.reshape(1, -1), partial)
+    def join(self, total: Array | None, sums: Any) -> None:
+        if total is not None and len(sums) > 1:
+            self.run("sum_rows", 1, total.reshape(1, -1), sums)
 
     def copy(self, out: Array, x: Array | None) -> None:
         parts = self.parts(out.size // 8)
         if parts > 1 and flat(out) and (x is None or (flat(x) and x.shape == out.shape)):
             self.run("add", parts, out.ravel(), None if x is None else x.ravel(), None)
         else:
-            super().copy(out, x)
+            self.between_graphs(partial(super().copy, out, x))
 
     def add(self, out: Array, x: Array) -> None:
         parts = self.parts(out.size // 2)
@@ -119,7 +143,13 @@ class CpuKernels(Kernels):
         if (parts > 1 or self.bitwise) and flat(out) and flat(x) and x.shape == out.shape:
             self.run("add", parts, out.ravel(), out.ravel(), x.ravel())
         else:
-            super().add(out, x)
+            self.between_graphs(partial(super().add, out, x))
+
+    def scale(self, x: Array, factor: float) -> None:
+        self.between_graphs(partial(super().scale, x, factor))
+
+    def place_rows(self, out: Array, x: Array, places: Array) -> None:
+        self.run("place_rows", self.parts(x.size), out, x, places)
 
     def matmul(self, out: Array, a: Array, b: Array, bias: Array | None = None, add: bool = False) -> None:
         (rows, depth), width = a.shape, b.shape[1]
@@ -128,20 +158,19 @@ class CpuKernels(Kernels):
         if not out.size:
             return
         parts = self.matmul_parts(rows, depth, width)
-        narrow = is_narrow(b) and b.T.flags.c_contiguous and depth % 2 == 0
-        b = b.T.view(np.float32).T if narrow else wide(b)
+        b, narrow = as_floats(b)
         small = flat(out) and out.size * parts <= min(PARTIAL_RESULTS, (a.size + b.size) // 2)
-        if parts > 1 and add and small and not (narrow or self.bitwise):
+        if parts > 1 and add and small and a.strides[1] > a.itemsize and not (narrow or self.bitwise):
             # A weight's gradient: each thread takes the rows that it has in its cache already.
-            partial = self.partial_results[: (parts - 1) * out.size].reshape(parts - 1, -1)
-            self.run("matmul_by_depth", parts, out, partial, a, b, self.bfloat16)
-            self.run("sum_rows", 1, out.reshape(1, -1), partial)
+            sums = self.partial_results[: (parts - 1) * out.size].reshape(parts - 1, -1)
+            self.run("matmul_by_depth", parts, out, sums, a, b, self.bfloat16)
+            self.run("sum_rows", 1, out.reshape(1, -1), sums)
         else:
             self.run("matmul", parts, out, a, b, wide(bias), add, self.bfloat16, narrow)
 
     def sum_rows(self, dbias: Array, dy: Array) -> None:
         parts = self.parts(dy.size)
-        sums = self.partial(dbias, parts)
+        sums = self.own_sums(dbias, parts)
         self.run("sum_rows", parts, sums, dy)
         self.join(dbias, sums)
 
@@ -170,8 +199,8 @@ class CpuKernels(Kernels):
         add: bool,
     ) -> None:
         parts = self.parts(x.size)
-        weight_sums, bias_sums = self.partial(dweight, parts), self.partial(dbias, parts)
-        self.run("norm_backward", parts, dx, weight_sums, bias_sums, dy, x, stats, weight, center, add)
+        weight_sums, bias_sums = self.own_sums(dweight, parts), self.own_sums(dbias, parts)
+        self.run("norm_backward", parts, dx, weight_sums, bias_sums, dy, x, stats, wide(weight), center, add)
         self.join(dweight, weight_sums)
         self.join(dbias, bias_sums)
 
@@ -180,7 +209,7 @@ class CpuKernels(Kernels):
 
     def residual_backward(self, dbranch: Array, dbias: Array | None, dy: Array, dropout: Dropout | None) -> None:
         parts = self.parts(dy.size)
-        sums = self.partial(dbias, parts)
+        sums = self.own_sums(dbias, parts)
         self.run("residual_backward", parts, dbranch, sums, dy, *mask(dropout))
         self.join(dbias, sums)
 
@@ -191,11 +220,9 @@ class CpuKernels(Kernels):
         self.run("activate_backward", self.parts(x.size), dx, dy, x, ACTIVATIONS.index(kind), *mask(dropout))
 
     def embed(self, out: Array, table: Array, ids: Array, first: int, scale: float) -> None:
-        if is_narrow(table):  # Only the rows that are asked for are widened.
-            held = (first <= ids) & (ids < first + len(table))
-            table = wide(table[ids[held] - first])
-            ids, first = np.where(held, held.cumsum(dtype=np.int32) - 1, -1), 0
-        self.run("embed", self.parts(out.size), out, table, ids, first, scale)
+        narrow = is_narrow(table) and table.shape[1] % 2 == 0
+        table = table.view(np.float32) if narrow else wide(table)
+        self.run("embed", self.parts(out.size), out, table, ids, first, scale, narrow)
 
     def embed_backward(self, dtable: Array, dy: Array, ids: Array, first: int, scale: float) -> None:
         self.run("embed_backward", self.parts(dy.size), dtable, dy, ids, first, scale)
@@ -207,8 +234,8 @@ class CpuKernels(Kernels):
         self, dx: Array, dweight: Array | None, dy: Array, x: Array, inverse_rms: Array, weight: Array
     ) -> None:
         parts = self.parts(x.size)
-        sums = self.partial(dweight, parts)
-        self.run("head_norm_backward", parts, dx, sums, dy, x, inverse_rms, weight)
+        sums = self.own_sums(dweight, parts)
+        self.run("head_norm_backward", parts, dx, sums, dy, x, inverse_rms, wide(weight))
         self.join(dweight, sums)
 
     def rotate(self, x: Array, positions: Array, table: Array, inverse: bool) -> None:
@@ -219,8 +246,14 @@ class CpuKernels(Kernels):
     ) -> None:
         parts, arguments = self.parts(q.size * segments.most_keys // 4), pattern(segments, attention)
         if segments.most_queries <= 2 and attention.dropout is None:
-            self.pool.reserve(segments.most_keys * (lse.shape[1] + 16))
-            self.run("attend_by_row", parts, out, lse, q, k, v, *arguments)
+            spans = -(-min(segments.most_keys, attention.window or NO_WINDOW) // KEY_SPAN)
+            self.pool.reserve(max((lse.shape[1] + 2) * KEY_SPAN, 2 * spans + 16))
+            if spans <= 1:
+                self.run("attend_by_span", parts, out, lse, q, k, v, *arguments)
+                return
+            results = np.hsplit(self.room(len(q) * spans, q.shape[1] + lse.shape[1]), [q.shape[1]])
+            self.run("attend_by_span", parts, *results, q, k, v, *arguments)
+            self.run("join_spans", self.parts(q.size * spans), out, lse, *results, *arguments)
         else:
             self.reserve_tiles(attention)
             self.run("attend", parts, out, lse, q, k, v, *arguments, *mask(attention.dropout), self.bfloat16)
@@ -241,8 +274,8 @@ class CpuKernels(Kernels):
         attention: Attention,
     ) -> None:
         parts = self.parts(q.size * segments.most_keys // 4)
-        sums, visible = self.partial(dbias, parts), pattern(segments, attention)
-        spills = self.room_for_spills(parts, 2 * segments.most_keys * attention.head_width)
+        sums, visible = self.own_sums(dbias, parts), pattern(segments, attention)
+        spills = self.room(parts, 2 * segments.most_keys * attention.head_width) if parts > 1 else None
         spilled_tasks = np.empty(parts, np.int32)
         results = dq, dk, dv, sums, spills, spilled_tasks
         options = *visible, *mask(attention.dropout), self.bfloat16
@@ -252,13 +285,11 @@ class CpuKernels(Kernels):
             self.run("add_spills", parts, dk, dv, spills, spilled_tasks, *visible)
         self.join(dbias, sums)
 
-    def room_for_spills(self, parts: int, size: int) -> Array | None:
-        """A row for each thread, whose pages cost nothing until that thread writes to them."""
-        if parts == 1:
-            return None
-        if self.spills.size < parts * size:
-            self.spills = self.empty(parts * size, np.float32)
-        return self.spills[: parts * size].reshape(parts, size)
+    def room(self, rows: int, width: int) -> Array:
+        """For one call's partial results. Its pages cost nothing until they are written."""
+        if self.spare.size < rows * width:
+            self.spare = self.empty(rows * width, np.float32)
+        return self.spare[: rows * width].reshape(rows, width)
 
     def reserve_tiles(self, attention: Attention) -> None:
         """A bound on what `native.attention.tiles` carves."""

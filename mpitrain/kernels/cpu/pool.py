@@ -4,14 +4,15 @@ import ctypes
 import struct
 import threading
 import weakref
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mpitrain.kernels.cpu.library import Library
-from mpitrain.kernels.cpu.target import SCRATCH
+from mpitrain.kernels.cpu.tapes import Tapes
+from mpitrain.kernels.cpu.target import JOB_SLOTS, SCRATCH
 
-JOB_SLOTS = 64
 OPERANDS = {"matmul": (1, 2), "matmul_by_depth": (2, 3)}
 """The only arguments that may be transposed."""
 
@@ -57,6 +58,8 @@ class Pool:
         self.signals = (ctypes.c_void_p * (2 * threads))(*(new_signal() for _ in range(2 * threads)))
         entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
         self.launch, serve = entry(library.address("launch")), entry(library.address("serve"))
+        each = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64)(library.address("launch_each"))
+        self.tapes = Tapes(partial(run_jobs, each, self.job, self.signals, self.busy))
         workers = [
             threading.Thread(target=serve, args=(self.job, self.signals, part), name="kernels", daemon=True)
             for part in range(1, threads)
@@ -78,7 +81,14 @@ class Pool:
         with self.busy:
             header = call.address, parts, workers, self.scratch_address, self.scratch_size
             call.layout.pack_into(self.job, 0, *header, *call.slots(arguments))
+            if tape := self.tapes.recording:
+                tape.add_job(name, bytes(self.job), (arguments, self.scratch))
             self.launch(self.job, self.signals, workers)
+
+
+def run_jobs(launch_each: Any, job: Any, signals: Any, busy: Any, jobs: bytes) -> None:
+    with busy:
+        launch_each(job, signals, jobs, len(jobs) // ctypes.sizeof(job))
 
 
 def python_function(name: str, result: Any, *arguments: Any) -> Any:

@@ -21,7 +21,7 @@ from mpitrain.kernels.cpu.native import (
     threads,
 )
 from mpitrain.kernels.cpu.native.entry import Kernel
-from mpitrain.kernels.cpu.native.simd import TARGET
+from mpitrain.kernels.cpu.native.simd import FOREIGN, TARGET
 
 MODULES = activations, attention, attention_backward, decoding, fixed_point, head, matmul, optimizer, routing, rows
 
@@ -41,7 +41,7 @@ def link(entries: dict[str, Any]) -> llvm.ModuleRef:
     machine, library = TARGET.machine(), llvm.parse_assembly("")
     library.triple, library.data_layout = TARGET.triple, str(machine.target_data)
     for name, entry in entries.items():
-        module = llvm.parse_assembly(entry.inspect_llvm())
+        module = llvm.parse_assembly(entry.inspect_llvm().replace(f"@{FOREIGN}", "@"))
         module.triple, module.data_layout = library.triple, library.data_layout
         module.get_function(entry.native_name).name = f"mpitrain_{name}"
         library.link_in(module)
@@ -59,7 +59,7 @@ def link(entries: dict[str, Any]) -> llvm.ModuleRef:
 def main() -> None:
     kernels = {name: x for module in MODULES for name, x in vars(module).items() if isinstance(x, Kernel)}
     entries = {name: kernel.entry() for name, kernel in kernels.items()}
-    library = link(entries | {"launch": threads.launch, "serve": threads.serve})
+    library = link(entries | {name: getattr(threads, name) for name in ("launch", "launch_each", "serve")})
     header = json.dumps({name: kernel.signature() for name, kernel in kernels.items()})
     sys.stdout.buffer.write(f"mpitrain kernels\n{header}\n".encode() + TARGET.machine().emit_object(library))
 

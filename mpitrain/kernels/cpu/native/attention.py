@@ -77,6 +77,23 @@ class Tiles(NamedTuple):
     """Two rows, each with room for an operand as pairs of bfloat16s."""
 
 
+class HeadTask(NamedTuple):
+    """One key head of one segment."""
+
+    first_query: int
+    queries: int
+    first_key: int
+    keys: int
+    first_head: int
+    """The first of its query heads."""
+    column: int
+    """Where its keys lie in their rows."""
+    gathers: bool
+    """Whether its keys are copied side by side first: they are scattered, or their long stride thrashes the cache."""
+    pairs: int
+    """1 if its products are of bfloat16s, else 0."""
+
+
 class TileSpan(NamedTuple):
     """Where a tile lies."""
 
@@ -89,7 +106,14 @@ class TileSpan(NamedTuple):
     continues: int
     """1 if an earlier tile has given these queries a result already, else 0."""
     pairs: int
-    """1 if its products are of bfloat16s, else 0."""
+
+
+@inline
+def head_task(pattern: Pattern, number: int, key_heads: int, group: int, pairs: int) -> HeadTask:
+    first_query, queries, first_key, keys = segment_of(pattern, number // key_heads)
+    first_head, column = number % key_heads * group, number % key_heads * pattern.head_width
+    gathers = pattern.key_rows.size > 0 or queries > QUERY_BLOCK
+    return HeadTask(first_query, queries, first_key, keys, first_head, column, gathers, pairs if keys > FEW_KEYS else 0)
 
 
 @inline
@@ -135,17 +159,28 @@ def fetch_after(x: Matrix, row: int, rows: int, part: int, parts: int) -> None:
 
 
 @inline
-def key_block(t: Tiles, number: int, x: Matrix, first: int, count: int, column: int, gather: bool) -> Matrix:
-    width = t.gathered.width
-    return block(t.gathered, number * KEY_BLOCK, count, 0, width) if gather else block(x, first, count, column, width)
+def key_block(t: Tiles, number: int, x: Matrix, task: HeadTask, key: int) -> Matrix:
+    """Where the task's block of `x` from position `key` on is worked on."""
+    count, width = min(KEY_BLOCK, task.keys - key), t.gathered.width
+    if task.gathers:
+        return block(t.gathered, number * KEY_BLOCK, count, 0, width)
+    return block(x, task.first_key + key, count, task.column, width)
 
 
 @inline
-def span_of(pattern: Pattern, row: int, stop: int, key: int, keys: int, head: int, pairs: int) -> TileSpan:
+def read_block(t: Tiles, number: int, x: Matrix, pattern: Pattern, task: HeadTask, key: int) -> Matrix:
+    rows = key_block(t, number, x, task, key)
+    if task.gathers:
+        move_keys(rows, x, pattern, task.first_key + key, task.column, False)
+    return rows
+
+
+@inline
+def span_of(pattern: Pattern, task: HeadTask, row: int, stop: int, key: int, head: int) -> TileSpan:
     """Narrows a block of keys to those that the next block of queries sees, which may be none."""
     queries, earliest = min(QUERY_BLOCK, stop - row), first_visible(pattern, row)
-    start, end = max(key, earliest), seen_until(pattern, row + queries - 1, key + keys)
-    return TileSpan(row, queries, start, end - start, head, 1 if key > earliest else 0, pairs)
+    start, end = max(key, earliest), seen_until(pattern, row + queries - 1, min(key + KEY_BLOCK, task.keys))
+    return TileSpan(row, queries, start, end - start, head, 1 if key > earliest else 0, task.pairs)
 
 
 @inline
@@ -262,30 +297,22 @@ def attend(
     width, t = pattern.head_width, tiles(thread.scratch, pattern.head_width)
     key_heads, group = k.width // width, q.width // k.width
     share = own_share(thread, pattern, key_heads, group)
-    for task in tasks_of(share):
-        first_query, queries, first_key, all_keys = segment_of(pattern, task // key_heads)
-        first_head, column = task % key_heads * group, task % key_heads * width
-        gather = pattern.key_rows.size > 0 or queries > QUERY_BLOCK  # long strides thrash the cache
-        if all_keys == 0 and begins(share, task):
-            clear(block(out, first_query, queries, first_head * width, group * width))
-            clear(block(lse, first_query, queries, first_head, group))
-        if not gather:
-            fetch_after(q, first_query, queries, task % key_heads, key_heads)
-            fetch_after(k, first_key, all_keys, task % key_heads, key_heads)
-            fetch_after(v, first_key, all_keys, task % key_heads, key_heads)
-            fetch_after(out, first_query, queries, task % key_heads, key_heads)
-        for key in range(0, all_keys, KEY_BLOCK):
-            first, count = first_key + key, min(KEY_BLOCK, all_keys - key)
-            keys = key_block(t, 0, k, first, count, column, gather)
-            values = key_block(t, 1, v, first, count, column, gather)
-            if gather:
-                move_keys(keys, k, pattern, first, column, False)
-                move_keys(values, v, pattern, first, column, False)
-            for head in range(first_head, first_head + group):
-                start, stop = own_rows(share, task, head - first_head, first_query, queries)
+    for number in tasks_of(share):
+        task = head_task(pattern, number, key_heads, group, pairs)
+        if task.keys == 0 and begins(share, number):
+            clear(block(out, task.first_query, task.queries, task.first_head * width, group * width))
+            clear(block(lse, task.first_query, task.queries, task.first_head, group))
+        if not task.gathers:
+            fetch_after(q, task.first_query, task.queries, number % key_heads, key_heads)
+            fetch_after(k, task.first_key, task.keys, number % key_heads, key_heads)
+            fetch_after(v, task.first_key, task.keys, number % key_heads, key_heads)
+            fetch_after(out, task.first_query, task.queries, number % key_heads, key_heads)
+        for key in range(0, task.keys, KEY_BLOCK):
+            keys, values = read_block(t, 0, k, pattern, task, key), read_block(t, 1, v, pattern, task, key)
+            for head in range(group):
+                start, stop = own_rows(share, number, head, task.first_query, task.queries)
                 for row in range(start, stop, QUERY_BLOCK):
-                    span = span_of(pattern, row, stop, key, count, head, pairs if all_keys > FEW_KEYS else 0)
+                    span = span_of(pattern, task, row, stop, key, task.first_head + head)
                     if span.keys > 0:
-                        attend_tile(
-                            t, out, lse, q, within(span, keys, key), within(span, values, key), pattern, mask, span
-                        )
+                        seen_keys, seen_values = within(span, keys, key), within(span, values, key)
+                        attend_tile(t, out, lse, q, seen_keys, seen_values, pattern, mask, span)

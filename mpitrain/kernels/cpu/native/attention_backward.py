@@ -15,7 +15,6 @@ from mpitrain.kernels.cpu.native.arrays import (
 )
 from mpitrain.kernels.cpu.native.attention import (
     FACTOR,
-    FEW_KEYS,
     KEY_BLOCK,
     LAST_SEEN,
     LSE,
@@ -25,12 +24,14 @@ from mpitrain.kernels.cpu.native.attention import (
     clear,
     dot_products,
     fetch_after,
+    head_task,
     kept,
     key_block,
     masked,
     move_keys,
     prepare,
     product,
+    read_block,
     span_of,
     tiles,
     within,
@@ -49,11 +50,7 @@ from mpitrain.kernels.cpu.native.segments import (
     segment_of,
     tasks_of,
 )
-from mpitrain.kernels.cpu.native.simd import (
-    LANES,
-    inline,
-    splat,
-)
+from mpitrain.kernels.cpu.native.simd import LANES, inline, splat
 from mpitrain.kernels.cpu.native.threads import Thread, split
 
 
@@ -104,30 +101,22 @@ def attend_backward(
     key_heads, group = k.width // width, q.width // k.width
     share = own_share(thread, pattern, key_heads, group)
     spilled_tasks[thread.id] = share.first_task if share.start else -1
-    for task in tasks_of(share):
-        first_query, queries, first_key, all_keys = segment_of(pattern, task // key_heads)
-        first_head, column = task % key_heads * group, task % key_heads * width
-        gather = pattern.key_rows.size > 0 or queries > QUERY_BLOCK
-        if all_keys == 0 and begins(share, task):
-            clear(block(dq, first_query, queries, first_head * width, group * width))
-        for key in range(0, all_keys, KEY_BLOCK):
-            first, count = first_key + key, min(KEY_BLOCK, all_keys - key)
-            keys = key_block(t, 0, k, first, count, column, gather)
-            values = key_block(t, 1, v, first, count, column, gather)
-            dkeys = key_block(t, 2, dk, first, count, column, gather)
-            dvalues = key_block(t, 3, dv, first, count, column, gather)
-            if not begins(share, task):
-                dkeys = matrix_at(spills[thread.id], key * width, count, width, width)
-                dvalues = matrix_at(spills[thread.id], (all_keys + key) * width, count, width, width)
-            if gather:
-                move_keys(keys, k, pattern, first, column, False)
-                move_keys(values, v, pattern, first, column, False)
+    for number in tasks_of(share):
+        task = head_task(pattern, number, key_heads, group, pairs)
+        if task.keys == 0 and begins(share, number):
+            clear(block(dq, task.first_query, task.queries, task.first_head * width, group * width))
+        for key in range(0, task.keys, KEY_BLOCK):
+            keys, values = read_block(t, 0, k, pattern, task, key), read_block(t, 1, v, pattern, task, key)
+            dkeys, dvalues = key_block(t, 2, dk, task, key), key_block(t, 3, dv, task, key)
+            if not begins(share, number):
+                dkeys = matrix_at(spills[thread.id], key * width, keys.rows, width, width)
+                dvalues = matrix_at(spills[thread.id], (task.keys + key) * width, keys.rows, width, width)
             clear(dkeys)
             clear(dvalues)
-            for head in range(first_head, first_head + group):
-                start, stop = own_rows(share, task, head - first_head, first_query, queries)
+            for head in range(task.first_head, task.first_head + group):
+                start, stop = own_rows(share, number, head - task.first_head, task.first_query, task.queries)
                 for row in range(start, stop, QUERY_BLOCK):
-                    span = span_of(pattern, row, stop, key, count, head, pairs if all_keys > FEW_KEYS else 0)
+                    span = span_of(pattern, task, row, stop, key, head)
                     if span.keys <= 0:
                         continue
                     seen_keys, seen_dkeys = within(span, keys, key), within(span, dkeys, key)
@@ -135,29 +124,29 @@ def attend_backward(
                     query = block(q, row, span.queries, head * width, width)
                     dquery = block(dq, row, span.queries, head * width, width)
                     dmixed = block(dout, row, span.queries, head * width, width)
-                    fetch_after(q, first_query, queries, head, lse.width)
+                    fetch_after(q, task.first_query, task.queries, head, lse.width)
                     dot_products(t, t.scores, seen_keys, query, span)
-                    fetch_after(k, first_key, all_keys, head, lse.width)
+                    fetch_after(k, task.first_key, task.keys, head, lse.width)
                     dot_products(t, t.dscores, seen_values, dmixed, span)
-                    fetch_after(v, first_key, all_keys, head, lse.width)
+                    fetch_after(v, task.first_key, task.keys, head, lse.width)
                     prepare(t, pattern, mask, span)
                     for i in range(span.queries):
                         t.per_query[LSE][i] = lse[row + i][head]
                         t.per_query[FACTOR][i] = dot(dmixed[i], part_of(out[row + i], head * width, width))
-                    fetch_after(out, first_query, queries, head, lse.width)
+                    fetch_after(out, task.first_query, task.queries, head, lse.width)
                     softmax_backward(t, pattern, mask, span)
                     if bias_sums.rows:
                         add_bias_gradient(bias_sums[thread.id], t, pattern, span)
                     dscores = block(t.dscores, 0, span.keys, 0, span.queries)
                     weights = block(t.scores, 0, span.keys, 0, span.queries)
                     product(t.rounded, span.pairs, seen_dvalues, seen_dvalues, weights, dmixed)
-                    fetch_after(dout, first_query, queries, head, lse.width)
+                    fetch_after(dout, task.first_query, task.queries, head, lse.width)
                     product(t.rounded, span.pairs, seen_dkeys, seen_dkeys, dscores, query)
                     earlier = block(dquery, 0, span.continues, 0, width)
                     product(t.rounded, span.pairs, dquery, earlier, flipped(dscores), seen_keys)
-            if gather and begins(share, task):
-                move_keys(dkeys, dk, pattern, first, column, True)
-                move_keys(dvalues, dv, pattern, first, column, True)
+            if task.gathers and begins(share, number):
+                move_keys(dkeys, dk, pattern, task.first_key + key, task.column, True)
+                move_keys(dvalues, dv, pattern, task.first_key + key, task.column, True)
 
 
 @Kernel

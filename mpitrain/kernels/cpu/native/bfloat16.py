@@ -1,8 +1,8 @@
 """Products of bfloat16s, two at a time.
 
 A pair is two bfloat16s that are neighbours along the summed axis, in the bits of one float. So a matrix of pairs is
-moved, transposed and tiled like any other, at half the depth. Where AVX-512's bfloat16 instructions are missing,
-plain arithmetic gives the same bits, more slowly than float32.
+moved, transposed and tiled like any other, at half the depth. Without AVX-512's or Arm's instruction for them,
+plain arithmetic gives AVX-512's bits, more slowly than float32.
 
 A weight matrix that is stored in bfloat16, or `narrow`, is such a matrix of pairs as it lies.
 """
@@ -31,6 +31,7 @@ from mpitrain.kernels.cpu.native.simd import (
     Code,
     Vector,
     call,
+    call_foreign,
     define,
     function,
     inline,
@@ -65,7 +66,7 @@ def rounded(builder: Code, x: Code) -> Code:
 @define(VECTOR, VECTOR, VECTOR)
 def pair_neighbours(builder: Code, x: Code, y: Code) -> Code:
     """Lanes 0 and 1 of `x` make the first pair, and the last two of `y` the last."""
-    if TARGET.has_bfloat16:
+    if TARGET.has_avx512_bfloat16:
         both = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", BFLOATS, y, x)
     else:
         both = shuffle(builder, rounded(builder, x), rounded(builder, y), list(range(2 * LANES)))
@@ -90,9 +91,11 @@ def halves(builder: Code, pairs: Code) -> list[Code]:
 
 def add_pair_products(builder: Code, total: Code, x: Code, y: Code) -> None:
     value = builder.load(total)
-    if TARGET.has_bfloat16:
-        operands = builder.bitcast(y, BFLOATS), builder.bitcast(x, BFLOATS)
-        value = call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR.llvm, value, *operands)
+    operands = value, builder.bitcast(y, BFLOATS), builder.bitcast(x, BFLOATS)
+    if TARGET.has_avx512_bfloat16:
+        value = call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR.llvm, *operands)
+    elif TARGET.matrix_unit == "BFMMLA":
+        value = call_foreign(builder, "llvm.aarch64.neon.bfdot.v4f32.v8bf16", VECTOR.llvm, *operands)
     else:
         for left, right in zip(halves(builder, x), halves(builder, y), strict=True):
             value = builder.fadd(value, builder.fmul(left, right, flags=FUSE), flags=FUSE)
@@ -100,10 +103,15 @@ def add_pair_products(builder: Code, total: Code, x: Code, y: Code) -> None:
 
 
 @inline
-def pairs_down(x: Matrix, pair: int, column: int) -> Vector:
+def load_either(x: Row, i: int, narrow: int) -> Vector:
+    return load_narrow(x, i) if narrow else load(x, i)
+
+
+@inline
+def pairs_down(x: Matrix, pair: int, column: int, narrow: int) -> Vector:
     """From rows 2 x `pair` and the next, which counts as zeros after the last."""
     second = part_of(x[2 * pair + 1], 0, x.width if 2 * pair + 1 < x.rows else 0)
-    return pair_lanes(load(x[2 * pair], column), load(second, column))
+    return pair_lanes(load_either(x[2 * pair], column, narrow), load_either(second, column, narrow))
 
 
 @function
@@ -119,7 +127,7 @@ def paired(room: Row, a: Matrix) -> Matrix:
     pairs = matrix_at(room, 0, depth, a.rows, round_up(a.rows, LANES))
     for k in range(depth):
         for r in range(0, a.rows, LANES):
-            store_whole(pairs[k], r, pairs_down(flipped(a), k, r))
+            store_whole(pairs[k], r, pairs_down(flipped(a), k, r, 0))
     return flipped(pairs)
 
 
@@ -152,3 +160,11 @@ def widened(room: Row, pairs: Matrix) -> Matrix:
         if whole < width:
             store_whole(floats[r], whole, load_narrow(pairs[r], whole))
     return floats
+
+
+@inline
+def converted(room: Row, weights: Matrix, pairs: int, narrow: int) -> Matrix:
+    """Rows of weights in the form that the product takes: where they lie, if they have it."""
+    if pairs and not narrow:
+        return paired(room, weights)
+    return widened(room, weights) if narrow and not pairs else weights

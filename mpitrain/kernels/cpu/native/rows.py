@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from mpitrain.kernels.cpu.native.arrays import Indices, Matrix, Row, load, part_of, store
+from mpitrain.kernels.cpu.native.bfloat16 import load_either
 from mpitrain.kernels.cpu.native.dropout import Mask, dropped, row_key
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.simd import LANES, inline, lane_sum, splat
@@ -138,10 +139,18 @@ def residual_backward(thread: Thread, dbranch: Matrix, sums: Matrix, dy: Matrix,
 
 
 @Kernel
-def embed(thread: Thread, out: Matrix, table: Matrix, ids: Indices, first: int, scale: float) -> None:
+def embed(thread: Thread, out: Matrix, table: Matrix, ids: Indices, first: int, scale: float, narrow: bool) -> None:
     for r in own_range(thread, out.rows):
         if 0 <= ids[r] - first < table.rows:
-            add_scaled(out[r], table[ids[r] - first], scale)
+            for c in range(0, out.width, LANES):
+                store(out[r], c, load(out[r], c) + scale * load_either(table[ids[r] - first], c, narrow))
+
+
+@Kernel
+def place_rows(thread: Thread, out: Matrix, x: Matrix, places: Indices) -> None:
+    for r in own_range(thread, x.rows):
+        for c in range(0, x.width, LANES):
+            store(out[places[r]], c, load(x[r], c))
 
 
 @Kernel

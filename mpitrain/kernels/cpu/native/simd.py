@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.core.typing.templates import infer_global, make_concrete_template, signature
@@ -32,6 +32,7 @@ Code: TypeAlias = Any
 
 I1, I32, I64, F32 = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FUSE = ("contract",)
+FOREIGN = "foreign."
 
 
 class LanesType(types.Type):
@@ -65,6 +66,12 @@ def define(result: Any, *arguments: Any, spelled: Any = None) -> Callable[[Any],
 def call(builder: Code, name: str, result: Code, *values: Code) -> Code:
     kind = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def call_foreign(builder: Code, name: str, result: Code, *values: Code) -> Code:
+    """For an intrinsic that this host may lack. Numba compiles for the host first, so it is named only in linking."""
+    binding.add_symbol(FOREIGN + name, 1)
+    return call(builder, FOREIGN + name, result, *values)
 
 
 def shuffle(builder: Code, a: Code, b: Code, lanes: list[int]) -> Code:

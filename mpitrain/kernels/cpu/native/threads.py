@@ -8,6 +8,7 @@ from numba.core import cgutils
 
 from mpitrain.kernels.cpu.native.arrays import BYTES, Row
 from mpitrain.kernels.cpu.native.simd import I32, TARGET, Code, call, define, function, inline
+from mpitrain.kernels.cpu.target import JOB_SLOTS
 
 JOB, SIGNALS = types.CPointer(types.int64), types.CPointer(types.voidptr)
 SPINS, SPINS_A_YIELD = 30_000, 5000
@@ -82,13 +83,26 @@ def wait(signal: Any) -> None:
     acquire(signal, 1)
 
 
-@cfunc(types.void(JOB, SIGNALS, types.int64))
-def launch(job: Any, signals: Any, workers: int) -> None:
+@function
+def run_on_workers(job: Any, signals: Any, workers: int) -> None:
     for worker in range(1, workers):
         give(signals[2 * worker])
     work_on_share(job, 0)
     for worker in range(1, workers):
         wait(signals[2 * worker + 1])
+
+
+@cfunc(types.void(JOB, SIGNALS, types.int64))
+def launch(job: Any, signals: Any, workers: int) -> None:
+    run_on_workers(job, signals, workers)
+
+
+@cfunc(types.void(JOB, SIGNALS, JOB, types.int64))
+def launch_each(job: Any, signals: Any, jobs: Any, count: int) -> None:
+    for number in range(count):
+        for slot in range(JOB_SLOTS):
+            job[slot] = jobs[number * JOB_SLOTS + slot]
+        run_on_workers(job, signals, job[2])
 
 
 @cfunc(types.void(JOB, SIGNALS, types.int64))

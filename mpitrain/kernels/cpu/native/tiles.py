@@ -9,6 +9,7 @@ from numba.core import cgutils
 
 from mpitrain.kernels.cpu.native.arrays import (
     INDEX,
+    INDICES,
     LINE,
     MATRIX,
     ROW,
@@ -140,10 +141,10 @@ def flipped_tile(builder: Code, pairs: Code, *operands: Code) -> None:
     emit_both(builder, pairs, tile)
 
 
-@define(types.none, MATRIX, MATRIX, MATRIX, MATRIX, MATRIX)
-def streaming_tile(builder: Code, *operands: Code) -> None:
+@define(types.none, INDEX, MATRIX, MATRIX, MATRIX, MATRIX, MATRIX)
+def streaming_tile(builder: Code, pairs: Code, *operands: Code) -> None:
     """A tile two vectors wide, for an `a` that comes from main memory. The fifth operand is what to fetch."""
-    emit_tile(builder, operands[:4], TILE_ROWS, 2, unroll=True, ahead=operands[4])
+    emit_both(builder, pairs, partial(emit_tile, builder, operands[:4], TILE_ROWS, 2, unroll=True, ahead=operands[4]))
 
 
 @define(types.none, INDEX, MATRIX, MATRIX, MATRIX, MATRIX)
@@ -179,31 +180,58 @@ def multiply(pairs: int, out: Matrix, start: Matrix, a: Matrix, b: Matrix) -> No
         r += rows
 
 
-@define(VECTOR, ROW, MATRIX, INDEX)
-def dots(builder: Code, x: Code, others: Code, narrow: Code) -> Code:
-    """Lane i gets x . others[i]. Lanes beyond the last row repeat it. The rows that follow are fetched meanwhile."""
-    rows, sums, depth = rows_of(builder, others), zeros(builder, LANES), fields(builder, x)[1]
-    whole, following = builder.and_(depth, I64(-LANES)), row_of(builder, others, I64(LANES))
+def emit_dots(
+    builder: Code,
+    sums: list[Code],
+    x: Code,
+    rows: list[Code],
+    following: Code = None,
+    narrow: bool = False,
+    add: Callable[..., None] = add_product,
+) -> None:
+    """Adds each row's products with `x` to its vector of sums, and fetches as much again from `following`."""
+    get_whole, get = (load_whole_narrow, load_narrow) if narrow else (load_whole, load)
+    depth = fields(builder, x)[1]
+    whole = builder.and_(depth, I64(-LANES))
+    with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (k, _):
+        for ahead in range(0, 0 if following is None else LANES * LANES >> narrow, LINE):
+            prefetch(builder, following, builder.add(builder.mul(k, I64(LANES >> narrow)), I64(ahead)))
+        value = load_whole(builder, x, k)
+        for row, total in zip(rows, sums, strict=True):
+            add(builder, total, value, get_whole(builder, row, k))
+    with builder.if_then(builder.icmp_signed("<", whole, depth)):
+        value = load(builder, x, whole)
+        for row, total in zip(rows, sums, strict=True):
+            add(builder, total, value, get(builder, row, whole))
 
-    def emit(get_whole: Callable[..., Code], get: Callable[..., Code], values_a_float: int) -> None:
-        with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (k, _):
-            fetched = builder.mul(k, I64(LANES // values_a_float))
-            for ahead in range(0, LANES * LANES // values_a_float, LINE):
-                prefetch(builder, following, builder.add(fetched, I64(ahead)))
-            value = load_whole(builder, x, k)
-            for row, total in zip(rows, sums, strict=True):
-                add_product(builder, total, value, get_whole(builder, row, k))
-        with builder.if_then(builder.icmp_signed("<", whole, depth)):
-            value = load(builder, x, whole)
-            for row, total in zip(rows, sums, strict=True):
-                add_product(builder, total, value, get(builder, row, whole))
 
-    with builder.if_else(builder.icmp_signed("!=", narrow, I64(0))) as (from_pairs, from_floats):
-        with from_pairs:
-            emit(load_whole_narrow, load_narrow, 2)
-        with from_floats:
-            emit(load_whole, load, 1)
+def lane_sums(builder: Code, sums: list[Code]) -> Code:
     vectors = [builder.load(total) for total in sums]
     while span := len(vectors) // 2:
         vectors = [builder.fadd(*swap_blocks(builder, vectors[i], vectors[i + span], span)) for i in range(span)]
     return vectors[0]
+
+
+@define(VECTOR, ROW, MATRIX, INDEX, INDEX)
+def dots(builder: Code, x: Code, others: Code, pairs: Code, narrow: Code) -> Code:
+    """Lane i gets x . others[i]. Lanes beyond the last row repeat it. The rows that follow are fetched meanwhile.
+
+    With `pairs` both hold pairs; with `narrow`, only the others do.
+    """
+    sums = zeros(builder, LANES)
+    emit = partial(emit_dots, builder, sums, x, rows_of(builder, others), row_of(builder, others, I64(LANES)))
+    with builder.if_else(builder.icmp_signed("!=", narrow, I64(0))) as (unlike, alike):
+        with unlike:
+            emit(narrow=True)
+        with alike:
+            emit_both(builder, pairs, emit)
+    return lane_sums(builder, sums)
+
+
+@define(VECTOR, ROW, MATRIX, INDICES, INDEX)
+def listed_dots(builder: Code, x: Code, others: Code, numbers: Code, first: Code) -> Code:
+    """Lane i gets x . others[numbers[first + i]]."""
+    listed = (builder.load(element(builder, numbers, builder.add(first, I64(i)))) for i in range(LANES))
+    sums = zeros(builder, LANES)
+    emit_dots(builder, sums, x, [row_of(builder, others, builder.sext(number, I64)) for number in listed])
+    return lane_sums(builder, sums)
