@@ -49,6 +49,7 @@ def train(
     tp: int | None = None,
     sequence_parallel: bool | None = None,
     cp: int | None = None,
+    ep: int | None = None,
     pp: int | None = None,
     schedule: Literal["gpipe", "1f1b", "interleaved", "zero-bubble"] | None = None,
     micro_batches: int | None = None,

@@ -132,6 +132,8 @@ def check_command(words: Sequence[str], request: JobRequest) -> list[str]:
     if preset := changes.get("train.preset"):
         preset_named(preset)
     axes = {axis: changes.get(f"layout.{axis}", 1) for axis in ("tp", "cp", "pp")}
+    if (ep := changes.get("layout.ep", 1)) > 1:  # It may span the context ranks.
+        axes["ep"] = ep // math.gcd(ep, axes["cp"])
     if words[0] != "plan" and request.ranks and request.ranks % math.prod(axes.values()):
         product = " x ".join(f"{axis} {size}" for axis, size in axes.items())
         raise InputError(f"{product} does not divide the job's {request.ranks} rank(s); see --nodes, --ranks-per-node")

@@ -37,6 +37,7 @@ LAYOUT = {
     "tp": "layout.tp",
     "sequence_parallel": "layout.sequence_parallel",
     "cp": "layout.cp",
+    "ep": "layout.ep",
     "pp": "layout.pp",
     "schedule": "layout.schedule",
     "micro_batches": "layout.micro_batches",

@@ -23,6 +23,8 @@ class Layout:
     """With `tp`, also splits the rows between the layers."""
     cp: Annotated[int, between(1, MOST_RANKS)] = 1
     """Context parallelism: ranks that split each sequence."""
+    ep: Annotated[int, between(1, MOST_RANKS)] = 1
+    """Expert parallelism: data-parallel ranks that share out each layer's experts."""
     pp: Annotated[int, between(1, MOST_RANKS)] = 1
     """Pipeline stages."""
     schedule: Literal["gpipe", "1f1b", "interleaved", "zero-bubble"] = "1f1b"

@@ -8,6 +8,7 @@ from mpitrain.comm.selection import (
     CARGO_BYTES,
     CHUNK_BYTES,
     PEERS_IN_FLIGHT,
+    SINGLE_COPY_BYTES,
     TABLE_BYTES,
     Traffic,
     choose,
@@ -19,6 +20,8 @@ from mpitrain.comm.selection import (
 
 CONSENSUS_BYTES = 345
 """One message of the agreement between nodes."""
+CHECK_BYTES = 8
+"""What the agreement carries to check the counts of an "exchange", which is an all-to-all of uneven blocks."""
 HEADER_BYTES = 151
 """About what the offer and the answer of one transfer take together."""
 
@@ -43,19 +46,19 @@ def phases(
         return []
     is_cargo = path == "host" and collective == "all_reduce" and nbytes <= CARGO_BYTES
     on_table = nbytes if collective == "all_gather" else nbytes * ranks_per_node
-    at_table = path == "host" and nodes == 1 and on_table <= TABLE_BYTES
+    at_table = path == "host" and nodes == 1 and on_table <= TABLE_BYTES and collective != "exchange"
     agreement = []
     if ranks_per_node > 1:
         read = on_table if is_cargo or at_table else 0
         agreement.append(Phase("shared", between_nodes=False, hops=min(nodes, 2), messages=0, bytes=read))
     if rounds := len(halvings(nodes)):
-        sent = rounds * (CONSENSUS_BYTES + nbytes * is_cargo)
+        sent = rounds * (CONSENSUS_BYTES + nbytes * is_cargo + CHECK_BYTES * (collective == "exchange"))
         hops = rounds + (nodes.bit_count() > 1)
         agreement.append(Phase("agreement", between_nodes=True, hops=hops, messages=rounds, bytes=sent))
     if collective == "barrier" or not nbytes or is_cargo or at_table:
         return agreement
-    if collective == "all_to_all":
-        return agreement + _all_to_all_phases(nbytes, nodes, ranks_per_node, path)
+    if collective in ("all_to_all", "exchange"):
+        return agreement + _all_to_all_phases(collective, nbytes, nodes, ranks_per_node, path)
     return agreement + _data_phases(collective, nbytes, nodes, ranks_per_node, blocking, path)
 
 
@@ -108,12 +111,14 @@ def _data_phases(collective: str, nbytes: int, nodes: int, per_node: int, blocki
     return [Phase(algorithm, between_nodes=nodes > 1, hops=hops, messages=messages, bytes=sent)]
 
 
-def _all_to_all_phases(nbytes: int, nodes: int, per_node: int, path: str) -> list[Phase]:
+def _all_to_all_phases(collective: str, nbytes: int, nodes: int, per_node: int, path: str) -> list[Phase]:
     """Every block has one receiver, so all that is meant for other nodes crosses the network, whatever the levels."""
     ranks = nodes * per_node
     algorithm = choose(
-        "all_to_all", nbytes, ranks=ranks, nodes=nodes, shared_memory=per_node > 1, blocking=False, path=path
+        collective, nbytes, ranks=ranks, nodes=nodes, shared_memory=per_node > 1, blocking=False, path=path
     )
+    if algorithm == "shared" and nbytes // ranks < SINGLE_COPY_BYTES:
+        return [Phase("shared", between_nodes=False, hops=2, messages=0, bytes=least_bytes(collective, nbytes, ranks))]
     leaving = least_bytes("all_to_all", nbytes, nodes)
     if algorithm in ("mpi", "nccl"):
         staying = least_bytes("all_to_all", nbytes, ranks) - leaving
@@ -128,7 +133,7 @@ def _all_to_all_phases(nbytes: int, nodes: int, per_node: int, path: str) -> lis
         messages=(parties - 1) * math.ceil(nbytes // parties / CHUNK_BYTES),
         bytes=least_bytes("all_to_all", nbytes, parties),
     )
-    if algorithm == "pairwise":
+    if algorithm != "two_level":
         return [pairwise]
     read = least_bytes("all_to_all", nbytes, per_node)
     return [Phase("shared", between_nodes=False, hops=8, messages=0, bytes=read), pairwise]

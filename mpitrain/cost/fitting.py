@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,8 @@ def advice_to_fit(workload: Workload, layout: Layout, limit: int) -> str:
         remedies.append(("--set layout.zero_group=0", {"zero_group": 0}))
     if workload.data_ranks(layout) > 1:
         remedies += [(f"--zero {stage}", {"zero": stage}) for stage in range(layout.zero + 1, 4)]
+    if (ep := math.gcd(workload.data_ranks(layout), workload.config.experts or 1)) > layout.ep:
+        remedies.insert(1, (f"--ep {ep}", {"ep": ep}))
     if layout.pp > 1 and layout.schedule == "gpipe":
         remedies.append(("--schedule 1f1b", {"schedule": "1f1b"}))
     if workload.train and not layout.recompute:

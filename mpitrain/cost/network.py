@@ -44,7 +44,16 @@ class Topology:
             "copy": self._spread(layout.tp * shards, stride=1),
             "stage": self._spread(self.stage_ranks, stride=1),
             "world": self._spread(workload.ranks, stride=1),
+            "expert": self._spread(layout.ep, stride=layout.tp),
         }
+        holders, shards = workload.data_ranks(layout) // layout.ep, workload.expert_shards(layout)
+        self.expert_spreads: dict[Axis, Spread] = {
+            "shard": self._spread(shards, stride=layout.tp * layout.ep),
+            "replicate": self._spread(holders // shards, stride=layout.tp * layout.ep * shards),
+            "copy": self._with_tensor_ranks(shards, layout),
+            "stage": self._with_tensor_ranks(holders, layout),
+        }
+        """Among the ranks with the same experts."""
 
     def _spread(self, size: int, stride: int) -> Spread:
         if self.nodes == 1:
@@ -54,8 +63,12 @@ class Topology:
             together = -(-size // 2)
         return Spread(-(-size // together), together)
 
+    def _with_tensor_ranks(self, holders: int, layout: Layout) -> Spread:
+        outer, tensor = self._spread(holders, stride=layout.tp * layout.ep), self.spreads["tensor"]
+        return Spread(outer.nodes * tensor.nodes, outer.ranks_per_node * tensor.ranks_per_node)
+
     def phases(self, collective: Collective) -> list[Phase]:
-        spread = self.spreads[collective.axis]
+        spread = (self.expert_spreads if collective.is_spread else self.spreads)[collective.axis]
         return phases(
             collective.name,
             collective.nbytes,

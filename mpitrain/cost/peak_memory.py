@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mpitrain.config import Layout
 from mpitrain.cost import muon
-from mpitrain.cost.workload import Stage, Workload, seen_by_units
+from mpitrain.cost.workload import Stage, Workload, elements, seen_by_units
 from mpitrain.cost.zero_trace import pool_bytes
 from mpitrain.kernels.arena import HEADROOM
 from mpitrain.kernels.fixed_point import BLOCK
@@ -117,14 +117,14 @@ def validation_cache_bytes(workload: Workload, layout: Layout, stage: Stage) -> 
 
 def optimizer_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
     """A rank's moments and, in mixed precision, its master weights."""
-    masters = sum(flat.size for flat in stage.trained) if workload.weight_size != workload.sum_size else 0
-    return (masters + stage.moments) * workload.sum_size // workload.shards(layout)
+    masters = elements(stage.trained, sharded=True) if workload.weight_size != workload.sum_size else 0
+    return (masters + sum(count // flat.shards for flat, count in stage.moments.items())) * workload.sum_size
 
 
 def checkpoint_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
     """What one rank of the stage writes."""
-    elements = sum(flat.size for flat in stage.trained) + stage.moments
-    return elements * workload.sum_size // workload.data_ranks(layout)
+    own = ((flat.size + count) / workload.copies(layout, flat) for flat, count in stage.moments.items())
+    return int(sum(own) * workload.sum_size)
 
 
 def snapshot_bytes(workload: Workload, layout: Layout) -> int:
@@ -142,6 +142,13 @@ def neighbours_bytes(workload: Workload, layout: Layout, exchanged: int, reduced
     return exchanged * (shards_on_node - 1) // shards_on_node + reduced * (copies_on_node - 1) // copies_on_node
 
 
+def share_exchanged(workload: Workload, layout: Layout, stage: Stage) -> float:
+    """Leaves out the experts that no other rank of the node holds."""
+    if layout.ep < min(workload.data_ranks(layout), workload.ranks_per_node // layout.tp):
+        return 1.0
+    return elements([flat for flat in stage.flats if not flat.is_spread], False) / elements(stage.flats, False)
+
+
 def network_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
     """What a reduce-scatter or an all-gather between nodes holds while it runs: up to 2.5 times a rank's part."""
     on_node = max(workload.ranks_per_node // layout.tp, 1)
@@ -154,26 +161,26 @@ def rounded_gradient_bytes(workload: Workload, layout: Layout, stage: Stage) -> 
     """The floats that `--bitwise` keeps beside its integers: the owned gradient, its squares, and one unit's."""
     if not workload.pieces:
         return 0
-    owned = sum(flat.size for flat in stage.trained) // workload.shards(layout)
+    owned = elements(stage.trained, sharded=True)
     lent = max((bucket.size for flat in stage.trained for bucket in flat.offsets), default=0)
     return (owned + owned // BLOCK + lent) * workload.sum_size
 
 
 def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
     """What does not depend on the micro-batches. A frozen parameter has only its weight."""
-    on_device, shards, zero = workload.kernels.on_device, workload.shards(layout), workload.zero(layout)
-    trained = sum(flat.size for flat in stage.trained)
-    weights = sum(flat.size for flat in stage.flats) * workload.weight_size // (shards if zero == 3 else 1)
-    gradients = trained * workload.accumulator.itemsize // (shards if zero >= 2 else 1)
+    on_device, zero = workload.kernels.on_device, workload.zero(layout)
+    weights = elements(stage.flats, sharded=zero == 3) * workload.weight_size
+    gradients = elements(stage.trained, sharded=zero >= 2) * workload.accumulator.itemsize
     state = optimizer_bytes(workload, layout, stage)
     buffers, piece = (2, HOST_PIECE) if layout.offload == "host" else (1, PIECE)
-    staged = buffers * min(state, state * piece // max(trained // shards, 1))
+    staged = buffers * min(state, state * piece // max(elements(stage.trained, sharded=True), 1))
     offloads = layout.offload == "disk" or (layout.offload == "host" and on_device)
     pools = pool_bytes(workload, layout, stage)
     exchanged = pools + (weights if zero in (1, 2) else 0) + (gradients if zero == 1 else 0)
     # A checkpoint passes through a buffer, which is copied twice on its way into the file's order.
     writing = min(3 * ROUND_BYTES, 3 * checkpoint_bytes(workload, layout, stage) // 2)
     host_runtime = workload.host_runtime + max(writing, network_bytes(workload, layout, stage))
+    shared = share_exchanged(workload, layout, stage)
     return Memory(
         weights=weights,
         gradients=gradients + rounded_gradient_bytes(workload, layout, stage),
@@ -182,7 +189,7 @@ def state_memory(workload: Workload, layout: Layout, stage: Stage) -> Memory:
         buffers=pools,
         runtime=DEVICE_RUNTIME if on_device else host_runtime,
         offloaded=state if offloads else 0,
-        neighbours=neighbours_bytes(workload, layout, exchanged, reduced=0 if zero == 1 else gradients),
+        neighbours=int(shared * neighbours_bytes(workload, layout, exchanged, reduced=0 if zero == 1 else gradients)),
     )
 
 
@@ -215,7 +222,7 @@ def least_bytes(workload: Workload, layout: Layout) -> int:
     parameters, trained = workload.cached("counts", lambda: (model.parameter_count, model.trained_parameter_count))
     weights = parameters * workload.weight_size // (shards if zero == 3 else 1)
     gradients = trained * workload.sum_size // (shards if zero >= 2 else 1)
-    state = (weights + gradients) // (layout.tp * layout.pp)
+    state = (weights + gradients) // (layout.tp * layout.pp * layout.ep)
     return max(state, in_flight(workload, layout)[0] * footprints(workload, layout)[0].kept)
 
 

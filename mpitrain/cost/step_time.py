@@ -15,7 +15,7 @@ from mpitrain.cost.cluster import Cluster
 from mpitrain.cost.network import CommTime, Network, Topology
 from mpitrain.cost.peak_memory import optimizer_bytes
 from mpitrain.cost.traffic import after_the_passes, gradient_sync
-from mpitrain.cost.workload import Stage, Workload, seen_by_units
+from mpitrain.cost.workload import Stage, Workload, elements, seen_by_units
 from mpitrain.kernels.work import KernelCall
 from mpitrain.model import Bucket
 from mpitrain.parallel.dry_run import PASSES, UnitTrace
@@ -62,7 +62,7 @@ class StepTimeModel:
         self.cluster = cluster
 
     def network(self, layout: Layout) -> Network:
-        key = self, "network", layout.tp, layout.cp, layout.pp, self.workload.shards(layout)
+        key = self, "network", layout.tp, layout.cp, layout.ep, layout.pp, self.workload.shards(layout)
         return self.workload.cached(key, lambda: Network(self.cluster, Topology(self.workload, layout)))
 
     def _kernel_seconds(self, name: str, nbytes: float, calls: int = 1) -> float:
@@ -90,7 +90,8 @@ class StepTimeModel:
         """A bucket's part in the all-gather or reduce-scatter of its buffer; and the seconds of copying for that."""
         workload, stage = self.workload, self._whole_model(layout)
         flat_of = workload.cached((stage, "flats"), lambda: {b: flat for flat in stage.flats for b in flat.offsets})
-        flat = flat_of[bucket]
+        if (flat := flat_of[bucket]).shards == 1:
+            return CommTime(), 0.0
         name, size = (
             ("all_gather", workload.weight_size)
             if part == "weights"
@@ -101,7 +102,7 @@ class StepTimeModel:
         if part == "gradients":
             copying += self._kernel_seconds("copy", nbytes)
         share = bucket.size / flat.filled
-        travelling = self.network(layout).time(Collective("shard", name, nbytes, blocking=False))
+        travelling = self.network(layout).time(Collective("shard", name, nbytes, False, flat.is_spread))
         return CommTime().plus(travelling, share), share * copying
 
     def _pass_seconds(self, layout: Layout, unit_trace: UnitTrace, name: str) -> tuple[float, float]:
@@ -209,7 +210,7 @@ class StepTimeModel:
         """Clearing the gradients, their norm, and the optimizer's step with its offloading."""
         workload, offload = self.workload, self.cluster.offload
         whole = sum(flat.size for flat in stage.trained)
-        owned = whole // workload.shards(layout)
+        owned = elements(stage.trained, sharded=True)
         buckets = sum(len(flat.offsets) for flat in stage.trained)
         calls = max(buckets // workload.shards(layout), len(stage.trained))
         is_mixed = workload.weight_size != workload.sum_size
@@ -221,7 +222,8 @@ class StepTimeModel:
                 "from_fixed_point", owned * (summed + workload.sum_size), len(stage.trained)
             )
         else:
-            seconds += self._kernel_seconds("sum_squares", whole / workload.data_ranks(layout) * summed, calls)
+            counted = sum(flat.size / workload.copies(layout, flat) for flat in stage.trained)
+            seconds += self._kernel_seconds("sum_squares", counted * summed, calls)
         seconds += self._kernel_seconds("copy", (owned if workload.zero(layout) >= 2 else whole) * summed)
         seconds += sum(map(self.cluster.seconds, muon.kernel_calls(workload, layout, stage)))
         moved_gb = 2 * optimizer_bytes(workload, layout, stage) * self.cluster.ranks_per_node / 1e9
@@ -268,7 +270,7 @@ class StepTimeModel:
     def _with_least_traffic(self, layout: Layout, passes: float) -> float:
         """Adds to these seconds of passes the least that weights and gradients need, under any ZeRO stage."""
         workload = self.workload
-        if workload.zero(layout) >= 2:  # The passes hold it.
+        if workload.zero(layout) >= 2 or layout.ep > 1:  # The passes hold it, or the most of it.
             return passes
 
         def least() -> CommTime:

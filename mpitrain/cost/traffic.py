@@ -42,9 +42,9 @@ class StepTraffic(NamedTuple):
 def gradient_sync(workload: Workload, layout: Layout, flat: FlatBuffer) -> list[Collective]:
     """What starts once a buffer's gradient is complete. From ZeRO-2 on, its reduce-scatters lie in the passes."""
     nbytes = flat.size * workload.accumulator.itemsize
-    all_reduce = Collective("replicate", "all_reduce", nbytes // flat.shards, blocking=False)
+    all_reduce = Collective("replicate", "all_reduce", nbytes // flat.shards, False, flat.is_spread)
     if workload.zero(layout) == 1:
-        return [Collective("shard", "reduce_scatter", nbytes, blocking=False), all_reduce]
+        return [Collective("shard", "reduce_scatter", nbytes, False, flat.is_spread), all_reduce]
     return [all_reduce]
 
 
@@ -53,6 +53,8 @@ def after_the_passes(workload: Workload, layout: Layout, stage: Stage) -> list[C
     collectives = [*AGREEMENTS, Collective("loaders", "all_gather", LOADER_BYTES * workload.replicas(layout))]
     if workload.pieces:
         collectives.append(EXACT_SUMS)
+    if mixtures := workload.model(layout).mixtures:
+        collectives.append(Collective("world", "all_reduce", 8 * len(mixtures) * workload.config.experts))
     if layout.tp > 1:
         replicated = sum(bucket.replicated_until for flat in stage.trained for bucket in flat.offsets)
         collectives.append(Collective("tensor", "all_reduce", replicated * workload.sum_size))
@@ -62,7 +64,9 @@ def after_the_passes(workload: Workload, layout: Layout, stage: Stage) -> list[C
                 Collective("tie", "all_reduce", flat.size // flat.shards * workload.accumulator.itemsize)
             )
         if workload.zero(layout) in (1, 2):
-            collectives.append(Collective("shard", "all_gather", flat.size * workload.weight_size, blocking=False))
+            collectives.append(
+                Collective("shard", "all_gather", flat.size * workload.weight_size, False, flat.is_spread)
+            )
     return collectives + muon.collectives(workload, layout, stage)
 
 

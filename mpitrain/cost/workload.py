@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,11 +14,11 @@ from mpitrain.batch import BatchSize, Lengths, piece_count
 from mpitrain.config import Layout, ModelConfig, TrainConfig
 from mpitrain.kernels import Kernels
 from mpitrain.losses import loss_of
-from mpitrain.model import PackedBatch, Transformer
+from mpitrain.model import Bucket, PackedBatch, Transformer
 from mpitrain.model.parameter_groups import group_spans
-from mpitrain.parallel.dry_run import UnitTrace, collated, dry_run, model_flops, typical_batch
+from mpitrain.parallel.dry_run import UnitTrace, collated, dry_run, fullest_experts, model_flops, typical_batch
 from mpitrain.parallel.flat_buffers import FlatBuffer, fuse, holders
-from mpitrain.parallel.mesh import zero_shards
+from mpitrain.parallel.mesh import expert_shards, zero_shards
 from mpitrain.parallel.partition import partition
 from mpitrain.parallel.schedules import last_kind
 
@@ -35,13 +35,18 @@ class Stage:
     """Indices of the model's units."""
     flats: list[FlatBuffer]
     trained: list[FlatBuffer]
-    moments: int
+    moments: dict[FlatBuffer, int]
     """The elements of the optimizer's state, without master weights."""
+
+
+def elements(flats: Iterable[FlatBuffer], sharded: bool) -> int:
+    """The elements that a rank has of these buffers."""
+    return sum(flat.size // flat.shards if sharded else flat.size for flat in flats)
 
 
 def seen_by_units(layout: Layout) -> Hashable:
     """All of a layout that a unit can notice."""
-    return layout.tp, layout.cp, layout.sequence_parallel, layout.tiles, layout.recompute, last_kind(layout)
+    return layout.tp, layout.cp, layout.ep, layout.sequence_parallel, layout.tiles, layout.recompute, last_kind(layout)
 
 
 @dataclass
@@ -89,6 +94,13 @@ class Workload:
     def shards(self, layout: Layout) -> int:
         return zero_shards(layout, self.data_ranks(layout))
 
+    def expert_shards(self, layout: Layout) -> int:
+        return expert_shards(layout, self.data_ranks(layout))
+
+    def copies(self, layout: Layout, flat: FlatBuffer) -> int:
+        """The ranks that hold a buffer, or a shard of it."""
+        return self.data_ranks(layout) // (layout.ep if flat.is_spread else 1)
+
     def zero(self, layout: Layout) -> int:
         """The ZeRO stage that takes effect."""
         return layout.zero if self.shards(layout) > 1 else 0
@@ -98,9 +110,9 @@ class Workload:
     def model(self, layout: Layout) -> Transformer:
         def build() -> Transformer:
             loss = loss_of(self.config, self.train) if self.train else None
-            return Transformer(self.config, tensor_ranks=layout.tp, tiles=layout.tiles, train=self.train, loss=loss)
+            return Transformer(self.config, 0, layout.tp, layout.tiles, self.train, loss, fullest_experts(layout))
 
-        return self.cached(("model", layout.tp, layout.tiles), build)
+        return self.cached(("model", layout.tp, layout.ep, layout.tiles), build)
 
     def chunks(self, layout: Layout) -> list[range]:
         """The indices of each pipeline chunk's units."""
@@ -125,19 +137,24 @@ class Workload:
             stages = []
             for stage in range(layout.pp):
                 # Fusing each stage as a model of its own keeps the time from growing with the square of the stages.
-                flats = fuse(chunks[stage :: layout.pp], Layout(), 0, shards)
+                flats = fuse(chunks[stage :: layout.pp], Layout(), 0, shards, self.expert_shards(layout))
                 for flat in flats:
                     flat.stages = stages_of[next(iter(flat.offsets))]
                 trained = [flat for flat in flats if self.train and not flat.frozen]
-                stages.append(Stage(spans[stage :: layout.pp], flats, trained, sum(map(self._moments, trained))))
+                stages.append(
+                    Stage(spans[stage :: layout.pp], flats, trained, {flat: self._moments(flat) for flat in trained})
+                )
             return stages
 
-        return self.cached(("stages", layout.tp, layout.tiles, layout.pp, layout.chunks, layout.cuts, shards), divide)
+        key = "stages", layout.tp, layout.ep, layout.tiles, layout.pp, layout.chunks, layout.cuts, shards
+        return self.cached(key, divide)
 
     def _moments(self, flat: FlatBuffer) -> int:
-        assert self.train is not None
-        spans = (each for bucket in flat.offsets for each in group_spans(self.train, bucket))
-        moments = sum(len(group.state) * (span.stop - span.start) for group, span in spans)
+        def of_bucket(bucket: Bucket) -> int:
+            assert self.train is not None
+            return sum(len(group.state) * (span.stop - span.start) for group, span in group_spans(self.train, bucket))
+
+        moments = sum(self.cached(("moments", id(bucket)), partial(of_bucket, bucket)) for bucket in flat.offsets)
         return moments * flat.size // flat.filled  # The padding lies in the last shards, so the first ones are full.
 
     # The batch

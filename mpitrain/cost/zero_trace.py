@@ -15,7 +15,7 @@ from mpitrain.parallel.data_parallel import ParameterBuffers
 from mpitrain.parallel.dry_run import PASSES
 from mpitrain.parallel.schedules import last_kind
 from mpitrain.parallel.tracing import BucketUse, Collective, TracingGroup, TracingKernels, meta_array
-from mpitrain.parallel.zero import GatheredWeights, ScatteredGradients
+from mpitrain.parallel.zero import Sharding
 
 SAMPLED = 3
 """The pools stop growing after a few layers, so they are sized on this many of a kind at each end of a stage."""
@@ -27,12 +27,12 @@ class MetaBuffers(ParameterBuffers):
     def __init__(self, workload: Workload, layout: Layout, stage: Stage) -> None:
         self.workload = workload
         self.layout = layout
-        self.zero = layout.zero
+        self.zero = workload.zero(layout)
         tracing: Any = TracingKernels(workload.kernels)
         self.tracing = tracing
-        group: Any = TracingGroup(tracing, "shard", workload.shards(layout))
-        self.gathered = GatheredWeights(group, tracing, tracing.dtype)
-        self.scattered = ScatteredGradients(group, tracing, workload.accumulator)
+        shards = workload.shards(layout), workload.expert_shards(layout)
+        groups: list[Any] = [TracingGroup(tracing, "shard", size, is_spread=bool(i)) for i, size in enumerate(shards)]
+        self.shardings = [Sharding(group, group, layout.zero, tracing, workload.accumulator) for group in groups]
         self.flat_of = {bucket: flat for flat in stage.flats for bucket in flat.offsets}
         self.flat_weights = {flat: meta_array(flat.size // flat.shards, tracing.dtype) for flat in stage.flats}
         self.flat_gradients = {
@@ -91,8 +91,12 @@ def pool_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
         buffers = MetaBuffers(workload, layout, stage)
         for _ in range(2):
             buffers.run_micro_batch([sample])
-        buffers.scattered.drain()
-        return bytes_of(*buffers.gathered.spare, *buffers.scattered.spare)
+        for sharding in buffers.shardings:
+            sharding.scattered.drain()
+        return bytes_of(*(memory for pool in buffers.pools for memory in pool.spare))
 
     sizes = tuple((kinds[at], *(flat_of[bucket].size for bucket in units[at].buckets)) for at in sample)
-    return workload.cached(("pools", layout.tp, layout.tiles, layout.zero, last_kind(layout), sizes), run)
+    return workload.cached(
+        ("pools", layout.tp, workload.expert_shards(layout) > 1, layout.tiles, layout.zero, last_kind(layout), sizes),
+        run,
+    )

@@ -74,8 +74,8 @@ class Decoder:
         """Whether `draw` serves, which needs each row of logits in one piece."""
 
     def anyone(self, wants_more: bool) -> bool:
-        """Under ZeRO-3 every step gathers weights from all replicas, so all go on while any has work."""
-        if self.engine.buffers.zero < 3:
+        """Under ZeRO-3 or `--ep` every step needs the other replicas' weights, so all go on while any has work."""
+        if self.engine.buffers.zero < 3 and self.engine.layout.ep == 1:
             return wants_more
         wanted = np.array([wants_more], np.int32)
         self.engine.mesh.data.all_reduce(wanted, "max")

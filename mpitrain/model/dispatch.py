@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
@@ -44,7 +44,7 @@ class Dispatch:
 class Itinerary(NamedTuple):
     order: np.ndarray
     """Sorts the assignments by round, then by expert, and then by token."""
-    rounds: list[Dispatch]
+    rounds: Sequence[Dispatch]
 
 
 def by_expert(chosen: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class Routing(NamedTuple):
     """The row of each assignment."""
     places: Annotated[Index, "rows k"]
     """The assignments of each row."""
-    rounds: list[Dispatch]
+    rounds: Sequence[Dispatch]
 
 
 class SavedShared(NamedTuple):
@@ -50,7 +50,7 @@ class SavedMixture(NamedTuple):
     shared: SavedShared | None
 
 
-def one_at_a_time(work: Workspace, rounds: list[Dispatch]) -> Iterator[tuple[Workspace, Dispatch]]:
+def one_at_a_time(work: Workspace, rounds: Sequence[Dispatch]) -> Iterator[tuple[Workspace, Dispatch]]:
     """Lends each round memory that the next one takes over."""
     arena = Arena(work.kernels)
     for dispatch in rounds:

@@ -1,7 +1,7 @@
 """Muon (Jordan and others, 2024) for the layers' matrices, as `torch.optim.Muon` has it; AdamW for the rest.
 
 Orthogonalising a part of a matrix gives another result than orthogonalising the whole. So, whatever the layout, each
-whole logical matrix goes to one owner. In a round, every rank of a pipeline stage owns at most one.
+whole logical matrix goes to one owner. In a round, each of their holders owns at most one.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
+from mpitrain.comm import Communicator
 from mpitrain.config import TrainConfig
 from mpitrain.kernels import Accum, Float, Kernels
 from mpitrain.kernels.arena import Arena
@@ -36,6 +37,14 @@ class Projection(NamedTuple):
     shard: BucketShard
     offset: int
     """Where this rank's box of it starts in the bucket."""
+
+
+class Round(NamedTuple):
+    matrices: list[Projection]
+    owners: Communicator
+    """All ranks that hold a part of them."""
+    copy_group: Communicator
+    """Those that together hold them once."""
 
 
 def newton_schulz(kernels: Kernels, arena: Arena, x: Annotated[Accum, "rows columns"]) -> None:
@@ -74,44 +83,44 @@ class Muon(AdamW):
 
     def __init__(self, engine: Engine, config: TrainConfig) -> None:
         super().__init__(engine, config)
-        mesh = engine.mesh
-        self.copy_group = mesh.sharing(mesh.pipeline.rank, mesh.replicate_group.rank)
-        """The ranks that together hold the stage's weights once."""
-        order = mesh.replicate_group.rank * self.copy_group.size + self.copy_group.rank
-        self.stage_group = mesh.sharing(mesh.pipeline.rank, order=order)
-        matrices = [
-            Projection(parameter, shard, offset)
-            for shard in self.shards
-            for parameter, offset in zip(shard.bucket.parameters, shard.bucket.offsets, strict=True)
-            if group_of(config, parameter) == MUON
-        ]
-        # A round lasts as long as its dearest matrix, so matrices of like cost share one.
-        matrices.sort(key=lambda matrix: -math.prod(matrix.parameter.shape) * min(matrix.parameter.shape))
-        size = self.stage_group.size
-        self.rounds = [matrices[first : first + size] for first in range(0, len(matrices), size)]
+        self.rounds: list[Round] = []
+        for holders, (_, shards) in zip(engine.mesh.holders, engine.buffers.by_holders(self.shards), strict=True):
+            replica = holders.replicate_group.rank
+            copy_group = engine.mesh.sharing(*holders.place, replica)
+            owners = engine.mesh.sharing(*holders.place, order=replica * copy_group.size + copy_group.rank)
+            matrices = [
+                Projection(parameter, shard, offset)
+                for shard in shards
+                for parameter, offset in zip(shard.bucket.parameters, shard.bucket.offsets, strict=True)
+                if group_of(config, parameter) == MUON
+            ]
+            # A round lasts as long as its dearest matrix, so matrices of like cost share one.
+            matrices.sort(key=lambda matrix: -math.prod(matrix.parameter.shape) * min(matrix.parameter.shape))
+            firsts = range(0, len(matrices), owners.size)
+            self.rounds += [Round(matrices[first : first + owners.size], owners, copy_group) for first in firsts]
         self.keep = Arena(self.kernels)
         self.scratch = Arena(self.kernels)
 
     def update(self, lr: float, number: int, gradient_scale: float) -> None:
         super().update(lr, number, gradient_scale)
-        for matrices in self.rounds:
+        for matrices, owners, copy_group in self.rounds:
             own: Accum = None
             for owner, matrix in enumerate(matrices):
-                replica, root = divmod(owner, self.copy_group.size)
-                arena = self.keep if owner == self.stage_group.rank else self.scratch
+                replica, root = divmod(owner, copy_group.size)
+                arena = self.keep if owner == owners.rank else self.scratch
                 direction = self._advance_momentum(matrix, gradient_scale, arena)
-                if replica == self.engine.mesh.replicate_group.rank:
-                    self.copy_group.reduce(direction, root=root)  # the parts are zero elsewhere, so the sum is exact
-                if owner == self.stage_group.rank:
+                if replica == owners.rank // copy_group.size:
+                    copy_group.reduce(direction, root=root)  # the parts are zero elsewhere, so the sum is exact
+                if owner == owners.rank:
                     own = direction
                 self.scratch.clear()
             if own is not None:
                 newton_schulz(self.kernels, self.scratch, own)
                 self.scratch.clear()
             for owner, matrix in enumerate(matrices):
-                is_owner = owner == self.stage_group.rank
+                is_owner = owner == owners.rank
                 direction = own if is_owner else self._take(self.scratch, matrix.parameter.shape)
-                self.stage_group.broadcast(direction, root=owner)
+                owners.broadcast(direction, root=owner)
                 self._apply(matrix, direction, lr * lr_scale(self.config, matrix.parameter))
                 self.scratch.clear()
             self.keep.clear()

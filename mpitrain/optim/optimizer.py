@@ -91,18 +91,21 @@ class Optimizer(ABC):
         """Collective. Reads all weights with the first reader, and the moments if there are readers for them too."""
         engine = self.engine
         engine.load(readers[0], [shard for shard in engine.buffers.shards if shard.gradient is None])
-        with engine.comm.together(), engine.comm.working("loading the weights"):
-            own_readers = [partial(self._read, name, read) for name, read in zip(STORED, readers, strict=False)]
-            pieces = read_owned(engine.mesh.replicate_group, self.shards, own_readers, self.kernels.sum_dtype)
-            for shard, span, values in pieces:
-                for piece, state in self.states(shard, span, write=True):
-                    place = slice(piece.start - span.start, piece.stop - span.start)
-                    for name, stored in zip(STORED, values[:, place], strict=False):
-                        if name in state:
-                            self.kernels.upload(state[name], stored)
-                    if self.mixed:
-                        self.kernels.copy(shard.weights[shard.local(piece)], state[WEIGHTS])
+        own_readers = [partial(self._read, name, read) for name, read in zip(STORED, readers, strict=False)]
+        for replicas, held in engine.buffers.by_holders(self.shards):
+            with engine.comm.together(), engine.comm.working("loading the weights"):
+                for shard, span, values in read_owned(replicas, held, own_readers, self.kernels.sum_dtype):
+                    self._set_state(shard, span, values)
         engine.all_gather_weights()
+
+    def _set_state(self, shard: BucketShard, span: slice, values: np.ndarray) -> None:
+        for piece, state in self.states(shard, span, write=True):
+            place = slice(piece.start - span.start, piece.stop - span.start)
+            for name, stored in zip(STORED, values[:, place], strict=False):
+                if name in state:
+                    self.kernels.upload(state[name], stored)
+            if self.mixed:
+                self.kernels.copy(shard.weights[shard.local(piece)], state[WEIGHTS])
 
     def _read(self, name: str, read: Reader, parameter: Parameter, box: Box) -> np.ndarray:
         if name in (WEIGHTS, *group_of(self.config, parameter).state):

@@ -22,8 +22,8 @@ from mpitrain.model.parameters import Views
 from mpitrain.parallel.zero import allocate
 
 BINS = 256
-SPLIT_SUMS = {"tp": "--tp", "cp": "--cp", "tiles": "layout.tiles"}
-"""The parts of a layout that cut a sum inside a piece."""
+SPLIT_SUMS = {"tp": "--tp", "cp": "--cp", "ep": "--ep", "tiles": "layout.tiles"}
+"""The parts of a layout that cut a sum inside a piece, or join several pieces in one."""
 
 
 def uncovered(train: TrainConfig | None, layout: Layout, kernels: Kernels) -> list[str]:

@@ -8,18 +8,19 @@
 
 The shard group is the ranks over which ZeRO shards: FSDP's shard dimension. The replicate group is the ranks that hold
 the same shard: DDP's dimension. It then all-reduces that shard, which is all of plain data parallelism, and the second
-half of hybrid sharding.
+half of hybrid sharding. Under expert parallelism, the experts have two such groups of their own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
-from mpitrain.comm import Communicator, Pending
+from mpitrain.comm import Communicator
 from mpitrain.config import Layout
 from mpitrain.kernels import Accum, Array, Float, Kernels
 from mpitrain.kernels.fixed_point import BLOCK
@@ -29,7 +30,7 @@ from mpitrain.parallel.bitwise import ExactGradients
 from mpitrain.parallel.flat_buffers import BucketShard, FlatBuffer, clipped, fuse, holders
 from mpitrain.parallel.mesh import Mesh
 from mpitrain.parallel.tensor_parallel import ReplicatedGradients
-from mpitrain.parallel.zero import BufferPool, GatheredWeights, ScatteredGradients, allocate
+from mpitrain.parallel.zero import BufferPool, Sharding, allocate
 
 
 class ParameterBuffers:
@@ -47,9 +48,12 @@ class ParameterBuffers:
     ) -> None:
         self.mesh = mesh
         self.kernels = kernels
-        shard_group = mesh.shard_group
-        self.zero = layout.zero if shard_group.size > 1 else 0
-        self.flats = fuse(chunks, layout, mesh.pipeline.rank, shard_group.size)
+        accumulator = np.dtype(np.int64) if bitwise else kernels.sum_dtype
+        self.shardings = [
+            Sharding(each.shard_group, each.replicate_group, layout.zero, kernels, accumulator) for each in mesh.holders
+        ]
+        self.zero = self.shardings[0].zero
+        self.flats = fuse(chunks, layout, mesh.pipeline.rank, *(each.shard_group.size for each in mesh.holders))
         self.trained = [flat for flat in self.flats if training and not flat.frozen]
         self.flat_of = {bucket: flat for flat in self.flats for bucket in flat.offsets}
         tied = {bucket: stages for bucket, stages in holders(chunks, layout.pp).items() if len(stages) > 1}
@@ -61,70 +65,85 @@ class ParameterBuffers:
         }
         """The stages that sum each tied gradient, in an order that all of them share."""
 
-        weights_group = shard_group if self.zero in (1, 2) else None
-        gradients_group = shard_group if self.zero == 1 else mesh.replicate_group
         self.may_narrow = kernels.reads_bfloat16_weights and not training and self.zero == 0
         self.all_weights, self.flat_weights = self._allocate(
-            self.flats, kernels.dtype, weights_group, sharded=self.zero == 3
+            self.flats, kernels.dtype, lambda each: (each.shard_group if each.zero in (1, 2) else None, each.zero == 3)
         )
-        accumulator = np.dtype(np.int64) if bitwise else kernels.sum_dtype
         self.all_gradients, self.flat_gradients = self._allocate(
-            self.trained, accumulator, gradients_group, sharded=self.zero >= 2
+            self.trained,
+            accumulator,
+            lambda each: (each.shard_group if each.zero == 1 else each.replicate_group, each.zero >= 2),
         )
         if bitwise:
             self.exact = ExactGradients(kernels, (unit for chunk in chunks for unit in chunk))
-            _, self.rounded_gradients = self._allocate(self.trained, kernels.sum_dtype, None, sharded=True)
+            _, self.rounded_gradients = self._allocate(self.trained, kernels.sum_dtype, lambda _: (None, True))
             self.squares = {
                 flat: kernels.empty(len(own) // BLOCK, own.dtype) for flat, own in self.rounded_gradients.items()
             }
-        self.gathered = GatheredWeights(shard_group, kernels, kernels.dtype)
-        self.scattered = ScatteredGradients(shard_group, kernels, accumulator)
-        self.weight_views = self._views(self.flat_weights) if self.zero < 3 else {}
-        self.gradient_views = self._views(self.flat_gradients) if self.zero < 2 else {}
+        self.weight_views = self._views(self.flat_weights)
+        self.gradient_views = self._views(self.flat_gradients)
 
         self.shards = [shard for flat in self.flats for shard in self._bucket_shards(flat)]
         self.trained_shards = [shard for shard in self.shards if shard.gradient is not None]
         self.replicated = ReplicatedGradients(self.trained_shards, mesh.tensor, kernels, layout.sequence_parallel)
-        self.scattering: list[tuple[FlatBuffer, Pending | None]] = []
-        self.reducing: list[Pending] = []
+
+    def sharding_of(self, flat: FlatBuffer) -> Sharding:
+        return self.shardings[flat.is_spread]
+
+    def by_holders(self, shards: Sequence[BucketShard]) -> Iterator[tuple[Communicator, list[BucketShard]]]:
+        """Each replicate group of this rank, with those of the shards that it holds."""
+        for is_spread, sharding in enumerate(self.shardings):
+            yield sharding.replicate_group, [shard for shard in shards if shard.bucket.is_spread == is_spread]
 
     # Memory
 
     def _allocate(
-        self, flats: list[FlatBuffer], dtype: Any, group: Communicator | None, sharded: bool
-    ) -> tuple[Array, dict[FlatBuffer, Array]]:
-        """One array, and each buffer's part of it. `group` exchanges it where it lies."""
-        sizes = {flat: flat.size // flat.shards if sharded else flat.size for flat in flats}
-        if self.may_narrow:  # Untouched pages cost nothing if the type changes, and loading writes all that is read.
-            whole = self.kernels.empty(sum(sizes.values()), dtype)
-        else:
-            whole = allocate(group if flats else None, self.kernels, sum(sizes.values()), dtype)
-        parts, start = {}, 0
-        for flat, size in sizes.items():
-            parts[flat] = whole[start : start + size]
-            start += size
-        return whole, parts
+        self, flats: list[FlatBuffer], dtype: Any, placement: Callable[[Sharding], tuple[Communicator | None, bool]]
+    ) -> tuple[list[Array], dict[FlatBuffer, Array]]:
+        """An array for each sharding, and each buffer's part of those.
+
+        `placement` gives the group that exchanges the array where it lies, and whether it holds only shards.
+        """
+        wholes, parts = [], {}
+        for sharding in self.shardings:
+            group, sharded = placement(sharding)
+            own = [flat for flat in flats if self.sharding_of(flat) is sharding]
+            sizes = [flat.size // flat.shards if sharded else flat.size for flat in own]
+            if (
+                self.may_narrow
+            ):  # Untouched pages cost nothing if the type changes, and loading writes all that is read.
+                wholes.append(self.kernels.empty(sum(sizes), dtype))
+            else:
+                wholes.append(allocate(group if own else None, self.kernels, sum(sizes), dtype))
+            for flat, size, stop in zip(own, sizes, itertools.accumulate(sizes), strict=True):
+                parts[flat] = wholes[-1][stop - size : stop]
+        return wholes, parts
 
     def hold_weights_as(self, dtype: Any) -> None:
         """Where `may_narrow` allows it. The weights must then be loaded."""
-        self.all_weights, self.flat_weights = self._allocate(self.flats, dtype, None, sharded=False)
+        self.all_weights, self.flat_weights = self._allocate(self.flats, dtype, lambda _: (None, False))
         self.weight_views = self._views(self.flat_weights)
         self.shards = [shard for flat in self.flats for shard in self._bucket_shards(flat)]
 
     @staticmethod
     def _views(arrays: dict[FlatBuffer, Array]) -> dict[Bucket, Views]:
-        return {bucket: bucket.views(arrays[flat][at:]) for flat in arrays for bucket, at in flat.offsets.items()}
+        """Of the buffers that are whole at rest."""
+        whole = [flat for flat, array in arrays.items() if len(array) == flat.size]
+        return {bucket: bucket.views(arrays[flat][at:]) for flat in whole for bucket, at in flat.offsets.items()}
 
     def _own(self, flat: FlatBuffer, array: Array) -> Array:
         """This rank's shard of a buffer's weights or gradient, whether those are whole or sharded at rest."""
         if len(array) < flat.size:
             return array
-        return array[cut(flat.size, self.mesh.shard_group.rank, flat.shards)]
+        return array[self._span(flat)]
+
+    def _span(self, flat: FlatBuffer) -> slice:
+        return cut(flat.size, self.sharding_of(flat).shard_group.rank, flat.shards)
 
     def _bucket_shards(self, flat: FlatBuffer) -> Iterator[BucketShard]:
-        mesh = self.mesh
-        shard = cut(flat.size, mesh.shard_group.rank, flat.shards)
-        blocks = cut(flat.size // flat.shards // ALIGNMENT, mesh.replicate_group.rank, mesh.replicate_group.size)
+        mesh, replicas = self.mesh, self.sharding_of(flat).replicate_group
+        shard = self._span(flat)
+        blocks = cut(flat.size // flat.shards // ALIGNMENT, replicas.rank, replicas.size)
         weights: Float = self._own(flat, self.flat_weights[flat])
         gradients = self.rounded_gradients if self.exact else self.flat_gradients
         gradient: Accum = self._own(flat, gradients[flat]) if flat in gradients else None
@@ -147,28 +166,32 @@ class ParameterBuffers:
 
     def drop_buffers(self) -> None:
         """Makes room between steps. Every rank of the shard group must call it."""
-        self.gathered.spare.clear()
-        self.scattered.spare.clear()
+        for pool in self.pools:
+            pool.spare.clear()
+
+    @property
+    def pools(self) -> list[BufferPool]:
+        return [pool for sharding in self.shardings for pool in (sharding.gathered, sharding.scattered)]
 
     # What units borrow
 
     def weights(self, bucket: Bucket) -> AbstractContextManager[Views]:
-        if self.zero < 3:
+        if (sharding := self.shardings[bucket.is_spread]).zero < 3:
             return nullcontext(self.weight_views[bucket])
-        return self._unsharded(self.gathered, self.flat_weights, bucket)
+        return self._unsharded(sharding.gathered, self.flat_weights, bucket)
 
     def gradients(self, bucket: Bucket) -> AbstractContextManager[Views]:
         if self.exact:
             return self.exact.lend(bucket, self._accumulator(bucket))
-        if self.zero < 2:
+        if (sharding := self.shardings[bucket.is_spread]).zero < 2:
             return nullcontext(self.gradient_views[bucket])
-        return self._unsharded(self.scattered, self.flat_gradients, bucket)
+        return self._unsharded(sharding.scattered, self.flat_gradients, bucket)
 
     @contextmanager
     def _accumulator(self, bucket: Bucket) -> Iterator[Array]:
         flat = self.flat_of[bucket]
-        at_rest = self.flat_gradients[flat]
-        with self.scattered.lend(flat, at_rest) if self.zero >= 2 else nullcontext(at_rest) as whole:
+        at_rest, sharding = self.flat_gradients[flat], self.sharding_of(flat)
+        with sharding.scattered.lend(flat, at_rest) if sharding.zero >= 2 else nullcontext(at_rest) as whole:
             yield whole[flat.offsets[bucket] :][: bucket.size]
 
     @contextmanager
@@ -180,7 +203,7 @@ class ParameterBuffers:
     def addresses(self, unit: Unit) -> tuple[int, ...]:
         """Where ZeRO has put a unit's own weights and gradients this time. A CUDA graph holds on to addresses."""
         flats = [self.flat_of[bucket] for bucket in unit.own_buckets]
-        buffers = (pool.unsharded.get(flat) for pool in (self.gathered, self.scattered) for flat in flats)
+        buffers = (pool.unsharded.get(flat) for pool in self.pools for flat in flats)
         return tuple(0 if buffer is None else self.kernels.address(buffer.whole) for buffer in buffers)
 
     def walk(
@@ -199,7 +222,7 @@ class ParameterBuffers:
             return
         last_unit = {self.flat_of[bucket]: unit for unit in units for bucket in unit.buckets}
         needs = {
-            unit: dict.fromkeys(self.flat_of[bucket] for bucket in unit.own_buckets)
+            unit: dict.fromkeys(flat for bucket in unit.own_buckets if (flat := self.flat_of[bucket]).shards > 1)
             for unit in units
             if unit.needs_backward or not gradients
         }
@@ -207,16 +230,17 @@ class ParameterBuffers:
         held: dict[FlatBuffer, ExitStack] = {}
         for unit in units:
             starting = [flat for flat in needs.get(unit, ()) if flat not in held]
-            if gathers:
-                for flat in upcoming[: len(starting) + 1]:
-                    self.gathered.start(flat, self.flat_weights[flat])
+            for sharding in self.shardings if gathers else ():
+                later = (flat for flat in upcoming[len(starting) :] if self.sharding_of(flat) is sharding)
+                for flat in (*starting, *itertools.islice(later, 1)):
+                    self.sharding_of(flat).gathered.start(flat, self.flat_weights[flat])
             for flat in starting:
                 upcoming.remove(flat)
                 held[flat] = ExitStack()
                 if gathers:
-                    held[flat].enter_context(self.gathered.lend(flat, self.flat_weights[flat]))
+                    held[flat].enter_context(self.sharding_of(flat).gathered.lend(flat, self.flat_weights[flat]))
                 if scatters and not flat.frozen:
-                    held[flat].enter_context(self.scattered.lend(flat, self.flat_gradients[flat]))
+                    held[flat].enter_context(self.sharding_of(flat).scattered.lend(flat, self.flat_gradients[flat]))
             yield unit
             for flat in dict.fromkeys(self.flat_of[bucket] for bucket in unit.buckets):
                 if last_unit[flat] is unit:
@@ -228,35 +252,21 @@ class ParameterBuffers:
     # The gradient sync
 
     def zero_gradients(self) -> None:
-        self.kernels.copy(self.all_gradients, None)
+        for gradients in self.all_gradients:
+            self.kernels.copy(gradients, None)
 
     def start_gradient_sync(self, flat: FlatBuffer) -> None:
         """This rank has nothing more to add to a gradient, so its reduction can overlap the rest of the step."""
         gradient = self.flat_gradients[flat]
-        pending = None
-        if self.zero == 1:
-            pending = self.mesh.shard_group.reduce_scatter(self._own(flat, gradient), gradient, wait=False)
-        self.scattering.append((flat, pending))
-        if self.mesh.replicate_group.size > 1:
-            # The newest reduce-scatter is left to travel, so that the backward pass need not wait for it.
-            self._all_reduce_shards(leaving=1 if self.zero else 0)
-
-    def _all_reduce_shards(self, leaving: int) -> None:
-        while len(self.scattering) > leaving:
-            flat, pending = self.scattering.pop(0)
-            shard = self._own(flat, self.flat_gradients[flat])
-            if pending is not None:
-                pending.wait()
-            if self.scattered.is_travelling(shard):
-                self.scattered.drain()
-            if self.mesh.replicate_group.size > 1:
-                self.reducing.append(self.mesh.replicate_group.all_reduce(shard, wait=False))
+        self.sharding_of(flat).start_gradient_sync(self._own(flat, gradient), gradient)
 
     def finish_gradient_sync(self) -> None:
         """Afterwards each owned range holds the whole batch's gradient, with the same bits in every copy."""
-        self._all_reduce_shards(leaving=0)
-        while self.reducing:
-            self.reducing.pop(0).wait()
+        for sharding in self.shardings:
+            sharding.all_reduce_shards(leaving=0)
+        for sharding in self.shardings:
+            while sharding.reducing:
+                sharding.reducing.pop(0).wait()
         self.replicated.all_reduce()
         for flat, stages in self.ties.items():
             stages.all_reduce(self._own(flat, self.flat_gradients[flat]))
@@ -268,7 +278,7 @@ class ParameterBuffers:
         """Under `--bitwise`, the squares that this rank counts in the gradient norm, summed by block."""
         for shard in self.trained_shards:
             flat = self.flat_of[shard.bucket]
-            first = flat.offsets[shard.bucket] - cut(flat.size, self.mesh.shard_group.rank, flat.shards).start
+            first = flat.offsets[shard.bucket] - self._span(flat).start
             yield self.squares[flat][(first + shard.unique.start) // BLOCK : (first + shard.unique.stop) // BLOCK]
 
     def all_gather_weights(self, flats: Sequence[FlatBuffer]) -> None:
@@ -276,8 +286,10 @@ class ParameterBuffers:
         if self.zero not in (1, 2):
             return
         gathering = []
-        for flat in flats:
+        for flat in (flat for flat in flats if flat.shards > 1):
             weights = self.flat_weights[flat]
-            gathering.append(self.mesh.shard_group.all_gather(weights, self._own(flat, weights), wait=False))
+            gathering.append(
+                self.sharding_of(flat).shard_group.all_gather(weights, self._own(flat, weights), wait=False)
+            )
         for pending in gathering:
             pending.wait()

@@ -64,6 +64,11 @@ def typical_batch(examples: int, lengths: Lengths) -> Batch:
     return Batch(source, source_offsets, inputs, labels, target_offsets, group=lengths.group)
 
 
+def fullest_experts(layout: Layout) -> Shard:
+    """The last rank of an expert group holds as many experts as any."""
+    return Shard(layout.ep - 1, layout.ep)
+
+
 def collated(model: Transformer, batch: Batch, kernels: Kernels | None, layout: Layout) -> tuple[PackedBatch, int]:
     """As the first rank of its groups packs it for the model's loss; and the bytes that it takes."""
     tracing: Any = TracingKernels(kernels)
@@ -81,11 +86,12 @@ def dry_run(
     tracing: Any = TracingKernels(kernels)
     tensor: Any = TracingGroup(tracing, "tensor", layout.tp)
     context: Any = TracingGroup(tracing, "context", layout.cp)
+    expert: Any = TracingGroup(tracing, "expert", layout.ep, fullest_experts(layout).part)
     tables: Any = NoTables()
     work = Workspace(
         kernels=tracing,
         buffers=TracingBuffers(tracing, exact=bool(train and train.bitwise)),
-        hooks=MeshHooks(tensor, context),
+        hooks=MeshHooks(tensor, context, expert),
         tables=tables,
         batch=batch,
         keep=Arena(tracing),

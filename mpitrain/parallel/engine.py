@@ -69,7 +69,8 @@ class Engine:
         self.training = training
         self.mesh = mesh = Mesh(comm, layout)
         self.loss = loss_of(config, training or TrainConfig())
-        self.model = Transformer(config, mesh.tensor.rank, layout.tp, layout.tiles, training, self.loss)
+        experts = Shard(mesh.expert.rank, layout.ep)
+        self.model = Transformer(config, mesh.tensor.rank, layout.tp, layout.tiles, training, self.loss, experts)
         spans = partition(config, training, layout, lengths, kernels.on_device)
         chunks = [self.model.units[span] for span in spans]
         self.buffers = ParameterBuffers(chunks, mesh, kernels, layout, training is not None, self.bitwise)
@@ -90,12 +91,13 @@ class Engine:
 
     def load(self, read: Reader, shards: Sequence[BucketShard] | None = None) -> None:
         """Collective. Reads the weights of these shards; by default, of all."""
-        with self.comm.together(), self.comm.working("loading the weights"):
-            if self.buffers.may_narrow and load_narrow(self.buffers, read):
-                return
-            shards = self.buffers.shards if shards is None else shards
-            for shard, span, values in read_owned(self.mesh.replicate_group, shards, [read], self.kernels.sum_dtype):
-                self.kernels.upload(shard.weights[shard.local(span)], values[0])
+        if self.buffers.may_narrow and load_narrow(self.buffers, read):
+            return
+        shards = self.buffers.shards if shards is None else shards
+        for replicas, held in self.buffers.by_holders(shards):
+            with self.comm.together(), self.comm.working("loading the weights"):
+                for shard, span, values in read_owned(replicas, held, [read], self.kernels.sum_dtype):
+                    self.kernels.upload(shard.weights[shard.local(span)], values[0])
         flats = dict.fromkeys(self.buffers.flat_of[shard.bucket] for shard in shards)
         self.buffers.all_gather_weights(list(flats))
 

@@ -62,7 +62,7 @@ class Executor:
         self.buffers = buffers
         self.kernels = kernels
         self.layout = layout
-        self.hooks = MeshHooks(BetweenGraphs(mesh.tensor, kernels), BetweenGraphs(mesh.context, kernels))
+        self.hooks = MeshHooks(BetweenGraphs(mesh.tensor, kernels), BetweenGraphs(mesh.context, kernels), mesh.expert)
         self.tables = PositionTables(model.config, kernels)
         self.channel = channel_for(mesh.pipeline, kernels, layout, model.config.width)
         self.timeline = Timeline(kernels.synchronize, self._waits)

@@ -27,6 +27,8 @@ class FlatBuffer:
     stages: frozenset[int]
     """The pipeline stages that hold it. There are several for a tied embedding."""
     frozen: bool
+    is_spread: bool = False
+    """Whether it holds this rank's share of a layer's experts."""
     offsets: dict[Bucket, int] = field(default_factory=dict)
     filled: int = 0
 
@@ -74,15 +76,18 @@ def holders(chunks: Sequence[Sequence[Unit]], stages: int) -> dict[Bucket, froze
     return found
 
 
-def fuse(chunks: Sequence[Sequence[Unit]], layout: Layout, stage: int, shards: int) -> list[FlatBuffer]:
+def fuse(
+    chunks: Sequence[Sequence[Unit]], layout: Layout, stage: int, shards: int, expert_shards: int = 1
+) -> list[FlatBuffer]:
     """A stage's buffers. Neighbouring units' own buckets are fused, the frozen apart from the trained.
 
-    A shared table stays alone, since other units and stages use it at other times.
+    A shared table stays alone, since other units and stages use it at other times. So does a share of the
+    experts: its size differs between ranks, and all must start their collectives in one order.
     """
     stages_of = holders(chunks, layout.pp)
     totals: Counter[bool] = Counter()
     for bucket, stages in stages_of.items():
-        if stage in stages:
+        if stage in stages and not bucket.is_spread:
             totals[bucket.frozen] += bucket.size
     largest = max(FUSED_ELEMENTS, SHARD_ELEMENTS * shards)
     buffer_of: dict[Bucket, FlatBuffer] = {}
@@ -91,8 +96,10 @@ def fuse(chunks: Sequence[Sequence[Unit]], layout: Layout, stage: int, shards: i
         for unit in chunk:
             for bucket in (bucket for bucket in unit.buckets if bucket not in buffer_of):
                 frozen = bucket.frozen
-                flat = FlatBuffer(shards, stages_of[bucket], frozen)
-                if bucket not in unit.shared:
+                flat = FlatBuffer(
+                    expert_shards if bucket.is_spread else shards, stages_of[bucket], frozen, bucket.is_spread
+                )
+                if bucket not in unit.shared and not bucket.is_spread:
                     limit = min(largest, totals[frozen] // FEWEST_BUFFERS)
                     if frozen in filling and filling[frozen].filled + bucket.size <= limit:
                         flat = filling[frozen]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,22 @@ def zero_shards(layout: Layout, data_ranks: int) -> int:
     return layout.zero_group or data_ranks
 
 
+def expert_shards(layout: Layout, data_ranks: int) -> int:
+    """The same for the experts, which only every `ep`-th of those ranks holds."""
+    shards = zero_shards(layout, data_ranks)
+    return shards // math.gcd(shards, layout.ep)
+
+
+def expert_obstacle(model: ModelConfig, layout: Layout, data_ranks: int) -> str | None:
+    if layout.ep > 1 and not model.experts:
+        return f"ep {layout.ep} needs a model with experts"
+    if layout.ep > max(model.experts, 1):
+        return f"ep {layout.ep} is more than the model's {model.experts} experts"
+    if data_ranks % layout.ep:
+        return f"ep {layout.ep} does not divide the {data_ranks} rank(s) of dp x cp"
+    return None
+
+
 def obstacle(model: ModelConfig, layout: Layout, ranks: int, units: int) -> str | None:
     """Why a layout cannot work, if it cannot."""
     if ranks % (layout.tp * layout.cp * layout.pp):
@@ -33,7 +50,9 @@ def obstacle(model: ModelConfig, layout: Layout, ranks: int, units: int) -> str 
         return f"layout.zero_group {layout.zero_group} does not divide the {data_ranks} rank(s) of dp x cp"
     if model.key_heads % layout.tp:
         return f"tp {layout.tp} does not divide the model's {model.key_heads} key and value heads"
-    if layout.tp > model.ffn_width:
+    if reason := expert_obstacle(model, layout, data_ranks):
+        return reason
+    if layout.tp > min(model.expert_size, model.shared_expert_width or model.expert_size):
         return f"tp {layout.tp} is more than the feed-forward width"
     if layout.tp * layout.tiles > model.vocab_size:
         return f"tp {layout.tp} x {layout.tiles} tiles is more than the vocabulary's {model.vocab_size} tokens"
@@ -50,11 +69,14 @@ def check_layout(model: ModelConfig, layout: Layout, ranks: int) -> None:
     if (reason := obstacle(model, layout, ranks, units)) is None:
         return
     divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
+    if not obstacle(model, dataclasses.replace(layout, ep=1), ranks, units):
+        sizes = [str(ep) for ep in divisors if not obstacle(model, dataclasses.replace(layout, ep=ep), ranks, units)]
+        raise InputError(f"this layout cannot work: {reason}. --ep may be {', '.join(sizes)}")
     if not obstacle(model, dataclasses.replace(layout, zero_group=0), ranks, units):
         sizes = [str(size) for size in divisors if ranks // (layout.tp * layout.pp) % size == 0]
         advice = f"It may be {', '.join(sizes)}" if layout.zero else "Add one, or leave it out"
         raise InputError(f"this layout cannot work: {reason}. {advice}")
-    plain = dataclasses.replace(layout, cuts=(), tiles=1, zero_group=0, sequence_parallel=False)
+    plain = dataclasses.replace(layout, cuts=(), ep=1, tiles=1, zero_group=0, sequence_parallel=False)
     others = [
         dataclasses.replace(plain, tp=tp, cp=cp, pp=pp)
         for tp, cp, pp in itertools.product(divisors, repeat=3)
@@ -67,6 +89,17 @@ def check_layout(model: ModelConfig, layout: Layout, ranks: int) -> None:
     nearest = sorted((other for other in others if not obstacle(model, other, ranks, units)), key=distance)[:3]
     flags = "; ".join(f"--tp {other.tp} --cp {other.cp} --pp {other.pp}" for other in nearest)
     raise InputError(f"this layout cannot work: {reason}. The nearest that can: {flags}")
+
+
+class Holders(NamedTuple):
+    """How the ranks that hold the same weights are grouped."""
+
+    shard_group: Communicator
+    """The neighbours among them over which ZeRO shards."""
+    replicate_group: Communicator
+    """Those that hold the same shard."""
+    place: tuple[int, int]
+    """Which weights those are, apart from a tensor rank's box of them: the stage, and the share of the experts."""
 
 
 class Mesh:
@@ -90,14 +123,25 @@ class Mesh:
         """One rank of each replica. They agree on the next batch here, so that it need not queue behind gradients."""
         self.data = self.sharing(stage, tensor)
         """The dp x cp ranks with the same weights, and different rows."""
-        shards = zero_shards(layout, self.data.size)
-        self.shard_group = alone if shards == 1 else self.data
-        """The neighbours in `data` over which ZeRO shards."""
-        self.replicate_group = self.data if shards == 1 else alone
-        """The ranks in `data` that hold the same shard."""
-        if 1 < shards < self.data.size:
-            self.shard_group = self.sharing(stage, tensor, self.data.rank // shards)
-            self.replicate_group = self.sharing(stage, tensor, self.data.rank % shards)
+
+        def holders(group: Communicator, shards: int, share: int) -> Holders:
+            place = stage, share
+            if shards == 1:
+                return Holders(alone, group, place)
+            if shards == group.size:
+                return Holders(group, alone, place)
+            shard_group, replicate_group = (self.sharing(*place, tensor, key) for key in divmod(group.rank, shards))
+            return Holders(shard_group, replicate_group, place)
+
+        self.holders = [holders(self.data, zero_shards(layout, self.data.size), 0)]
+        """Those of most weights; then, under expert parallelism, those of this rank's experts."""
+        self.expert = alone
+        """The neighbours in `data` that share out the experts."""
+        if layout.ep > 1:
+            copy, share = divmod(self.data.rank, layout.ep)
+            self.expert = self.sharing(stage, tensor, copy)
+            same_experts = self.sharing(stage, tensor, share)
+            self.holders.append(holders(same_experts, expert_shards(layout, self.data.size), share))
 
     def sharing(self, *coordinates: int, order: int | None = None) -> Communicator:
         """Collective. The group of the ranks that give the same coordinates, by default in the grid's order."""

@@ -14,9 +14,17 @@ def load_narrow(buffers: ParameterBuffers, read: Reader) -> bool:
     import ml_dtypes
 
     buffers.hold_weights_as(ml_dtypes.bfloat16)
-    for shard, span, values in read_owned(buffers.mesh.replicate_group, buffers.shards, [read], np.dtype(np.float32)):
-        if (values.view(np.uint32) << 16).any():
+    world = buffers.mesh.world
+    for replicas, shards in buffers.by_holders(buffers.shards):
+        fits = np.ones(1, np.int32)
+        with world.together(), world.working("loading the weights"):
+            for shard, span, values in read_owned(replicas, shards, [read], np.dtype(np.float32)):
+                if (values.view(np.uint32) << 16).any():
+                    fits[0] = 0
+                    break
+                shard.weights[shard.local(span)] = values[0]
+        world.all_reduce(fits, "min")
+        if not fits[0]:
             buffers.hold_weights_as(buffers.kernels.dtype)
             return False
-        shard.weights[shard.local(span)] = values[0]
     return True

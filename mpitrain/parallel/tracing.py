@@ -15,9 +15,9 @@ from mpitrain.kernels.work import FUSIONS, KernelCall, bytes_of, describe_call, 
 from mpitrain.model import Bucket
 from mpitrain.model.parameters import Views
 
-Axis = Literal["tensor", "context", "shard", "replicate", "loaders", "tie", "copy", "stage", "world"]
+Axis = Literal["tensor", "context", "shard", "replicate", "loaders", "tie", "copy", "stage", "world", "expert"]
 """A group of the mesh. ZeRO shards over `shard`, and the ranks with the same shard make up `replicate`. The ranks of
-a `copy` together hold their stage's weights once."""
+a `copy` together hold their stage's weights once. An `expert` group shares out the experts."""
 Part = Literal["weights", "gradients"]
 
 
@@ -27,6 +27,8 @@ class Collective(NamedTuple):
     nbytes: int
     """The size of the whole buffer."""
     blocking: bool = True
+    is_spread: bool = False
+    """Whether its group is one of ranks with the same experts."""
 
 
 class BucketUse(NamedTuple):
@@ -118,14 +120,19 @@ class TracingGroup:
     axis: Axis
     size: int
     rank: int = 0
+    is_spread: bool = False
 
     def __getattr__(self, collective: str) -> Callable[..., TracingGroup]:
         def note(*arrays: Array, wait: bool = True, **_: Any) -> TracingGroup:
             nbytes = max(map(bytes_of, arrays))
-            self.kernels.trace.collectives.append(Collective(self.axis, collective, nbytes, blocking=wait))
+            self.kernels.trace.collectives.append(Collective(self.axis, collective, nbytes, wait, self.is_spread))
             return self
 
         return note
+
+    def all_to_all(self, out: Array, x: Array, *counts: Any) -> None:
+        """Its blocks are uneven."""
+        self.exchange(out, x)
 
     def allocate(self, count: int, dtype: Any) -> Array:
         return meta_array(count, dtype)

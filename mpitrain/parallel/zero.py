@@ -125,3 +125,35 @@ class ScatteredGradients(BufferPool):
             self.kernels.add(buffer.shard, buffer.own)
             self.spare.append(buffer.memory)
             self.travelling = None
+
+
+class Sharding:
+    """ZeRO among the ranks that hold the same buffers."""
+
+    def __init__(
+        self, shard_group: Communicator, replicate_group: Communicator, zero: int, kernels: Kernels, accumulator: Any
+    ) -> None:
+        self.shard_group = shard_group
+        self.replicate_group = replicate_group
+        self.zero = zero if shard_group.size > 1 else 0
+        self.gathered = GatheredWeights(shard_group, kernels, kernels.dtype)
+        self.scattered = ScatteredGradients(shard_group, kernels, accumulator)
+        self.scattering: list[tuple[Array, Pending | None]] = []
+        self.reducing: list[Pending] = []
+
+    def start_gradient_sync(self, shard: Array, gradient: Array) -> None:
+        pending = self.shard_group.reduce_scatter(shard, gradient, wait=False) if self.zero == 1 else None
+        self.scattering.append((shard, pending))
+        if self.replicate_group.size > 1:
+            # The newest reduce-scatter is left to travel, so that the backward pass need not wait for it.
+            self.all_reduce_shards(leaving=1 if self.zero else 0)
+
+    def all_reduce_shards(self, leaving: int) -> None:
+        while len(self.scattering) > leaving:
+            shard, pending = self.scattering.pop(0)
+            if pending is not None:
+                pending.wait()
+            if self.scattered.is_travelling(shard):
+                self.scattered.drain()
+            if self.replicate_group.size > 1:
+                self.reducing.append(self.replicate_group.all_reduce(shard, wait=False))

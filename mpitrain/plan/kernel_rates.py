@@ -76,6 +76,8 @@ def halved(config: ModelConfig) -> ModelConfig:
         kv_heads=int(np.gcd(heads, config.key_heads)) if config.key_heads % 2 else config.key_heads // 2,
         head_width=config.head_size,
         ffn_width=-(-config.ffn_width // 2),
+        expert_width=-(-config.expert_width // 2),
+        shared_expert_width=-(-config.shared_expert_width // 2),
         vocab_size=-(-config.vocab_size // 2),
     )
 
@@ -88,9 +90,10 @@ def specimen(config: ModelConfig, most: int) -> ModelConfig:
         return dataclasses.replace(config, encoder_layers=encoder, decoder_layers=decoder)
 
     config = dataclasses.replace(config, vocab_size=min(config.vocab_size, max(most // 3 // config.width, 1)))
+    config = dataclasses.replace(config, experts=min(config.experts, 2 * config.experts_per_token))
     while (size := Transformer(with_layers(config, 1)).parameter_count) > most and config.width > 64:
         config = halved(config)
-        if config.width > config.ffn_width:
+        if config.width > (config.expert_size if config.experts else config.ffn_width):
             config = dataclasses.replace(config, width=config.width // 4 * 2)
     return with_layers(config, max(most // 6 // size, 1))
 

@@ -42,12 +42,12 @@ def divisors(number: int) -> list[int]:
 
 
 def is_data_parallel(layout: Layout) -> bool:
-    return layout.tp == layout.cp == layout.pp == 1
+    return layout.tp == layout.cp == layout.ep == layout.pp == 1
 
 
 def family(layout: Layout) -> Hashable:
     """Each has one place in the result: a mesh, or a ZeRO stage of plain data parallelism."""
-    return layout.tp, layout.cp, layout.pp, layout.zero if is_data_parallel(layout) else None
+    return layout.tp, layout.cp, layout.ep, layout.pp, layout.zero if is_data_parallel(layout) else None
 
 
 class Leaderboard:
@@ -106,9 +106,16 @@ class LayoutSearch:
         tensor_sizes = [size for size in divisors(ranks) if self.workload.config.key_heads % size == 0]
         context_sizes = [size for size in divisors(ranks) if size == 1 or 2 * size <= longest]
         for layout in self.varied(self.base, tp=tensor_sizes, cp=context_sizes):
-            for mesh in self.varied(layout, pp=divisors(ranks // (layout.tp * layout.cp))):
-                if any(self.schedules(mesh)):
-                    yield mesh
+            for staged in self.varied(layout, pp=divisors(ranks // (layout.tp * layout.cp))):
+                for mesh in self.varied(staged, ep=self.expert_sizes(staged)):
+                    if any(self.schedules(mesh)):
+                        yield mesh
+
+    def expert_sizes(self, layout: Layout) -> list[int]:
+        """None, a node's ranks, and the most that can share out the experts."""
+        sizes = [size for size in divisors(self.workload.data_ranks(layout)) if size <= self.workload.config.experts]
+        in_a_node = [size for size in sizes if size * layout.tp <= self.cluster.ranks_per_node]
+        return sorted({1, *in_a_node[-1:], *sizes[-1:]})
 
     def schedules(self, mesh: Layout) -> Iterator[Layout]:
         """GPipe is never faster than 1F1B and needs more memory, so it is timed only when it is asked for."""
@@ -160,7 +167,7 @@ class LayoutSearch:
             return balanced_cuts([sum(bucket.size for bucket in unit.buckets) for unit in units], layout.chunks)
 
         for balance in (by_time, by_weights):  # The other choices hardly move them, and `polished` follows.
-            key = balance.__name__, layout.tp, layout.cp > 1, layout.chunks, layout.recompute
+            key = balance.__name__, layout.tp, layout.cp > 1, layout.ep, layout.chunks, layout.recompute
             yield replace(layout, cuts=self.workload.cached(key, balance))
 
     def savings(self, layout: Layout) -> list[Layout]:

@@ -213,8 +213,10 @@ def describe(engine: Engine) -> str:
     if model.trained_parameter_count < model.parameter_count:
         parameters += f", of which {model.trained_parameter_count:,} train,"
     mesh = f"dp {engine.mesh.replicas} x pp {layout.pp} x cp {layout.cp} x tp {layout.tp}"
+    if layout.ep > 1:
+        mesh += f", ep {layout.ep}"
     zero = f"ZeRO-{engine.buffers.zero}"
-    if engine.buffers.zero and engine.mesh.replicate_group.size > 1:
+    if engine.buffers.zero and engine.mesh.holders[0].replicate_group.size > 1:
         zero += f" in groups of {layout.zero_group}"
     return (
         f"{parameters} on {engine.comm.size} rank(s): {mesh}, {zero}, "

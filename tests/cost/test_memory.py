@@ -50,17 +50,17 @@ def allocated(engine, train):
     """As the parts of `Memory`."""
     buffers, executor = engine.buffers, engine.executor
     arenas = [*executor.spare, executor.scratch]
-    gradients = [buffers.all_gradients]
+    gradients = list(buffers.all_gradients)
     if buffers.exact:
         gradients += [*buffers.rounded_gradients.values(), *buffers.squares.values(), *buffers.exact.spare]
     return {
-        "weights": buffers.all_weights.nbytes,
+        "weights": sum(array.nbytes for array in buffers.all_weights),
         "gradients": sum(array.nbytes for array in gradients),
         "optimizer": sum(
             array.nbytes for each in make_optimizer(engine, train).arrays.values() for array in each.arrays
         ),
         "activations": sum(arena.capacity for arena in arenas) / HEADROOM,
-        "pools": sum(buffer.nbytes for buffer in (*buffers.gathered.spare, *buffers.scattered.spare)),
+        "pools": sum(buffer.nbytes for pool in buffers.pools for buffer in pool.spare),
     }
 
 
@@ -115,6 +115,8 @@ def test_a_dry_run_makes_the_real_calls(solo, model, train, layout):
         ("gpt2", 2, {"pp": 2, "schedule": "zero-bubble", "recompute": True}, {}),
         ("translator", 4, {"pp": 2, "tp": 2, "schedule": "interleaved"}, {}),
         ("gpt2", 4, {"zero": 3, "zero_group": 2}, {}),
+        ("shared", 2, {"ep": 2, "zero": 2}, {}),
+        ("olmoe", 4, {"ep": 2, "zero": 3}, {}),
         ("gpt2", 1, {"precision": "float32"}, {"bitwise": True, "piece_tokens": 64}),
         ("translator", 2, {"zero": 2, "precision": "float32"}, {"bitwise": True, "piece_tokens": 32}),
     ],

@@ -1,5 +1,6 @@
 """The planner's counts of messages and bytes, against the communicator's own in a steady step of training."""
 
+import numpy as np
 import pytest
 
 import mpitrain
@@ -10,6 +11,7 @@ from mpitrain.cost.collectives import CONSENSUS_BYTES
 from mpitrain.cost.traffic import step_traffic
 from mpitrain.cost.workload import Workload
 from mpitrain.kernels import host_kernels
+from mpitrain.model.mixture import MixtureOfExperts
 from tests import tiny
 from tests.comm.nodes import on_pretend_nodes
 
@@ -30,14 +32,19 @@ class Counting:
         (2, {"zero": 2, "zero_group": 2}),
         (1, {"tp": 2, "pp": 2}),
         (1, {"zero": 2, "pp": 2, "precision": "float32"}),  # with --bitwise
+        (2, {"ep": 4}),
+        (1, {"ep": 2, "zero": 3}),
     ],
     ids=str,
 )
-def test_a_step_sends_what_the_plan_says(comm, corpora, common_path, ranks_per_node, layout):
+def test_a_step_sends_what_the_plan_says(comm, corpora, common_path, monkeypatch, ranks_per_node, layout):
     if comm.size != 4:
         pytest.skip("needs four ranks")
     nodes, counting = on_pretend_nodes(comm, ranks_per_node), Counting()
-    settings = tiny.settings("gpt2", steps=4, batch_tokens=8 * 17) | {"layout.precision": "float64"}
+    # The plan takes the routing to be even.
+    monkeypatch.setattr(MixtureOfExperts, "assignments", lambda unit, work, choice: np.arange(choice.chosen.size) % 4)
+    family = "olmoe" if "ep" in layout else "gpt2"
+    settings = tiny.settings(family, steps=4, batch_tokens=8 * 17) | {"layout.precision": "float64"}
     settings |= {f"layout.{name}": value for name, value in layout.items()}
     if "precision" in layout:
         settings |= {"train.bitwise": True, "train.piece_tokens": 34}

@@ -54,7 +54,7 @@ def decoded(comm, family, read, narrow, **layout):
     decoder.begin([[4, 5, 6], [7, 8]] if config.is_encoder_decoder else [[], []])
     logits = np.stack([decoder.logits([[1, 9, 22], [2, 0]]), decoder.logits([[3], [17]])])
     engine.close()
-    return engine.buffers.all_weights.dtype, logits
+    return engine.buffers.all_weights[0].dtype, logits
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES | tiny.RELATIVES)

@@ -53,7 +53,7 @@ def test_frozen_weights_stay_and_have_no_gradient_or_state(solo):
         assert changed == set(run.trained) and all("lora" in name for name in changed)
         assert {name.split("/")[1] for name, *_ in run.optimizer.checkpoint_pieces()} == changed
         padded = sum(len(shard.weights) for shard in run.engine.buffers.trained_shards)
-        assert len(run.engine.buffers.all_gradients) == len(run.optimizer.arrays[ADAMW].arrays[0]) == padded
+        assert len(run.engine.buffers.all_gradients[0]) == len(run.optimizer.arrays[ADAMW].arrays[0]) == padded
         assert padded < run.engine.model.parameter_count / 3
         with pytest.raises(InputError, match=r"head\.weight is frozen"):
             run.engine.gradient("head.weight")

@@ -50,6 +50,8 @@ TABLE = [
     ("llama", 6, {"tp": 3, "cp": 2, **SP}),
     ("llama", 6, {"pp": 3, **INTERLEAVED, "zero": 2, "micro_batches": 2}),
     ("llama", 8, {"tp": 2, "cp": 2, "zero": 3, "tiles": 2, "offload": "disk"}),
+    ("shared", 3, {"ep": 3}),  # 5 experts
+    ("shared", 8, {"ep": 2, "tp": 2, **SP, "zero": 3, "micro_batches": 2}),
 ]
 COVERED = [TABLE[index] for index in (1, 3, 8, 10, 12, 13, 14, 17, 21)]
 FAST_KERNELS = [TABLE[index] for index in (1, 20, 25, 18, 22, 29)]
@@ -75,6 +77,14 @@ NEWER = [  # on pretend nodes of 2 ranks
     ("mbart", 6, {"zero": 1, "zero_group": 3, "cp": 2}, {"data.subword_dropout": 0.2, "consistency": 2.0}),
     ("nllb", 3, {"micro_batches": 2}, {"corpus": "two", "data.temperature": 3}),
     ("mt5", 8, {"pp": 2, "zero": 3, **HYBRID, "tiles": 2, "micro_batches": 2}, {"consistency": 1.0}),
+    ("olmoe", 8, {"ep": 2, "tp": 2, "cp": 2, **SP, "zero": 1, "recompute": True}, {"optimizer": "muon"}),
+    (
+        "experts",
+        8,
+        {"ep": 4, "pp": 2, **ZERO_BUBBLE, "zero": 3, "micro_batches": 3},
+        {"lora_rank": 2, "lora_alpha": 16},
+    ),
+    ("switch", 8, {"ep": 2, "zero": 2, "zero_group": 4, "micro_batches": 4}, {"freeze": ["*.0.*.experts.*"]}),
 ]
 BITWISE = [  # A family, its settings, and a layout for each step. More than 2 ranks lie on pretend nodes.
     (
@@ -97,6 +107,7 @@ BITWISE = [  # A family, its settings, and a layout for each step. More than 2 r
         {"lora_rank": 2, "lora_dropout": 0.1, **CHAT, "piece_tokens": 8},
         [(2, {"zero": 3}), (4, {"pp": 2, **ZERO_BUBBLE, "recompute": True}), (3, {})],
     ),
+    ("shared", {}, [(3, {"zero": 2}), (4, {"pp": 2, **ZERO_BUBBLE, "recompute": True}), (2, {"threads": 2})]),
 ]
 VALIDATED = {"eval_every": 3, "eval_sentences": 2}
 
@@ -130,6 +141,8 @@ def oracle(solo, corpora, tmp_path_factory):
 def assert_same(run, expected, relative=1e-9):
     assert (tiny.curve(expected)[:, 4] > tiny.TRAINING["clip"]).all()
     np.testing.assert_allclose(tiny.curve(run), tiny.curve(expected), rtol=relative)
+    loads = [[record.get("expert_load") for record in tiny.records(each)] for each in (run, expected)]
+    assert loads[0] == loads[1]
     ours, theirs = (tiny.records(each, "valid_loss")[-1] for each in (run, expected))
     assert ours["valid_loss"] == pytest.approx(theirs["valid_loss"], rel=relative)
     # The first moment is a sum of gradients, so it shows a wrong scale that Adam would hide.
@@ -207,12 +220,12 @@ def test_bitwise_gives_the_bits_of_one_process(comm, solo, shared, common_path, 
         assert all_bits(common_path / "run") == all_bits(expected)
 
 
-@pytest.mark.parametrize("axis", ["tp", "cp"])
+@pytest.mark.parametrize("axis", ["tp", "cp", "ep"])
 def test_bitwise_refuses_what_cuts_a_piece(comm, shared, common_path, axis):
     with first_ranks(comm, 2) as group:
         if group:
             with pytest.raises(InputError, match=f"cannot give equal bits with --{axis} 2"):
-                tiny.train(group, shared, common_path, layout={axis: 2, "precision": "float32"}, bitwise=True)
+                tiny.train(group, shared, common_path, "switch", {axis: 2, "precision": "float32"}, bitwise=True)
 
 
 @pytest.mark.parametrize(("family", "ranks", "layout"), named(FAST_KERNELS, slow=FAST_KERNELS[3:]))

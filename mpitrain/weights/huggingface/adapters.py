@@ -98,7 +98,7 @@ def adapter_tensors(config: Config) -> dict[str, Stored]:
     """By PEFT's names."""
     model = Transformer(config.model, train=config.train)
     factors = lora.factors(model.parameters)
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for _, wrapper, a, b in expert_adapters(model):
         tensors |= {f"{PREFIX}{wrapper}.lora_A.weight": a, f"{PREFIX}{wrapper}.lora_B.weight": b}
     for module, projections in modules_of(config.model).items():
