@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from mpitrain.batch import offsets_of, ranges
-from mpitrain.decode.fixed_step import can_be_fixed, fixed_step
+from mpitrain.decode.fixed_step import can_be_fixed, fixed_step, is_worth_fixing
 from mpitrain.decode.sequences import OpenSequences, Tokens, packed
 from mpitrain.kernels import Array, Draws
 from mpitrain.kernels.arena import Arena
@@ -68,8 +69,13 @@ class Decoder:
         self.vocab_size = engine.model.config.vocab_size
         self.states = {unit.name: state for unit in engine.model.units if (state := unit.decode_state(engine.kernels))}
         self.inputs = Arena(engine.kernels)
-        self.replays = engine.kernels.on_device and engine.buffers.zero < 3 and can_be_fixed(engine.model, self.states)
+        self.replays = engine.buffers.zero < 3 and can_be_fixed(engine.model, self.states)
         """Whether steps of one token are replayed."""
+        if not engine.kernels.on_device:  # A CPU's recordings would keep the caches alive.
+            weakref.finalize(self, engine.kernels.drop_graphs)
+        config = engine.model.config
+        mixes_otherwise = extensions.token_mixer(config) or engine.model.decode_size.per_sequence
+        self.shares_prefixes = not (config.is_encoder_decoder or mixes_otherwise or observe)
         self.draws = engine.kernels.on_device and engine.model.head.output.is_whole
         """Whether `draw` serves, which needs each row of logits in one piece."""
 
@@ -162,13 +168,16 @@ class Decoder:
         """Joins the summaries of the logits after each sequence's `last` tokens: rows down, vocabulary parts across."""
         executor = self.engine.executor
         pipeline = self.engine.mesh.pipeline
+        last = np.broadcast_to(last, len(tokens))
+        if self.shares_prefixes and not self.sequences.encoded:
+            tokens = self.sequences.share_prefixes(tokens, last)
         flat, counts = packed(tokens)
         if self.sequences.encoded:
             extensions.check_decoding(self.engine.model.config)
         wanted = after_first_step if self.sequences.encoded else lambda unit: True
         only_step = ends and not self.sequences.encoded
         self.inputs.clear()
-        if self.replays and self.sequences.cached and len(flat) and (counts == 1).all() and not self.observe:
+        if self.replays and self.sequences.cached and is_worth_fixing(self.engine.kernels, counts) and not self.observe:
             batch, states, key = fixed_step(self.sequences, flat, self.engine.model, self.states, self.inputs)
         else:
             batch, states, key = self.sequences.extend(flat, counts, self.inputs), self.states, None
@@ -178,7 +187,6 @@ class Decoder:
         joined = []
         if executor.has_head:
             hidden = hidden[: len(flat)]
-            last = np.broadcast_to(last, counts.shape)
             if (last != counts).any():
                 rows = work.keep.put(ranges(offsets_of(counts)[1:] - last, last))
                 chosen = work.keep.zeros(len(rows), hidden.shape[1])

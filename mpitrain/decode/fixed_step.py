@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpitrain.decode.sequences import OpenSequences
+from mpitrain.kernels import Kernels
 from mpitrain.kernels.arena import Arena
 from mpitrain.model import PackedBatch, Transformer
 from mpitrain.model.decode_state import DecodeState, KeyValueCache
@@ -15,7 +16,9 @@ from mpitrain.parallel.collator import power_of_two
 from mpitrain.parallel.cuda_graphs import fingerprint
 
 FREE_ROWS = 64
-"""Up to so many rows, a step costs what reading the weights does."""
+"""Up to so many rows, a step on a device costs what reading the weights does."""
+MOST_HOST_ROWS = 64
+"""With more, the Python of a step on a CPU counts for little."""
 
 
 class FixedStep(NamedTuple):
@@ -31,6 +34,10 @@ def can_be_fixed(model: Transformer, states: Mapping[str, DecodeState]) -> bool:
     return only_kernels and all(isinstance(state, KeyValueCache) for state in states.values())
 
 
+def is_worth_fixing(kernels: Kernels, counts: np.ndarray) -> bool:
+    return len(counts) > 0 and (kernels.on_device or len(counts) <= MOST_HOST_ROWS) and bool((counts == 1).all())
+
+
 def rounded_rows(rows: int) -> int:
     """A batch shrinks as its sequences end, and each new size takes two slow steps."""
     most = power_of_two(rows)
@@ -42,7 +49,7 @@ def fixed_step(
 ) -> FixedStep:
     """A replay runs no Python, so the caches grow here, and a table on the device says where the new rows go."""
     key = [inputs.graph_key()]
-    rows = rounded_rows(len(tokens))
+    rows = rounded_rows(len(tokens)) if inputs.kernels.on_device else len(tokens)
     places = inputs.put(sequences.cached + np.arange(rows))
     batch = sequences.extend(tokens, np.ones(len(tokens), int), inputs, rows)
     states = dict(caches)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -62,6 +63,26 @@ class OpenSequences:
         self.source_of = self.source_of[parents]
         self.lengths = self.lengths[parents]
         self.cache_rows = self.cache_rows[parents]
+
+    def share_prefixes(self, tokens: Tokens, last: np.ndarray) -> Tokens:
+        """Before the first step, points each sequence at the rows in which another will compute the same start.
+
+        Returns the tokens that are left to each, its `last` among them. A layer has all keys before any query attends.
+        """
+        texts = [list(each) for each in tokens]
+        order = sorted(range(len(texts)), key=texts.__getitem__)
+        for earlier, later in itertools.pairwise(order):
+            common = sum(itertools.takewhile(bool, map(operator.eq, texts[earlier], texts[later])))
+            self.lengths[later] = min(common, max(len(texts[later]) - last[later], 0))
+        left = [text[shared:] for text, shared in zip(texts, self.lengths, strict=True)]
+        starts = starts_of(np.fromiter(map(len, left), int))
+        self.cache_rows = np.full((len(texts), self.lengths.max(initial=0)), GAP, np.int32)
+        rows = np.empty(0, int)
+        for each in order:
+            shared = self.lengths[each]
+            self.cache_rows[each, :shared] = rows[:shared]
+            rows = np.concatenate([rows[:shared], starts[each] + np.arange(len(left[each]))])
+        return left
 
     def extend(self, tokens: np.ndarray, counts: np.ndarray, arena: Arena, rows: int = 0) -> PackedBatch:
         """Appends `counts` of the packed `tokens` to each sequence, and returns the batch that computes them.
