@@ -9,7 +9,7 @@ from mpitrain import storage
 from mpitrain.api.common import PathLike, communicator
 from mpitrain.comm import Communicator
 from mpitrain.console import Console
-from mpitrain.data.corpus import read_vocabulary
+from mpitrain.data.corpus import Corpus, read_vocabulary
 from mpitrain.data.prepare import prepare as build_corpus
 from mpitrain.data.prepare.options import Files
 from mpitrain.data.vocabulary import Vocabulary
@@ -17,17 +17,22 @@ from mpitrain.errors import InputError
 from mpitrain.weights.opening import open_vocabulary
 
 
-def load_vocabulary(comm: Communicator, name: PathLike) -> tuple[Vocabulary, int | None]:
-    """From a vocabulary file, a corpus, or anything that MODEL may name. Only a model has a context."""
+def load_vocabulary(comm: Communicator, name: PathLike) -> tuple[Vocabulary, int | None, bool]:
+    """As `open_vocabulary`, but also from a vocabulary file or a corpus, which have no context."""
 
     def is_model() -> bool:
         with contextlib.suppress(InputError), storage.open(Path(name), kind="checkpoint"):
             return True
         return not Path(name).is_file() and Path(name).suffix not in (".model", ".h5", ".json")
 
+    def holds_translations() -> bool:
+        with contextlib.suppress(InputError), contextlib.closing(Corpus(Path(name))) as corpus:
+            return corpus.traits.translates
+        return False
+
     if comm.ask_root(is_model):
         return open_vocabulary(comm, name, Console(comm.rank == 0))
-    return comm.ask_root(lambda: read_vocabulary(Path(name))), None
+    return comm.ask_root(lambda: (read_vocabulary(Path(name)), None, holds_translations()))
 
 
 def prepare(
@@ -47,6 +52,8 @@ def prepare(
     valid_fraction: float | None = None,
     chat: Files = None,
     valid_chat: Files = None,
+    preferences: Files = None,
+    valid_preferences: Files = None,
     columns: str | Sequence[str] | None = None,
     ignore_keys: str | Sequence[str] | None = None,
     vocab: PathLike | None = None,
@@ -68,11 +75,13 @@ def prepare(
 ) -> Path:
     """Builds the corpus `out`, unless it is up to date, as `mpitrain prepare` does with the flags of these names.
 
-    Give `source` and `target`, or `pairs`, `text`, `tokens` or `chat`: each a file, folder, pattern or list.
+    Give `source` and `target`, or another kind, such as `text` or `preferences`: each a file, folder, pattern or list.
     """
     flags = {name: value for name, value in locals().items() if name not in ("out", "vocab", "comm")}
     comm = communicator(comm)
     if vocab is None:
         return build_corpus(comm, out, **flags)
-    vocabulary, context = load_vocabulary(comm, vocab)
-    return build_corpus(comm, out, vocab=vocabulary, vocab_names=[vocab], context=context, **flags)
+    vocabulary, context, translates = load_vocabulary(comm, vocab)
+    return build_corpus(
+        comm, out, vocab=vocabulary, vocab_names=[vocab], context=context, translates=translates, **flags
+    )

@@ -113,6 +113,10 @@ class TrainConfig:
     """`cross-entropy`, `dpo`, `ipo`, `simpo`, `cpo`, `grpo`, `distill` or an extension's. By default the corpus's."""
     beta: Amount = marked(0.0, Mark.PLANNED)
     """A preference loss's beta, by default 0.1; or the weight of GRPO's KL term."""
+    simpo_gamma: Amount = 0.5
+    """The margin that SimPO asks for."""
+    cpo_alpha: Amount = 1.0
+    """The weight of the chosen answers' cross-entropy in CPO."""
     loss_terms: tuple[str, ...] = ()
     """Names of terms from `mpitrain.extend` that are added to each token's training loss."""
     balance: Amount = 0.01

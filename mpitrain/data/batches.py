@@ -128,6 +128,8 @@ class Batches:
         has_text = any(corpus.traits.is_stream for corpus in corpora)
         if subwords and chat:
             raise InputError(f"data.subword_dropout needs pairs or text, and {chat.path} holds conversations")
+        if subwords and first.traits.group > 1:
+            raise InputError(f"data.subword_dropout needs pairs or text, and {first.path} holds {first.kind}")
         if isolate_documents and has_text and chat:
             raise InputError(f"data.isolate_documents would cut the conversations of {chat.path} at their end tokens")
         self.places = places or [Place(order=number) for number in range(len(corpora))]
@@ -140,7 +142,8 @@ class Batches:
         self.sources = [corpus.training_examples(context) for corpus in corpora]
         self.typical = float(self.shares @ [source.typical for source in self.sources])
         """The tokens that carry loss in an average example."""
-        self.longest = max(corpus.longest for corpus in corpora)
+        self.group = first.traits.group
+        self.longest = self.group * max(corpus.longest for corpus in corpora)
         self.first: Position = [[0, 0] for _ in corpora]
 
     def drawn(self, position: Position) -> np.ndarray:
@@ -186,6 +189,7 @@ class Batches:
             growth=growth,
             spread=float(np.average(sequences, weights=sequences)) / target,
             longest=math.ceil(self.longest * growth * (2 if source_rows else 1)),
+            group=self.group,
         )
 
     def advance(self, position: Position, token_budget: int) -> tuple[Position, int]:

@@ -17,7 +17,7 @@ from mpitrain.storage.reader import StoredFile
 from mpitrain.system.hashing import splitmix64, stable_hash
 
 # A row of spans describes an example without its tokens. These are its columns.
-SOURCE_ROWS, TARGET_ROWS, TRAINED, START, CORPUS = range(5)
+SOURCE_ROWS, TARGET_ROWS, TRAINED, START, CHOSEN_ROWS, CORPUS = range(6)
 SIZES = slice(SOURCE_ROWS, TRAINED + 1)
 ORIGINS = "origins"
 
@@ -81,7 +81,7 @@ def shown_conversations(split: StoredSplit) -> Iterator[dict[str, Any]]:
         yield {"text": text, "trained": parts}
 
 
-def _spans(starts: np.ndarray, source_rows: np.ndarray | int, target_rows: np.ndarray | int) -> np.ndarray:
+def new_spans(starts: np.ndarray, source_rows: np.ndarray | int, target_rows: np.ndarray | int) -> np.ndarray:
     spans = np.zeros((len(starts), CORPUS + 1), np.int64)
     spans[:, SOURCE_ROWS] = source_rows
     spans[:, TARGET_ROWS] = target_rows
@@ -90,14 +90,14 @@ def _spans(starts: np.ndarray, source_rows: np.ndarray | int, target_rows: np.nd
     return spans
 
 
-def _shifted(labels: np.ndarray, offsets: np.ndarray, first: np.ndarray | int) -> np.ndarray:
+def shifted(labels: np.ndarray, offsets: np.ndarray, first: np.ndarray | int) -> np.ndarray:
     """What the decoder reads: in each sequence `first`, and then the labels but the last."""
     inputs = np.roll(labels, 1)
     inputs[offsets[:-1]] = first
     return inputs
 
 
-def _runs(file: StoredFile, name: str, indices: np.ndarray | None, stride: int) -> np.ndarray:
+def bounds(file: StoredFile, name: str, indices: np.ndarray | None, stride: int) -> np.ndarray:
     """[stride + 1, examples]: the offsets that bound these examples. With None, those of all, in one read."""
     if indices is None:
         offsets = file.read(name)
@@ -114,8 +114,8 @@ class Pairs:
         self.typical = split.target_tokens / max(self.count, 1)
 
     def spans(self, indices: np.ndarray | None = None, shift: int = 0) -> np.ndarray:
-        source_starts, target_starts, ends = _runs(self.file, f"{self.split}/offsets", indices, stride=2)
-        return _spans(source_starts, source_rows=target_starts - source_starts, target_rows=ends - target_starts)
+        source_starts, target_starts, ends = bounds(self.file, f"{self.split}/offsets", indices, stride=2)
+        return new_spans(source_starts, source_rows=target_starts - source_starts, target_rows=ends - target_starts)
 
     def examples(self, spans: np.ndarray) -> Batch:
         lengths = spans[:, [SOURCE_ROWS, TARGET_ROWS]]
@@ -123,7 +123,7 @@ class Pairs:
         in_source = np.repeat(np.arange(lengths.size) % 2 == 0, lengths.ravel())
         labels = tokens[~in_source]
         offsets = offsets_of(spans[:, TARGET_ROWS])
-        inputs = _shifted(labels, offsets, self.start_id)
+        inputs = shifted(labels, offsets, self.start_id)
         return Batch(tokens[in_source], offsets_of(spans[:, SOURCE_ROWS]), inputs, labels, offsets)
 
 
@@ -140,7 +140,7 @@ class Text:
     def spans(self, indices: np.ndarray | None = None, shift: int = 0) -> np.ndarray:
         indices = np.arange(self.count) if indices is None else indices
         starts = (indices * self.length + shift % self.length) % self.tokens
-        return _spans(starts, source_rows=0, target_rows=self.length)
+        return new_spans(starts, source_rows=0, target_rows=self.length)
 
     def examples(self, spans: np.ndarray) -> Batch:
         starts = np.stack([spans[:, START], np.zeros(len(spans), np.int64)], axis=1)
@@ -164,7 +164,7 @@ class ValidationText:
 
     def spans(self, indices: np.ndarray | None = None, shift: int = 0) -> np.ndarray:
         starts = self.first + self.window * (np.arange(self.count) if indices is None else indices)
-        return _spans(starts, source_rows=0, target_rows=np.minimum(self.window, self.split.tokens - starts))
+        return new_spans(starts, source_rows=0, target_rows=np.minimum(self.window, self.split.tokens - starts))
 
     def examples(self, spans: np.ndarray) -> Batch:
         """The spans must follow each other."""
@@ -186,9 +186,9 @@ class Conversations:
         self.typical = split.target_tokens / max(self.count, 1)
 
     def spans(self, indices: np.ndarray | None = None, shift: int = 0) -> np.ndarray:
-        starts, ends = _runs(self.file, f"{self.split}/offsets", indices, stride=1)
-        before, after = _runs(self.file, f"{self.split}/trained_offsets", indices, stride=1)
-        spans = _spans(starts, source_rows=0, target_rows=ends - starts - 1)
+        starts, ends = bounds(self.file, f"{self.split}/offsets", indices, stride=1)
+        before, after = bounds(self.file, f"{self.split}/trained_offsets", indices, stride=1)
+        spans = new_spans(starts, source_rows=0, target_rows=ends - starts - 1)
         spans[:, TRAINED] = after - before
         return spans
 
@@ -237,6 +237,8 @@ def text_batch(inputs: np.ndarray, labels: np.ndarray, context: int) -> Batch:
 
 def interleaved(parts: Sequence[Batch], order: np.ndarray) -> Batch:
     """The examples of all parts, joined and then taken in this order."""
+    group = parts[0].group
+    order = ranges(group * order, np.full(len(order), group))
     source_lengths = np.concatenate([np.diff(part.source_offsets) for part in parts])
     target_lengths = np.concatenate([np.diff(part.target_offsets) for part in parts])
     source_rows = ranges(offsets_of(source_lengths)[order], source_lengths[order])
@@ -247,6 +249,7 @@ def interleaved(parts: Sequence[Batch], order: np.ndarray) -> Batch:
         inputs=np.concatenate([part.inputs for part in parts])[target_rows],
         labels=np.concatenate([part.labels for part in parts])[target_rows],
         target_offsets=offsets_of(target_lengths[order]),
+        group=group,
     )
 
 
@@ -266,9 +269,9 @@ class SubwordDropout:
         if len(batch.source):
             source, source_offsets = self.sampler.sample(batch.source, batch.source_offsets, source_seeds, self.longest)
             labels, offsets = self.sampler.sample(batch.labels, batch.target_offsets, target_seeds, self.longest)
-            return Batch(source, source_offsets, _shifted(labels, offsets, firsts), labels, offsets)
+            return Batch(source, source_offsets, shifted(labels, offsets, firsts), labels, offsets)
         # A sequence of running text keeps its length, and so loses its end.
         offsets = batch.target_offsets
         labels, longer = self.sampler.sample(batch.labels, offsets, target_seeds, longest=np.iinfo(np.int64).max)
         labels = labels[ranges(longer[:-1], np.diff(offsets))]
-        return _decoder_only(_shifted(labels, offsets, firsts), labels, offsets)
+        return _decoder_only(shifted(labels, offsets, firsts), labels, offsets)

@@ -1,10 +1,10 @@
 """The kinds of corpus. One record says how each is read, stored, shown and batched."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from mpitrain.data import examples
+from mpitrain.data import examples, preferences
 from mpitrain.data.examples import Examples, StoredSplit
 
 
@@ -30,6 +30,8 @@ class CorpusKind:
     """Both take the window."""
     losses: tuple[str, ...] = ("cross-entropy",)
     """The built-in losses that suit it; the first is the default. A user's suits where the cross-entropy does."""
+    group: int = 1
+    """The sequences that an example has in a batch."""
 
     @property
     def is_stream(self) -> bool:
@@ -79,4 +81,32 @@ CHAT = CorpusKind(
     training=examples.Conversations,
     validation=examples.Conversations,
 )
-KINDS = {kind.name: kind for kind in (PAIRS, TEXT, CHAT)}
+PREFERENCES = CorpusKind(
+    name="preferences",
+    unit="pair",
+    forms=(("preferences",),),
+    column_counts=(2, 3),
+    columns="different names, as PROMPT,CHOSEN,REJECTED, or CHOSEN,REJECTED where each has the prompt in it",
+    max_length=2048,
+    sides=("chosen", "rejected"),
+    has_masks=True,
+    show=preferences.shown_answers,
+    training=preferences.Answers,
+    validation=preferences.Answers,
+    losses=("dpo", "ipo", "simpo", "cpo"),
+    group=2,
+)
+TRANSLATION_PREFERENCES = replace(
+    PREFERENCES,
+    name="translation preferences",
+    forms=(),
+    max_length=PAIRS.max_length,
+    sides=("source", "chosen", "rejected"),
+    has_masks=False,
+    show=preferences.shown_translations,
+    training=preferences.Translations,
+    validation=preferences.Translations,
+)
+FOR_TRANSLATORS = {PREFERENCES: TRANSLATION_PREFERENCES}
+"""What a kind becomes where --vocab names a translator."""
+KINDS = {kind.name: kind for kind in (PAIRS, TEXT, CHAT, *FOR_TRANSLATORS, *FOR_TRANSLATORS.values())}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mpitrain.config import ModelConfig, TrainConfig
 from mpitrain.errors import InputError
-from mpitrain.losses import cross_entropy, loss_terms, r_drop, sequence
+from mpitrain.losses import cross_entropy, loss_terms, preference, r_drop, sequence
 from mpitrain.model.extensions import LOSSES
 from mpitrain.model.loss import Loss
 
@@ -17,6 +17,7 @@ ADDITIONS: dict[str, Callable[[Any, TrainConfig], Loss]] = {
 """By the setting that turns it on, what is added to the cross-entropy. Each is built on those before it."""
 POST_TRAINING = {"train.dropout": 0, "train.lora_dropout": 0, "train.label_smoothing": 0}
 """Dropout would make the model differ from its reference, and from the one that drew its samples."""
+PREFERENCES = POST_TRAINING | {"train.beta": 0.1}
 
 
 class LossKind(NamedTuple):
@@ -37,6 +38,10 @@ def with_additions(model: ModelConfig, train: TrainConfig) -> Loss:
 
 KINDS = {
     CROSS_ENTROPY: LossKind(with_additions),
+    "dpo": LossKind(preference.DPO, ("train.beta",), PREFERENCES, rates=(1e-6, 2e-5)),
+    "ipo": LossKind(preference.IPO, ("train.beta",), PREFERENCES, rates=(1e-6, 2e-5)),
+    "simpo": LossKind(preference.SimPO, ("train.beta", "train.simpo_gamma"), PREFERENCES, rates=(1e-6, 2e-5)),
+    "cpo": LossKind(preference.CPO, ("train.beta", "train.cpo_alpha"), PREFERENCES, rates=(1e-6, 1e-4)),
 }
 """The built-in losses. `CorpusKind.losses` says which of them suit a corpus."""
 USERS = LossKind(lambda _, train: sequence.UsersLoss(train), ("train.beta",))

@@ -10,7 +10,7 @@ import numpy as np
 from mpitrain.config.stored import stored_config
 from mpitrain.data.batches import Batches, Place, Position, training_batches
 from mpitrain.data.corpus import Corpus
-from mpitrain.data.examples import CORPUS, SOURCE_ROWS, START, TARGET_ROWS
+from mpitrain.data.examples import CORPUS, START, TARGET_ROWS
 from mpitrain.errors import InputError
 from mpitrain.resolve.resuming import locate_corpus
 from mpitrain.run.files import METRICS, STARTS
@@ -38,17 +38,20 @@ def documents_in(corpus: Corpus, span: np.ndarray) -> list[int]:
 
 def described(batches: Batches, corpora: list[Corpus], span: np.ndarray) -> Record:
     corpus = corpora[span[CORPUS]]
-    stored = corpus.file.read
+    traits, decode = corpus.traits, corpus.vocabulary.decode
+    example = batches.read(span[None])
     record: Record = {"corpus": str(corpus.path)}
-    if corpus.traits.is_stream:
-        example = batches.read(span[None])
-        tokens = np.append(example.inputs[:1], example.labels)
+    if traits.translates:
+        (record["source"],) = decode([example.source[: example.source_offsets[1]].tolist()])
+    if traits.is_stream:
+        sequences = [np.append(example.inputs[:1], example.labels)]
     else:
-        middle = span[START] + span[SOURCE_ROWS]
-        tokens = stored("train/tokens", np.s_[middle : middle + span[TARGET_ROWS] + (not corpus.traits.translates),])
-    if corpus.traits.translates:
-        (record["source"],) = corpus.vocabulary.decode([batches.read(span[None]).source.tolist()])
-    (record["text"],) = corpus.vocabulary.decode([tokens.tolist()], keep_special=not corpus.traits.translates)
+        # A language model's sequence has one token more than it has rows.
+        ends = np.cumsum(np.diff(example.target_offsets) + (not traits.translates))
+        first = span[START] + example.source_offsets[1]
+        sequences = np.split(corpus.file.read("train/tokens", np.s_[first : first + ends[-1],]), ends[:-1])
+    texts = decode([tokens.tolist() for tokens in sequences], keep_special=not traits.translates)
+    record |= zip(("text", "rejected"), texts, strict=False)
     origins = corpus.origins(documents_in(corpus, span))
     record["documents"] = [{"file": file, "record": number} for file, number in origins]
     return record

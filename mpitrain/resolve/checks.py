@@ -36,6 +36,8 @@ def check_fit(config: Config, corpora: Sequence[Corpus]) -> None:
     for corpus in corpora:
         if (corpus.traits.translates) != model.is_encoder_decoder:
             needs = "a corpus of pairs" if model.is_encoder_decoder else "text or conversations (--text, --chat)"
+            if CROSS_ENTROPY not in corpus.traits.losses:
+                needs = "a corpus that was prepared with --vocab MODEL"
             raise InputError(
                 f"a model with {model.encoder_layers} encoder layers needs {needs}; {corpus.path} holds {corpus.kind}"
             )

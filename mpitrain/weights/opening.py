@@ -99,15 +99,15 @@ def open_shape(comm: Communicator, name: Name, console: Console) -> ModelConfig:
     return comm.ask_root(lambda: read_model(folder))
 
 
-def open_vocabulary(comm: Communicator, name: Name, console: Console) -> tuple[Vocabulary, int | None]:
-    """A model's vocabulary and context. Of a Hugging Face model it needs only the tokenizer. Collective."""
+def open_vocabulary(comm: Communicator, name: Name, console: Console) -> tuple[Vocabulary, int | None, bool]:
+    """A model's vocabulary and context, and whether it translates. It needs no weights. Collective."""
     if comm.ask_root(lambda: is_ours(name) and not has_tokenizer(Path(name))):
         checkpoint = open_checkpoint(Path(name), comm)
-        return checkpoint.vocabulary, checkpoint.model.context
+        return checkpoint.vocabulary, checkpoint.model.context, checkpoint.model.is_encoder_decoder
     folder = fetch(comm, os.fspath(name), console, need="tokenizer")
     if comm.ask_root(lambda: is_adapter(folder)):
         adapted = open_model(comm, name, console)
-        return adapted.vocabulary, adapted.model.context
+        return adapted.vocabulary, adapted.model.context, adapted.model.is_encoder_decoder
     return comm.ask_root(lambda: read_tokenizer_alone(folder, console))
 
 

@@ -63,7 +63,7 @@ def spec_for_run(
 ) -> InferenceSpec:
     """`vocabulary` is the run's, and `origin` describes the model that it starts or resumes from."""
     origin = origin or InferenceSpec(window=0, template=template_of(vocabulary))
-    chats = [corpus for corpus in corpora if corpus.kind == "chat"]
+    chats = [corpus for corpus in corpora if corpus.traits.has_masks and template_of(corpus.vocabulary)]
     for other in chats[1:]:
         if template_of(other.vocabulary) != template_of(chats[0].vocabulary):
             raise InputError(f"{chats[0].path} and {other.path} have different chat templates, and a model keeps one")

@@ -264,11 +264,11 @@ def test_a_vocabulary_needs_only_the_tokenizer(solo, tmp_path):
     expected = open_model(solo, folder, SILENT).vocabulary.digest
     (folder / "model.safetensors").unlink()
     edit(folder / "config.json", model_type="mamba")
-    vocabulary, context = open_vocabulary(solo, folder, SILENT)
+    vocabulary, context, _ = open_vocabulary(solo, folder, SILENT)
     assert (vocabulary.digest, context) == (expected, 64)
     for name in ("config.json", "generation_config.json"):
         (folder / name).unlink()
-    vocabulary, context = open_vocabulary(solo, folder, SILENT)
+    vocabulary, context, _ = open_vocabulary(solo, folder, SILENT)
     assert (vocabulary.digest, context) == (expected, None)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mpitrain.data.formats import columns, conversations, ids
+from mpitrain.data.formats import columns, conversations, ids, preferences
 from mpitrain.data.formats.files import InputFile
 from mpitrain.data.formats.limits import LINE_LIMIT, RECORD_LIMIT, too_long
 from mpitrain.data.tally import Tally, excerpt
@@ -20,7 +20,7 @@ Columns = str | Sequence[str] | None
 Record = list[Any]
 """The text of each wanted side, or nothing for a line or row that is no record.
 
-A conversation is one side, in JSON. A prompt is one side, as text or as a conversation.
+A conversation is one side, in JSON, and so is a preference. A prompt is one side, as text or as a conversation.
 """
 
 
@@ -32,7 +32,7 @@ def split_columns(given: Columns) -> tuple[str, ...] | None:
 @dataclass(frozen=True)
 class Wanted:
     role: str
-    """One of source, target, pairs, text, tokens, chat and prompt."""
+    """One of source, target, pairs, text, tokens, chat, preferences and prompt."""
     columns: tuple[str, ...] | None = None
     ignored: tuple[str, ...] = ()
     """Keys of records and messages, and roles, that a conversation is to lose."""
@@ -40,7 +40,18 @@ class Wanted:
     @cached_property
     def converses(self) -> bool:
         """Whether a record may be a conversation."""
-        return self.role in ("chat", "prompt")
+        return self.role in ("chat", "preferences", "prompt")
+
+    @cached_property
+    def has_parts(self) -> bool:
+        """Whether a record has several, so that no plain text can hold it."""
+        return self.role in ("pairs", "chat", "preferences")
+
+    @cached_property
+    def parts(self) -> Sequence[str]:
+        """What each of the columns that are named holds."""
+        reader = {"chat": conversations, "preferences": preferences}.get(self.role)
+        return reader.parts_named(self.names or ()) if reader else self.sides
 
     @cached_property
     def sides(self) -> tuple[str, ...]:
@@ -64,17 +75,20 @@ class Wanted:
 
     @property
     def fix(self) -> str:
-        flag = "SOURCE,TARGET" if self.sentences else "PROMPT,ANSWER" if self.role == "chat" else "NAME"
-        return f"Say which with --columns {flag}"
+        flag = {"chat": "PROMPT,ANSWER", "preferences": "PROMPT,CHOSEN,REJECTED"}.get(self.role, "NAME")
+        return f"Say which with --columns {'SOURCE,TARGET' if self.sentences else flag}"
 
     @property
     def in_words(self) -> str:
-        return "conversation" if self.role == "chat" else " and the ".join(self.sides)
+        words = {"chat": "conversation", "preferences": "chosen and the rejected answer"}
+        return words.get(self.role, " and the ".join(self.sides))
 
     def choose(self, names: Sequence[str]) -> dict[str, int] | None:
         """Where each wanted part stands among these keys or columns, going by their names alone."""
         if self.converses:
             heeded = ["" if name in self.ignored else name for name in names]
+            if self.role == "preferences":
+                return preferences.choose(heeded, self.columns)
             return conversations.choose(heeded, self.columns, for_training=self.role == "chat")
         if self.role == "tokens":
             places = [found[0] for key in self.names or ids.KEYS if (found := columns.named(names, [key]))]
@@ -131,6 +145,8 @@ class Format(ABC):
                 return [ids.document(dict(zip(parts, values, strict=True)))]
             except InputError as error:
                 raise self.refuse(number, str(error)) from None
+        if self.wanted.role == "preferences":
+            return [self._preference(dict(zip(parts, values, strict=True)), number, tally)]
         if self.wanted.converses:
             is_plain = list(parts[:1]) == ["prompt"] and not isinstance(values[0], list) and not any(values[1:])
             if self.wanted.role == "chat" or not is_plain:
@@ -157,6 +173,13 @@ class Format(ABC):
             tally.add(LINE_BREAKS, f"{self.place(number)}: {excerpt(value, first_break)}")
             return one_line(value)
         return value
+
+    def _preference(self, parts: dict[str, Any], number: int, tally: Tally) -> str:
+        try:
+            found = preferences.cleaned(parts)
+        except InputError as error:
+            raise self.refuse(number, str(error)) from None
+        return self._text(found and json.dumps(found, ensure_ascii=False, default=str), "record", number, tally)
 
     def _conversation(self, parts: dict[str, Any], number: int, tally: Tally) -> str | conversations.Conversation:
         for_training = self.wanted.role == "chat"
@@ -238,7 +261,7 @@ class ObjectFormat(Format):
         role = self.wanted.role
         if role == "tokens":
             return {(self.wanted.names or ids.KEYS)[0]: found}
-        if isinstance(found, str) and role not in ("pairs", "chat"):
+        if isinstance(found, str) and not self.wanted.has_parts:
             return {(self.wanted.names or self.wanted.sides)[0]: found}
         if isinstance(found, list) and self.wanted.converses:
             return {"messages": found}
@@ -266,6 +289,8 @@ class ObjectFormat(Format):
         if self.wanted.names:
             problem = f"no {self.key_word} for each of {columns.listed(self.wanted.names)}"
         fix = self.wanted.fix
+        if self.wanted.role != "preferences" and preferences.choose(names, None):
+            fix = f"Give preferences to --preferences. Otherwise {fix[0].lower()}{fix[1:]}"
         if lists := [name for name in names if isinstance(values[name], list)]:
             fix += f"; or if the records lie in {lists[0][:30]!r}, take them out with `jq -c '.KEY[]'`"
         return self.refuse(number, f"{problem} (it has {columns.listed(names, ', ') or 'none'}). {fix}.")

@@ -115,7 +115,7 @@ def conversation(parts: Mapping[str, Any], for_training: bool = True, ignored: C
     if preferences := [key for key, value in verdicts.items() if PREFERENCE.fullmatch(key) and value is not None]:
         raise InputError(
             f"it holds preferences ({columns.listed(preferences)}), which --chat cannot weigh against each other. "
-            "To train on the chosen answers alone, give --columns PROMPT,chosen."
+            "Give it to --preferences; or to train on the chosen answers alone, give --columns PROMPT,chosen."
         )
     listed = _parsed(parts["messages"], list, "the messages") if "messages" in parts else _exchange(parts)
     messages = [_message(one, number, for_training, ignored) for number, one in enumerate(listed, 1)]

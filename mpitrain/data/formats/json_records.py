@@ -44,7 +44,7 @@ def find_json(file: InputFile, wanted: Wanted) -> Format | None:
 
 def _is_record(first: dict[str, Any], wanted: Wanted) -> bool:
     """Where a line of plain text is wanted, JSON may be that text, as in generation from data."""
-    if wanted.role in ("pairs", "chat") or wanted.columns or "translation" in first:
+    if wanted.has_parts or wanted.columns or "translation" in first:
         return True
     return wanted.choose(list(first)) is not None
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from mpitrain.data.formats import columns, conversations
+from mpitrain.data.formats import columns
 from mpitrain.data.formats.base import LINE_BREAKS, LineFormat, Record, Wanted
 from mpitrain.data.formats.files import InputFile
 from mpitrain.data.formats.limits import too_long
@@ -220,7 +220,7 @@ class Table(LineFormat):
         if wanted.names and not self._numbers and header is None:
             raise refuse(f"no header has {columns.listed(wanted.names)}, once each")
         only_ids = header is not None and columns.is_id(header[used[0]]) and not wanted.names
-        if len(used) == len(wanted.sides) == 1 and wanted.role != "chat" and not only_ids:
+        if len(used) == len(wanted.sides) == 1 and not wanted.has_parts and not only_ids:
             return (header and wanted.converses and wanted.choose(header)) or {wanted.role: used[0]}
         if len(used) < 2 and wanted.role == "pairs":
             for _ in self.dialect.rows(file.name, file.first_lines(HEAD_LINES), wanted.limit):
@@ -230,10 +230,9 @@ class Table(LineFormat):
                 fix = "Without a header, a .tsv is split at tabs. If commas or semicolons split it, name it .csv."
             raise refuse("there is only one column", fix)
         if self._numbers:
-            parts = conversations.parts_named(wanted.names or ()) if wanted.role == "chat" else wanted.sides
             if not all(0 <= index <= used[-1] for index in self._numbers):
                 raise refuse(f"its columns are numbered from 1 to {used[-1] + 1}")
-            return dict(zip(parts, self._numbers, strict=True))
+            return dict(zip(wanted.parts, self._numbers, strict=True))
         if wanted.sentences and not wanted.names:
             both = used if header is None else columns.source_and_target(header)
             if len(both) == 2:
@@ -245,7 +244,7 @@ class Table(LineFormat):
 
 def find_table(file: InputFile, wanted: Wanted) -> Table | None:
     """A file that could well be plain text is a table only if its name or `--columns` says so."""
-    if wanted.role in ("pairs", "chat") or file.suffix in SUFFIXES:
+    if wanted.has_parts or file.suffix in SUFFIXES:
         return Table(file, wanted)
     if not wanted.columns or (_column_numbers(wanted) and not looks_like_table(file)):
         return None

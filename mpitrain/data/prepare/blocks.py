@@ -81,6 +81,10 @@ class Records:
         record, side = divmod(text, self.width)
         return f"{self.block.names[side]} {self.numbers[record]}"
 
+    def noter(self, text: int) -> Callable[[str, str], None]:
+        """Takes what is to be noted of this text, and an example."""
+        return lambda what, example: self.notes.add(what, f"{self.place(text)}: {example}")
+
     def example(self, record: int) -> str:
         first = record * self.width
         if self.block.holds_ids:

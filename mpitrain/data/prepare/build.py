@@ -20,11 +20,12 @@ from mpitrain.data.kinds import CorpusKind
 from mpitrain.data.prepare import holdout, line_index, refusals, reuse
 from mpitrain.data.prepare.blocks import RecordBlock, Records
 from mpitrain.data.prepare.duplicates import ValidationKeys, find_duplicates
-from mpitrain.data.prepare.encoding import ENCODERS, Encoder
+from mpitrain.data.prepare.encoding import ChatEncoder, Encoder, PairEncoder, TextEncoder
 from mpitrain.data.prepare.inputs import Input, cut_into_blocks, find_files, open_inputs
 from mpitrain.data.prepare.learning import learn_characters, learn_pieces
 from mpitrain.data.prepare.options import Given, Options, Request, read_request
 from mpitrain.data.prepare.pool import Series, WorkerPool
+from mpitrain.data.prepare.preferences import PreferenceEncoder, TranslationPreferenceEncoder
 from mpitrain.data.prepare.splits import EncodedSplit, SplitSummary
 from mpitrain.data.prepare.workspace import WorkFolder, workspace
 from mpitrain.data.tally import Tally
@@ -38,6 +39,13 @@ from mpitrain.version import __version__
 SAVE_SECONDS = 2.0
 PIECES_A_CHECK = 1024
 Blocks = Series[RecordBlock]
+ENCODERS: dict[str, type[Encoder]] = {
+    "pairs": PairEncoder,
+    "text": TextEncoder,
+    "chat": ChatEncoder,
+    "preferences": PreferenceEncoder,
+    "translation preferences": TranslationPreferenceEncoder,
+}
 
 
 def prepare(
@@ -47,6 +55,7 @@ def prepare(
     vocab: Vocabulary | None = None,
     vocab_names: Sequence[outputs.Name] = (),
     context: int | None = None,
+    translates: bool = False,
     allow: str | Collection[str] | None = None,
     overwrite: bool = False,
     time_limit: str = "",
@@ -54,11 +63,11 @@ def prepare(
 ) -> Path:
     """Collective. Builds the corpus `out`, unless it is up to date. The flags are those of `mpitrain.prepare`.
 
-    `vocab_names` are the files that `vocab` was read from, and `context` is its model's.
+    `vocab_names` are the files that `vocab` was read from, and `context` and `translates` describe its model.
     """
     out = Path(out)
     pool = WorkerPool(comm, Console(comm.rank == 0))
-    request = read_request(flags, vocab, context, allow)
+    request = read_request(flags, vocab, context, translates, allow)
     found = pool.on_root("finding the inputs", lambda: find_files(request, pool.console.say))
     names = [name for _, name in found]
     private = comm.ask_root(lambda: outputs.check(out, reuse.CORPUS, [*vocab_names, *names]))
@@ -94,7 +103,16 @@ def _identity(request: Request, found: Sequence[tuple[Given, str]]) -> str | Non
     paths += [path.with_suffix(".idx") for path in paths if path.with_suffix(".idx").exists()]
     files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in paths]
     vocabulary = request.vocab and hashlib.sha256(request.vocab.to_bytes()).hexdigest()
-    facts = (__version__, line_index.BLOCK, found, files, request.options, vocabulary, request.context)
+    facts = (
+        __version__,
+        line_index.BLOCK,
+        found,
+        files,
+        request.options,
+        vocabulary,
+        request.context,
+        request.kind.name,
+    )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 

@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
@@ -49,7 +49,7 @@ class Encoded:
         return self.values | {name: ends for name, (ends, _) in self.counts.items()}
 
 
-def _running(counts: np.ndarray) -> tuple[np.ndarray, int]:
+def running(counts: np.ndarray) -> tuple[np.ndarray, int]:
     return np.cumsum(counts, dtype=np.int64), int(counts.sum())
 
 
@@ -90,7 +90,7 @@ class TextEncoder(Encoder):
             lengths = lengths[lengths > 0]
         frame = (self.start if block.opens else (), (self.vocabulary.end_id,) if block.closes else ())
         tokens, rows = _framed(tokens.astype(self.token_type, copy=False), lengths[:, None], [frame])
-        ends, total = _running(rows)
+        ends, total = running(rows)
         return Encoded(
             lengths=lengths[:, None],
             longest=0,
@@ -149,8 +149,8 @@ class PairEncoder(Encoder):
 
     def encode(self, records: Records, split: str) -> Encoded:
         texts = list(map(str.strip, records.texts))
-        prefixed = _prefixed(texts, self.direction.prefix, self.direction.target_prefix)
-        tokens, lengths = self.vocabulary.encode_packed(prefixed, self.threads, pairs=True)
+        with_prefixes = prefixed(texts, self.direction.prefix, self.direction.target_prefix)
+        tokens, lengths = self.vocabulary.encode_packed(with_prefixes, self.threads, pairs=True)
         lengths = lengths.reshape(-1, 2)
         kept = self._drop_unfit(records, lengths, split)
         if not kept.all():
@@ -167,19 +167,28 @@ class PairEncoder(Encoder):
             longest=int(rows.max(initial=0)),
             target_tokens=int(rows[:, 1].sum()),
             values={f"{split}/tokens": tokens},
-            counts={f"{split}/offsets": _running(rows)},
+            counts={f"{split}/offsets": running(rows)},
         )
         if split == "valid":
-            lines = [text.encode() for text in _prefixed(records.texts, self.direction.prefix, None)]
-            encoded.values[f"{VALID_TEXT}/bytes"] = np.frombuffer(b"".join(lines), np.uint8)
-            encoded.counts[f"{VALID_TEXT}/offsets"] = _running(np.fromiter(map(len, lines), np.int64))
+            self.add_texts(encoded, records.texts)
         return encoded
 
-    def _limits(self, split: str) -> np.ndarray:
+    def add_texts(self, encoded: Encoded, texts: list[str]) -> None:
+        """The sources and references for BLEU, in turn."""
+        lines = [text.encode() for text in prefixed(texts, self.direction.prefix, None)]
+        encoded.values[f"{VALID_TEXT}/bytes"] = np.frombuffer(b"".join(lines), np.uint8)
+        encoded.counts[f"{VALID_TEXT}/offsets"] = running(np.fromiter(map(len, lines), np.int64))
+
+    def check_languages(self, pair: Sequence[Sequence[int]], place: str) -> None:
+        for side, flag in self.framing.lacking:
+            if self.framing.language_ids.isdisjoint(pair[side][:1]):
+                raise InputError(f"{place}: this model needs to be told the language: give {flag}")
+
+    def limits(self, split: str) -> np.ndarray:
         """The most tokens of text on each side."""
         asked = self.options.max_length
         assert asked is not None
-        limits = np.full(2, asked if split == "train" else max(asked, VALID_MAX_LENGTH))
+        limits = np.full(len(self.frames), asked if split == "train" else max(asked, VALID_MAX_LENGTH))
         if self.context and asked <= self.context:  # The special tokens need room too.
             limits = np.minimum(limits, [self.context - len(before) - len(after) for before, after in self.frames])
         return limits
@@ -189,7 +198,7 @@ class PairEncoder(Encoder):
         shorter = lengths.min(axis=1)
         kept = shorter > 0
         records.drop("empty", ~kept)
-        too_long = (lengths > self._limits(split)).max(axis=1)
+        too_long = (lengths > self.limits(split)).max(axis=1)
         records.drop_long(too_long[kept])
         kept &= ~too_long
         if self.options.max_ratio and split == "train":
@@ -203,10 +212,8 @@ class PairEncoder(Encoder):
     ) -> tuple[np.ndarray, np.ndarray]:
         """As `_framed`, one side at a time, since each text may begin with a language code of its own."""
         sequences = [part.tolist() for part in np.split(tokens, np.cumsum(lengths))[:-1]]
-        for side, flag in self.framing.lacking:
-            for index in range(side, len(sequences), 2):
-                if sequences[index][0] not in self.framing.language_ids:
-                    raise InputError(f"{records.place(index)}: this model needs to be told the language: give {flag}")
+        for index in range(0, len(sequences), 2) if self.framing.lacking else ():
+            self.check_languages(sequences[index : index + 2], records.place(index))
         sequences[::2] = map(self.framing.source, sequences[::2])
         sequences[1::2] = map(self.framing.labels, sequences[1::2])
         rows = np.array([len(one) for one in sequences], np.int64).reshape(-1, 2)
@@ -237,12 +244,12 @@ def _framed(tokens: np.ndarray, lengths: np.ndarray, frames: Frames) -> tuple[np
     return tokens, lengths + np.array([len(before) + len(after) for before, after in frames])
 
 
-def _prefixed(texts: list[str], source_prefix: str | None, target_prefix: str | None) -> list[str]:
-    prefixed = texts.copy()
+def prefixed(texts: list[str], source_prefix: str | None, target_prefix: str | None) -> list[str]:
+    texts = texts.copy()
     for side, prefix in enumerate([source_prefix, target_prefix]):
         if prefix:
-            prefixed[side::2] = [prefix + text.strip() for text in texts[side::2]]
-    return prefixed
+            texts[side::2] = [prefix + text.strip() for text in texts[side::2]]
+    return texts
 
 
 class ChatEncoder(Encoder):
@@ -267,28 +274,27 @@ class ChatEncoder(Encoder):
         self._check_text(records, conversations)
         records.drop_long(np.array([examples is None for examples in found], bool))
         records.numbers = records.numbers.repeat([len(examples) for examples in found if examples])
-        examples = [example for examples in found for example in examples or ()]
+        return self.packed([example for examples in found for example in examples or ()], split)
+
+    def packed(self, examples: Sequence[ChatExample], split: str) -> Encoded:
         lengths = np.array([len(example.ids) for example in examples], np.int64)
         tokens = itertools.chain.from_iterable(example.ids for example in examples)
         trained_counts = np.array([np.count_nonzero(example.trained) for example in examples], np.int64)
         return Encoded(
-            lengths=lengths[:, None],
+            lengths=lengths.reshape(-1, len(self.frames)),
             longest=int(lengths.max(initial=1)) - 1,
             target_tokens=int(trained_counts.sum()),
             values={
                 f"{split}/tokens": np.fromiter(tokens, self.token_type, lengths.sum()),
                 f"{split}/trained": np.concatenate([np.empty(0, np.uint8), *(one.trained for one in examples)]),
             },
-            counts={f"{split}/offsets": _running(lengths), f"{split}/trained_offsets": _running(trained_counts)},
+            counts={f"{split}/offsets": running(lengths), f"{split}/trained_offsets": running(trained_counts)},
         )
 
     def _examples(self, records: Records, index: int, conversation: Conversation) -> list[ChatExample] | None:
-        def note(what: str, example: str) -> None:
-            records.notes.add(what, f"{records.place(index)}: {example}")
-
         assert self.options.max_length is not None
         try:
-            return self.template.examples_of(conversation, self.options.max_length, note)
+            return self.template.examples_of(conversation, self.options.max_length, records.noter(index))
         except InputError as error:
             raise InputError(f"{records.place(index)}: {error}") from None
 
@@ -296,6 +302,3 @@ class ChatEncoder(Encoder):
         """The vocabulary's changes to what the messages say. A special token among that stays text."""
         said = (" ".join(text_of(message).strip() for message in one["messages"]) for one in conversations)
         self.checks.note_losses(records, Characters([self.template.literal.spelling.sub("_", text) for text in said]))
-
-
-ENCODERS: dict[str, type[Encoder]] = {"pairs": PairEncoder, "text": TextEncoder, "chat": ChatEncoder}

@@ -9,7 +9,7 @@ from typing import Any
 from mpitrain.data.formats import ids
 from mpitrain.data.formats.base import split_columns
 from mpitrain.data.formats.readers import check_columns
-from mpitrain.data.kinds import CHAT, KINDS, TEXT, CorpusKind
+from mpitrain.data.kinds import CHAT, FOR_TRANSLATORS, KINDS, PAIRS, TEXT, CorpusKind
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 
@@ -72,7 +72,11 @@ class Request:
 
 
 def read_request(
-    flags: Mapping[str, Any], vocabulary: Vocabulary | None, context: int | None, allow: str | Collection[str] | None
+    flags: Mapping[str, Any],
+    vocabulary: Vocabulary | None,
+    context: int | None,
+    translates: bool,
+    allow: str | Collection[str] | None,
 ) -> Request:
     rest = dict(flags)
     given: list[Given] = []
@@ -82,6 +86,10 @@ def read_request(
             for name in [files] if isinstance(files, str | os.PathLike) else files:
                 given.append(Given(len(given), split, role, os.fspath(name)))
     kind = _kind_of(given)
+    _require(
+        vocabulary or kind not in FOR_TRANSLATORS, f"--{kind.name} needs --vocab MODEL: the one that is to be trained"
+    )
+    kind = FOR_TRANSLATORS.get(kind, kind) if translates else kind
     options = Options(**rest)
     columns = split_columns(options.columns)
     options = replace(
@@ -129,15 +137,11 @@ def _require(condition: object, message: str) -> None:
 def _kind_of(given: Sequence[Given]) -> CorpusKind:
     forms = [set(form) for kind in KINDS.values() for form in kind.forms]
     train, valid = ({one.role for one in given if one.split == split} for split in ("train", "valid"))
-    _require(train in forms, "give --source and --target, or --pairs, or --text, or --tokens, or --chat")
-    _require(
-        not valid or valid in forms,
-        "give --valid-source and --valid-target, or --valid-pairs, or --valid-text, or --valid-tokens, or --valid-chat",
-    )
+    choices = ", or ".join(" and ".join(f"--{role}" for role in form) for kind in KINDS.values() for form in kind.forms)
+    _require(train in forms, f"give {choices}")
+    _require(not valid or valid in forms, f"give {choices.replace('--', '--valid-')}")
     kinds = {ROLES[role] for role in train | valid}
-    _require(
-        len(kinds) == 1, "--text goes with --valid-text, --chat with --valid-chat, and pairs with validation pairs"
-    )
+    _require(len(kinds) == 1, "--text goes with --valid-text, pairs with validation pairs, and so on for each kind")
     _require(sum(one.name == "-" for one in given) < 2, "standard input (-) can be read only once")
     return kinds.pop()
 
@@ -179,11 +183,11 @@ def _check_tokens(options: Options, vocabulary: Vocabulary | None, has_tokens: b
 
 def _check_cleaning(options: Options, kind: CorpusKind, validated: bool) -> None:
     check_columns(options.columns, kind.column_counts, kind.columns)
-    _require(kind is CHAT or not options.ignore_keys, "--ignore-keys is for --chat")
+    _require(kind is CHAT or kind.group > 1 or not options.ignore_keys, "--ignore-keys is for --chat and --preferences")
     length, ratio, fraction = options.max_length, options.max_ratio, options.valid_fraction
     _require(length is None or not kind.is_stream, "--max-length is not for --text, which training cuts to its context")
     _require(length is None or length >= 1, "--max-length must be 1 or more")
-    _require(ratio is None or kind.translates, "--max-ratio is for pairs")
+    _require(ratio is None or kind is PAIRS, "--max-ratio is for pairs")
     _require(ratio is None or 1 <= ratio < math.inf, "--max-ratio must be 1 or more")
     _require(
         fraction is None or (kind.is_stream and not validated),

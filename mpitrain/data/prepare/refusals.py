@@ -15,7 +15,7 @@ def check_split(what: str, summary: SplitSummary, request: Request) -> None:
     allowed = request.allowed
     limit = request.options.max_length
     amounts = summary.amounts
-    for side, name in enumerate(request.kind.sides):
+    for side, name in enumerate(request.kind.sides if request.kind.group == 1 else ["text"]):
         long = amounts[LONG_CHARACTERS, side] / max(amounts[CHARACTERS, side], 1)
         if long > MOST_LOST and DROPPING_LONG not in allowed:
             raise InputError(

@@ -215,15 +215,16 @@ def read_tokenizer(
         return make(data, start, end, banned, settings, {key: value for key, value in extras.items() if value})
 
 
-def read_tokenizer_alone(folder: Path, console: Console) -> tuple[Vocabulary, int | None]:
-    """With the model's context, if that is known. The folder may have no model, or one of a family that we lack."""
+def read_tokenizer_alone(folder: Path, console: Console) -> tuple[Vocabulary, int | None, bool]:
+    """With the model's context, and whether it translates. There may be no model, or one of a family that we lack."""
     try:
         model = read_model(folder)
     except InputError:
         config = read_json(folder / CONFIG)
-        vocabulary = read_tokenizer(folder, None, bool(config.get("is_encoder_decoder")), console)
-        return vocabulary, config.get("max_position_embeddings")
-    return read_tokenizer(folder, model.vocab_size, model.is_encoder_decoder, console), model.context
+        translates = bool(config.get("is_encoder_decoder"))
+        return read_tokenizer(folder, None, translates, console), config.get("max_position_embeddings"), translates
+    translates = model.is_encoder_decoder
+    return read_tokenizer(folder, model.vocab_size, translates, console), model.context, translates
 
 
 def without_token(tokenizer_json: bytes, token: str) -> bytes:
