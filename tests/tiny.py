@@ -120,6 +120,20 @@ def prepare_text(solo, folder):
     return mpitrain.prepare(folder / "text.h5", comm=solo, text=text, vocab_type="char", valid_fraction=0.05)
 
 
+def prepare_preferences(solo, folder, vocab, translates):
+    """The rejected answer is another pair's. A language model's vocabulary is that of `prepare_text`."""
+    pairs = generate(24, seed=4)
+    pairs = pairs if translates else [(source[:9], source[9:]) for source, _ in pairs]
+    records = [
+        json.dumps({"prompt": prompt, "chosen": answer, "rejected": pairs[number - 1][1]}) + "\n"
+        for number, (prompt, answer) in enumerate(pairs)
+    ]
+    files = {"preferences": folder / "preferences.jsonl", "valid_preferences": folder / "held-out.jsonl"}
+    for path, lines in zip(files.values(), (records[5:], records[:5]), strict=True):
+        path.write_text("".join(lines))
+    return mpitrain.prepare(folder / f"preferences-{vocab.stem}.h5", comm=solo, vocab=vocab, **files)
+
+
 class Corpora:
     def __init__(self, solo, folder):
         self.pairs, self.text = prepare_pairs(solo, folder), prepare_text(solo, folder)

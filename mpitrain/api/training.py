@@ -28,6 +28,7 @@ def train(
     branch: PathLike | None = None,
     lora: int | None = None,
     loss: str | None = None,
+    teacher: PathLike | None = None,
     steps: int | None = None,
     epochs: float | None = None,
     total_tokens: float | None = None,

@@ -57,7 +57,7 @@ def add_flags(parser: Any, names: Iterable[str]) -> None:
             how = {"choices": ["auto"]}
         elif flag == "data":
             how = {"metavar": "CORPUS", "nargs": "+", "action": "extend"}
-        elif flag == "init":
+        elif flag in ("init", "teacher"):
             how = {"metavar": "MODEL", "action": Once}
         elif flag == "branch":
             how = {"metavar": "RUN[@STEP]", "action": Once}
@@ -86,7 +86,8 @@ def changes(args: argparse.Namespace) -> dict[str, Any]:
         quoted = len(value) > 1 and value[0] == value[-1] == '"'
         value = value[1:-1] if quoted else value
         if (
-            key in ("train.init", "train.branch", "train.skip_steps") or KINDS.get(key) == tuple[str, ...]
+            key in ("train.init", "train.teacher", "train.branch", "train.skip_steps")
+            or KINDS.get(key) == tuple[str, ...]
         ) and result.get(key, value) not in (
             value,
             [value],

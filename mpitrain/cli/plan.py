@@ -4,7 +4,19 @@ import json
 from mpitrain.cli import options
 from mpitrain.config.layout import MOST_RANKS
 
-RUN_FLAGS = ("data", "preset", "init", "steps", "epochs", "total_tokens", "batch_tokens", "lora", "dropout")
+RUN_FLAGS = (
+    "data",
+    "preset",
+    "init",
+    "steps",
+    "epochs",
+    "total_tokens",
+    "batch_tokens",
+    "lora",
+    "dropout",
+    "loss",
+    "teacher",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,6 +14,7 @@ TRAINING = {
     "branch": "train.branch",
     "lora": "train.lora_rank",
     "loss": "train.loss",
+    "teacher": "train.teacher",
     "steps": "train.steps",
     "epochs": "train.epochs",
     "total_tokens": "train.total_tokens",

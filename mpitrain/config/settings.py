@@ -117,6 +117,12 @@ class TrainConfig:
     """The margin that SimPO asks for."""
     cpo_alpha: Amount = 1.0
     """The weight of the chosen answers' cross-entropy in CPO."""
+    teacher: str = marked("", Mark.PLANNED)
+    """A model with the same vocabulary, whose predictions the run learns (distillation)."""
+    teacher_temperature: Annotated[float, between(0.01, 100)] = 1.0
+    """It divides both models' logits where they are compared."""
+    teacher_weight: Annotated[float, between(0, 1)] = 0.5
+    """The teacher's share of the loss; the rest is the cross-entropy."""
     loss_terms: tuple[str, ...] = ()
     """Names of terms from `mpitrain.extend` that are added to each token's training loss."""
     balance: Amount = 0.01

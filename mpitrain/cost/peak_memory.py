@@ -12,6 +12,7 @@ from mpitrain.cost.zero_trace import pool_bytes
 from mpitrain.kernels.arena import HEADROOM
 from mpitrain.kernels.fixed_point import BLOCK
 from mpitrain.parallel.loading import HOST_PIECE, PIECE
+from mpitrain.parallel.mesh import layout_beside
 from mpitrain.parallel.schedules import actions_of, last_kind
 from mpitrain.storage.writer import ROUND_BYTES
 
@@ -226,10 +227,30 @@ def least_bytes(workload: Workload, layout: Layout) -> int:
     return max(state, in_flight(workload, layout)[0] * footprints(workload, layout)[0].kept)
 
 
+def with_companion(workload: Workload, layout: Layout, own: Memory, stage: int) -> Memory:
+    """Adds a teacher's or a reference's pass. A teacher's last hidden states are kept for the whole step."""
+    if not (companion := workload.companion):
+        return own
+    layout = layout_beside(layout, companion.config)
+    theirs = stage_memory(companion, layout, companion.stages(layout)[stage], footprints(companion, layout)[stage], 1)
+    if not workload.has_second_model:  # It shares all but the two arenas in which its units take turns.
+        traces = companion.traces(layout, workload.fullest_micro_batch(layout))
+        return own._replace(activations=own.activations + 2 * max(trace.forward.kept_bytes for trace in traces))
+    rows = workload.lengths.rows(workload.replica_examples(layout)).labelled / layout.cp
+    hidden = rows * workload.teacher.width * workload.weight_size if workload.teacher and stage == layout.pp - 1 else 0
+    return own._replace(
+        weights=own.weights + theirs.weights,
+        activations=own.activations + theirs.activations + int(hidden),
+        buffers=own.buffers + theirs.buffers,
+        neighbours=own.neighbours + theirs.neighbours,
+    )
+
+
 def memory_of(workload: Workload, layout: Layout) -> Memory:
     """What the fullest rank needs. The layout must name its micro-batches."""
     of_stages = zip(workload.stages(layout), footprints(workload, layout), in_flight(workload, layout), strict=True)
+    memories = (stage_memory(workload, layout, stage, footprint, held) for stage, footprint, held in of_stages)
     return max(
-        (stage_memory(workload, layout, stage, footprint, held) for stage, footprint, held in of_stages),
+        (with_companion(workload, layout, memory, stage) for stage, memory in enumerate(memories)),
         key=lambda memory: memory.total,
     )

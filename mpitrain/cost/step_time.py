@@ -21,6 +21,7 @@ from mpitrain.model import Bucket
 from mpitrain.parallel.dry_run import PASSES, UnitTrace
 from mpitrain.parallel.flat_buffers import FlatBuffer
 from mpitrain.parallel.loading import PIECE
+from mpitrain.parallel.mesh import layout_beside
 from mpitrain.parallel.schedules import Action, actions_of, last_kind
 from mpitrain.parallel.simulator import simulate
 from mpitrain.parallel.tracing import Collective, Part, PassTrace
@@ -244,7 +245,19 @@ class StepTimeModel:
         communication, update = workload.cached(key, lambda: max(map(of_stage, stages), key=sum))
         rows = workload.replica_examples(layout) * (workload.lengths.source + workload.lengths.target)
         data = self._kernel_seconds("take", rows) + self._kernel_seconds("pack", rows, layout.micro_batches)
-        return StepTime(compute=0.0, communication=communication, bubble=0.0, update=update, data=data)
+        compute, waited, bubble = self._companion_seconds(layout)
+        return StepTime(compute, communication + waited, bubble, update, data)
+
+    def _companion_seconds(self, layout: Layout) -> tuple[float, float, float]:
+        """A teacher's or a reference's forward pass: computing, communication, and filling the pipeline."""
+        if not (companion := self.workload.companion):
+            return 0.0, 0.0, 0.0
+        model = self.workload.cached((self, "companion"), lambda: StepTimeModel(companion, self.cluster))
+        sizes = self.workload.micro_batch_sizes(layout)
+        chunk_seconds = model._chunk_seconds(layout_beside(layout, companion.config), sizes)
+        of_chunks = np.sum([count * chunk_seconds[size][:, FORWARD] for size, count in Counter(sizes).items()], axis=0)
+        compute, communication = max(of_chunks.reshape(-1, layout.pp, 2).sum(axis=0).tolist(), key=sum)
+        return compute, communication, chunk_seconds[sizes[0]][: layout.pp - 1, FORWARD].sum()
 
     def step_time(self, layout: Layout) -> StepTime:
         """The layout must name its micro-batches."""
@@ -260,9 +273,9 @@ class StepTimeModel:
         busiest = max(times, key=lambda time: time.compute + time.communication)
         outside = self._outside_the_schedule(layout)
         return outside._replace(
-            compute=busiest.compute,
+            compute=busiest.compute + outside.compute,
             communication=busiest.communication + synced - end + outside.communication,
-            bubble=max(end - busiest.compute - busiest.communication, 0.0) if layout.pp > 1 else 0.0,
+            bubble=outside.bubble + max(end - busiest.compute - busiest.communication, 0.0) if layout.pp > 1 else 0.0,
         )
 
     # Bounds, by which a search prunes

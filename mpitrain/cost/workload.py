@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from mpitrain.model import Bucket, PackedBatch, Transformer
 from mpitrain.model.parameter_groups import group_spans
 from mpitrain.parallel.dry_run import UnitTrace, collated, dry_run, fullest_experts, model_flops, typical_batch
 from mpitrain.parallel.flat_buffers import FlatBuffer, fuse, holders
-from mpitrain.parallel.mesh import expert_shards, zero_shards
+from mpitrain.parallel.mesh import expert_shards, layout_beside, obstacle, zero_shards
 from mpitrain.parallel.partition import partition
 from mpitrain.parallel.schedules import last_kind
 
@@ -64,6 +64,7 @@ class Workload:
     ranks_per_node: int = 1
     vocabulary_bytes: int = 0
     """What the parsed tokenizer takes on the host."""
+    teacher: ModelConfig | None = None
 
     def __post_init__(self) -> None:
         self.examples = self.lengths.examples(self.batch_tokens)
@@ -82,7 +83,30 @@ class Workload:
             self._known[key] = work_out()
         return self._known[key]
 
+    @cached_property
+    def companion(self) -> Workload | None:
+        """The forward pass that comes before each step's own: the teacher's, or that of a reference without scores."""
+        loss = self.model(Layout()).head.loss
+        if not (self.train and loss):
+            return None
+        scores_reference = loss.needs_reference and (self.train.lora_rank or not loss.stores_reference)
+        return (
+            replace(self, config=self.teacher or self.config, train=None) if self.teacher or scores_reference else None
+        )
+
+    @property
+    def has_second_model(self) -> bool:
+        """Under LoRA, the reference is the model without its adapters."""
+        return bool(self.companion and self.train and (self.teacher or not self.train.lora_rank))
+
     # The mesh
+
+    def obstacle(self, layout: Layout) -> str | None:
+        """Why a layout cannot work, for the model or its teacher."""
+        own = obstacle(self.config, layout, self.ranks, len(self.model(Layout()).units))
+        return own or (
+            self.companion.obstacle(layout_beside(layout, self.companion.config)) if self.companion else None
+        )
 
     def data_ranks(self, layout: Layout) -> int:
         """dp x cp: the ranks that hold the same part of the model."""

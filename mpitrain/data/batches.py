@@ -11,7 +11,7 @@ import dataclasses
 import itertools
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -363,7 +363,10 @@ def validation(
         batch = source.examples(spans)
         return isolated(batch, corpus.boundary_id) if isolate_documents and corpus.traits.is_stream else batch
 
-    spans = source.spans()
+    return in_order(source.spans(), read, token_budget)
+
+
+def in_order(spans: np.ndarray, read: Callable[[np.ndarray], Batch], token_budget: int) -> Iterator[UnreadBatch]:
     while len(spans):
         count = max(1, int(np.searchsorted(np.cumsum(spans[:token_budget, TRAINED]), token_budget, side="right")))
         yield UnreadBatch(spans[:count], read)

@@ -529,6 +529,22 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def divergence(
+        self,
+        sums: Annotated[Accum, "rows"],
+        teacher: Annotated[Float, "rows vocab/shards"],
+        student: Annotated[Float, "rows vocab/shards"],
+        teacher_lse: Annotated[Accum, "rows"],
+        student_lse: Annotated[Accum, "rows"],
+        weight: float,
+        scale: Annotated[Accum, "1"],
+    ) -> None:
+        """With p the teacher's softmax and q the student's, `sums` gets this shard's part of KL(p || q).
+
+        The teacher's logits are replaced by weight * scale[0] * (q - p), which is the gradient by the student's.
+        """
+
+    @abstractmethod
     def top(
         self,
         values: Annotated[Accum, "rows k"],

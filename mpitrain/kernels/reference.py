@@ -282,6 +282,20 @@ class ReferenceKernels(Kernels):
         gradient = a * np.exp(wide(logits) - lse[:, None]) + b * one_hot + c
         logits[...] = gradient * (labels != NO_LABEL)[:, None] * scale[0]
 
+    def divergence(
+        self,
+        sums: Array,
+        teacher: Array,
+        student: Array,
+        teacher_lse: Array,
+        student_lse: Array,
+        weight: float,
+        scale: Array,
+    ) -> None:
+        log_p, log_q = wide(teacher) - teacher_lse[:, None], wide(student) - student_lse[:, None]
+        sums[...] = (np.exp(log_p) * (log_p - log_q)).sum(axis=1)
+        teacher[...] = weight * wide(scale) * (np.exp(log_q) - np.exp(log_p))
+
     def top(self, values: Array, columns: Array, logits: Array) -> None:
         columns[...] = np.argsort(-wide(logits), axis=1, kind="stable")[:, : columns.shape[1]]
         values[...] = np.take_along_axis(logits, columns, axis=1)

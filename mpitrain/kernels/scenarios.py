@@ -248,6 +248,12 @@ def loss(kernels: Kernels, make: RandomArrays, rows: int, vocab: int, parts: int
     kernels.cross_entropy(*outputs, labels, smoothing, make.sums(rows if parts > 1 else 1, 3), scale)
 
 
+def divergence(kernels: Kernels, make: RandomArrays, rows: int, vocab: int) -> None:
+    teacher, student = make.values(rows, vocab, scale=2, margin=4), make.values(rows, vocab, scale=2)
+    lses = (make.array(np.log(vocab) + 2 + make.random.random(rows), kernels.sum_dtype) for _ in range(2))
+    kernels.divergence(make.blank_sums(rows), teacher, student, *lses, 1.5, make.array([0.7], kernels.sum_dtype))
+
+
 def top(kernels: Kernels, make: RandomArrays, logits: np.ndarray, k: int) -> None:
     kernels.top(make.blank_sums(len(logits), k), make.indices(np.full((len(logits), k), -1)), make.array(logits))
 

@@ -68,7 +68,7 @@ STREAMING = (
     *("norm", "norm_backward", "head_norm", "head_norm_backward", "rotate"),
     *("gate", "gate_backward", "mix_rows", "mix_rows_backward"),
     *("add_as_fixed_point", "from_fixed_point"),
-    *("logit_statistics", "loss", "loss_backward", "top", "draw", "sum_squares"),
+    *("logit_statistics", "loss", "loss_backward", "divergence", "top", "draw", "sum_squares"),
 )
 WORK: dict[str, Work] = dict.fromkeys(STREAMING, streaming) | {
     "adamw": lambda arguments, download: streaming(arguments[0], download),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mpitrain.config import ModelConfig, TrainConfig
 from mpitrain.errors import InputError
-from mpitrain.losses import cross_entropy, loss_terms, preference, r_drop, sequence
+from mpitrain.losses import cross_entropy, distillation, loss_terms, preference, r_drop, sequence
 from mpitrain.model.extensions import LOSSES
 from mpitrain.model.loss import Loss
 
@@ -42,6 +42,9 @@ KINDS = {
     "ipo": LossKind(preference.IPO, ("train.beta",), PREFERENCES, rates=(1e-6, 2e-5)),
     "simpo": LossKind(preference.SimPO, ("train.beta", "train.simpo_gamma"), PREFERENCES, rates=(1e-6, 2e-5)),
     "cpo": LossKind(preference.CPO, ("train.beta", "train.cpo_alpha"), PREFERENCES, rates=(1e-6, 1e-4)),
+    "distill": LossKind(
+        distillation.Distillation, ("train.teacher", "train.teacher_temperature", "train.teacher_weight")
+    ),
 }
 """The built-in losses. `CorpusKind.losses` says which of them suit a corpus."""
 USERS = LossKind(lambda _, train: sequence.UsersLoss(train), ("train.beta",))

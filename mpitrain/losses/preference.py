@@ -35,6 +35,7 @@ class DPO(OfSequences):
     validated = ("loss", "accuracy", "margin", "chosen_loss")
     is_like_cross_entropy = False
     needs_reference = True
+    stores_reference = True
     takes_means = False
     gamma = 0.0
     alpha = 0.0

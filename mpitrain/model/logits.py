@@ -64,7 +64,7 @@ class Logits:
         """Finds all rows' `log_z` and `cross_entropy`, in a round of its own."""
         if self.scored == len(self):
             return
-        stats = self._statistics(self.tiles, len(self))
+        stats = self.statistics(self.tiles, len(self))
         for rows, logits, tile, first_token, _ in self.chunks():
             self.work.kernels.logit_statistics(stats[tile, rows], logits, self.labels[rows], first_token)
         self._join(stats, slice(0, len(self)))
@@ -86,7 +86,7 @@ class Logits:
     def score_chunk(self, chunk: LogitChunk) -> None:
         """The same for a chunk of `backward`, which spares that round."""
         if self.scored < chunk.rows.stop:
-            stats = self._statistics(1, len(chunk.logits))
+            stats = self.statistics(1, len(chunk.logits))
             self.work.kernels.logit_statistics(stats[0], chunk.logits, self.labels[chunk.rows], chunk.first_token)
             self._join(stats, chunk.rows)
 
@@ -114,7 +114,7 @@ class Logits:
         rows, logits = chunk.rows, chunk.logits
         labels = self.labels[rows]
         if self.output.is_whole and self.scored < rows.stop:  # Nothing comes between the steps, so they are fused.
-            outputs = self.cross_entropy[rows], self.log_z[rows], self._statistics(1, len(logits))
+            outputs = self.cross_entropy[rows], self.log_z[rows], self.statistics(1, len(logits))
             kernels.cross_entropy(*outputs, logits, labels, self.smoothing, coefficients, scale)
             self.scored = rows.stop
         else:
@@ -125,7 +125,7 @@ class Logits:
         """The step sums each column over all rows, micro-batches and ranks."""
         self.work.kernels.copy(self.work.batch.metrics[: len(metrics), : metrics.shape[1]], metrics)
 
-    def _statistics(self, tiles: int, rows: int) -> Annotated[Accum, "tiles rows 4"]:
+    def statistics(self, tiles: int, rows: int) -> Annotated[Accum, "tiles rows 4"]:
         return self.work.scratch.take(tiles, rows, 4, dtype=self.work.kernels.sum_dtype)
 
     def _join(self, stats: Annotated[Accum, "tiles rows 4"], rows: slice) -> None:

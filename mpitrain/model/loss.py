@@ -38,6 +38,8 @@ class Loss(ABC):
     """Whether a value far above a uniform guess's cross-entropy shows that the run has diverged."""
     needs_reference = False
     """Whether it reads the column `REFERENCE`, which the engine then fills."""
+    stores_reference = False
+    """Whether the sums over a corpus's sequences are all that it needs of the reference."""
     replayable = False
     """Whether it calls nothing but kernels, so that a CUDA graph can record it."""
     smoothing = 0.0

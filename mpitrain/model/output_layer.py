@@ -56,7 +56,8 @@ class OutputLayer:
             whole, *added = table
             width = len(whole.values)
             stride = min(kernels.row_stride(width), buffer.shape[1])
-            for start in range(0, len(hidden), len(buffer)):
+            # Even without rows there is a chunk, so that all ranks gather a teacher's tiles at the same points.
+            for start in range(0, len(hidden) or 1, len(buffer)):
                 rows = slice(start, min(start + len(buffer), len(hidden)))
                 logits = buffer.reshape(-1)[: (rows.stop - start) * stride].reshape(-1, stride)[:, :width]
                 kernels.matmul(logits, hidden[rows], whole.values.T, bias.get("table"))

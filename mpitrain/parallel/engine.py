@@ -27,7 +27,7 @@ from mpitrain.parallel.data_parallel import ParameterBuffers
 from mpitrain.parallel.executor import Ending, Executor
 from mpitrain.parallel.flat_buffers import BucketShard
 from mpitrain.parallel.loading import Reader, read_owned
-from mpitrain.parallel.mesh import Mesh, check_layout
+from mpitrain.parallel.mesh import Mesh, check_layout, layout_beside
 from mpitrain.parallel.narrow_weights import load_narrow
 from mpitrain.parallel.partition import partition
 
@@ -55,8 +55,9 @@ class Engine:
         kernels: Kernels,
         lengths: Lengths,
         training: TrainConfig | None,
+        mesh: Mesh | None = None,
     ) -> None:
-        """Collective. Without `training` there are no gradients."""
+        """Collective. Without `training` there are no gradients. A `mesh` is that of an engine in the same layout."""
         check_layout(config, layout, comm.size)
         check_covered(training, layout, kernels)
         self.piece_tokens = training.fixed_piece_tokens if training else 0
@@ -67,7 +68,7 @@ class Engine:
         self.kernels = kernels
         self.lengths = lengths
         self.training = training
-        self.mesh = mesh = Mesh(comm, layout)
+        self.mesh = mesh = mesh or Mesh(comm, layout)
         self.loss = loss_of(config, training or TrainConfig())
         experts = Shard(mesh.expert.rank, layout.ep)
         self.model = Transformer(config, mesh.tensor.rank, layout.tp, layout.tiles, training, self.loss, experts)
@@ -85,6 +86,8 @@ class Engine:
         self.squared_norm = kernels.empty(1, np.float64)
         self.reference: Callable[[Sequence[PackedBatch]], None] = self.score_as_reference
         """Fills the column `REFERENCE`. It must be replaced unless the run started from the base of its adapters."""
+        self.teacher: Callable[[Sequence[PackedBatch]], None] | None = None
+        """Leaves the notes from which the loss makes the teacher's logits."""
 
     def close(self) -> None:
         self.mesh.free()
@@ -100,6 +103,13 @@ class Engine:
                     self.kernels.upload(shard.weights[shard.local(span)], values[0])
         flats = dict.fromkeys(self.buffers.flat_of[shard.bucket] for shard in shards)
         self.buffers.all_gather_weights(list(flats))
+
+    def frozen_beside(self, config: ModelConfig, read: Reader) -> Engine:
+        """Collective. Another model, sharded as this one is, for its micro-batches. Closing this one closes both."""
+        layout = layout_beside(self.layout, config)
+        frozen = Engine(self.comm, config, layout, self.kernels, self.lengths, training=None, mesh=self.mesh)
+        frozen.load(read)
+        return frozen
 
     def pack(self, batch: Batch, micro_batches: int) -> StepBatch:
         """This rank's part of a training batch that every rank has whole. A `DataLoader` reads only that part."""
@@ -120,6 +130,9 @@ class Engine:
         if self.loss.needs_reference:
             with self.timeline.span("reference"):
                 self.reference(batch.micro_batches)
+        if self.teacher:
+            with self.timeline.span("teacher"):
+                self.teacher(batch.micro_batches)
         self._note_counts(batch.micro_batches)
         if self.buffers.exact:
             self.buffers.exact.begin(pieces=math.ceil(batch.rows.target / self.piece_tokens))

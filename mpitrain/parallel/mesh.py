@@ -64,9 +64,17 @@ def obstacle(model: ModelConfig, layout: Layout, ranks: int, units: int) -> str 
     return extensions.obstacle(model, layout)
 
 
-def check_layout(model: ModelConfig, layout: Layout, ranks: int) -> None:
+def layout_beside(layout: Layout, model: ModelConfig) -> Layout:
+    """For a second model on the same mesh. Its units are not those that the cuts count, and it may have no experts."""
+    return dataclasses.replace(layout, cuts=(), ep=layout.ep if model.experts else 1)
+
+
+def check_layout(model: ModelConfig, layout: Layout, ranks: int, teacher: ModelConfig | None = None) -> None:
     units = len(Transformer(model).units)
     if (reason := obstacle(model, layout, ranks, units)) is None:
+        units = len(Transformer(teacher).units) if teacher else 0
+        if teacher and (reason := obstacle(teacher, layout_beside(layout, teacher), ranks, units)):
+            raise InputError(f"the teacher is sharded as its student is, and for it this layout cannot work: {reason}")
         return
     divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
     if not obstacle(model, dataclasses.replace(layout, ep=1), ranks, units):

@@ -22,7 +22,7 @@ from mpitrain.plan.calibration import calibrate
 from mpitrain.plan.cluster_files import read_cluster, to_toml
 from mpitrain.plan.planner import Scenario, best_layouts, given_in, usable_memory
 from mpitrain.plan.summary import as_record
-from mpitrain.resolve.checks import check_fit
+from mpitrain.resolve.checks import check_fit, check_teacher
 from mpitrain.resolve.defaults import Facts, Origin, resolve
 from mpitrain.resolve.setup import Setup, facts_of, origin_of, with_length
 from mpitrain.system import outputs
@@ -83,12 +83,18 @@ def scenario_of(changes: Changes, comm: Communicator | None, console: Console) -
     paths = changes.get("data.corpora", ())
     corpora = [Corpus(path, comm) for path in paths]
     origin = planned_origin(changes, corpora, comm or world(), console) if changes.get("train.init") else None
-    if not corpora:
+    if corpora:
+        config = resolve(changes, facts_of(corpora, origin))
+        check_fit(config, corpora)
+        scenario = Scenario.of(with_length(comm, Setup(config, corpora, [])), changes)
+    else:
         config = described_config(changes, origin)
-        return Scenario(config, assumed_lengths(config), given_in(changes))
-    config = resolve(changes, facts_of(corpora, origin))
-    check_fit(config, corpora)
-    return Scenario.of(with_length(comm, Setup(config, corpora, [])), changes)
+        scenario = Scenario(config, assumed_lengths(config), given_in(changes))
+    if not config.train.teacher:
+        return scenario
+    teacher = open_shape(comm or world(), config.train.teacher, console)
+    check_teacher(config, teacher, corpora)
+    return replace(scenario, teacher=teacher)
 
 
 def measured_here(comm: Communicator, scenario: Scenario, request: PlanRequest, console: Console) -> Cluster:

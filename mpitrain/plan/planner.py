@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from mpitrain.batch import Batch, Lengths
-from mpitrain.config import Changes, Config, Layout, Mark, TrainConfig, keys_with
+from mpitrain.config import Changes, Config, Layout, Mark, ModelConfig, TrainConfig, keys_with
 from mpitrain.config.flags import LAYOUT
 from mpitrain.cost.cluster import Cluster, parse_size
 from mpitrain.cost.fitting import holds_snapshot
@@ -20,7 +20,7 @@ from mpitrain.cost.workload import Workload
 from mpitrain.errors import InputError
 from mpitrain.kernels import Kernels
 from mpitrain.parallel.bitwise import check_covered
-from mpitrain.parallel.mesh import check_layout, obstacle
+from mpitrain.parallel.mesh import check_layout
 from mpitrain.plan.search import Candidate, LayoutSearch
 from mpitrain.resolve.setup import Setup
 
@@ -40,6 +40,7 @@ class Scenario:
     read_batch: Callable[[], Batch] | None = None
     """Reads a sample of a step's batch, if there is a corpus."""
     vocabulary_bytes: int = 0
+    teacher: ModelConfig | None = None
 
     @staticmethod
     def of(setup: Setup, changes: Changes) -> Scenario:
@@ -49,6 +50,7 @@ class Scenario:
             given=given_in(changes),
             read_batch=partial(setup.batches().sample, setup.config.train.batch_tokens),
             vocabulary_bytes=setup.vocabulary_bytes,
+            teacher=setup.teacher.model if setup.teacher else None,
         )
 
     def workload(self, kernels: Kernels, ranks: int = 1, ranks_per_node: int = 1) -> Workload:
@@ -62,6 +64,7 @@ class Scenario:
             ranks,
             ranks_per_node,
             vocabulary_bytes=self.vocabulary_bytes,
+            teacher=self.teacher,
         )
 
     def search(self, cluster: Cluster, limit: int) -> LayoutSearch:
@@ -80,7 +83,7 @@ class Scenario:
     def can_run_as_given(self, workload: Workload, limit: int) -> bool:
         """Whether the user's choices work on these ranks, in `limit` bytes each."""
         layout = self.config.layout
-        if obstacle(self.config.model, layout, workload.ranks, len(workload.model(Layout()).units)):
+        if workload.obstacle(layout):
             return False
         micro_batches = settled_micro_batches(workload, layout, limit)
         return memory_of(workload, replace(layout, micro_batches=micro_batches)).total <= limit
@@ -153,7 +156,7 @@ def best_layouts(scenario: Scenario, cluster: Cluster, limit: int, count: int = 
     search = scenario.search(cluster, limit)
     check_covered(scenario.config.train, scenario.config.layout, search.workload.kernels)
     if not any(search.meshes()):
-        check_layout(scenario.config.model, scenario.config.layout, cluster.ranks)
+        check_layout(scenario.config.model, scenario.config.layout, cluster.ranks, scenario.teacher)
         raise InputError(f"no layout on {cluster.ranks} ranks has the settings that were given; leave some out")
     if candidates := search.best(count):
         return [with_snapshot(scenario, search, candidate) for candidate in candidates]

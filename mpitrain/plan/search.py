@@ -16,7 +16,6 @@ from mpitrain.cost.peak_memory import Memory, least_bytes, memory_of
 from mpitrain.cost.step_time import StepTime, StepTimeModel
 from mpitrain.cost.workload import Workload
 from mpitrain.parallel.bitwise import uncovered
-from mpitrain.parallel.mesh import obstacle
 from mpitrain.parallel.partition import balanced_cuts
 
 THRIFT = 0.02
@@ -86,7 +85,6 @@ class LayoutSearch:
             self.given.discard("micro_batches")
         self.base = replace(base, zero=1) if base.zero_group and "zero" not in given else base
         self.time_model = StepTimeModel(workload, cluster)
-        self.unit_count = len(workload.model(Layout()).units)
 
     # The choices
 
@@ -99,7 +97,7 @@ class LayoutSearch:
     def works(self, layout: Layout) -> bool:
         if uncovered(self.workload.train, layout, self.workload.kernels):
             return False
-        return obstacle(self.workload.config, layout, self.cluster.ranks, self.unit_count) is None
+        return self.workload.obstacle(layout) is None
 
     def meshes(self) -> Iterator[Layout]:
         ranks, longest = self.cluster.ranks, max(self.workload.lengths)

@@ -4,25 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from mpitrain.config import Changes, Config
+from mpitrain.config import Changes, Config, ModelConfig
 from mpitrain.config.recipes import is_stored
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.kinds import KINDS as CORPUS_KINDS
 from mpitrain.errors import InputError
-from mpitrain.losses import CROSS_ENTROPY, KINDS, kind_of, loss_of
+from mpitrain.losses import CROSS_ENTROPY, KINDS, USERS, kind_of, loss_of
+from mpitrain.model.extensions import LOSSES
+
+
+def built_in(loss: str) -> str:
+    """A user's loss takes the place of the cross-entropy."""
+    return loss if loss in KINDS else CROSS_ENTROPY
+
+
+def suits(loss: str, corpus: Corpus) -> bool:
+    return built_in(loss) in corpus.traits.losses
 
 
 def check_loss(config: Config, corpora: Sequence[Corpus]) -> None:
     """A loss that is missing, cannot work or does not suit a corpus is refused before any work."""
     train = config.train
-    built_in = train.loss if train.loss in KINDS else CROSS_ENTROPY
+    if kind_of(train.loss) is USERS:
+        LOSSES.find(train.loss)  # A misspelt name is not to be blamed on the corpus.
     for corpus in corpora:
-        if built_in not in corpus.traits.losses:
-            forms = [form for kind in CORPUS_KINDS.values() if built_in in kind.losses for form in kind.forms]
+        if not suits(train.loss, corpus):
+            kinds = [kind for kind in CORPUS_KINDS.values() if built_in(train.loss) in kind.losses]
+            flags = ", ".join(f"--{form[0]}" for kind in kinds for form in kind.forms)
             raise InputError(
-                f"the loss {train.loss} needs a corpus from `prepare {' or '.join(f'--{form[0]}' for form in forms)}`; "
+                f"the loss {train.loss} needs a corpus that was prepared with {flags}; "
                 f"{corpus.path} holds {corpus.kind}, which suits --loss {', '.join(corpus.traits.losses)}"
             )
+    if train.teacher and train.loss != "distill":
+        raise InputError(f"--teacher is for the loss distill, not {train.loss}")
     loss_of(config.model, train)
     for score, loss in (("accuracy", "dpo"), ("reward", "grpo")):
         if train.best_by == score and loss not in corpora[0].traits.losses:
@@ -52,6 +66,20 @@ def check_fit(config: Config, corpora: Sequence[Corpus]) -> None:
         raise InputError("train.patience needs a corpus with a validation set, and train.eval_every above 0")
     if bool(train.first_batch_tokens) != bool(train.ramp_steps) or train.first_batch_tokens > train.batch_tokens:
         raise InputError("a growing batch needs train.ramp_steps, and a train.first_batch_tokens up to --batch-tokens")
+
+
+def check_teacher(config: Config, teacher: ModelConfig, corpora: Sequence[Corpus]) -> None:
+    name = f"the teacher {config.train.teacher}"
+    if teacher.is_encoder_decoder != config.model.is_encoder_decoder:
+        raise InputError(f"{name} and its student must both be translators, or both language models")
+    if teacher.vocab_size != config.model.vocab_size:
+        raise InputError(
+            f"{name} has logits for {teacher.vocab_size:,} tokens, and its student for {config.model.vocab_size:,}. "
+            f"A student without --init takes --set model.vocab_size={teacher.vocab_size}"
+        )
+    longest = max([config.data.window, *(corpus.longest for corpus in corpora)])
+    if teacher.positions == "learned" and longest > teacher.context:
+        raise InputError(f"examples have up to {longest} tokens, but {name} has learned {teacher.context} positions")
 
 
 def validates(config: Config, corpora: Sequence[Corpus]) -> bool:

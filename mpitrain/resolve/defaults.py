@@ -50,6 +50,10 @@ def gives_length(changes: Changes) -> bool:
     return any(changes.get(key) for key in LENGTHS)
 
 
+def loss_asked(changes: Changes) -> str | None:
+    return changes.get("train.loss") or ("distill" if changes.get("train.teacher") else None)
+
+
 def check_shapes(old: ModelConfig, new: ModelConfig, flag: str, may_grow: bool) -> None:
     """Whatever changes no tensor's shape may change, such as the context and the rotary base."""
     before, after = Transformer(old).shapes, Transformer(new).shapes
@@ -89,7 +93,7 @@ def resolve(changes: Changes, facts: Facts) -> Config:
     """A new run's settings. Only its length in steps, and the warm-up that follows from it, need the batches."""
     if changes.get("train.anneal") and not gives_length(changes):
         raise InputError("--anneal ends a run that is resumed or branched; give a new one its length too, with --steps")
-    loss = changes.get("train.loss") or facts.loss
+    loss = loss_asked(changes) or facts.loss
     changes = {**kind_of(loss).defaults, **changes, "train.loss": loss}
     if facts.origin:
         config = fine_tuning(facts.origin, changes, facts)

@@ -17,7 +17,8 @@ from mpitrain.config.settings import steps_in
 from mpitrain.data.corpus import Corpus, corpus_among
 from mpitrain.errors import InputError
 from mpitrain.kernels.cuda import gpu_count, has_driver
-from mpitrain.resolve.defaults import check_shapes, gives_length, preset_config
+from mpitrain.resolve.checks import suits
+from mpitrain.resolve.defaults import check_shapes, gives_length, loss_asked, preset_config
 from mpitrain.resolve.places import stored_places
 from mpitrain.run import whereabouts
 from mpitrain.run.migration import last_start
@@ -38,6 +39,10 @@ def check_corpora(changes: Changes, corpora: list[Corpus], checkpoint: Checkpoin
         was = ", ".join(old.corpora)
         raise InputError(f"the corpus is not the one that this run was trained on ({was}, as it was). {START_ANEW}")
     for corpus in corpora:
+        if not suits(checkpoint.config.train.loss, corpus):
+            raise InputError(
+                f"{corpus.path} holds {corpus.kind}, which needs another loss; start a new run with --init"
+            )
         if not checkpoint.vocabulary.fits(corpus.vocabulary) or corpus.vocabulary.size > checkpoint.vocabulary.size:
             raise InputError(f"{corpus.path} has another vocabulary than the run; prepare it with --vocab RUN")
     if old.weights and "data.weights" not in changes:
@@ -75,6 +80,8 @@ def resumed_config(changes: Changes, corpora: list[Corpus], checkpoint: Checkpoi
         asks_anneal = changes.get("train.anneal") and not gives_length(changes)
         changes = {**changes, "train.steps": checkpoint.step + changes["train.anneal"]} if asks_anneal else changes
     changes = with_skipped_steps(with_length(changes, checkpoint), checkpoint)
+    if loss := loss_asked(changes):
+        changes = {"train.teacher": old.train.teacher if loss == "distill" else "", **changes, "train.loss": loss}
     config = old
     if (preset := changes.get("train.preset")) and preset != old.train.preset:
         model = preset_config(preset, old.model.is_encoder_decoder).model

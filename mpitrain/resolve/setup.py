@@ -17,7 +17,7 @@ from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from mpitrain.model.parameter_groups import STORED
 from mpitrain.parallel.loading import Reader
-from mpitrain.resolve import resuming
+from mpitrain.resolve import companions, resuming
 from mpitrain.resolve.checks import check_effects, check_fit
 from mpitrain.resolve.defaults import Facts, Origin, resolve, warmup_of
 from mpitrain.resolve.length import last_step
@@ -45,6 +45,9 @@ class Setup:
     """The preset's warm-up, while the user has given none and it follows the run's length."""
     earlier_places: Places = dataclasses.field(default_factory=dict)
     """Where the run that it resumes or starts from was in its corpora."""
+    teacher: SavedModel | None = None
+    reference: BaseRecord | None = None
+    """The model that the run started from, if its loss needs that."""
 
     @property
     def digests(self) -> list[str]:
@@ -217,6 +220,11 @@ def settle(
         setup = dataclasses.replace(setup, longest_warmup=None)
     check_fit(setup.config, setup.corpora)
     check_effects(setup.config, setup.corpora, changes)
+    setup = dataclasses.replace(
+        setup,
+        teacher=companions.open_teacher(comm, setup.config, setup.corpora, checkpoint, console),
+        reference=companions.reference_record(comm, setup.config, setup.origin, checkpoint),
+    )
     setup = with_length(comm, setup, checkpoint)
     if setup.config.train.anneal > setup.config.train.steps:
         raise InputError(f"--anneal is longer than the run, which has {setup.config.train.steps:,} steps")

@@ -9,6 +9,7 @@ METRICS = "metrics.jsonl"
 STARTS = "starts.jsonl"
 ENDING = "end.json"
 BASE = "base.h5"
+REFERENCE_SCORES = "reference.h5"
 FOLDER = "checkpoints"
 
 

@@ -49,6 +49,9 @@ class Progress:
     """These three are what the last start computed with."""
     base: Mapping[str, Any] | None = None
     """The model that holds the frozen weights, which a checkpoint leaves out."""
+    reference: Mapping[str, Any] | None = None
+    """The model that the run started from, if its loss needs that; with no source if the seed drew it."""
+    teacher: Mapping[str, Any] | None = None
     longest_warmup: int | None = None
     """The preset's warm-up, while the user has given none and it follows the run's length."""
     ramp: dict[str, Any] | None = None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from mpitrain.config import Layout, TrainConfig, changes_to
 from mpitrain.cost.workload import Workload
+from mpitrain.losses import CROSS_ENTROPY
 from mpitrain.optim.lr_schedules import learning_rate
 from mpitrain.resolve.setup import Setup
 from mpitrain.training.milestones import SCORES
@@ -34,6 +35,10 @@ def facts(start: Start) -> Iterator[str]:
     train = start.setup.config.train
     if start.setup.origin and not start.earlier:
         yield f"Starting from {start.setup.origin.description}."
+    if start.setup.teacher:
+        yield f"Learning from {start.setup.teacher.description}."
+    elif train.loss != CROSS_ENTROPY and not start.earlier:
+        yield f"The loss is {train.loss}" + (f", with beta {train.beta:g}." if train.beta else ".")
     yield from corpus_shares(start.setup)
     names = list(start.setup.validated_corpora())
     if len(start.setup.corpora) > 1 and names and train.eval_every and train.best_by in SCORES:

@@ -30,9 +30,11 @@ from mpitrain.training import advice, divergence
 from mpitrain.training.callbacks import Callbacks, Run, any_rank_has
 from mpitrain.training.milestones import SCORES
 from mpitrain.training.profile import Profiler
+from mpitrain.training.reference import attach_reference
 from mpitrain.training.saving import Saver
 from mpitrain.training.start import Start
 from mpitrain.training.step import Stepper
+from mpitrain.training.teacher import Teacher
 from mpitrain.training.throughput import Throughput
 from mpitrain.training.validation import Validator
 
@@ -59,6 +61,9 @@ class Trainer:
 
         optimizer = make_optimizer(engine, config.train)
         optimizer.load(start.setup.readers)
+        if teacher := start.setup.teacher:
+            engine.teacher = Teacher(engine.frozen_beside(teacher.model, teacher.read))
+        self.attach_reference = partial(attach_reference, engine, start)
         self.stepper = Stepper(
             engine, optimizer, start.setup.batches(), config, self.progress.position, self.progress.step
         )
@@ -108,6 +113,7 @@ class Trainer:
 
     def loop(self) -> None:
         milestones, monitor, saver = self.milestones, self.monitor, self.saver
+        self.attach_reference(monitor.check)
         if self.is_branching:  # From here on it needs nothing of its trunk.
             self.save(background=False)
         with self.console.progress("step", milestones.config.steps, self.progress.step) as advance:
@@ -229,7 +235,8 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
     folder, progress, console = start.folder, start.progress, start.folder.console
     config = start.setup.config
     check_best_by(comm, config.train.best_by, callbacks)
-    check_layout(config.model, config.layout, comm.size)
+    teacher = start.setup.teacher.model if start.setup.teacher else None
+    check_layout(config.model, config.layout, comm.size, teacher)
     lengths = comm.ask_root(start.setup.batches().lengths)
     for fact in advice.facts(start):
         console.say(fact)
@@ -251,6 +258,7 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
         ranks=comm.size,
         ranks_per_node=comm.ranks_per_node,
         vocabulary_bytes=start.setup.vocabulary_bytes,
+        teacher=teacher,
     )
     start.setup = start.setup.with_layout(fit_to_memory(comm, workload, config.layout, console))
     config = start.setup.config
@@ -268,7 +276,10 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
             "is_branch": start.trunk is not None,
         }
         record = partial(start_record, comm, config, folder.path, progress, facts)
-        sources = [*config.data.corpora, *([start.setup.origin.source] if start.setup.origin else [])]
+        sources = [
+            *config.data.corpora,
+            *(model.source for model in (start.setup.origin, start.setup.teacher) if model),
+        ]
         withheld = comm.ask_root(partial(outputs.privacy_of, sources, folder.path))
         with outputs.withholding(withheld), folder.occupy(config, progress, record, start.trunk):
             if comm.rank == 0:

@@ -10,6 +10,7 @@ from typing import Any
 from mpitrain.comm import Communicator
 from mpitrain.config import Changes, Config, Mark, changes_to, differences, keys_with
 from mpitrain.console import Console
+from mpitrain.losses import loss_of
 from mpitrain.resolve.setup import Setup, settle
 from mpitrain.run import migration
 from mpitrain.run.folder import RunFolder, records_until
@@ -18,6 +19,10 @@ from mpitrain.training.milestones import Milestones
 from mpitrain.training.rate import join_schedules
 from mpitrain.weights.checkpoint import Checkpoint
 from mpitrain.weights.choosing import newest, open_checkpoint, split_step
+from mpitrain.weights.opening import record_of
+
+MIXTURE = ("data.weights", "data.temperature", "data.window")
+LOSS_SETTINGS = ("train.loss", "train.beta", "train.simpo_gamma", "train.cpo_alpha")
 
 
 @dataclass
@@ -62,6 +67,8 @@ def settle_start(comm: Communicator, out: Path, changes: Changes, console: Conso
         start = resumed_start(folder, setup, checkpoint, is_branch)
         join_schedules(start.progress, checkpoint.config, setup.config, is_warmup_given="train.warmup" in changes)
     start.progress.base = setup.base
+    start.progress.reference = setup.reference
+    start.progress.teacher = record_of(comm, setup.teacher) if setup.teacher else None
     start.progress.longest_warmup = setup.longest_warmup
     start.progress.places = setup.places_to_store()
     return start
@@ -91,9 +98,11 @@ def resumed_start(folder: RunFolder, setup: Setup, checkpoint: Checkpoint, is_br
             progress.finished_steps = sorted({*progress.finished_steps, *progress.results()})
     if progress.is_healthy:
         progress.healthy_steps = progress.results()
-    if has_other_corpora or changes_to(earlier, setup.config, ("data.weights", "data.temperature", "data.window")):
+    has_other_loss = changes_to(earlier, setup.config, LOSS_SETTINGS)
+    if has_other_corpora or has_other_loss or changes_to(earlier, setup.config, MIXTURE):
         progress.forget_losses()
-    if has_other_corpora:  # The mean is over other validation sets from now on.
+    # From now on the mean is over other validation sets, or of another loss.
+    if has_other_corpora or (has_other_loss and loss_of(setup.config.model, setup.config.train).validated):
         progress.forget_best()
     elif setup.config.train.best_by != earlier.train.best_by and not is_branch:
         choose_best_again(start)

@@ -30,7 +30,7 @@ MOST_BASES = 8
 
 
 class BaseRecord(TypedDict):
-    """What a checkpoint with frozen weights says of the model that has them."""
+    """What a checkpoint says of another model that its run needs, such as the one with its frozen weights."""
 
     source: str
     digest: str
@@ -127,13 +127,36 @@ def base_of(
     record: BaseRecord | None = checkpoint.progress.get("base")
     if record is None:
         return None
-    # The run may keep a link to its base; and the name as it was typed finds a base that has moved with the run.
+    # The run may keep a link to its base.
     kept = [str(checkpoint.run / BASE)] if checkpoint.run and comm.ask_root((checkpoint.run / BASE).exists) else []
-    typed = checkpoint.config.train.init
+    try:
+        return find_again(
+            comm, record, names or [*kept, *places_of(comm, record, checkpoint.config.train.init)], console, depth
+        )
+    except InputError as error:
+        raise InputError(
+            f"{checkpoint.path} holds only what was trained, and needs its base model {record['source']}: {error}. "
+            "Put it back or link to it there; training also takes its new place as --init."
+        ) from None
+
+
+def record_of(comm: Communicator, model: SavedModel) -> BaseRecord:
+    return BaseRecord(source=model.source, digest=digest_of(comm, model))
+
+
+def places_of(comm: Communicator, record: BaseRecord, typed: str) -> list[str]:
+    """Collective. Where a model was; and the name as it was typed, which finds one that has moved with the run."""
     if comm.ask_root(lambda: is_run(typed)):  # By now the run may mean another of its checkpoints.
         typed = os.path.join(typed, FOLDER, os.path.basename(record["source"]))
+    return [record["source"], typed]
+
+
+def find_again(
+    comm: Communicator, record: BaseRecord, names: Sequence[str], console: Console, depth: int = 0
+) -> SavedModel:
+    """Collective. The first of these models that has the recorded weights."""
     problems = []
-    for name in names or dict.fromkeys([*kept, record["source"], typed]):
+    for name in dict.fromkeys(names):
         try:
             base = open_model(comm, name, console, depth=depth + 1)
         except InputError as error:
@@ -142,7 +165,4 @@ def base_of(
         if digest_of(comm, base) == record["digest"]:
             return base
         problems.append(f"{name} has other weights than those that this run began from")
-    raise InputError(
-        f"{checkpoint.path} holds only what was trained, and needs its base model {record['source']}: {problems[0]}. "
-        "Put it back or link to it there; training also takes its new place as --init."
-    )
+    raise InputError(problems[0])

@@ -189,6 +189,11 @@ def test_loss(agree, rows, vocab, parts, smoothing):
     agree(scenarios.loss, rows, vocab, parts, smoothing)
 
 
+@cases("rows, vocab", [(0, 16), (3, 2), (130, 2003)])
+def test_divergence(agree, rows, vocab):
+    agree(scenarios.divergence, rows, vocab)
+
+
 @cases("width", [5, 1000])
 def test_statistics_pass_over_banned_tokens(agree, width):
     @agree

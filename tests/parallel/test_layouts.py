@@ -287,3 +287,34 @@ def test_decoding_is_the_same_in_any_layout(comm, solo, oracle, ranks, layout):
         results = decode(group, **layout) if group else None
     if comm.rank == 0:
         assert results == decode(solo)
+
+
+EVERY_AXIS = {"pp": 2, "tp": 2, "cp": 2, "zero": 3, "micro_batches": 2}
+POST_TRAINING = [
+    ("llama", 8, EVERY_AXIS, {"loss": "dpo"}),
+    ("translator", 8, EVERY_AXIS | {"tiles": 2}, {"loss": "distill", "teacher_temperature": 2}),
+    ("translator", 8, EVERY_AXIS | SP, {"loss": "dpo", "lora_rank": 2}),
+    ("translator", 8, EVERY_AXIS | ZERO_BUBBLE, {"loss": "ipo"}),
+    ("gpt2", 8, EVERY_AXIS | {"tiles": 2}, {"loss": "simpo", "label_smoothing": 0.1}),
+    ("marian", 8, EVERY_AXIS | INTERLEAVED, {"loss": "cpo"}),
+    ("llama", 8, EVERY_AXIS | SP, {"loss": "distill", "teacher_weight": 0.8}),
+]
+
+
+@pytest.mark.parametrize(("family", "ranks", "layout", "settings"), named(POST_TRAINING, slow=POST_TRAINING[2:]))
+def test_post_training_matches_one_process(comm, solo, shared, oracle, common_path, family, ranks, layout, settings):
+    """The last step is resumed on replicas, with more micro-batches than there are examples."""
+    base, data = comm.on_root(lambda: oracle(family)), shared.of(family)
+    settings = settings | VALIDATED
+    if settings["loss"] == "distill":
+        other = {"model.width": 16, "model.decoder_layers": 1, "steps": 1}
+        settings["teacher"] = comm.on_root(lambda: tiny.train(solo, shared, common_path / "teacher", family, **other))
+    else:
+        data = comm.on_root(lambda: tiny.prepare_preferences(solo, common_path, data, data == shared.pairs))
+        settings |= {"init": base, "beta": 0.5, "batch_tokens": 250, "data.window": None}
+    for steps, count, leg in (2, ranks, layout), (3, 3, {"zero": 3, "micro_batches": 3, "tiles": 2}):
+        with first_ranks(comm, count) as group:
+            if group:
+                tiny.train(group, shared, common_path / "run", family, leg, data, steps=steps, **settings)
+    if comm.rank == 0:
+        assert_same(common_path / "run", tiny.train(solo, shared, common_path / "one", family, data=data, **settings))

@@ -343,6 +343,20 @@ class CpuKernels(Kernels):
             "cross_entropy", self.parts(logits.size), losses, lse, logits, labels, smoothing, coefficients, scale[0]
         )
 
+    def divergence(
+        self,
+        sums: Array,
+        teacher: Array,
+        student: Array,
+        teacher_lse: Array,
+        student_lse: Array,
+        weight: float,
+        scale: Array,
+    ) -> None:
+        self.run(
+            "divergence", self.parts(student.size), sums, teacher, student, teacher_lse, student_lse, weight * scale[0]
+        )
+
     def top(self, values: Array, columns: Array, logits: Array) -> None:
         if not 0 < values.shape[1] <= logits.shape[1]:
             raise ValueError(f"cannot take the top {values.shape[1]} of {logits.shape[1]} logits")

@@ -40,6 +40,7 @@ CHECKS: dict[str, tuple[Any, ...]] = {
     "top": (scenarios.top, np.sin(np.arange(4 * VOCAB)).reshape(4, VOCAB), 3),
     "draw": (scenarios.draw, 3, VOCAB, Drawing(0.8, 50, 0.9)),
     "loss": (scenarios.loss, 4, VOCAB, 2, 0.1),
+    "divergence": (scenarios.divergence, 4, VOCAB),
     "adamw or sum_squares": (scenarios.optimizer, [7, 2993, 2003]),
 }
 """By the name that an error gives, a scenario and its arguments."""

@@ -99,6 +99,27 @@ KERNEL(FUSED_THREADS) cross_entropy(float* losses, float* lse, float* stats, Mat
   store_gradient(logits.row(index), vocab, label, 0, own.lse(), coefficients, *scale);
 }
 
+// One element at a time, since the two rows need not be aligned alike.
+KERNEL(THREADS) divergence(float* sums, Matrix teacher, Matrix student, const float* teacher_lse,
+                           const float* student_lse, int width, float weight, const float* scale) {
+  __shared__ float shared[THREADS / 32];
+  const i64 index = blockIdx.x;
+  Real* theirs = teacher.row(index);
+  const Real* own = student.row(index);
+  const float factor = weight * *scale;
+  float total = 0;
+  for (int column = threadIdx.x; column < width; column += THREADS) {
+    const float log_p = widen(theirs[column]) - teacher_lse[index], log_q = widen(own[column]) - student_lse[index];
+    const float p = fast_exp(log_p);
+    total += p * (log_p - log_q);
+    Floats<1> gradient;
+    gradient[0] = (fast_exp(log_q) - p) * factor;
+    store(theirs + column, gradient);
+  }
+  total = across_block(total, Sum{}, shared);
+  if (threadIdx.x == 0) sums[index] = total;
+}
+
 // Larger for a better candidate, and never 0. As in NumPy's sort, NaN comes last and -0 equals 0.
 DEVICE u64 merit(float x, int column) {
   const unsigned bits = x == 0 ? 0u : __float_as_uint(x);

@@ -231,6 +231,20 @@ class DeviceKernels(NormKernels, OptimizerKernels):
         weights = coefficients, len(coefficients), scale
         self.launch("head.loss_backward", rows, Matrix(logits), lse, labels, width, int(first), *weights)
 
+    def divergence(
+        self,
+        sums: Array,
+        teacher: Array,
+        student: Array,
+        teacher_lse: Array,
+        student_lse: Array,
+        weight: float,
+        scale: Array,
+    ) -> None:
+        rows, width = student.shape
+        logits = Matrix(teacher), Matrix(student)
+        self.launch("head.divergence", rows, sums, *logits, teacher_lse, student_lse, width, float(weight), scale)
+
     def top(self, values: Array, columns: Array, logits: Array) -> None:
         rows, width = logits.shape
         self.launch("head.top", rows, values, columns, Matrix(logits), width, columns.shape[1])

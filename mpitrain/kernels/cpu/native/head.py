@@ -109,6 +109,20 @@ def cross_entropy(
         row[max(label, 0)] += of_label
 
 
+@Kernel
+def divergence(
+    thread: Thread, sums: Row, teacher: Matrix, student: Matrix, teacher_lse: Row, student_lse: Row, scale: float
+) -> None:
+    for r in own_range(thread, student.rows):
+        theirs, own, total = teacher[r], student[r], splat(0.0)
+        for c in range(0, own.size, LANES):
+            log_p, log_q = load(theirs, c, -1e30) - teacher_lse[r], load(own, c) - student_lse[r]
+            p = exp(log_p)
+            total += p * (log_p - log_q)
+            store(theirs, c, (exp(log_q) - p) * scale)
+        sums[r] = lane_sum(total)
+
+
 @inline
 def insert(values: Row, columns: Indices, place: int, value: float, column: int) -> None:
     """Into the sorted values before `place`, after its equals."""
