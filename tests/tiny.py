@@ -123,7 +123,7 @@ def prepare_text(solo, folder):
 def prepare_preferences(solo, folder, vocab, translates):
     """The rejected answer is another pair's. A language model's vocabulary is that of `prepare_text`."""
     pairs = generate(24, seed=4)
-    pairs = pairs if translates else [(source[:9], source[9:]) for source, _ in pairs]
+    pairs = pairs if translates else [(source[:9], source[9:50]) for source, _ in pairs]
     records = [
         json.dumps({"prompt": prompt, "chosen": answer, "rejected": pairs[number - 1][1]}) + "\n"
         for number, (prompt, answer) in enumerate(pairs)

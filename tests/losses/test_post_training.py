@@ -101,7 +101,8 @@ def test_a_teacher_of_no_weight_changes_nothing_and_the_student_itself_teaches_n
     assert_same(train("idle", data=corpora.pairs, teacher=base, settings={"train.teacher_weight": 0}), plain)
     run = train("itself", data=corpora.pairs, teacher=base, dropout=0, settings={"train.teacher_weight": 1})
     assert tiny.curve(run)[0, 3:] == pytest.approx([0, 0], abs=1e-12)
-    assert tiny.records(run, "valid")[0]["valid_loss"] == tiny.records(plain, "valid")[0]["valid_loss"]
+    before, same = (tiny.records(each, "valid")[0]["valid_loss"] for each in (run, plain))
+    assert before == pytest.approx(same, rel=1e-12)
 
 
 def test_a_resumed_run_keeps_its_teacher_while_that_trains_on(train, solo, corpora, base, tmp_path):

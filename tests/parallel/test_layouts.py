@@ -305,7 +305,7 @@ POST_TRAINING = [
 def test_post_training_matches_one_process(comm, solo, shared, oracle, common_path, family, ranks, layout, settings):
     """The last step is resumed on replicas, with more micro-batches than there are examples."""
     base, data = comm.on_root(lambda: oracle(family)), shared.of(family)
-    settings = settings | VALIDATED
+    settings = settings | {"eval_every": 3, "eval_sentences": 0}
     if settings["loss"] == "distill":
         other = {"model.width": 16, "model.decoder_layers": 1, "steps": 1}
         settings["teacher"] = comm.on_root(lambda: tiny.train(solo, shared, common_path / "teacher", family, **other))
