@@ -88,6 +88,8 @@ class Race:
         self.vocab_size = args.pieces if self.job == "base" else GPT2_VOCAB
         # On the CPU, which only tries this script out, compiling would take minutes.
         self.peers = {"eager": [], "compiled": ["--compile"]} if args.device == "cuda" else {"eager": []}
+        if args.alone:
+            self.peers = {}
 
     def prepare(self):
         if self.vocab.exists():
@@ -140,6 +142,7 @@ class Race:
         """Fills the compilers' caches, so that a later race spends its time on steps."""
         if self.args.device == "cuda":
             self.ours(steps=1)
+        if "compiled" in self.peers:
             self.peer("compiled")
         print(f"{self.job} is prepared in {self.work}")
 
@@ -210,6 +213,7 @@ def main():
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script out")
     parser.add_argument("--work", type=Path, help="keeps the prepared corpus for later runs")
     parser.add_argument("--warm-up", action="store_true", help="prepare the corpus and compile the peer; time nothing")
+    parser.add_argument("--alone", action="store_true", help="leave PyTorch out")
     parser.add_argument("--pairs", type=int, help="default: all")
     parser.add_argument("--pieces", type=int, default=32_000)
     parser.add_argument("--batch-tokens", type=int)

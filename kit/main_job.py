@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path, help="emptied first")
     parser.add_argument("--device", choices=["cuda", "cpu"], required=True)
+    parser.add_argument("--any-score", action="store_true", help="for a card that runs nothing")
     args = parser.parse_args()
     data, work, on_card = args.data, args.work, args.device == "cuda"
     shutil.rmtree(work, ignore_errors=True)
@@ -45,6 +46,8 @@ def main() -> None:
     bleu = json.loads(mpitrain("evaluate", *model, *scoring))["bleu"]
     if not on_card:
         print(f"BLEU {bleu:.2f}, after only {FEW_STEPS[1]} steps and on {FEW_LINES} lines")
+    elif args.any_score:
+        print("No score is asked for")
     elif bleu >= NEEDED_BLEU:
         print(f"BLEU {bleu:.2f} (meets {NEEDED_BLEU})")
     else:

@@ -46,7 +46,8 @@ def pytest(*arguments: str | Path) -> Command:
 
 def parts(work: Path, device: str) -> list[Part]:
     """Those that take longest come first. Commands run in the project's folder."""
-    on_card = device == "cuda"
+    on_card, is_idle = device != "cpu", device == "idle"
+    device = "cuda" if on_card else "cpu"
     two_ranks: Command = ["mpiexec", "-n", "2"]
     contract, training = "tests/kernels/test_contract.py", "tests/kernels/test_cuda_training.py"
 
@@ -56,7 +57,7 @@ def parts(work: Path, device: str) -> list[Part]:
     def race(job: str, *flags: str) -> Command:
         folders: Command = ["--data", work / "data", "--work", work / job]
         small = [] if on_card else ["--pairs", "2000", "--pieces", "1000", "--batch-tokens", "128", "--steps", "1"]
-        return python("benchmarks/gpu.py", job, "--device", device, *folders, *small, *flags)
+        return python("benchmarks/gpu.py", job, "--device", device, *folders, *small, *flags, *["--alone"] * is_idle)
 
     def sanitizer(tool: str) -> Part:
         under: Command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
@@ -65,11 +66,12 @@ def parts(work: Path, device: str) -> list[Part]:
 
     host = [python("-m", "kit.requirements"), two_ranks + python("-m", "mpitrain", "doctor")]
     main_job = python("-m", "kit.main_job", work / "data" / "multi30k-tok", work / "main-job", "--device", device)
+    main_job += ["--any-score"] * is_idle
     transports = two_ranks + pytest("-m", "gpu and ranks", "tests/comm")
     rounds = ["--rounds", "1"]
     return [
         Part("main-job", [main_job]),
-        Part("host", [["nvidia-smi"], *host] if on_card else host),
+        Part("host", [["nvidia-smi"], *host] if on_card and not is_idle else host),
         Part("warm-base", [race("base", "--warm-up")]),
         Part("warm-gpt2", [race("gpt2", "--warm-up")]),
         *(tests(f"kernels-{name}", contract, "-k", f"cuda-{name}", needs_card=True) for name in PRECISIONS),

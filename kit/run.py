@@ -28,6 +28,10 @@ ALL_SECONDS = 525
 UNAVAILABLE = "unavailable"
 GRACE_SECONDS = 3
 POLL_SECONDS = 0.1
+STAND_INS = {
+    "cpu": "The CPU stands in for the card, at small sizes",
+    "idle": "The card runs nothing, so only the host's work is done and no value is checked",
+}
 MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -61,6 +65,13 @@ def unpack(kit: Path, work: Path) -> dict[str, str]:
     environment |= dict.fromkeys(["OPAL_PREFIX", "PMIX_PREFIX", "PRTE_PREFIX"], str(mpi))
     environment["MPI4PY_LIBMPI"] = str(mpi / "lib" / "libmpi.so.40")
     return environment | {"PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
+
+
+def on_device(environment: dict[str, str], device: str) -> dict[str, str]:
+    if device != "idle":
+        return environment | {"MPITRAIN_TEST_DEVICE": device}
+    path = os.pathsep.join([str(PROJECT / "tests/kernels/emulator/idle"), environment["PYTHONPATH"]])
+    return environment | {"PYTHONPATH": path, "PYTEST_PLUGINS": "sitecustomize"}
 
 
 def loopback_works() -> bool:
@@ -148,7 +159,7 @@ def main() -> None:
     began, names = time.monotonic(), [part.name for part in parts(Path(), "cuda")]
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"The parts: {', '.join(names)}.")
     parser.add_argument("parts", nargs="*", metavar="PART", help="names, or patterns such as 'race-*' (default: all)")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu stands in, to try the kit")
+    parser.add_argument("--device", choices=["cuda", *STAND_INS], default="cuda", help="cpu and idle try the kit")
     parser.add_argument("--results", type=Path, default=Path("gpu-kit-results"), metavar="DIR")
     parser.add_argument("--work", type=Path, metavar="DIR", help="keeps what is unpacked and prepared, for more runs")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="parts that run side by side")
@@ -169,11 +180,11 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory(prefix="gpu-kit-") as temporary:
         work = (args.work or Path(temporary)).resolve()
-        runner = Runner(unpack(args.kit, work) | {"MPITRAIN_TEST_DEVICE": args.device}, work / "logs", args.results)
+        runner = Runner(on_device(unpack(args.kit, work), args.device), work / "logs", args.results)
         for ending in signal.SIGINT, signal.SIGTERM:
             signal.signal(ending, lambda *_: runner.interrupted.set())
-        if args.device == "cpu":
-            runner.say("The CPU stands in for the card, at small sizes: no figure below says anything about a GPU.")
+        if args.device in STAND_INS:
+            runner.say(f"{STAND_INS[args.device]}: no figure below says anything about a GPU.")
         if not loopback_works():
             runner.say("Loopback is down, so every part with two ranks will fail; `ip link set lo up` brings it up.")
         chosen = []

@@ -5,6 +5,7 @@ The fixtures `comm` and `common_path` come from the plugin that users have too.
 """
 
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -39,7 +40,8 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish(session):
     """Any test may import CuPy, which then keeps the runtime that it has found."""
-    if emulator.can_emulate() and not any(item.get_closest_marker("gpu") for item in session.items):
+    wants_real_card = any(item.get_closest_marker("gpu") for item in session.items)
+    if emulator.can_emulate() and not wants_real_card and "cupy" not in sys.modules:
         emulator.redirected()
 
 

@@ -136,7 +136,7 @@ class ProgressEngine:
         self.lock = threading.RLock()
         self.operations: list[Pending] = []
         self.on_completion: Callable[[], None] = lambda: None
-        self.select_gpu: Callable[[], None] = lambda: None  # for this library's own threads, before they drive MPI
+        self.select_gpu: Callable[[], None] = lambda: None  # for all threads but the main one, before they drive MPI
         self._requests: list[Any] = []
         self._test_some = mpi.Request.Testsome
         self._tested_at = 0.0
@@ -154,6 +154,8 @@ class ProgressEngine:
     def start(self, pending: Pending, wait: bool) -> Pending:
         """Takes the operation's first step, and all the others too if `wait`."""
         began = time.monotonic()
+        if pending.group.background:
+            self.select_gpu()
         self._callers.append(None)
         try:
             with self.lock:

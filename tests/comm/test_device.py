@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -84,6 +85,15 @@ def test_the_background_thread_keeps_to_this_ranks_gpu(several, cupy, card):
     while not pending.finished():
         time.sleep(0.01)
     assert card.selected == {3} and (x.get() == several.size).all()
+
+
+def test_so_does_a_thread_that_saves(several, cupy):
+    """It drives all operations while it waits for its own."""
+    cupy.cuda.Device(3).use()
+    several.use_device()
+    background = several.for_background()
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(lambda: background.gather_objects(None) and cupy.cuda.Device().id).result() == 3
 
 
 def test_a_fault_of_the_gpu_ends_a_wait(several, cupy, card):
