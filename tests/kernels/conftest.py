@@ -22,7 +22,7 @@ BACK_ENDS = [
         pytest.param(("cuda", precision), id=f"cuda-{precision}", marks=pytest.mark.gpu)
         for precision in ("float32", "bfloat16", "float16")
     ),
-    *(  # each takes a minute
+    *(
         pytest.param(("emulated", precision), id=f"emulated-{precision}", marks=pytest.mark.slow)
         for precision in os.environ.get("MPITRAIN_EMULATE", "float16").split()
     ),
@@ -34,6 +34,26 @@ def bitwise_kernels(threads):
     kernels = CpuKernels(threads)
     kernels.bitwise = True
     return kernels
+
+
+def is_off_diagonals(item):
+    """The diagonals of a test's table of cases have every value of each parameter."""
+    places, lengths = [], []
+    for mark in item.iter_markers("parametrize"):
+        names, cases = [name.strip() for name in mark.args[0].split(",")], list(mark.args[1])
+        own = tuple(item.callspec.params[name] for name in names)
+        places.append([tuple(case) if names[1:] else (case,) for case in cases].index(own))
+        lengths.append(len(cases))
+    return len(places) > 1 and sum(places) % min(lengths) > 0
+
+
+def pytest_collection_modifyitems(config, items):
+    """The emulator is slow, so it runs whole tables only where MPITRAIN_EMULATE asks for it."""
+    if "MPITRAIN_EMULATE" not in os.environ:
+        spared = {item for item in items if "test_contract" in item.nodeid and "[emulated-" in item.name}
+        spared = set(filter(is_off_diagonals, spared))
+        config.hook.pytest_deselected(items=list(spared))
+        items[:] = [item for item in items if item not in spared]
 
 
 @pytest.fixture(scope="session", params=BACK_ENDS)

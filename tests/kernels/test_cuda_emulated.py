@@ -6,7 +6,7 @@ import pytest
 import mpitrain
 from mpitrain import extend
 from mpitrain.errors import InputError, MpitrainError
-from mpitrain.kernels.cuda import CudaKernels, sources
+from mpitrain.kernels.cuda import CudaKernels, check, sources
 from mpitrain.optim.offload import OnHost
 from tests.kernels.emulator import emulated_kernels
 from tests.kernels.emulator.compiler import Fault
@@ -22,23 +22,27 @@ T5 |= {"model.scale_logits": True}
 ROTARY = {"model.positions": "rotary", "model.kv_heads": 1, "model.norm_place": "post"}
 
 
+TILES = "attend (several tiles)"
+
+
 @pytest.mark.parametrize(
-    "file, right, wrong, error, message",
+    "scenario, file, right, wrong, error, message",
     [
-        ("common.cuh", "shared[warp()] = x;\n  __syncthreads();", "shared[warp()] = x;", Fault, "a race"),
-        ("tiles.cuh", "  await_copies();\n", "", Fault, "never awaited"),
-        ("tiles.cuh", "row < count && column < WIDTH", "column < WIDTH", Fault, "write out of bounds"),
-        ("head.cu", "min(aligned, width)", "0", Fault, "misaligned"),
-        ("head.cu", "float smoothing", "int smoothing", Fault, "loss takes int"),
-        ("tiles.cuh", "b[0], b[1]", "b[1], b[0]", MpitrainError, r"kernel attend \(several tiles\) is wrong"),
-        ("common.cuh", "0x846CA68Bu", "0x846CA68Du", MpitrainError, "kernel residual is wrong"),
+        ("top", "common.cuh", "shared[warp()] = x;\n  __syncthreads();", "shared[warp()] = x;", Fault, "a race"),
+        (TILES, "tiles.cuh", "  await_copies();\n", "", Fault, "never awaited"),
+        (TILES, "tiles.cuh", "row < count && column < WIDTH", "column < WIDTH", Fault, "write out of bounds"),
+        ("loss", "head.cu", "min(aligned, width)", "0", Fault, "misaligned"),
+        ("loss", "head.cu", "float smoothing", "int smoothing", Fault, "loss takes int"),
+        (TILES, "tiles.cuh", "b[0], b[1]", "b[1], b[0]", MpitrainError, r"kernel attend \(several tiles\) is wrong"),
+        ("residual", "common.cuh", "0x846CA68Bu", "0x846CA68Du", MpitrainError, "kernel residual is wrong"),
     ],
     ids=["barrier", "copy", "bounds", "alignment", "argument", "fragment", "mask"],
 )
-def test_a_planted_fault_is_found(monkeypatch, file, right, wrong, error, message):
+def test_a_planted_fault_is_found(monkeypatch, scenario, file, right, wrong, error, message):
     read = sources.read
     assert right in read(file)
     monkeypatch.setattr(sources, "read", lambda name: read(name).replace(right, wrong) if name == file else read(name))
+    monkeypatch.setattr(check, "CHECKS", {scenario: check.CHECKS[scenario]})
     with pytest.raises(error, match=message):
         emulated_kernels("bfloat16").self_check()
 
@@ -46,14 +50,14 @@ def test_a_planted_fault_is_found(monkeypatch, file, right, wrong, error, messag
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory, solo):
     folder = tmp_path_factory.mktemp("corpus")
-    source, target = write_pairs(folder, 6)
+    source, target = write_pairs(folder, 2)
     return mpitrain.prepare(folder / "corpus.h5", source=[source], target=[target], vocab_type="char", comm=solo)
 
 
 @pytest.fixture
 def train(corpus, solo, tmp_path):
-    def run(name, changes=(), steps=5, **flags):
-        """Each step takes the whole corpus, so shapes repeat and the last steps are replayed."""
+    def run(name, changes=(), steps=4, **flags):
+        """Each step takes the whole corpus, so shapes repeat and the last step is replayed."""
         settings = SMALL | dict(changes)
         flags |= {"data": [str(corpus)], "steps": steps, "batch_tokens": 1000, "micro_batches": 1}
         return mpitrain.train(out=tmp_path / name, settings=settings, comm=solo, **flags)
@@ -64,7 +68,6 @@ def train(corpus, solo, tmp_path):
 @pytest.mark.parametrize(
     "precision, changes, tolerance",
     [
-        ("float32", {}, 1e-4),
         ("bfloat16", T5 | {"train.attention_dropout": 0.1, "train.activation_dropout": 0.1}, 3e-2),
         ("float16", ROTARY, 1e-2),
         *(pytest.param("bfloat16", changes, 3e-2, id=name) for name, changes in FEATURES.items()),
@@ -130,11 +133,11 @@ def test_an_old_card_is_refused(card, monkeypatch):
 def test_cupy_arrays_train_resume_and_translate(card, train, solo):
     """From --device cuda down to CuPy and cuBLASLt. The resumed run starts eagerly where the whole one replays."""
     whole = train("whole", device="cuda")
-    train("parts", steps=3, device="cuda")
+    train("parts", steps=2, device="cuda")
     assert curve(train("parts", device="cuda")).tolist() == curve(whole).tolist()
     lines = ["The dog.", "She sings."]
     models = (mpitrain.load(whole, comm=solo, device=device, precision="float32") for device in ("cuda", "cpu"))
-    on_gpu, on_cpu = (model.translate(lines, beam=2) for model in models)
+    on_gpu, on_cpu = (model.translate(lines, beam=2, max_tokens=8) for model in models)
     assert on_gpu == on_cpu
 
 

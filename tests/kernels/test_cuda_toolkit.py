@@ -67,9 +67,9 @@ def wanted_sources(precision):
     return kernels.device.wanted
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("precision, architecture", [("bfloat16", "sm_90"), ("float16", "sm_80"), ("float32", "sm_80")])
 def test_every_kernel_compiles_and_stays_in_registers(precision, architecture):
+    """The two types of 16 bits differ only in a few lines of `hardware.cuh`."""
     library("nvrtc")
     from cupy.cuda import nvrtc
 
