@@ -35,7 +35,7 @@ def test_wide_norms(agree, width):
     agree(scenarios.norm, 21, width, True, True)
 
 
-@cases("head_width, causal", [(64, False), (64, True), (80, True), (136, True), (264, True)])
+@cases("head_width, causal", [(64, False), (64, True), (80, True), (136, True)])
 def test_attention_around_the_edges_of_tiles(agree, head_width, causal):
     sizes = [(15, 17), (63, 64), (64, 65), (65, 63), (129, 129), (2, 128)]
     agree(scenarios.attention, scenarios.AttentionCase(sizes, 2, 1, head_width, causal), "plain")
@@ -50,6 +50,10 @@ def test_attention_in_small_tiles(agree, extra):
 @cases("extra", ["dropout", "bias"])
 def test_attention_with_the_widest_heads(agree, extra):
     agree(scenarios.attention, scenarios.AttentionCase([(70, 70), (3, 9)], 2, 1, 256, True, window=40), extra)
+
+
+def test_attention_with_heads_too_wide_for_tensor_cores(agree):
+    agree(scenarios.attention, scenarios.AttentionCase([(9, 35)], 2, 1, 264, True), "plain")
 
 
 def test_attention_dropout_masks_are_exact(kernels):

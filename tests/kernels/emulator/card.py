@@ -47,7 +47,7 @@ class Card:
     def __init__(self, bus_id):
         self.bus_id = bus_id
         self.present = False
-        self.properties = {"name": b"emulated GPU", "major": 8, "minor": 0, "totalGlobalMem": 1 << 30}
+        self.properties = {"name": b"emulated GPU", "major": 8, "minor": 0, "totalGlobalMem": 4 << 30}
         # With few multiprocessors, small inputs already make blocks loop.
         self.properties |= {"multiProcessorCount": 2, "sharedMemPerBlockOptin": A100_SHARED_BYTES}
         self.fault = 0

@@ -34,6 +34,12 @@ class WatchedDevice(cupy_device.CupyDevice):
             del launching.arguments
 
 
+def without_cub():
+    """CUB's sums are compiled into CuPy, and reach the real runtime directly."""
+    cupy._core.set_routine_accelerators([])
+    cupy._core.set_reduction_accelerators([])
+
+
 def load_source(source, *_, **__):
     """Stands for NVRTC: the card compiles for itself."""
     module = cupy.cuda.function.Module()
@@ -42,6 +48,7 @@ def load_source(source, *_, **__):
 
 
 def join_back_end(card):
+    without_cub()
     cupy.cuda.compiler._compile_module_with_cache = load_source
     cublaslt.LtLibrary = functools.partial(EmulatedLibrary, card)
     cupy_device.CupyDevice = functools.partial(WatchedDevice, card)

@@ -40,7 +40,9 @@ def install():
     from mpitrain.kernels.cuda.cupy_device import CupyDevice
     from mpitrain.kernels.scenarios import RandomArrays
     from tests.kernels.emulator.cublaslt import EmulatedLibrary
+    from tests.kernels.emulator.device import without_cub
 
+    without_cub()
     read = CupyDevice.read
     CupyDevice.read = lambda self, arrays: list(map(plausible, read(self, arrays)))
     cublaslt.LtLibrary = functools.partial(EmulatedLibrary, card)
