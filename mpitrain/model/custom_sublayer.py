@@ -29,6 +29,11 @@ def parameter_of(unit: str, extension: str, key: str, weight: extensions.Weight)
     return Parameter(f"{unit}.{key}", key, tuple(map(int, weight.shape)), initializer)
 
 
+def widened(work: Workspace, weights: Views) -> Views:
+    """Only the kernels read weights that are held in bfloat16 as if they were not."""
+    return {view: values.astype(work.kernels.dtype, copy=False) for view, values in weights.items()}
+
+
 class CustomSublayer(ResidualUnit):
     replayable = False
 
@@ -67,7 +72,7 @@ class CustomSublayer(ResidualUnit):
         if work.dry_run:
             self.estimate(work, weights, len(x), work.keep, matmuls=1)
         elif len(x):
-            result, saved = self.layer.forward(self.context(work, work.keep), weights, x)
+            result, saved = self.layer.forward(self.context(work, work.keep), widened(work, weights), x)
             self.store(y, result, "forward")
         return y, saved
 
@@ -81,6 +86,7 @@ class CustomSublayer(ResidualUnit):
         if work.dry_run:
             self.estimate(work, weights, len(dy), work.scratch, matmuls=2)
         elif len(dy):
-            result = self.layer.backward(self.context(work, work.scratch), weights, gradients | dropped, dy, saved)
+            context = self.context(work, work.scratch)
+            result = self.layer.backward(context, widened(work, weights), gradients | dropped, dy, saved)
             self.store(dx, result, "backward")
         return dx

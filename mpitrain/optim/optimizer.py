@@ -90,7 +90,7 @@ class Optimizer(ABC):
     def load(self, readers: Sequence[Reader]) -> None:
         """Collective. Reads all weights with the first reader, and the moments if there are readers for them too."""
         engine = self.engine
-        engine.load(readers[0], [shard for shard in engine.buffers.shards if shard.gradient is None])
+        engine.load(readers[0], trained=False)
         own_readers = [partial(self._read, name, read) for name, read in zip(STORED, readers, strict=False)]
         for replicas, held in engine.buffers.by_holders(self.shards):
             with engine.comm.together(), engine.comm.working("loading the weights"):

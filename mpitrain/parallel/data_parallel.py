@@ -65,9 +65,14 @@ class ParameterBuffers:
         }
         """The stages that sum each tied gradient, in an order that all of them share."""
 
-        self.may_narrow = kernels.reads_bfloat16_weights and not training and self.zero == 0
-        self.all_weights, self.flat_weights = self._allocate(
-            self.flats, kernels.dtype, lambda each: (each.shard_group if each.zero in (1, 2) else None, each.zero == 3)
+        any_read_only = not training or any(b.frozen for chunk in chunks for unit in chunk for b in unit.buckets)
+        self.may_narrow = kernels.reads_bfloat16_weights and any_read_only and self.zero == 0
+        """Whether the weights that are not trained may be held in bfloat16. It is the same on all ranks."""
+        self.read_only = [flat for flat in self.flats if self.may_narrow and flat not in self.trained]
+        _, self.flat_weights = self._allocate(
+            [flat for flat in self.flats if flat not in self.read_only],
+            kernels.dtype,
+            lambda each: (each.shard_group if each.zero in (1, 2) else None, each.zero == 3),
         )
         self.all_gradients, self.flat_gradients = self._allocate(
             self.trained,
@@ -80,12 +85,14 @@ class ParameterBuffers:
             self.squares = {
                 flat: kernels.empty(len(own) // BLOCK, own.dtype) for flat, own in self.rounded_gradients.items()
             }
-        self.weight_views = self._views(self.flat_weights)
         self.gradient_views = self._views(self.flat_gradients)
-
-        self.shards = [shard for flat in self.flats for shard in self._bucket_shards(flat)]
+        self.hold_read_only_as(kernels.dtype)
         self.trained_shards = [shard for shard in self.shards if shard.gradient is not None]
         self.replicated = ReplicatedGradients(self.trained_shards, mesh.tensor, kernels, layout.sequence_parallel)
+
+    @property
+    def untrained_shards(self) -> list[BucketShard]:
+        return [shard for shard in self.shards if shard.gradient is None]
 
     def sharding_of(self, flat: FlatBuffer) -> Sharding:
         return self.shardings[flat.is_spread]
@@ -109,19 +116,16 @@ class ParameterBuffers:
             group, sharded = placement(sharding)
             own = [flat for flat in flats if self.sharding_of(flat) is sharding]
             sizes = [flat.size // flat.shards if sharded else flat.size for flat in own]
-            if (
-                self.may_narrow
-            ):  # Untouched pages cost nothing if the type changes, and loading writes all that is read.
-                wholes.append(self.kernels.empty(sum(sizes), dtype))
-            else:
-                wholes.append(allocate(group if own else None, self.kernels, sum(sizes), dtype))
+            wholes.append(allocate(group if own else None, self.kernels, sum(sizes), dtype))
             for flat, size, stop in zip(own, sizes, itertools.accumulate(sizes), strict=True):
                 parts[flat] = wholes[-1][stop - size : stop]
         return wholes, parts
 
-    def hold_weights_as(self, dtype: Any) -> None:
-        """Where `may_narrow` allows it. The weights must then be loaded."""
-        self.all_weights, self.flat_weights = self._allocate(self.flats, dtype, lambda _: (None, False))
+    def hold_read_only_as(self, dtype: Any) -> None:
+        """They must then be loaded, which writes all that is read. Until then, their pages cost nothing."""
+        whole = self.kernels.empty(sum(flat.size for flat in self.read_only), dtype)
+        for flat in self.read_only:
+            self.flat_weights[flat], whole = whole[: flat.size], whole[flat.size :]
         self.weight_views = self._views(self.flat_weights)
         self.shards = [shard for flat in self.flats for shard in self._bucket_shards(flat)]
 

@@ -92,11 +92,10 @@ class Engine:
     def close(self) -> None:
         self.mesh.free()
 
-    def load(self, read: Reader, shards: Sequence[BucketShard] | None = None) -> None:
-        """Collective. Reads the weights of these shards; by default, of all."""
-        if self.buffers.may_narrow and load_narrow(self.buffers, read):
-            return
-        shards = self.buffers.shards if shards is None else shards
+    def load(self, read: Reader, trained: bool = True) -> None:
+        """Collective. Reads the weights that are not `trained`, and by default those too."""
+        is_narrow = self.buffers.may_narrow and load_narrow(self.buffers, read)
+        shards = ([] if is_narrow else self.buffers.untrained_shards) + (self.buffers.trained_shards if trained else [])
         for replicas, held in self.buffers.by_holders(shards):
             with self.comm.together(), self.comm.working("loading the weights"):
                 for shard, span, values in read_owned(replicas, held, [read], self.kernels.sum_dtype):

@@ -1,4 +1,4 @@
-"""For inference, weights that were published in bfloat16 stay so: the same results, from half the memory traffic."""
+"""Weights that were published in bfloat16 stay so unless they are trained: the same results, from half the memory."""
 
 import numpy as np
 
@@ -13,9 +13,9 @@ def load_narrow(buffers: ParameterBuffers, read: Reader) -> bool:
     """
     import ml_dtypes
 
-    buffers.hold_weights_as(ml_dtypes.bfloat16)
+    buffers.hold_read_only_as(ml_dtypes.bfloat16)
     world = buffers.mesh.world
-    for replicas, shards in buffers.by_holders(buffers.shards):
+    for replicas, shards in buffers.by_holders(buffers.untrained_shards):
         fits = np.ones(1, np.int32)
         with world.together(), world.working("loading the weights"):
             for shard, span, values in read_owned(replicas, shards, [read], np.dtype(np.float32)):
@@ -25,6 +25,6 @@ def load_narrow(buffers: ParameterBuffers, read: Reader) -> bool:
                 shard.weights[shard.local(span)] = values[0]
         world.all_reduce(fits, "min")
         if not fits[0]:
-            buffers.hold_weights_as(buffers.kernels.dtype)
+            buffers.hold_read_only_as(buffers.kernels.dtype)
             return False
     return True

@@ -54,7 +54,7 @@ def allocated(engine, train):
     if buffers.exact:
         gradients += [*buffers.rounded_gradients.values(), *buffers.squares.values(), *buffers.exact.spare]
     return {
-        "weights": sum(array.nbytes for array in buffers.all_weights),
+        "weights": sum(array.nbytes for array in buffers.flat_weights.values()),
         "gradients": sum(array.nbytes for array in gradients),
         "optimizer": sum(
             array.nbytes for each in make_optimizer(engine, train).arrays.values() for array in each.arrays

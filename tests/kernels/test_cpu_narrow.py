@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 from mpitrain.batch import Lengths
-from mpitrain.config import Layout
+from mpitrain.config import Layout, TrainConfig
 from mpitrain.decode.decoder import Decoder
 from mpitrain.kernels.cpu import CpuKernels
+from mpitrain.model.workspace import StepContext
+from mpitrain.parallel.dry_run import typical_batch
 from mpitrain.parallel.engine import Engine
 from tests import tiny
 from tests.kernels.bench import Bench
@@ -54,7 +56,7 @@ def decoded(comm, family, read, narrow, **layout):
     decoder.begin([[4, 5, 6], [7, 8]] if config.is_encoder_decoder else [[], []])
     logits = np.stack([decoder.logits([[1, 9, 22], [2, 0]]), decoder.logits([[3], [17]])])
     engine.close()
-    return engine.buffers.all_weights[0].dtype, logits
+    return engine.buffers.shards[0].weights.dtype, logits
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES | tiny.RELATIVES)
@@ -70,3 +72,21 @@ def test_one_tensor_that_bfloat16_cannot_hold_keeps_all_in_float32(comm):
 
     dtype, logits = decoded(comm, "llama", merged, narrow=True)
     assert dtype == np.float32 and (logits == decoded(comm, "llama", merged, narrow=False)[1]).all()
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_frozen_weights_stay_narrow_in_training(comm, family):
+    def stepped(narrow):
+        kernels, config, train = CpuKernels(), tiny.model_config(family), TrainConfig(lora_rank=2)
+        kernels.reads_bfloat16_weights, lengths = narrow, Lengths(5 if config.is_encoder_decoder else 0, 6)
+        engine = Engine(comm, config, Layout(tp=2 if comm.size % 2 == 0 else 1), kernels, lengths, train)
+        engine.load(published)
+        context = StepContext(train, np.ones(1, np.uint64), np.ones(1, np.float32))
+        engine.forward_backward(engine.pack(typical_batch(4, lengths), 1), context)
+        engine.finish_gradient_sync()
+        engine.close()
+        types = {shard.weights.dtype.name for shard in engine.buffers.untrained_shards}
+        return types, np.concatenate([shard.gradient for shard in engine.buffers.trained_shards])
+
+    types, gradients = stepped(narrow=True)
+    assert types == {"bfloat16"} and gradients.any() and (gradients == stepped(narrow=False)[1]).all()
