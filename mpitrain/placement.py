@@ -1,12 +1,15 @@
-"""How many threads a rank should run, and on which GPU."""
+"""How many threads a rank should run, on which cores, and on which GPU."""
 
 import contextlib
+import itertools
 import os
 from collections import Counter
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 
 from mpitrain.comm import Communicator, gpus
 from mpitrain.errors import InputError
+from mpitrain.system import topology
 from mpitrain.system.cgroups import allowed_cores, cpu_quotas
 
 
@@ -32,6 +35,29 @@ def default_threads(comm: Communicator) -> int:
         if setting and not (setting.isdecimal() and int(setting) > 0):
             raise InputError(f"OMP_NUM_THREADS must be a positive whole number, not {setting!r}")
     return int(setting) if setting else fair
+
+
+def turns(ranks: Sequence[Hashable]) -> list[tuple[int, int]]:
+    """Each rank's number among those that are equal to it, and how many they are."""
+    counts = Counter(ranks)
+    numbers = {rank: itertools.count() for rank in counts}
+    return [(next(numbers[rank]), counts[rank]) for rank in ranks]
+
+
+def bind_to_near_cores(comm: Communicator, threads: int) -> int:
+    """Collective. Ranks that may use the same cores divide them along NUMA nodes and caches.
+
+    A page lies where it is first written, so all that a rank allocates from now on is near its threads.
+    Returns the most NUMA nodes that any rank's cores still span.
+    """
+    cores = allowed_cores()
+    ranks = comm.gather_to_root((_machine(comm), frozenset(cores)))
+    turn, sharers = comm.scatter_from_root(turns(ranks) if ranks else None)
+    places = topology.in_order(cores)
+    if len({(place.numa_node, place.cache) for place in places}) > 1 and 1 < sharers <= len(places) // threads:
+        places = places[len(places) * turn // sharers : len(places) * (turn + 1) // sharers]
+        os.sched_setaffinity(0, {place.core for place in places})
+    return comm.all_reduce_object(len({place.numa_node for place in places}), max)
 
 
 def visible_cards(count: int) -> list[str]:

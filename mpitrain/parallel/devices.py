@@ -10,7 +10,7 @@ from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels import Kernels, host_kernels
 from mpitrain.kernels.cuda import checked_kernels, gpu_count, has_driver
-from mpitrain.placement import choose_gpu, default_threads
+from mpitrain.placement import bind_to_near_cores, choose_gpu, default_threads
 
 UNTRIED = "The CUDA back end has never run on a GPU; its kernels are checked against the reference at each start."
 
@@ -51,6 +51,9 @@ def choose_kernels(comm: Communicator, layout: Layout, console: Console) -> Kern
             console.say(f"Using the CPU, although there is an NVIDIA driver: {error}")
     elif allotted:
         raise InputError("this job was allotted GPUs, but float64 runs on the CPU only; --device cpu allows that")
-    threads = default_threads(comm)
+    default = default_threads(comm)
+    threads = layout.threads or default
+    if (numa_nodes := bind_to_near_cores(comm, threads)) > 1 and threads > 1:
+        console.say(f"A rank's threads span {numa_nodes} NUMA nodes. With a rank for each, their memory would be near.")
     with comm.working("compiling kernels"):
-        return host_kernels("float32" if layout.precision == "auto" else layout.precision, layout.threads or threads)
+        return host_kernels("float32" if layout.precision == "auto" else layout.precision, threads)

@@ -1,12 +1,13 @@
 """Threads and GPUs for each rank."""
 
+import os
 from fractions import Fraction
 
 import pytest
 
 from mpitrain import placement
 from mpitrain.errors import InputError
-from mpitrain.system import cgroups
+from mpitrain.system import cgroups, topology
 
 EIGHT = set(range(8))
 
@@ -74,3 +75,46 @@ def test_cards_are_told_apart_although_all_have_index_0(comm, card):
     assert placement.choose_gpu(comm, 1) == (0, comm.local_size)
     with pytest.raises(InputError, match=r"rank 0 on \S+ sees no GPU"):
         placement.choose_gpu(comm, min(comm.rank, 1))
+
+
+@pytest.fixture
+def two_sockets(tmp_path, monkeypatch):
+    """Linux's account of 2 sockets with 2 caches of 2 cores, whose second hardware threads are numbered last.
+
+    Returns what the rank is bound to.
+    """
+    for cpu in range(16):
+        core = cpu % 8
+        lists = {
+            "cache/index0/shared_cpu_list": f"{core},{core + 8}",
+            "cache/index3/shared_cpu_list": f"{core & 6}-{core | 1},{(core & 6) + 8}-{(core | 1) + 8}",
+            "topology/thread_siblings_list": f"{core},{core + 8}",
+            f"node{core // 4}/cpulist": "",
+        }
+        for name, text in lists.items():
+            path = tmp_path / f"cpu{cpu}" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text + "\n")
+    bound = set(range(16))
+    monkeypatch.setattr(topology, "CPUS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(bound))
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cores: bound.intersection_update(cores))
+    return bound
+
+
+def test_unbound_ranks_divide_a_node_along_its_sockets_and_caches(comm, two_sockets):
+    expected = {
+        1: [set(range(16))],
+        2: [{0, 1, 2, 3, 8, 9, 10, 11}, {4, 5, 6, 7, 12, 13, 14, 15}],
+        3: [{0, 8, 1, 9, 2}, {10, 3, 11, 4, 12}, {5, 13, 6, 14, 7, 15}],
+        4: [{0, 1, 8, 9}, {2, 3, 10, 11}, {4, 5, 12, 13}, {6, 7, 14, 15}],
+    }
+    if comm.size not in expected:
+        pytest.skip("needs at most 4 ranks")
+    for _ in range(2):  # A second model in the same job changes nothing.
+        assert placement.bind_to_near_cores(comm, 16 // comm.size) == 1 + comm.size % 2
+        assert two_sockets == expected[comm.size][comm.rank]
+
+
+def test_a_rank_is_not_bound_to_fewer_cores_than_it_has_threads(comm, two_sockets):
+    assert placement.bind_to_near_cores(comm, 9) == 2 and len(two_sockets) == 16
