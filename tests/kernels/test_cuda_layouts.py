@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 
 RANKS = 8
 TRAINING = {"adamw": {}, "muon": {"optimizer": "muon"}, "lora": {"lora_rank": 2, "lora_dropout": 0.1}}
+SMALLEST = {"model.encoder_layers": 1, "model.decoder_layers": 1, "model.heads": 2, "batch_tokens": 50, "steps": 2}
 TP = {"tp": 2}
 SP = {"tp": 2, "sequence_parallel": True}
 ROWS = [
@@ -38,7 +39,7 @@ def one_process(comm, solo, corpora, tmp_path_factory):
 
     @functools.cache
     def run(training):
-        changes = TRAINING[training] | {"data": corpora.pairs}
+        changes = SMALLEST | TRAINING[training] | {"data": corpora.pairs}
         if training == "lora":
             changes["init"] = run("adamw")[1]
         return changes, comm.on_root(lambda: tiny.train(solo, corpora, folder / training, **changes))
