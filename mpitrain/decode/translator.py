@@ -157,7 +157,8 @@ class Translator:
         """Its tokens, or more where whole distributions come to the host and so limit a batch's sequences."""
         tokens = len(part.source) if self.search.max_tokens else max(len(part.source), part.limit // 2 - 8)
         tokens += limits.state_rows(self.engine)
-        if self.search.sampler is None and len(self.decoder.engines) == 1 and not self.search.constraints:
+        searches_best = len(self.decoder.engines) == 1 and not self.search.constraints
+        if self.decoder.draws if self.search.sampler else searches_best:
             return tokens
         return max(tokens, budget * self.width * self.decoder.vocab_size // limits.MOST_LOGPROBS)
 

@@ -72,9 +72,8 @@ def test_a_chat_model_trains_and_generates_as_on_the_cpu(launch, corpus, tmp_pat
     for name, device in ("card", DEVICE), ("host", "cpu"):
         where = ["--device", device, "--precision", "float32"]
         launch.mpitrain(0, "train", *flags, *where, "--out", tmp_path / name)
-        answers.append(
-            launch.mpitrain(0, "generate", tmp_path / "card", *where, "--prompt", "Hi", "--max-tokens", 12).stdout
-        )
+        sampling = ["--prompt", "Hi", "--max-tokens", 12, "--temperature", 1, "--top-p", 0.9, "--samples", 3]
+        answers.append(launch.mpitrain(0, "generate", tmp_path / "card", *where, *sampling).stdout)
     np.testing.assert_allclose(curve(tmp_path / "card"), curve(tmp_path / "host"), rtol=1e-3)
     assert answers[0] == answers[1]
 
