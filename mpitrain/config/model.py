@@ -1,7 +1,7 @@
 """The shape of the model: `[model]`."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from mpitrain.config.kinds import Amount, Count, Positive, PositiveAmount, between
 from mpitrain.config.marks import Mark, marked
@@ -10,6 +10,13 @@ from mpitrain.errors import InputError
 MOST_LAYERS = 1024
 MOST_WIDTH = 1 << 20
 Projection = Literal["query", "key", "value", "output", "gate", "up", "down"]
+
+
+class DeltaShape(NamedTuple):
+    key_heads: int
+    heads: int
+    key_width: int
+    value_width: int
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,8 @@ class ModelConfig:
     """The row of that table for a sequence's first token."""
     rotary_base: PositiveAmount = 10000.0
     """The base of the rotary wavelengths."""
+    rotary_fraction: Annotated[float, between(0, 1)] = 1.0
+    """The share of each head that rotary positions turn."""
     rotary_scaling: Literal["none", "linear", "llama3"] = "none"
     """Stretches all rotary wavelengths or, as Llama 3.1 does, only the long ones."""
     rotary_factor: PositiveAmount = 1.0
@@ -66,6 +75,20 @@ class ModelConfig:
     """The decoder layers, counted from 0, that have no sliding window."""
     sliding_rotary_base: Amount = 0.0
     """Gives layers with a sliding window unscaled rotary positions of this base; 0 treats them like the others."""
+    gated_attention: bool = False
+    """Multiplies self-attention's output by a sigmoid gate."""
+    delta_layers: tuple[Count, ...] = ()
+    """The decoder layers, counted from 0, that have a gated delta net in place of self-attention."""
+    delta_heads: Annotated[int, between(0, 4096)] = 0
+    """A delta net's value heads; 0 is `heads`."""
+    delta_key_heads: Annotated[int, between(0, 4096)] = 0
+    """Its query and key heads; 0 gives each value head its own."""
+    delta_key_width: Annotated[int, between(0, 512)] = 0
+    """Their width; 0 is that of attention's heads."""
+    delta_value_width: Annotated[int, between(0, 512)] = 0
+    """Likewise for its value heads."""
+    delta_taps: Annotated[int, between(1, 16)] = 4
+    """The tokens that its convolution reads."""
     relative_buckets: Annotated[int, between(4, 1 << 16)] = 32
     """Distinct relative distances."""
     relative_distance: Annotated[int, between(1, 1 << 20)] = 128
@@ -134,6 +157,16 @@ class ModelConfig:
     def expert_size(self) -> int:
         return self.expert_width or self.ffn_width
 
+    @property
+    def rotary_width(self) -> int:
+        return int(self.head_size * self.rotary_fraction)
+
+    @property
+    def delta_shape(self) -> DeltaShape:
+        heads = self.delta_heads or self.heads
+        widths = self.delta_key_width or self.head_size, self.delta_value_width or self.head_size
+        return DeltaShape(self.delta_key_heads or heads, heads, *widths)
+
     def has_bias(self, projection: str) -> bool:
         return self.biases or projection in self.biased_projections
 
@@ -150,6 +183,12 @@ class ModelConfig:
             raise InputError(f"sinusoidal positions need an even model.width, not {self.width}")
         if self.positions == "rotary" and self.head_size % 2:
             raise InputError(f"rotary positions need an even model.head_width, not {self.head_size}")
+        if self.rotary_fraction != 1 and (self.positions != "rotary" or self.rotary_width % 2 or not self.rotary_width):
+            raise InputError("model.rotary_fraction needs rotary positions, and must leave a head 2, 4, ... columns")
+        if self.delta_shape.heads % self.delta_shape.key_heads:
+            raise InputError(
+                f"model.delta_heads ({self.delta_shape.heads}) must be a multiple of model.delta_key_heads"
+            )
         if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
             raise InputError("model.relative_distance must be above half of model.relative_buckets")
         if self.rotary_scaling != "none" and self.positions != "rotary":
@@ -160,6 +199,8 @@ class ModelConfig:
             raise InputError("model.rotary_low_frequency must be below model.rotary_high_frequency")
         if self.qk_norm_over_heads and not self.qk_norm:
             raise InputError("model.qk_norm_over_heads needs model.qk_norm")
+        if self.qk_norm_over_heads and self.gated_attention:
+            raise InputError("model.qk_norm_over_heads and model.gated_attention do not work together")
         if 0 < self.experts < self.experts_per_token:
             raise InputError(f"model.experts_per_token ({self.experts_per_token}) is above model.experts")
         if len(set(self.sublayers)) < len(self.sublayers):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from mpitrain.kernels.interface import (
+    CHUNK,
     NO_LABEL,
     Accum,
     Adam,
@@ -10,14 +11,17 @@ from mpitrain.kernels.interface import (
     Array,
     Attention,
     Draws,
+    DeltaRule,
     Dropout,
     Float,
     Index,
     Kernels,
     Segments,
+    Spans,
 )
 
 __all__ = [
+    "CHUNK",
     "NO_LABEL",
     "Accum",
     "Adam",
@@ -25,11 +29,13 @@ __all__ = [
     "Array",
     "Attention",
     "Draws",
+    "DeltaRule",
     "Dropout",
     "Float",
     "Index",
     "Kernels",
     "Segments",
+    "Spans",
     "host_kernels",
 ]
 

@@ -2,8 +2,8 @@
 
 Every operation writes into buffers that it is given, outputs first, and accepts zero rows. A row is a token: there
 is no batch axis. Gradients of parameters are always added to, never overwritten. Arrays are contiguous, except that
-operands of `copy`, `matmul`, `head_norm`, `rotate` and attention may be column ranges of a wider matrix.
-Equal calls give equal bits.
+operands of `copy`, `matmul`, `head_norm`, `rotate`, attention and the delta net may be column ranges of a wider
+matrix. Equal calls give equal bits.
 """
 
 from __future__ import annotations
@@ -36,6 +36,8 @@ T = TypeVar("T")
 
 NO_LABEL = -1
 MAPPED_FROM = 1 << 18
+CHUNK = 64
+"""The tokens between two states that the delta rule keeps for its backward pass."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,40 @@ class Draws(NamedTuple):
     seen: Annotated[Index, "draws most_seen"]
     """The columns that get the repetition penalty."""
     banned: Annotated[Index, "draws most_banned"]
+
+
+
+class Spans(NamedTuple):
+    """Whole sequences, for the kernels that walk along them. Every row is in exactly one."""
+
+    table: Annotated[Index, "sequences 2"]
+    """A sequence's first token, and its number of tokens."""
+    rows: Annotated[Index, "rows"] | None = None
+    """If given, token i lies in row `rows[i]`."""
+
+
+class DeltaRule(NamedTuple):
+    """With fewer key than value heads, neighbouring value heads share one."""
+
+    q: Annotated[Float, "rows key_heads*key_width"]
+    k: Annotated[Float, "rows key_heads*key_width"]
+    v: Annotated[Float, "rows heads*value_width"]
+    gates: Annotated[Accum, "rows 2*heads"]
+    """From `delta_gates`; contiguous."""
+    spans: Spans
+    key_width: int
+
+    @property
+    def heads(self) -> int:
+        return self.gates.shape[1] // 2
+
+    @property
+    def key_heads(self) -> int:
+        return self.k.shape[1] // self.key_width
+
+    @property
+    def value_width(self) -> int:
+        return self.v.shape[1] // self.heads
 
 
 @dataclass(frozen=True)
@@ -331,7 +367,7 @@ class Kernels(ABC):
         kind: str,
         dropout: Dropout | None,
     ) -> None:
-        """out = dropout(f(x)), for f one of relu, gelu, gelu_tanh and silu.
+        """out = dropout(f(x)), for f one of relu, gelu, gelu_tanh, silu and sigmoid.
 
         If `x` is twice as wide as `out`, it is gated: f(left half) * right half. For ungated relu, `out` may
         be `x`; the backward pass then gets that result as `x`.
@@ -400,10 +436,11 @@ class Kernels(ABC):
         self,
         x: Annotated[Float, "rows heads*head_width"],
         positions: Annotated[Index, "rows"],
-        table: Annotated[Accum, "positions head_width"],
+        table: Annotated[Accum, "positions turned"],
         inverse: bool,
+        head_width: int,
     ) -> None:
-        """Rotary positions, in place: column i of each head turns with column i + half.
+        """Rotary positions, in place: of a head's first `turned` columns, column i turns with column i + turned / 2.
 
         A row of `table` holds all sines, then all cosines.
         """
@@ -485,6 +522,80 @@ class Kernels(ABC):
         gates: Annotated[Accum, "rows k"],
     ) -> None:
         """Overwrites both gradients. `places` names each row of `x` once."""
+
+    # The gated delta net. A state has a row for each of the first sequences, which goes on from it and updates it.
+
+    @abstractmethod
+    def convolve(
+        self,
+        out: Annotated[Float, "rows width"],
+        x: Annotated[Float, "rows width"],
+        weight: Annotated[Float, "width taps"],
+        spans: Spans,
+        history: Annotated[Accum, "sequences (taps-1)*width"] | None,
+    ) -> None:
+        """Each column by itself; the last tap is the token's own. Before a sequence come zeros, or its `history`."""
+
+    @abstractmethod
+    def convolve_backward(
+        self,
+        dx: Annotated[Float, "rows width"],
+        dweight: Annotated[Accum, "width taps"] | None,
+        dy: Annotated[Float, "rows width"],
+        x: Annotated[Float, "rows width"],
+        weight: Annotated[Float, "width taps"],
+        spans: Spans,
+    ) -> None:
+        """Of a pass without history."""
+
+    @abstractmethod
+    def delta_gates(
+        self,
+        gates: Annotated[Accum, "rows 2*heads"],
+        x: Annotated[Float, "rows 2*heads"],
+        log_rate: Annotated[Float, "heads"],
+        step_bias: Annotated[Float, "heads"],
+    ) -> None:
+        """Strengths sigmoid(left half), and beside them log decays -exp(log_rate) softplus(right half + step_bias)."""
+
+    @abstractmethod
+    def delta_gates_backward(
+        self,
+        dx: Annotated[Float, "rows 2*heads"],
+        dlog_rate: Annotated[Accum, "heads"] | None,
+        dstep_bias: Annotated[Accum, "heads"] | None,
+        dgates: Annotated[Accum, "rows 2*heads"],
+        x: Annotated[Float, "rows 2*heads"],
+        log_rate: Annotated[Float, "heads"],
+        step_bias: Annotated[Float, "heads"],
+    ) -> None:
+        """Overwrites dx."""
+
+    @abstractmethod
+    def delta_rule(
+        self,
+        out: Annotated[Float, "rows heads*value_width"],
+        checkpoints: Annotated[Accum, "rows//CHUNK heads*key_width*value_width"] | None,
+        rule: DeltaRule,
+        states: Annotated[Accum, "sequences heads*key_width*value_width"] | None,
+    ) -> None:
+        """For each token and head: S *= decay; S += strength k (v - S'k)'; out = S'q. Without `states`, S starts at 0.
+
+        After every CHUNK tokens of a sequence that goes on, with token i, `checkpoints[i // CHUNK - 1]` gets S.
+        """
+
+    @abstractmethod
+    def delta_rule_backward(
+        self,
+        dq: Annotated[Float, "rows key_heads*key_width"],
+        dk: Annotated[Float, "rows key_heads*key_width"],
+        dv: Annotated[Float, "rows heads*value_width"],
+        dgates: Annotated[Accum, "rows 2*heads"],
+        dout: Annotated[Float, "rows heads*value_width"],
+        checkpoints: Annotated[Accum, "rows//CHUNK heads*key_width*value_width"],
+        rule: DeltaRule,
+    ) -> None:
+        """Of a pass without `states`. Overwrites dq, dk, dv and dgates."""
 
     # The head. `logits` are one shard of the vocabulary: its columns from `first` on.
 

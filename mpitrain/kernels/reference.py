@@ -9,7 +9,19 @@ import numpy as np
 from scipy.special import erf, expit, logsumexp, softmax
 
 from mpitrain.kernels import random
-from mpitrain.kernels.interface import NO_LABEL, Adam, AdamRange, Array, Attention, Dropout, Kernels, Segments
+from mpitrain.kernels.interface import (
+    CHUNK,
+    NO_LABEL,
+    Adam,
+    AdamRange,
+    Array,
+    Attention,
+    DeltaRule,
+    Dropout,
+    Kernels,
+    Segments,
+    Spans,
+)
 
 
 def wide(x: Array) -> np.ndarray:
@@ -26,7 +38,9 @@ def dropped(x: np.ndarray, dropout: Dropout | None) -> np.ndarray:
 
 
 def activation(kind: str, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The value and the slope. Each function is x times a gate."""
+    """The value and the slope. Each function but the first is x times a gate."""
+    if kind == "sigmoid":
+        return expit(x), expit(x) * expit(-x)
     if kind == "relu":
         gate, gate_slope = (x > 0) * 1.0, np.zeros_like(x)
     elif kind == "gelu":
@@ -92,6 +106,37 @@ def segment_scores(q: Array, k: Array, segments: Segments, attention: Attention)
             starts = (dropout.first_column + np.arange(heads)) << random.POSITION_BITS
             kept = np.stack([mask(dropout, rows, start + np.arange(keys)) for start in starts])
         yield Scores(rows, key_rows, values, kept, buckets)
+
+
+def rows_of(spans: Spans) -> Iterator[np.ndarray]:
+    """Each sequence's, in order."""
+    for first, count in spans.table:
+        yield first + np.arange(count) if spans.rows is None else spans.rows[first : first + count]
+
+
+class DeltaStep(NamedTuple):
+    """One token's values for all heads. A vector is a column, and a number a matrix of one element."""
+
+    q: np.ndarray
+    k: np.ndarray
+    strength: np.ndarray
+    decay: np.ndarray
+    decayed: np.ndarray
+    error: np.ndarray
+    state: np.ndarray
+
+
+def delta_steps(rule: DeltaRule, rows: np.ndarray, state: Array | None = None) -> Iterator[DeltaStep]:
+    shape = rule.heads, rule.key_width, rule.value_width
+    state = np.zeros(shape) if state is None else wide(state).reshape(shape)
+    group = rule.heads // rule.key_heads
+    for row in rows:
+        q, k = (wide(x[row]).reshape(rule.key_heads, -1, 1).repeat(group, axis=0) for x in (rule.q, rule.k))
+        strength, log_decay = wide(rule.gates[row]).reshape(2, -1, 1, 1)
+        decayed = np.exp(log_decay) * state
+        error = wide(rule.v[row]).reshape(rule.heads, -1, 1) - decayed.mT @ k
+        state = decayed + strength * k * error.mT
+        yield DeltaStep(q, k, strength, np.exp(log_decay), decayed, error, state)
 
 
 class ReferenceKernels(Kernels):
@@ -182,11 +227,12 @@ class ReferenceKernels(Kernels):
         along = normed * (dnormed * normed).mean(2, keepdims=True)
         dx[...] = ((dnormed - along) * inverse).reshape(dx.shape)
 
-    def rotate(self, x: Array, positions: Array, table: Array, inverse: bool) -> None:
+    def rotate(self, x: Array, positions: Array, table: Array, inverse: bool, head_width: int) -> None:
         sine, cosine = np.split(wide(table[positions])[:, None], 2, axis=2)
         sine = -sine if inverse else sine
-        left, right = np.split(wide(x).reshape(len(x), x.shape[1] // table.shape[1], table.shape[1]), 2, axis=2)
-        x[...] = np.dstack([left * cosine - right * sine, right * cosine + left * sine]).reshape(x.shape)
+        heads = wide(x).reshape(len(x), x.shape[1] // head_width, head_width)
+        left, right, rest = np.split(heads, [table.shape[1] // 2, table.shape[1]], axis=2)
+        x[...] = np.dstack([left * cosine - right * sine, right * cosine + left * sine, rest]).reshape(x.shape)
 
     def attend(
         self, out: Array, lse: Array, q: Array, k: Array, v: Array, segments: Segments, attention: Attention
@@ -257,6 +303,77 @@ class ReferenceKernels(Kernels):
     def mix_rows_backward(self, dx: Array, dgates: Array, dout: Array, x: Array, places: Array, gates: Array) -> None:
         dgates[...] = (wide(x[places]) * wide(dout)[:, None]).sum(2)
         dx[places] = wide(gates)[:, :, None] * wide(dout)[:, None]
+
+    def convolve(self, out: Array, x: Array, weight: Array, spans: Spans, history: Array | None) -> None:
+        width, taps = weight.shape
+        for sequence, rows in enumerate(rows_of(spans)):
+            before = np.zeros((taps - 1) * width) if history is None or sequence >= len(history) else history[sequence]
+            inputs = np.vstack([before.reshape(taps - 1, width), wide(x[rows])])
+            out[rows] = sum(wide(weight[:, tap]) * inputs[tap : tap + len(rows)] for tap in range(taps))
+            before[...] = inputs[len(rows) :].ravel()
+
+    def convolve_backward(
+        self, dx: Array, dweight: Array | None, dy: Array, x: Array, weight: Array, spans: Spans
+    ) -> None:
+        taps = weight.shape[1]
+        for rows in rows_of(spans):
+            padded = np.pad(wide(dy[rows]), ((0, taps - 1), (0, 0)))
+            by_tap = np.dstack([padded[lag : lag + len(rows)] for lag in reversed(range(taps))])
+            dx[rows] = (by_tap * wide(weight)).sum(2)
+            if dweight is not None:
+                dweight += (by_tap * wide(x[rows])[:, :, None]).sum(0)
+
+    def delta_gates(self, gates: Array, x: Array, log_rate: Array, step_bias: Array) -> None:
+        left, right = np.hsplit(wide(x), 2)
+        gates[...] = np.hstack([expit(left), -np.exp(wide(log_rate)) * np.logaddexp(0, right + wide(step_bias))])
+
+    def delta_gates_backward(
+        self,
+        dx: Array,
+        dlog_rate: Array | None,
+        dstep_bias: Array | None,
+        dgates: Array,
+        x: Array,
+        log_rate: Array,
+        step_bias: Array,
+    ) -> None:
+        (left, right), (dstrength, dlog_decay) = np.hsplit(wide(x), 2), np.hsplit(wide(dgates), 2)
+        step, slope = right + wide(step_bias), -np.exp(wide(log_rate)) * dlog_decay
+        dx[...] = np.hstack([dstrength * expit(left) * expit(-left), slope * expit(step)])
+        if dlog_rate is not None:
+            dlog_rate += (slope * np.logaddexp(0, step)).sum(0)
+        if dstep_bias is not None:
+            dstep_bias += (slope * expit(step)).sum(0)
+
+    def delta_rule(self, out: Array, checkpoints: Array | None, rule: DeltaRule, states: Array | None) -> None:
+        for sequence, rows in enumerate(rows_of(rule.spans)):
+            kept = states[sequence] if states is not None and sequence < len(states) else None
+            for done, step in enumerate(delta_steps(rule, rows, kept), 1):
+                out[rows[done - 1]] = (step.state.mT @ step.q).ravel()
+                if checkpoints is not None and done % CHUNK == 0 and done < len(rows):
+                    checkpoints[(rule.spans.table[sequence, 0] + done) // CHUNK - 1] = step.state.ravel()
+                if kept is not None:
+                    kept[...] = step.state.ravel()
+
+    def delta_rule_backward(
+        self, dq: Array, dk: Array, dv: Array, dgates: Array, dout: Array, checkpoints: Array, rule: DeltaRule
+    ) -> None:
+        def by_key_head(x: np.ndarray) -> np.ndarray:
+            return x.reshape(rule.key_heads, -1, rule.key_width).sum(1).ravel()
+
+        for rows in rows_of(rule.spans):
+            dstate = np.zeros((rule.heads, rule.key_width, rule.value_width))
+            for row, step in reversed(list(zip(rows, delta_steps(rule, rows), strict=True))):
+                dread = wide(dout[row]).reshape(rule.heads, -1, 1)
+                dstate += step.q * dread.mT
+                dupdate = dstate.mT @ step.k
+                derror = step.strength * dupdate
+                dq[row] = by_key_head(step.state @ dread)
+                dk[row] = by_key_head(step.strength * dstate @ step.error - step.decayed @ derror)
+                dv[row] = derror.ravel()
+                dstate -= step.k * derror.mT
+                dgates[row] = np.hstack([(dupdate * step.error).sum((1, 2)), (dstate * step.decayed).sum((1, 2))])
+                dstate *= step.decay
 
     def logit_statistics(self, stats: Array, logits: Array, labels: Array | None, first: int) -> None:
         logits = wide(logits)

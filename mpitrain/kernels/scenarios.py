@@ -12,7 +12,20 @@ import numpy as np
 
 from mpitrain.kernels.drawing import Drawing
 from mpitrain.kernels.fixed_point import BLOCK, LIMIT
-from mpitrain.kernels.interface import NO_LABEL, Adam, AdamRange, Array, Attention, Draws, Dropout, Kernels, Segments
+from mpitrain.kernels.interface import (
+    CHUNK,
+    NO_LABEL,
+    Adam,
+    AdamRange,
+    Array,
+    Attention,
+    DeltaRule,
+    Draws,
+    Dropout,
+    Kernels,
+    Segments,
+    Spans,
+)
 
 TOLERANCE = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 4e-2}
 """As a share of an array's largest value."""
@@ -163,7 +176,9 @@ def embed(kernels: Kernels, make: RandomArrays, rows: int, width: int) -> None:
 
 def rotate(kernels: Kernels, make: RandomArrays, rows: int, heads: int, head_width: int, inverse: bool) -> None:
     x = make.values(rows, heads * head_width, margin=head_width)
-    kernels.rotate(x, make.indices(make.random.integers(0, 50, rows)), make.sums(50, head_width), inverse)
+    positions = make.indices(make.random.integers(0, 50, rows))
+    for turned in head_width, max(head_width // 8 * 2, 2):
+        kernels.rotate(x, positions, make.sums(50, turned), inverse, head_width)
 
 
 class AttentionCase(NamedTuple):
@@ -229,6 +244,63 @@ def grouped_matmul(kernels: Kernels, make: RandomArrays, sizes: Sequence[int], o
     kernels.grouped_matmul(make.blank(*dy.shape), x, weights, sizes, transposed=True)
     kernels.grouped_matmul(make.values(*x.shape), dy, weights, sizes, transposed=False, add=True)
     kernels.grouped_weight_gradient(make.sums(*weights.shape), dy, x, sizes)
+
+
+def spans_of(make: RandomArrays, lengths: Sequence[int], shuffled: bool) -> Spans:
+    counts = np.array(lengths, int)
+    table = make.array(np.stack([counts.cumsum() - counts, counts], axis=1), np.int32, margin=1)
+    return Spans(table, make.indices(make.random.permutation(sum(lengths))) if shuffled else None)
+
+
+def states_of(make: RandomArrays, lengths: Sequence[int], width: int) -> Array:
+    """The last sequence stands for filler, and has none."""
+    return make.array(make.random.normal(size=(len(lengths[:-1]), width)), make.kernels.sum_dtype, margin=3)
+
+
+def convolve(
+    kernels: Kernels, make: RandomArrays, lengths: Sequence[int], width: int, taps: int, shuffled: bool
+) -> None:
+    spans, weight = spans_of(make, lengths, shuffled), make.values(width, taps)
+    x, dy = (make.values(sum(lengths), width, margin=3) for _ in range(2))
+    for history in None, states_of(make, lengths, (taps - 1) * width):
+        kernels.convolve(make.blank(*x.shape, margin=3), x, weight, spans, history)
+    for dweight in None, make.sums(width, taps):
+        kernels.convolve_backward(make.blank(*x.shape, margin=3), dweight, dy, x, weight, spans)
+
+
+def delta_gates(kernels: Kernels, make: RandomArrays, rows: int, heads: int) -> None:
+    log_rate, step_bias = make.values(heads), make.values(heads)
+    for scale, sums in (2, (make.sums(heads), make.sums(heads))), (60, (None, None)):
+        x = make.values(rows, 2 * heads, scale=scale, margin=3)
+        kernels.delta_gates(make.blank_sums(*x.shape), x, log_rate, step_bias)
+        kernels.delta_gates_backward(make.blank(*x.shape, margin=3), *sums, make.sums(*x.shape), x, log_rate, step_bias)
+
+
+class DeltaCase(NamedTuple):
+    lengths: Sequence[int]
+    key_heads: int = 2
+    heads: int = 2
+    key_width: int = 16
+    value_width: int = 16
+    shuffled: bool = False
+    forgetting: float = 0.05
+    """The mean of minus the log decays."""
+
+
+def delta_rule(kernels: Kernels, make: RandomArrays, case: DeltaCase) -> None:
+    rows, size = sum(case.lengths), case.heads * case.key_width * case.value_width
+    heads = make.random.normal(size=(2, rows, case.key_heads, case.key_width))
+    heads /= np.linalg.norm(heads, axis=3, keepdims=True)
+    q, k = (make.array(x.reshape(rows, case.key_heads * case.key_width), margin=3) for x in heads)
+    v, dout = (make.values(rows, case.heads * case.value_width, margin=3) for _ in range(2))
+    gates = [make.random.random((rows, case.heads)), -make.random.exponential(case.forgetting, (rows, case.heads))]
+    spans = spans_of(make, case.lengths, case.shuffled)
+    rule = DeltaRule(q, k, v, make.array(np.hstack(gates), kernels.sum_dtype), spans, case.key_width)
+    checkpoints = make.sums(rows // CHUNK, size)
+    kernels.delta_rule(make.blank(*v.shape, margin=3), checkpoints, rule, None)
+    dq, dk, dv = (make.blank(*x.shape, margin=3) for x in (q, k, v))
+    kernels.delta_rule_backward(dq, dk, dv, make.blank_sums(rows, 2 * case.heads), dout, checkpoints, rule)
+    kernels.delta_rule(make.blank(*v.shape), None, rule, states_of(make, case.lengths, size))
 
 
 def loss(kernels: Kernels, make: RandomArrays, rows: int, vocab: int, parts: int, smoothing: float) -> None:

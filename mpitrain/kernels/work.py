@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpitrain.kernels.interface import Array
+from mpitrain.kernels.interface import Array, DeltaRule
 
 Download = Callable[[Array], np.ndarray]
 Work = Callable[[Sequence[Any], Download], tuple[float, float]]
 """From a call's arguments to its FLOPs and bytes."""
+REPEATED = {"attend_backward": 1 / 5, "delta_rule_backward": 1 / 7}
+"""The share of a backward pass's matmuls that repeats the forward pass, and so is no work of the model."""
 
 
 class KernelCall(NamedTuple):
@@ -22,8 +24,7 @@ class KernelCall(NamedTuple):
 
     @property
     def model_flops(self) -> float:
-        """One of the five matmuls in attention's backward pass repeats the forward scores, and so does not count."""
-        return self.flops * 4 / 5 if self.kernel == "attend_backward" else self.flops
+        return self.flops * (1 - REPEATED.get(self.kernel, 0))
 
 
 def itemsize(dtype: np.dtype) -> int:
@@ -62,11 +63,18 @@ def attention(matmuls: int, arguments: Sequence[Any], download: Download) -> tup
     return 2.0 * matmuls * arguments[0].shape[1] * float(pairs), bytes_of(*arguments)
 
 
+def recurrence(products: int, arguments: Sequence[Any], download: Download) -> tuple[float, float]:
+    """Counts each token's products with the state. What chunks add to them is the back end's own affair."""
+    (rule,) = (argument for argument in arguments if isinstance(argument, DeltaRule))
+    return 2.0 * products * rule.v.size * rule.key_width, bytes_of(*arguments, *rule)
+
+
 STREAMING = (
     *("upload", "transfer", "copy", "add", "scale", "sum_rows"),
     *("residual", "residual_backward", "activate", "activate_backward"),
     *("norm", "norm_backward", "head_norm", "head_norm_backward", "rotate"),
     *("gate", "gate_backward", "mix_rows", "mix_rows_backward"),
+    *("convolve", "convolve_backward", "delta_gates", "delta_gates_backward"),
     *("add_as_fixed_point", "from_fixed_point"),
     *("logit_statistics", "loss", "loss_backward", "divergence", "top", "draw", "sum_squares"),
 )
@@ -78,6 +86,8 @@ WORK: dict[str, Work] = dict.fromkeys(STREAMING, streaming) | {
     "embed_backward": partial(lookup, 1),
     "attend": partial(attention, 2),
     "attend_backward": partial(attention, 5),
+    "delta_rule": partial(recurrence, 3),
+    "delta_rule_backward": partial(recurrence, 7),
 }
 FUSIONS = ("cross_entropy", "bias_activate_backward", "grouped_matmul", "grouped_weight_gradient", "adamw_ranges")
 """Each is priced as the plain kernels that define it."""

@@ -142,7 +142,8 @@ class SelfAttention(AttentionLayer):
         config = spec.config
         query_width = config.heads * config.head_size
         key_width = config.key_heads * config.head_size
-        outputs = {"query": query_width, "key": key_width, "value": key_width}
+        gate_width = query_width if config.gated_attention else 0
+        outputs = {"query": query_width + gate_width, "key": key_width, "value": key_width}
         normed_widths = (query_width, key_width) if config.qk_norm_over_heads else 2 * (config.head_size,)
         head_norms = [
             Parameter(f"{name}.{view}", view, (width,), ONES, in_tensor_parallel_region=True)
@@ -157,7 +158,7 @@ class SelfAttention(AttentionLayer):
         self.decode_size = DecodeSize(per_token=self.key_value_width if self.causal else 0)
         self.window = config.window_of(layer) if self.causal else 0
         self.rotary = Rotary.of(config, sliding=self.window > 0)
-        # These are columns of the projection's output.
+        # These are columns of `QueriesKeysValues`.
         self.keys_from = query_width // spec.tensor.parts
         self.values_from = self.keys_from + key_width // spec.tensor.parts
         self.normed_columns = {
@@ -175,7 +176,7 @@ class SelfAttention(AttentionLayer):
         if self.config.positions == "rotary":
             segments = work.batch.sequences(self.stack).segments
             table = work.tables.rotary(segments.most_keys, self.rotary)
-            work.kernels.rotate(qkv[:, : self.values_from], segments.positions, table, inverse)
+            work.kernels.rotate(qkv[:, : self.values_from], segments.positions, table, inverse, self.config.head_size)
 
     def norm_heads(
         self, work: Workspace, weights: Views, qkv: QueriesKeysValues

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple, Protocol
 
 import numpy as np
 
-from mpitrain.kernels import Float, Index, Kernels
+from mpitrain.kernels import Accum, Float, Index, Kernels
 
 
 class DecodeState(Protocol):
@@ -74,3 +74,35 @@ class KeyValueCache:
             rows = (start + added) * (self.growth if start else 1)  # Cross-attention never grows after its first step.
             self.buffer = self.kernels.empty(rows * old.shape[1], self.kernels.dtype).reshape(rows, old.shape[1])
             self.kernels.copy(self.buffer[:start], old[:start])
+
+
+class RecurrentState:
+    """A row of sums for each sequence, which starts at zero and which the unit updates in place."""
+
+    def __init__(self, kernels: Kernels, width: int) -> None:
+        self.kernels = kernels
+        self.width = width
+        self.begin(0)
+
+    def begin(self, sequences: int) -> None:
+        self.sequences = sequences
+        self.held: Accum = None
+
+    @property
+    def rows(self) -> Annotated[Accum, "sequences width"]:
+        """Made on first use, since most units belong to other pipeline stages."""
+        if self.held is None:
+            self.held = self._empty()
+            self.kernels.copy(self.held, None)
+        return self.held
+
+    def select(self, parents: np.ndarray) -> None:
+        unchanged = np.array_equal(parents, np.arange(self.sequences))
+        self.sequences = len(parents)
+        if self.held is not None and not unchanged:
+            old, self.held = self.held, self._empty()
+            for row, parent in enumerate(parents.tolist()):
+                self.kernels.copy(self.held[row], old[parent])
+
+    def _empty(self) -> Accum:
+        return self.kernels.empty(self.sequences * self.width, self.kernels.sum_dtype).reshape(-1, self.width)

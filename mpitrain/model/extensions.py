@@ -125,7 +125,7 @@ SCHEDULES: Extensions[Schedule] = Extensions("train.schedule", "schedule")
 LOSS_TERMS: Extensions[LossTerm] = Extensions("train.loss_terms", "loss term")
 LOSSES: Extensions[type[SequenceLoss]] = Extensions("train.loss", "loss")
 SUBLAYERS: Extensions[type[Sublayer]] = Extensions(
-    "model.sublayers", "sublayer", taken=("attention", "cross_attention", "feed_forward")
+    "model.sublayers", "sublayer", taken=("attention", "delta_net", "cross_attention", "feed_forward")
 )
 
 

@@ -78,9 +78,9 @@ class PositionTables:
     def sinusoidal(self, length: int) -> Annotated[Float, "positions width"]:
         return self._table(sinusoids, self.kernels.dtype, 1 << length.bit_length(), self.config)
 
-    def rotary(self, length: int, rotary: Rotary) -> Annotated[Accum, "positions head_width"]:
+    def rotary(self, length: int, rotary: Rotary) -> Annotated[Accum, "positions rotary_width"]:
         return self._table(
-            Rotary.table, self.kernels.sum_dtype, rotary, 1 << length.bit_length(), self.config.head_size
+            Rotary.table, self.kernels.sum_dtype, rotary, 1 << length.bit_length(), self.config.rotary_width
         )
 
     def relative(self, causal: bool) -> Annotated[Index, "2*relative_distance+1"]:
@@ -90,6 +90,9 @@ class PositionTables:
     def constants(self, *row: float) -> Annotated[Accum, "1 count"]:
         """Unlike an upload, this can be asked for while a CUDA graph is recorded."""
         return self._table(np.atleast_2d, self.kernels.sum_dtype, row)
+
+    def filled(self, count: int, value: float) -> Annotated[Float, "count"]:
+        return self._table(np.full, self.kernels.dtype, count, value)
 
     def _table(self, make: Callable[..., np.ndarray], dtype: Any, *arguments: Any) -> Array:
         if (key := (make, *arguments)) not in self.made:

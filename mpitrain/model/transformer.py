@@ -10,8 +10,10 @@ from mpitrain.config import ModelConfig, TrainConfig
 from mpitrain.model.attention import CrossAttention, SelfAttention, relative_bias
 from mpitrain.model.custom_sublayer import CustomSublayer
 from mpitrain.model.decode_state import DecodeSize
+from mpitrain.model.delta_net import DeltaNet
 from mpitrain.model.embedding import Embedding
 from mpitrain.model.feed_forward import FeedForward
+from mpitrain.model.gated_attention import GatedAttention
 from mpitrain.model.head import Head
 from mpitrain.model.joint_norm_attention import JointNormAttention
 from mpitrain.model.loss import Loss
@@ -66,9 +68,13 @@ class Transformer:
         bias = relative_bias(spec, stack)
         attention = JointNormAttention if spec.config.qk_norm_over_heads else SelfAttention
         feed_forward = MixtureOfExperts if spec.config.experts else FeedForward
+        attention = GatedAttention if spec.config.gated_attention else attention
         units.append(Embedding(spec, stack, len(units), tokens))
         for layer in range(layers):
-            units.append(attention(spec, f"{stack}.{layer}.attention", stack, len(units), layer, bias))
+            if stack == "decoder" and layer in spec.config.delta_layers:
+                units.append(DeltaNet(spec, f"{stack}.{layer}.delta_net", len(units)))
+            else:
+                units.append(attention(spec, f"{stack}.{layer}.attention", stack, len(units), layer, bias))
             if stack == "decoder" and spec.config.is_encoder_decoder:
                 units.append(CrossAttention(spec, f"{stack}.{layer}.cross_attention", len(units)))
             units.append(feed_forward(spec, f"{stack}.{layer}.feed_forward", stack, len(units)))

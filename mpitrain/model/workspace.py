@@ -15,7 +15,7 @@ from mpitrain.kernels.arena import Arena
 from mpitrain.model.balance import Balance
 from mpitrain.model.dispatch import Dispatch, Itinerary, by_expert
 from mpitrain.model.packed_batch import PackedBatch, Sequences
-from mpitrain.model.parameters import Bucket, Views
+from mpitrain.model.parameters import Bucket, Shard, Views
 from mpitrain.model.positions import PositionTables
 
 
@@ -30,7 +30,7 @@ class Lender(Protocol):
 class Hooks:
     """Where parallelism enters the model. These are one process's, and do nothing; `parallel/` has the collectives.
 
-    The first two are each other's backward pass, as are the last two. "own_rows" are all rows, except under
+    The first two are each other's backward pass, as are the last two pairs. "own_rows" are all rows, except under
     sequence parallelism.
     """
 
@@ -49,6 +49,9 @@ class Hooks:
     def all_gather_over_tensor_ranks(self, x: Array, arena: Arena, /) -> Array:
         """Joins the tensor ranks' arrays along the first axis."""
         return x
+
+    def context_shard(self, sequences: Sequences, /) -> Shard:
+        return Shard()
 
     def all_gather_over_context_ranks(
         self, x: Annotated[Accum, "rows/cp columns"], sequences: Sequences, arena: Arena, /
@@ -71,6 +74,29 @@ class Hooks:
     def itinerary(self, chosen: np.ndarray, counts: np.ndarray, capacity: int, /) -> Itinerary:
         """How assignments reach the `chosen` experts, which get `counts`. With filler there would be `capacity`."""
         return Itinerary(by_expert(chosen), [Dispatch(slice(None), counts.tolist(), capacity)])
+
+    def rows_to_heads(
+        self,
+        x: Annotated[Float, "rows/cp width"],
+        widths: Sequence[int],
+        sequences: Sequences,
+        arena: Arena,
+        scratch: Arena,
+        /,
+    ) -> Annotated[Float, "rows width/cp"]:
+        """All ranks' rows, as keys lie, of this rank's part of each block of columns. `widths` are the blocks'."""
+        return x
+
+    def heads_to_rows(
+        self,
+        x: Annotated[Float, "rows width/cp"],
+        widths: Sequence[int],
+        sequences: Sequences,
+        arena: Arena,
+        scratch: Arena,
+        /,
+    ) -> Annotated[Float, "rows/cp width"]:
+        return x
 
 
 @dataclass(frozen=True)

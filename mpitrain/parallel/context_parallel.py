@@ -1,7 +1,12 @@
-"""Context parallelism: ranks split each sequence, and all-gather its keys and values for attention."""
+"""Context parallelism: ranks split each sequence, and all-gather its keys and values for attention.
+
+For a recurrent layer they trade rows for heads instead.
+"""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -54,8 +59,21 @@ def split_sequences(offsets: np.ndarray, context: Shard, kernels: Kernels, least
     return ContextSplit(offsets, own_rows, own_positions, capacities, key_rows)
 
 
+def blocks_by_rank(
+    x: Annotated[Float, "rows width"], by_rank: Annotated[Float, "ranks rows width/ranks"], widths: Sequence[int]
+) -> Iterator[tuple[Float, Float]]:
+    """Each block of columns as it lies in the two, both times as [ranks, rows, its width / ranks]."""
+    ranks = len(by_rank)
+    for start, stop in itertools.pairwise(itertools.accumulate(widths, initial=0)):
+        block = x[:, start:stop].reshape(len(x), ranks, (stop - start) // ranks)
+        yield block.transpose(1, 0, 2), by_rank[:, :, start // ranks : stop // ranks]
+
+
 class ContextParallelHooks(Hooks):
     context: Group
+
+    def context_shard(self, sequences: Sequences) -> Shard:
+        return Shard(self.context.rank, self.context.size) if sequences.context_rows else Shard()
 
     def all_gather_over_context_ranks(self, x: Accum, sequences: Sequences, arena: Arena) -> Accum:
         if not sequences.context_rows:
@@ -75,3 +93,30 @@ class ContextParallelHooks(Hooks):
         if not sequences.context_rows:
             return gradient
         return reduce_scatter_rows(self.context, gradient, sequences.context_rows, arena)
+
+    def rows_to_heads(
+        self, x: Float, widths: Sequence[int], sequences: Sequences, arena: Arena, scratch: Arena
+    ) -> Float:
+        if not sequences.context_rows:
+            return x
+        ranks = self.context.size
+        width = sum(widths) // ranks
+        sent = scratch.take(ranks, len(x), width)
+        for block, parts in blocks_by_rank(x, sent, widths):
+            arena.kernels.copy(parts, block)
+        out = arena.take(sum(sequences.context_rows), width)
+        self.context.all_to_all(out, sent, [len(x) * width] * ranks, [rows * width for rows in sequences.context_rows])
+        return out
+
+    def heads_to_rows(
+        self, x: Float, widths: Sequence[int], sequences: Sequences, arena: Arena, scratch: Arena
+    ) -> Float:
+        if not sequences.context_rows:
+            return x
+        ranks, own, width = self.context.size, len(sequences), x.shape[1]
+        received = scratch.take(ranks, own, width)
+        self.context.all_to_all(received, x, [rows * width for rows in sequences.context_rows], [own * width] * ranks)
+        out = arena.take(own, sum(widths))
+        for block, parts in blocks_by_rank(out, received, widths):
+            arena.kernels.copy(block, parts)
+        return out

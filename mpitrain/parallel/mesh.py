@@ -50,6 +50,8 @@ def obstacle(model: ModelConfig, layout: Layout, ranks: int, units: int) -> str 
         return f"layout.zero_group {layout.zero_group} does not divide the {data_ranks} rank(s) of dp x cp"
     if model.key_heads % layout.tp:
         return f"tp {layout.tp} does not divide the model's {model.key_heads} key and value heads"
+    if model.delta_layers and (heads := model.delta_shape.key_heads) % (layout.tp * layout.cp):
+        return f"tp {layout.tp} x cp {layout.cp} does not divide the delta net's {heads} key heads"
     if reason := expert_obstacle(model, layout, data_ranks):
         return reason
     if layout.tp > min(model.expert_size, model.shared_expert_width or model.expert_size):

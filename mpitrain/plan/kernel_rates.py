@@ -69,12 +69,15 @@ class TimedKernels:
 
 def halved(config: ModelConfig) -> ModelConfig:
     """With the shapes that one of two tensor ranks has."""
-    heads = -(-config.heads // 2)
+    heads, delta = -(-config.heads // 2), config.delta_shape
+    delta_key_heads = -(-delta.key_heads // 2)
     return dataclasses.replace(
         config,
         heads=heads,
         kv_heads=int(np.gcd(heads, config.key_heads)) if config.key_heads % 2 else config.key_heads // 2,
         head_width=config.head_size,
+        delta_heads=delta_key_heads * (delta.heads // delta.key_heads),
+        delta_key_heads=delta_key_heads,
         ffn_width=-(-config.ffn_width // 2),
         expert_width=-(-config.expert_width // 2),
         shared_expert_width=-(-config.shared_expert_width // 2),
@@ -87,7 +90,9 @@ def specimen(config: ModelConfig, most: int) -> ModelConfig:
 
     def with_layers(config: ModelConfig, layers: int) -> ModelConfig:
         encoder, decoder = min(config.encoder_layers, layers), min(config.decoder_layers, layers)
-        return dataclasses.replace(config, encoder_layers=encoder, decoder_layers=decoder)
+        delta = tuple(range(0, decoder, 2)) if config.delta_layers else ()  # Attention follows each delta net.
+        decoder = max(decoder, 2 * len(delta))
+        return dataclasses.replace(config, encoder_layers=encoder, decoder_layers=decoder, delta_layers=delta)
 
     config = dataclasses.replace(config, vocab_size=min(config.vocab_size, max(most // 3 // config.width, 1)))
     config = dataclasses.replace(config, experts=min(config.experts, 2 * config.experts_per_token))

@@ -52,8 +52,9 @@ def check_settings(config: Config, model: Transformer) -> None:
         family_of({"model_type": shape.family})
     if (shape.full_attention_layers or shape.sliding_rotary_base) and not shape.sliding_window:
         raise InputError("model.full_attention_layers and model.sliding_rotary_base need a model.sliding_window")
-    if max(shape.full_attention_layers, default=0) >= shape.decoder_layers:
-        raise InputError(f"model.full_attention_layers counts from 0, so it ends at {shape.decoder_layers - 1}")
+    for key in ("full_attention_layers", "delta_layers"):
+        if max(getattr(shape, key), default=0) >= shape.decoder_layers:
+            raise InputError(f"model.{key} counts from 0, so it ends at {shape.decoder_layers - 1}")
     for pattern in train.freeze:
         if not any(fnmatchcase(name, pattern) for name in model.parameters):
             raise InputError(

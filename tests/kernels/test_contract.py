@@ -6,7 +6,7 @@ import pytest
 from mpitrain.kernels import Attention, Segments, random, scenarios
 from mpitrain.kernels.drawing import Drawing
 from mpitrain.kernels.reference import ReferenceKernels
-from mpitrain.kernels.scenarios import AttentionCase
+from mpitrain.kernels.scenarios import AttentionCase, DeltaCase
 from tests.kernels.bench import Bench
 
 cases = pytest.mark.parametrize
@@ -82,7 +82,7 @@ def test_activate(agree, rows, width, kind, rate):
         agree(scenarios.activate, rows, width, kind, gated, rate)
 
 
-@cases("kind, gated", [("relu", False), ("gelu_tanh", False), ("silu", True)])
+@cases("kind, gated", [("relu", False), ("gelu_tanh", False), ("silu", True), ("sigmoid", True)])
 def test_activate_sums_a_bias_over_many_rows(agree, kind, gated):
     agree(scenarios.activate, *SHAPES[-1], kind, gated, 0.3)
 
@@ -180,6 +180,32 @@ def test_a_window_skips_the_keys_outside_it(kernels, queries):
         dq, make.blank(keys, 64), make.blank(keys, 64), None, q, out, lse, q, k, k, segments, attention
     )
     assert np.isfinite(make.read(out).astype(float)).all() and np.isfinite(make.read(dq).astype(float)).all()
+
+
+@cases("lengths, width, taps", [([], 8, 4), ([1, 0, 2, 70, 3], 7, 4), ([5, 4], 3, 1), ([20, 1, 9], 1100, 3)], ids=str)
+@cases("shuffled", FLAGS)
+def test_convolve(agree, lengths, width, taps, shuffled):
+    agree(scenarios.convolve, lengths, width, taps, shuffled)
+
+
+@cases("rows, heads", [(0, 2), (1, 1), (300, 19)])
+def test_delta_gates(agree, rows, heads):
+    agree(scenarios.delta_gates, rows, heads)
+
+
+DELTA_CASES = {
+    "no rows": DeltaCase([]),
+    "round a chunk's end": DeltaCase([63, 0, 65, 64, 130], 1, 1, value_width=8),
+    "shared keys of odd widths": DeltaCase([5, 70, 1], 3, 6, key_width=10, value_width=7, shuffled=True),
+    "decoding at Qwen's widths": DeltaCase([1, 1, 2], 1, 2, key_width=128, value_width=128),
+    "no memory": DeltaCase([70], 1, 1, forgetting=30.0),
+    "no decay": DeltaCase([200], 1, 1, key_width=8, value_width=8, forgetting=0.0),
+}
+
+
+@cases("case", DELTA_CASES.values(), ids=DELTA_CASES)
+def test_delta_rule(agree, case):
+    agree(scenarios.delta_rule, case)
 
 
 @cases("rows, vocab", [(0, 16), (3, 2), (9, 37), (130, 2003), (5, 9001)])

@@ -13,7 +13,19 @@ from mpitrain.kernels.cpu.library import Library
 from mpitrain.kernels.cpu.pool import Pool
 from mpitrain.kernels.cpu.target import KEY_SPAN, NARROW_COLUMNS, NARROW_ROWS, Target
 from mpitrain.kernels.fixed_point import BLOCK
-from mpitrain.kernels.interface import Adam, AdamRange, Array, Attention, Dropout, Kernels, Segments, T
+from mpitrain.kernels.interface import (
+    CHUNK,
+    Adam,
+    AdamRange,
+    Array,
+    Attention,
+    DeltaRule,
+    Dropout,
+    Kernels,
+    Segments,
+    Spans,
+    T,
+)
 from mpitrain.kernels.random import threshold
 
 GRAIN = 8192
@@ -24,7 +36,7 @@ PARTIAL_RESULTS = 1 << 19
 """Floats in all threads' copies of a matmul's result; with more, adding them up would cost too much."""
 PAGE = 1024
 """Floats between two threads' sums: prefetchers would pull closer ones back and forth."""
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid")
 NO_DROPOUT = (0, 1.0, 0, 0, None, 0)
 NO_WINDOW = 1 << 40
 
@@ -238,8 +250,8 @@ class CpuKernels(Kernels):
         self.run("head_norm_backward", parts, dx, sums, dy, x, inverse_rms, wide(weight))
         self.join(dweight, sums)
 
-    def rotate(self, x: Array, positions: Array, table: Array, inverse: bool) -> None:
-        self.run("rotate", self.parts(x.size), x, positions, table, -1.0 if inverse else 1.0)
+    def rotate(self, x: Array, positions: Array, table: Array, inverse: bool, head_width: int) -> None:
+        self.run("rotate", self.parts(x.size), x, positions, table, -1.0 if inverse else 1.0, head_width)
 
     def attend(
         self, out: Array, lse: Array, q: Array, k: Array, v: Array, segments: Segments, attention: Attention
@@ -316,6 +328,43 @@ class CpuKernels(Kernels):
 
     def mix_rows_backward(self, dx: Array, dgates: Array, dout: Array, x: Array, places: Array, gates: Array) -> None:
         self.run("mix_rows_backward", self.parts(x.size), dx, dgates, dout, x, places, gates)
+
+    def convolve(self, out: Array, x: Array, weight: Array, spans: Spans, history: Array | None) -> None:
+        self.run("convolve", self.parts(x.size), out, x, wide(weight), *spans, history)
+
+    def convolve_backward(
+        self, dx: Array, dweight: Array | None, dy: Array, x: Array, weight: Array, spans: Spans
+    ) -> None:
+        self.run("convolve_backward", self.parts(x.size), dx, dweight, dy, x, weight, *spans)
+
+    def delta_gates(self, gates: Array, x: Array, log_rate: Array, step_bias: Array) -> None:
+        self.run("delta_gates", 1, gates, x, wide(log_rate), wide(step_bias))
+
+    def delta_gates_backward(
+        self,
+        dx: Array,
+        dlog_rate: Array | None,
+        dstep_bias: Array | None,
+        dgates: Array,
+        x: Array,
+        log_rate: Array,
+        step_bias: Array,
+    ) -> None:
+        self.run("delta_gates_backward", 1, dx, dlog_rate, dstep_bias, dgates, x, log_rate, step_bias)
+
+    def delta_rule(self, out: Array, checkpoints: Array | None, rule: DeltaRule, states: Array | None) -> None:
+        self.run_rule("delta_rule", rule, (out, checkpoints), states)
+
+    def delta_rule_backward(
+        self, dq: Array, dk: Array, dv: Array, dgates: Array, dout: Array, checkpoints: Array, rule: DeltaRule
+    ) -> None:
+        self.run_rule("delta_rule_backward", rule, (dq, dk, dv, dgates, dout, checkpoints))
+
+    def run_rule(self, name: str, rule: DeltaRule, before: tuple[Array, ...], *after: Array) -> None:
+        side = max(2 * CHUNK, rule.key_width, rule.value_width) + 32
+        self.pool.reserve(13 * side * side)  # a bound on what `native.delta.room` carves
+        fields = rule.q, rule.k, rule.v, rule.gates, *rule.spans, rule.key_width, CHUNK
+        self.run(name, self.parts(rule.v.size * rule.key_width // 8), *before, *fields, *after)
 
     def logit_statistics(self, stats: Array, logits: Array, labels: Array | None, first: int) -> None:
         self.run("logit_statistics", self.parts(logits.size), stats, logits, labels, first)

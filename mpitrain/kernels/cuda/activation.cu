@@ -2,32 +2,35 @@
 
 using Vector = Floats<VECTOR>;
 
-// Each function is x times a gate.
-struct Gate { float value, slope; };
+struct Function { float value, slope; };
 
-DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + fast_exp(-x)); }
+DEVICE Function times(float x, Function gate) { return {x * gate.value, gate.value + x * gate.slope}; }
 
-DEVICE Gate relu(float x) { return {x > 0 ? 1.f : 0.f, 0.f}; }
+DEVICE Function sigmoid(float x) {
+  const float value = __fdividef(1.f, 1.f + fast_exp(-x));
+  return {value, value * (1 - value)};
+}
 
-DEVICE Gate gelu(float x) { return {0.5f + 0.5f * erff(x * 0.70710678f), 0.39894228f * fast_exp(-0.5f * x * x)}; }
+DEVICE Function relu(float x) { return times(x, {x > 0 ? 1.f : 0.f, 0.f}); }
 
-DEVICE Gate gelu_tanh(float x) {
+DEVICE Function gelu(float x) {
+  return times(x, {0.5f + 0.5f * erff(x * 0.70710678f), 0.39894228f * fast_exp(-0.5f * x * x)});
+}
+
+DEVICE Function gelu_tanh(float x) {
   constexpr float STEEPNESS = 1.59576912f, CUBIC = 0.044715f * STEEPNESS;
-  const float gate = sigmoid(x * (STEEPNESS + CUBIC * x * x));
-  return {gate, gate * (1 - gate) * (STEEPNESS + 3 * CUBIC * x * x)};
+  const Function gate = sigmoid(x * (STEEPNESS + CUBIC * x * x));
+  return times(x, {gate.value, gate.slope * (STEEPNESS + 3 * CUBIC * x * x)});
 }
 
-DEVICE Gate silu(float x) {
-  const float gate = sigmoid(x);
-  return {gate, gate * (1 - gate)};
-}
+DEVICE Function silu(float x) { return times(x, sigmoid(x)); }
 
 KERNEL(256) activate(Real* out, const Real* x, int rows, int width, Dropout dropout) {
   const i64 i = grid_thread() * VECTOR, row = i / width, in_x = GATED ? i + row * width : i;
   if (row >= rows) return;
   const auto input = load_raw<VECTOR>(x + in_x), factor = load_raw<VECTOR>(x + in_x + width, GATED);
   Vector value = dropout.factors<VECTOR>(row, i - row * width);
-  EACH(j, VECTOR) value[j] *= input.wide()[j] * KIND(input.wide()[j]).value * (GATED ? factor.wide()[j] : 1.f);
+  EACH(j, VECTOR) value[j] *= KIND(input.wide()[j]).value * (GATED ? factor.wide()[j] : 1.f);
   store(out + i, value);
 }
 
@@ -48,10 +51,10 @@ struct Backward {
     const Vector kept = dropout.factors<VECTOR>(row, column);
     Vector dinput, dfactor;
     EACH(j, VECTOR) {
-      const float own = input.wide()[j], dvalue = slope.wide()[j] * kept[j];
-      const Gate gate = KIND(own);
-      dfactor[j] = dvalue * own * gate.value;
-      dinput[j] = dvalue * (gate.value + own * gate.slope) * (GATED ? factor.wide()[j] : 1.f);
+      const float dvalue = slope.wide()[j] * kept[j];
+      const Function own = KIND(input.wide()[j]);
+      dfactor[j] = dvalue * own.value;
+      dinput[j] = dvalue * own.slope * (GATED ? factor.wide()[j] : 1.f);
       sums[0][j] += dinput[j], sums[1][j] += dfactor[j];
     }
     if (GATED) store(dx + in_x(row, column, width) + width, dfactor);

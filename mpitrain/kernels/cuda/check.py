@@ -9,7 +9,7 @@ from mpitrain.kernels import scenarios
 from mpitrain.kernels.drawing import Drawing
 from mpitrain.kernels.interface import Kernels
 from mpitrain.kernels.reference import ReferenceKernels
-from mpitrain.kernels.scenarios import AttentionCase, RandomArrays
+from mpitrain.kernels.scenarios import AttentionCase, DeltaCase, RandomArrays
 
 ROWS, WIDTH, HEAD_WIDTH, VOCAB = 70, 128, 64, 203
 ATTENTION = {
@@ -21,6 +21,7 @@ ATTENTION = {
     "wide heads": (AttentionCase([(70, 70)], 1, 1, 256, causal=True), "plain"),
 }
 ACTIVATIONS = [(kind, False) for kind in ("relu", "gelu", "gelu_tanh", "silu")] + [("gelu_tanh", True), ("silu", True)]
+ACTIVATIONS += [("sigmoid", True)]
 CHECKS: dict[str, tuple[Any, ...]] = {
     "matmul": (scenarios.matmul, ROWS, 72, WIDTH, False, True),
     "matmul (weight gradient)": (scenarios.matmul, 72, WIDTH, ROWS, True, False),
@@ -37,6 +38,9 @@ CHECKS: dict[str, tuple[Any, ...]] = {
     **{f"attend ({name})": (scenarios.attention, *case) for name, case in ATTENTION.items()},
     "gate or mix_rows": (scenarios.routing, 9, WIDTH, 40, 3),
     "grouped_matmul": (scenarios.grouped_matmul, [5, 0, 1, 33], 72, WIDTH),
+    "convolve": (scenarios.convolve, [70, 2, 9], 24, 4, False),
+    "delta_gates": (scenarios.delta_gates, ROWS, 3),
+    "delta_rule": (scenarios.delta_rule, DeltaCase([66, 2], key_heads=1, key_width=16, value_width=8)),
     "top": (scenarios.top, np.sin(np.arange(4 * VOCAB)).reshape(4, VOCAB), 3),
     "draw": (scenarios.draw, 3, VOCAB, Drawing(0.8, 50, 0.9)),
     "loss": (scenarios.loss, 4, VOCAB, 2, 0.1),

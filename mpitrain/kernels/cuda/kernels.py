@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from mpitrain.kernels.cuda import copies, matmul
 from mpitrain.kernels.cuda.attention import AttentionLaunch
+from mpitrain.kernels.cuda.delta import DeltaKernels
 from mpitrain.kernels.cuda.device import Device
 from mpitrain.kernels.cuda.launcher import Launcher, Matrix, blocks, dropout_struct
 from mpitrain.kernels.cuda.norms import NormKernels
@@ -21,7 +23,7 @@ CROSS_ENTROPY_THREADS = 1024
 DRAW_THREADS = 512
 
 
-class DeviceKernels(NormKernels, OptimizerKernels):
+class DeviceKernels(DeltaKernels, NormKernels, OptimizerKernels):
     on_device = True
 
     def __init__(self, precision: str, device: Device) -> None:
@@ -161,11 +163,12 @@ class DeviceKernels(NormKernels, OptimizerKernels):
                 VECTOR=vector,
             )
 
-    def rotate(self, x: Array, positions: Array, table: Array, inverse: bool) -> None:
-        heads, half = x.shape[1] // table.shape[1], table.shape[1] // 2
-        vector = self.launch.vector(half, x, table)
-        grid, direction = blocks(x.size // 2 // vector), -1.0 if inverse else 1.0
-        self.launch("rows.rotate", grid, Matrix(x), positions, table, len(x), heads, half, direction, VECTOR=vector)
+    def rotate(self, x: Array, positions: Array, table: Array, inverse: bool, head_width: int) -> None:
+        heads, half = x.shape[1] // head_width, table.shape[1] // 2
+        vector = self.launch.vector(math.gcd(half, head_width), x, table)
+        grid, direction = blocks(len(x) * heads * half // vector), -1.0 if inverse else 1.0
+        sizes = len(x), heads, head_width, half
+        self.launch("rows.rotate", grid, Matrix(x), positions, table, *sizes, direction, VECTOR=vector)
 
     def attend(
         self, out: Array, lse: Array, q: Array, k: Array, v: Array, segments: Segments, attention: Attention

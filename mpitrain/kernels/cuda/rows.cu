@@ -119,11 +119,12 @@ KERNEL(128) embed_backward(float* dtable, const Real* dy, int rows, int width, c
   end_run();
 }
 
-KERNEL(256) rotate(Matrix x, const int* positions, const float* table, int rows, int heads, int half, float sign) {
+KERNEL(256) rotate(Matrix x, const int* positions, const float* table, int rows, int heads, int head_width,
+                   int half, float sign) {
   const i64 i = grid_thread() * VECTOR, row = i / (heads * half);
   if (row >= rows) return;
   const int pair = i - row * heads * half, column = pair % half;
-  Real* own = x.row(row) + pair / half * 2 * half + column;
+  Real* own = x.row(row) + pair / half * head_width + column;
   const float* angles = table + i64(positions[row]) * 2 * half + column;
   const Vector sine = load<VECTOR>(angles), cosine = load<VECTOR>(angles + half);
   const Vector left = load<VECTOR>(own), right = load<VECTOR>(own + half);

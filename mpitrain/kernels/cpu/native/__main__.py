@@ -1,29 +1,18 @@
 """Compiles every kernel into one object file, and prints their signatures and that file."""
 
+import importlib
 import json
+import pkgutil
 import re
 import sys
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from mpitrain.kernels.cpu.native import (
-    activations,
-    attention,
-    attention_backward,
-    decoding,
-    fixed_point,
-    head,
-    matmul,
-    optimizer,
-    routing,
-    rows,
-    threads,
-)
+from mpitrain.kernels.cpu import native
+from mpitrain.kernels.cpu.native import threads
 from mpitrain.kernels.cpu.native.entry import Kernel
 from mpitrain.kernels.cpu.native.simd import FOREIGN, TARGET
-
-MODULES = activations, attention, attention_backward, decoding, fixed_point, head, matmul, optimizer, routing, rows
 
 
 def traps(library: llvm.ModuleRef) -> llvm.ModuleRef:
@@ -57,7 +46,9 @@ def link(entries: dict[str, Any]) -> llvm.ModuleRef:
 
 
 def main() -> None:
-    kernels = {name: x for module in MODULES for name, x in vars(module).items() if isinstance(x, Kernel)}
+    names = [module.name for module in pkgutil.iter_modules(native.__path__) if module.name != "__main__"]
+    modules = [importlib.import_module(f"{native.__name__}.{name}") for name in names]
+    kernels = {name: x for module in modules for name, x in vars(module).items() if isinstance(x, Kernel)}
     entries = {name: kernel.entry() for name, kernel in kernels.items()}
     library = link(entries | {name: getattr(threads, name) for name in ("launch", "launch_each", "serve")})
     header = json.dumps({name: kernel.signature() for name, kernel in kernels.items()})

@@ -9,7 +9,7 @@ from mpitrain.kernels.cpu.native.maths import normal_distribution, sigmoid
 from mpitrain.kernels.cpu.native.simd import LANES, Vector, inline, maximum, where
 from mpitrain.kernels.cpu.native.threads import Thread, own_range
 
-RELU, GELU, GELU_TANH, SILU = range(4)
+RELU, GELU, GELU_TANH, SILU, SIGMOID = range(5)
 STEEPNESS, CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
@@ -26,6 +26,8 @@ def activation(kind: int, x: Vector) -> tuple[Vector, Vector]:
     else:
         gate = sigmoid(x)
         gate_slope = gate * (1.0 - gate)
+        if kind == SIGMOID:
+            return gate, gate_slope
     return x * gate, gate + x * gate_slope
 
 

@@ -162,12 +162,12 @@ def embed_backward(thread: Thread, dtable: Matrix, dy: Matrix, ids: Indices, fir
 
 
 @Kernel
-def rotate(thread: Thread, x: Matrix, positions: Indices, table: Matrix, direction: float) -> None:
+def rotate(thread: Thread, x: Matrix, positions: Indices, table: Matrix, direction: float, head_width: int) -> None:
     half = table.width // 2
     for r in own_range(thread, x.rows):
         sines, cosines = part_of(table[positions[r]], 0, half), part_of(table[positions[r]], half, half)
-        for head in range(x.width // table.width):
-            left, right = part_of(x[r], 2 * head * half, half), part_of(x[r], (2 * head + 1) * half, half)
+        for head in range(0, x.width, head_width):
+            left, right = part_of(x[r], head, half), part_of(x[r], head + half, half)
             for c in range(0, half, LANES):
                 a, b, sine, cosine = (
                     load(left, c),
