@@ -42,10 +42,15 @@ FAMILIES = {
 FAMILIES["experts"] = FAMILIES["llama"] | {"experts": 5, "expert_width": 7}
 BART = {"encoder_layers": 1, "decoder_layers": 1, "positions": "learned", "activation": "gelu", "embedding_norm": True}
 LLAMA = FAMILIES["llama"]
+DELTA = {"delta_layers": [0], "delta_key_heads": 6, "delta_key_width": 3, "delta_value_width": 2}
+QWEN3_5 = LLAMA | DELTA | {"qk_norm": True, "gated_attention": True, "rotary_fraction": 0.5}
 RELATIVES = {
     "llama3": LLAMA | {"rotary_scaling": "llama3", "rotary_factor": 8.0, "rotary_original_context": 1024},
     "qwen2": LLAMA | {"biased_projections": ["query", "key", "value"], "tied_embeddings": True},
     "qwen3": LLAMA | {"qk_norm": True},
+    "qwen3.5": QWEN3_5,
+    "qwen3.5-moe": QWEN3_5 | {"experts": 4, "shared_expert_width": 9},
+    "delta-translator": DELTA | {"encoder_layers": 1},
     "mistral": LLAMA | {"sliding_window": 5},
     "gemma3": LLAMA
     | {

@@ -90,14 +90,11 @@ class Linear:
                 self.width += matrix.local_shape[0]
             self.matmuls.append(Matmul(f"{names[0]}.weight", f"{names[0]}.bias", slice(start, self.width)))
 
-        qkv = f"{owner}.{lora.QKV}"
-        if list(outputs) == ["query", "key", "value"] and lora.is_target(spec.train, qkv):
-            self.adapters = [lora.Adapter(spec, qkv, stack, matrices, slice(0, self.width))]
-        else:
-            targets = [projection for projection in matrices if lora.is_target(spec.train, projection)]
-            self.adapters = [lora.Adapter(spec, name, stack, {name: matrices[name]}, columns[name]) for name in targets]
-        for adapter in self.adapters:
-            self.parameters += adapter.parameters
+        self.adapters = []
+        for name, served in lora.adapters_for(spec.train, matrices).items():
+            span = slice(columns[served[0]].start, columns[served[-1]].stop)
+            self.adapters.append(lora.Adapter(spec, name, stack, {each: matrices[each] for each in served}, span))
+            self.parameters += self.adapters[-1].parameters
         self.trains = not all(spec.is_frozen(parameter.name) for parameter in self.parameters)
 
     def bias(self, spec: ModelSpec, projection: str, first: str, outputs: int) -> Parameter:

@@ -6,7 +6,7 @@ adds no collective to a pass; only the replicated factor's gradient is summed ov
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Annotated
 
@@ -23,6 +23,9 @@ QKV = "qkv"
 """One adapter for queries, keys and values together, as PEFT gives GPT-2, which stores them as one matrix."""
 GATE_UP = "gate_up"
 """Likewise for the gate and up projections of an expert."""
+IN_QKV = "in_qkv"
+"""Likewise in a delta net, whose three have no adapters of their own."""
+TRIPLES = {QKV: ("query", "key", "value"), IN_QKV: ("in_query", "in_key", "in_value")}
 PEFT_NAMES = {
     "query": ("q_proj", "q"),
     "key": ("k_proj", "k"),
@@ -32,6 +35,11 @@ PEFT_NAMES = {
     "gate": ("gate_proj", "w1", "wi_0"),
     "up": ("up_proj", "w3", "fc1", "wi", "wi_1", "c_fc"),
     "down": ("down_proj", "w2", "fc2", "wo", "c_proj"),
+    IN_QKV: ("in_proj_qkv",),
+    "in_strength": ("in_proj_b",),
+    "in_step": ("in_proj_a",),
+    "in_gate": ("in_proj_z",),
+    "out": ("out_proj",),
 }
 FIRST_SITE = 1 << 30
 """The dropout sites of adapters lie above those of units."""
@@ -39,6 +47,23 @@ FIRST_SITE = 1 << 30
 
 def scale_of(train: TrainConfig) -> float:
     return (train.lora_alpha or 2 * train.lora_rank) / train.lora_rank
+
+
+def shared_adapter(projection: str) -> str:
+    """The adapter that it may have in common with two neighbours, or else its own."""
+    owner, _, kind = projection.rpartition(".")
+    return next((f"{owner}.{name}" for name, kinds in TRIPLES.items() if kind in kinds), projection)
+
+
+def adaptable(projections: Iterable[str]) -> dict[str, list[str]]:
+    """Every adapter that these projections could have, with those that it would serve."""
+    shared: dict[str, list[str]] = {}
+    own = {}
+    for projection in projections:
+        shared.setdefault(shared_adapter(projection), []).append(projection)
+        if projection.rpartition(".")[2] not in TRIPLES[IN_QKV]:
+            own[projection] = [projection]
+    return {name: served for name, served in shared.items() if len(served) == 3} | own
 
 
 def matches(target: str, projection: str) -> bool:
@@ -53,6 +78,12 @@ def is_target(train: TrainConfig, projection: str) -> bool:
     return train.lora_rank > 0 and any(matches(target, projection) for target in train.lora_targets or ["all-linear"])
 
 
+def adapters_for(train: TrainConfig, projections: Iterable[str]) -> dict[str, list[str]]:
+    """The targets among `adaptable`. A shared adapter takes the place of its projections' own."""
+    targets = {name: served for name, served in adaptable(projections).items() if is_target(train, name)}
+    return {name: served for name, served in targets.items() if shared_adapter(name) not in targets.keys() - {name}}
+
+
 def factors(parameters: Mapping[str, Parameter]) -> dict[str, tuple[Parameter, Parameter]]:
     """A and B, by the name of each matrix that has an adapter."""
     found = {}
@@ -60,8 +91,9 @@ def factors(parameters: Mapping[str, Parameter]) -> dict[str, tuple[Parameter, P
         projection = name.removesuffix(".lora_b.weight")
         if projection != name:
             owner, _, kind = projection.rpartition(".")
-            shared = f"{owner}.{GATE_UP if kind in ('gate', 'up') else QKV}.lora_a.weight"
-            found[f"{projection}.weight"] = parameters.get(f"{projection}.lora_a.weight") or parameters[shared], b
+            shared = f"{owner}.{GATE_UP}" if kind in ("gate", "up") else shared_adapter(projection)
+            a = parameters.get(f"{projection}.lora_a.weight") or parameters[f"{shared}.lora_a.weight"]
+            found[f"{projection}.weight"] = a, b
     return found
 
 

@@ -67,8 +67,8 @@ class Transformer:
         units = self.units
         bias = relative_bias(spec, stack)
         attention = JointNormAttention if spec.config.qk_norm_over_heads else SelfAttention
-        feed_forward = MixtureOfExperts if spec.config.experts else FeedForward
         attention = GatedAttention if spec.config.gated_attention else attention
+        feed_forward = MixtureOfExperts if spec.config.experts else FeedForward
         units.append(Embedding(spec, stack, len(units), tokens))
         for layer in range(layers):
             if stack == "decoder" and layer in spec.config.delta_layers:

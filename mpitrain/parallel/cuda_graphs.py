@@ -88,5 +88,8 @@ class BetweenGraphs:
     def all_gather(self, out: Array, x: Array, counts: Sequence[int] | None = None) -> None:
         self.kernels.between_graphs(lambda: self.group.all_gather(out, x, counts=counts))
 
+    def all_to_all(self, out: Array, x: Array, send_counts: Sequence[int], receive_counts: Sequence[int]) -> None:
+        self.kernels.between_graphs(lambda: self.group.all_to_all(out, x, send_counts, receive_counts))
+
     def reduce_scatter(self, out: Array, x: Array, counts: Sequence[int] | None = None) -> None:
         self.kernels.between_graphs(lambda: self.group.reduce_scatter(out, x, counts=counts))

@@ -91,6 +91,9 @@ def without_effect(config: Config, corpora: Sequence[Corpus]) -> Iterator[tuple[
     train = config.train
     for key in sorted({key for kind in KINDS.values() for key in kind.settings} - {*kind_of(train.loss).settings}):
         yield key, "--loss " + " or ".join(name for name, kind in KINDS.items() if key in kind.settings)
+    if not config.model.delta_layers:
+        for key in ("heads", "key_heads", "key_width", "value_width", "taps"):
+            yield f"model.delta_{key}", "model.delta_layers"
     if train.decay != "wsd":
         yield "train.cooldown", "train.decay = wsd; --anneal N cools any run down"
     if train.decay in ("inverse-sqrt", "constant") and not (train.anneal or train.schedule):

@@ -67,8 +67,8 @@ def check_settings(config: Config, model: Transformer) -> None:
         raise InputError("adapters of experts have no train.lora_dropout, as in PEFT; name other train.lora_targets")
     if shape.experts > 1 and shape.experts_per_token == 1 and shape.gates_sum_to_one and not train.init:
         raise InputError("with one expert a token, the router learns only under model.gates_sum_to_one = false")
-    projections = [name.removesuffix(".weight") for name, p in model.parameters.items() if p.is_projection]
-    projections += [name.removesuffix("query") + lora.QKV for name in projections if name.endswith(".attention.query")]
+    matrices = [name.removesuffix(".weight") for name, p in model.parameters.items() if p.is_projection]
+    projections = [name for name in lora.adaptable(matrices) if not name.endswith(f".cross_attention.{lora.QKV}")]
     for target in train.lora_targets:
         if not any(lora.matches(target, projection) for projection in projections):
             kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in projections))

@@ -22,7 +22,7 @@ SOURCES, REFERENCES = map(list, zip(*generate(6, seed=3), strict=True))
 PROMPTS = ["The", "", "A cat sees the dog. The dog sees", "Th"]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "qwen3.5"])
 def test_cached_equals_uncached(solo, corpora, tmp_path, family):
     engine = mpitrain.load(tiny.train(solo, corpora, tmp_path, family, steps=1), comm=solo, precision="float64")._engine
     source, target = np.array([5, 9, 3] if engine.model.config.is_encoder_decoder else [], int), np.arange(4, 20)
@@ -36,6 +36,21 @@ def test_cached_equals_uncached(solo, corpora, tmp_path, family):
     decoder.logits([target[:3], target[:9]])
     found = decoder.score([target[3:5], target[9:-1]], [target[4:6], target[-2:]])
     np.testing.assert_allclose(found.logprobs, cached[3:5] + cached[-2:], rtol=1e-11)
+
+
+def test_each_beam_goes_on_from_its_parents_state(solo, corpora, tmp_path):
+    run = tiny.train(solo, corpora, tmp_path, "delta-translator", steps=1)
+    decoder = Decoder(mpitrain.load(run, comm=solo, precision="float64")._engine)
+    sources, written = [[5, 9], [3]], np.array([[4, 7], [8, 6]])
+    decoder.begin(sources)
+    decoder.logits(written)
+    of_source = np.arange(2)
+    for parents in [0, 0, 1], [1, 0, 0, 2], [0, 1, 2, 3], [2, 3]:
+        decoder.select(np.array(parents))
+        written, of_source = np.c_[written[parents], 10 + np.arange(len(parents))], of_source[parents]
+        found = decoder.logits(written[:, -1:])
+    decoder.begin([sources[index] for index in of_source])
+    np.testing.assert_allclose(found, decoder.logits(written), atol=1e-12)
 
 
 def test_a_translation_depends_on_neither_batch_nor_order(translator):

@@ -35,6 +35,9 @@ GEMMA3 = GROUPED | {"sliding_window": 5, "sliding_window_pattern": 2, "query_pre
 GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "rope_theta": 90.0, "rope_local_base_freq": 20.0}
 ROUTED = {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 12}
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.22, "logits_scaling": 6.0, "attention_multiplier": 0.3}
+QWEN3_5 = GROUPED | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2}
+QWEN3_5 |= {"linear_key_head_dim": 6, "linear_value_head_dim": 5, "partial_rotary_factor": 0.5}
+SHARED = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 12}
 MODELS = {
     "gpt2": ("gpt2", GPT2),
     "gpt2-untied": ("gpt2", GPT2 | {"tie_word_embeddings": False, "n_inner": 34, "scale_attn_weights": False}),
@@ -46,6 +49,8 @@ MODELS = {
     "qwen2": ("qwen2", GROUPED | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3": ("qwen3", GROUPED | {"tie_word_embeddings": True}),
     "gemma3": ("gemma3_text", GEMMA3),
+    "qwen3.5": ("qwen3_5_text", QWEN3_5),
+    "qwen3.5-moe": ("qwen3_5_moe_text", QWEN3_5 | SHARED | {"tie_word_embeddings": True}),
     "mixtral": ("mixtral", GROUPED | ROUTED | {"sliding_window": 5}),
     "qwen3_moe": ("qwen3_moe", GROUPED | ROUTED | {"moe_intermediate_size": 8, "norm_topk_prob": True}),
     "olmoe": ("olmoe", LLAMA | ROUTED | {"num_key_value_heads": 6}),
@@ -164,5 +169,5 @@ def replace_by_gradients(model, examples):
     for tensor in tensors:
         tensor.data = tensor.grad
     for module in model.modules():
-        if type(module).__name__ == "Gemma3RMSNorm":
+        if type(module).__name__ in ("Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"):
             module.weight.data -= 1  # which the import adds again

@@ -21,6 +21,7 @@ TRAINED = {
     "sinusoidal": ("GPT2LMHeadModel", "text", "tiny", {}),
     "muP": ("GPT2LMHeadModel", "text", "gpt2", {"mup_base_width": 4}),
     "muP translator": ("PegasusForConditionalGeneration", "pairs", "tiny", {"mup_base_width": 4}),
+    "delta": ("Qwen3_5ForCausalLM", "text", "gpt2", tiny.QWEN3_5 | {"kv_heads": 2, "delta_key_heads": 2}),
     "llama": ("LlamaForCausalLM", "text", "gpt2", tiny.FAMILIES["llama"] | {"kv_heads": 2, "head_width": 6}),
 }
 

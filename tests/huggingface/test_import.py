@@ -1,5 +1,6 @@
 """Small random models of each family compute here what they compute in Transformers."""
 
+import contextlib
 import shutil
 
 import numpy as np
@@ -7,10 +8,11 @@ import pytest
 
 import mpitrain
 from mpitrain.data.corpus import Corpus
+from mpitrain.decode import introspection
 from mpitrain.weights.huggingface import open_pretrained
 from tests import tiny
 from tests.huggingface import peer
-from tests.huggingface.ours import SILENT, our_gradients
+from tests.huggingface.ours import SILENT, engine_of, our_gradients
 from tests.huggingface.peer import MODELS, PAIRS, SOURCES, TARGETS, torch, transformers
 
 
@@ -57,7 +59,30 @@ def test_weights_saved_without_the_head_class(solo, random_folder, tmp_path):
     assert peer.logit_error(solo, opened(solo, tmp_path / "bare"), model) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "mixtral", "qwen3_moe", "olmoe", "granitemoe"])
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
+def test_the_text_part_of_a_model_that_sees_images(solo, tmp_path, name):
+    """As Qwen3.5 is published. The text is longer than two chunks, and goes through the fast kernels at once."""
+    model_type, text = MODELS[name]
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 24}
+    parts = {"text_config": text, "vision_config": vision, "tie_word_embeddings": True}
+    torch.manual_seed(1)
+    model = transformers.AutoModelForImageTextToText.from_config(
+        transformers.AutoConfig.for_model(model_type.removesuffix("_text"), **parts)
+    )
+    for key, tensor in model.state_dict().items():
+        tensor.normal_(-3 * ("A_log" in key), 0.3)
+    model.save_pretrained(tmp_path)
+    peer.save_tokenizer(tmp_path, model_type)
+    saved = opened(solo, tmp_path)
+    ids = peer.random_ids(saved, 150)
+    theirs = peer.their_logits(model, [], ids).detach().numpy()
+    with contextlib.closing(engine_of(solo, saved, precision="float32")) as engine:
+        assert np.abs(introspection.logits(engine, [], ids) - theirs).max() < 1e-5 * np.ptp(theirs)
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt2", "llama", "qwen3.5", "qwen3.5-moe", "mixtral", "qwen3_moe", "olmoe", "granitemoe"]
+)
 def test_generation_starts_as_the_tokenizer_does(solo, random_folder, name):
     folder = random_folder(name)
     tokenizer, vocabulary = transformers.AutoTokenizer.from_pretrained(folder), opened(solo, folder).vocabulary

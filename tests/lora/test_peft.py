@@ -86,6 +86,8 @@ def test_twenty_steps_follow_peft(solo, folder_of, tmp_path, name):
         ("gpt2", []),
         ("t5-gated", ["q", "wi_1"]),
         ("bart", ["decoder.1.*.value"]),
+        ("qwen3.5", ["in_proj_qkv", "in_proj_b", "q_proj"]),
+        ("qwen3.5-moe", []),
         ("mixtral", []),
         ("qwen3_moe", ["q_proj", "down_proj"]),
         ("olmoe", ["gate", "up"]),
@@ -113,6 +115,7 @@ def test_peft_and_transformers_load_the_exports(solo, folder_of, tmp_path, name,
     [
         ("qwen2", {"use_rslora": True}),
         ("mbart", {"target_modules": ["k_proj", "fc2"], "layers_to_transform": [0]}),
+        ("qwen3.5", {"target_modules": "all-linear"}),
         ("qwen3_moe", {"target_modules": ["v_proj"], "target_parameters": ["gate_up_proj", "mlp.experts.down_proj"]}),
     ],
 )

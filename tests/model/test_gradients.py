@@ -24,6 +24,9 @@ STEP = 1e-6
 VARIANTS = {
     "sandwich": ("llama", {"norm_place": "sandwich", "biased_projections": ("key", "output")}, {}),
     "windows": ("llama", {"qk_norm": True, "sliding_window": 3, "sliding_rotary_base": 20.0}, {}),
+    "delta": ("qwen3.5", {}, {}),
+    "gated": ("qwen3.5", {"delta_layers": (), "biases": True}, {}),
+    "delta-lora": ("qwen3.5", {}, {"lora_rank": 2}),
     "embedding-norm": ("marian", {"embedding_norm": True, "positions": "learned"}, {}),
     "olmoe": ("olmoe", {"branch_factor": 0.3, "biased_projections": ("output",)}, {}),
     "shared": ("shared", {}, {}),

@@ -71,6 +71,10 @@ NEWER = [  # on pretend nodes of 2 ranks
         CHAT,
     ),
     ("qwen3", 8, {"tp": 2, "pp": 2, "zero": 1}, {"optimizer": "muon", "lr_scale": {"*norm*": 2}}),
+    ("qwen3.5", 6, {"tp": 2, "cp": 3, **SP, "zero": 3, "recompute": True}, {"optimizer": "muon"}),
+    ("qwen3.5", 4, {"cp": 2, "pp": 2, **ZERO_BUBBLE, "zero": 2, "micro_batches": 2}, {"lora_rank": 2}),
+    ("qwen3.5-moe", 6, {"tp": 3, "zero": 1}, {"corpus": "documents", "data.isolate_documents": True}),
+    ("delta-translator", 8, {"tp": 2, "pp": 2, **INTERLEAVED, "micro_batches": 2}, {}),
     ("mistral", 6, {"cp": 3, "zero": 3, **HYBRID}, {"corpus": "documents", "data.isolate_documents": True}),
     ("gemma3", 4, {"tp": 2, "cp": 2, **SP, "recompute": True}, {"decay": "wsd", "warmup": 0, "cooldown": 0.7}),
     ("bart", 4, {"pp": 2, **ZERO_BUBBLE, "zero": 2, "micro_batches": 2}, {"freeze": ["encoder.*"]}),
@@ -87,6 +91,7 @@ NEWER = [  # on pretend nodes of 2 ranks
     ("switch", 8, {"ep": 2, "zero": 2, "zero_group": 4, "micro_batches": 4}, {"freeze": ["*.0.*.experts.*"]}),
 ]
 BITWISE = [  # A family, its settings, and a layout for each step. More than 2 ranks lie on pretend nodes.
+    ("qwen3.5", {}, [(3, {"zero": 3, "threads": 2}), (4, {"pp": 2, **ZERO_BUBBLE}), (2, {"recompute": True})]),
     (
         "translator",
         {"eval_sentences": 0},

@@ -193,7 +193,7 @@ def survey(folder: Path, model: ModelConfig) -> tuple[Config, Places, Amendments
     theirs = read_adapter_config(folder)
     tensors = Tensors(folder, PREFIX)
     adapters = {
-        module: projections[0] if len(projections) == 1 else f"{projections[0].rpartition('.')[0]}.{lora.QKV}"
+        module: projections[0] if len(projections) == 1 else lora.shared_adapter(projections[0])
         for module, projections in modules_of(model).items()
     }
     targets = [ours for module, ours in adapters.items() if f"{module}.lora_A.weight" in tensors]

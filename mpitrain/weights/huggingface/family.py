@@ -49,8 +49,8 @@ class Stored(NamedTuple):
 
     parts: dict[str, tuple[int, ...]]
     transposed: bool = False
-    as_row: bool = False
-    """It is a vector that is stored as [1, length]."""
+    extra_axis: int | None = None
+    """Where it has an axis of length 1 that ours lack."""
     unused_rows: int = 0
     """How many rows come before ours."""
     offset: float = 0.0
@@ -67,8 +67,8 @@ class Stored(NamedTuple):
         if self.experts:
             rows, columns = stacked[0] // self.experts, stacked[1]
             return (rows, columns * self.experts) if self.interleaved else (self.experts, rows, columns)
-        if self.as_row:
-            return (1, *stacked)
+        if (axis := self.extra_axis) is not None:
+            return (*stacked[:axis], 1, *stacked[axis:])
         return stacked[::-1] if self.transposed else stacked
 
     def read(self, read_stored: Callable[[Box], np.ndarray], part: str, box: Box) -> np.ndarray:
@@ -82,8 +82,8 @@ class Stored(NamedTuple):
             return read_stored((box[0], slice(0, self.shape[1])))[:, expert :: self.experts][:, box[1]]
         if self.experts:
             return read_stored((slice(expert, expert + 1), *box))[0]
-        if self.as_row:
-            return read_stored((slice(0, 1), *box))[0]
+        if (axis := self.extra_axis) is not None:
+            return read_stored((*box[:axis], slice(0, 1), *box[axis:])).squeeze(axis)
         values = read_stored(box[::-1]).T if self.transposed else read_stored(box)
         return values.astype(np.float64) + self.offset if self.offset else values
 
@@ -125,6 +125,10 @@ class Family:
     """
     names_in_memory: Mapping[str, str] = field(default_factory=dict)
     """Those that Transformers changes as it loads a file."""
+    last_words: Mapping[str, str] = field(default_factory=dict)
+    """Theirs for our tensors that are called neither weight nor bias."""
+    nested_in: str = ""
+    """The `model_type` of a model that also sees images, and holds this one's settings as its `text_config`."""
     choices: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     """Our settings of which the family can express only these values."""
     prefix: str = ""
@@ -217,11 +221,11 @@ class Family:
             stored = Stored(
                 parts={},
                 transposed=self.transposed and parameter.is_projection,
-                as_row=name == "head.bias",
+                extra_axis=0 if name == "head.bias" else 1 if module.endswith("_convolution") else None,
                 unused_rows=self.position_offset if module.endswith(".positions") else 0,
                 offset=self.norm_offset if name.endswith("norm.weight") else 0.0,
             )
-            theirs = self.names.get(name) or f"{self.module(model, module)}.{kind}"
+            theirs = self.names.get(name) or f"{self.module(model, module)}.{self.last_words.get(kind, kind)}"
             if re.search(EXPERT, name) and "{e}" not in self.names["layer.feed_forward.experts.up"]:
                 theirs, stored = self.module(model, module), stored._replace(experts=model.experts)
             found.setdefault(theirs, stored).parts[name] = parameter.shape

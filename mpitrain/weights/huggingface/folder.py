@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mpitrain.config import ModelConfig
 from mpitrain.errors import InputError
-from mpitrain.weights.huggingface.families import model_of
+from mpitrain.weights.huggingface.families import model_of, text_part
 from mpitrain.weights.huggingface.family import Json
 
 CONFIG = "config.json"
@@ -59,8 +59,14 @@ def json_bytes(value: Json) -> bytes:
     return json.dumps(value, ensure_ascii=False, indent=2).encode() + b"\n"
 
 
-def read_model(folder: Path) -> ModelConfig:
+def read_config(folder: Path) -> Json:
     config = read_json(folder / CONFIG)
+    with reading(folder / CONFIG):
+        return text_part(config)
+
+
+def read_model(folder: Path) -> ModelConfig:
+    config = read_config(folder)
     with reading(folder / CONFIG):
         return model_of(config)
 

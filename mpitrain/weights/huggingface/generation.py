@@ -9,7 +9,7 @@ from mpitrain.config import ModelConfig
 from mpitrain.data.direction import Direction, Framing, language_codes
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.weights.huggingface.family import Json
-from mpitrain.weights.huggingface.folder import CONFIG, GENERATION, read_json, reading
+from mpitrain.weights.huggingface.folder import GENERATION, read_config, read_json, reading
 from mpitrain.weights.spec import InferenceSpec, template_of
 
 WINDOW = "training_window"
@@ -71,7 +71,7 @@ def read_generation(given: Json, vocabulary: Vocabulary, translates: bool) -> Js
 
 def read_spec(folder: Path, model: ModelConfig, vocabulary: Vocabulary) -> InferenceSpec:
     """Transformers takes the generation settings from config.json only where they have no file of their own."""
-    config = read_json(folder / CONFIG) | read_json(folder / GENERATION)
+    config = read_config(folder) | read_json(folder / GENERATION)
     given = read_json(folder / GENERATION) or config
     with reading(folder):
         generation = read_generation(given, vocabulary, model.is_encoder_decoder)

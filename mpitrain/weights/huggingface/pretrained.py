@@ -21,7 +21,7 @@ from mpitrain.model.positions import sinusoids
 from mpitrain.storage import wait_until_visible
 from mpitrain.weights.huggingface.families import family_of
 from mpitrain.weights.huggingface.family import Family, Stored
-from mpitrain.weights.huggingface.folder import CONFIG, read_json, read_model, reading, weight_files
+from mpitrain.weights.huggingface.folder import CONFIG, read_config, read_model, reading, weight_files
 from mpitrain.weights.huggingface.generation import read_spec
 from mpitrain.weights.huggingface.hub import Need, locate, pinned
 from mpitrain.weights.huggingface.tensors import Tensors
@@ -117,7 +117,7 @@ def find_places(tensors: Tensors, expected: dict[str, Stored], what: str, unused
 
 def survey(name: str, folder: Path, console: Console) -> Contents:
     model = read_model(folder)
-    config = read_json(folder / CONFIG)
+    config = read_config(folder)
     family = family_of(config)
     tensors = Tensors(folder, family.prefix)
     if model.experts and family.in_memory().module(model, "decoder.0.feed_forward.experts.0.up") in tensors:

@@ -27,6 +27,8 @@ from mpitrain.weights.huggingface.pickled import open_pickled
 DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
 TYPE_NAMES = {code: name for name, code in DTYPES.items()}
 METADATA = {"format": "pt", "writer": "mpitrain"}
+TEXT_PART = "model.language_model."
+"""Where a model that also sees images keeps what a language model calls `model.`."""
 ROWS_AT_ONCE = 4096
 WORTH_CACHING = 1 << 24
 """Bytes. A smaller file is hashed in about the time that a note of its digest takes."""
@@ -96,7 +98,9 @@ class Tensors:
             raise no_weights(folder, is_adapter(folder))
         self.prefix = prefix
         self.stored = {
-            name.removeprefix(prefix): tensor for path in self.paths for name, tensor in open_tensors(path).items()
+            name.replace(TEXT_PART, "model.").removeprefix(prefix): tensor
+            for path in self.paths
+            for name, tensor in open_tensors(path).items()
         }
 
     def __contains__(self, name: str) -> bool:

@@ -30,6 +30,7 @@ from mpitrain.weights.huggingface.folder import (
     TOKENIZER_CONFIG,
     has_tokenizer,
     json_bytes,
+    read_config,
     read_json,
     read_model,
     reading,
@@ -157,7 +158,7 @@ def read_tokenizer(
             f"{folder} has no {TOKENIZER}, no SentencePiece model, nor Marian's {', '.join(MARIAN_FILES)}. "
             "In Transformers, AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER) writes one."
         )
-    files = (read_json(place / name) for place in (base, folder) if place for name in (CONFIG, GENERATION))
+    files = (file for place in (base, folder) if place for file in (read_config(place), read_json(place / GENERATION)))
     marks = {key: value for file in files for key, value in file.items() if value is not None}
     given = read_given(folder)
     extras: Json = {}
@@ -220,7 +221,7 @@ def read_tokenizer_alone(folder: Path, console: Console) -> tuple[Vocabulary, in
     try:
         model = read_model(folder)
     except InputError:
-        config = read_json(folder / CONFIG)
+        config = read_config(folder)
         translates = bool(config.get("is_encoder_decoder"))
         return read_tokenizer(folder, None, translates, console), config.get("max_position_embeddings"), translates
     translates = model.is_encoder_decoder

@@ -6,12 +6,13 @@ from mpitrain.config import ModelConfig
 from mpitrain.errors import InputError
 from mpitrain.weights.huggingface.families.decoders import GEMMA3, GPT2, LLAMA, MISTRAL, QWEN2, QWEN3
 from mpitrain.weights.huggingface.families.encoder_decoders import BART, M2M100, MARIAN, MBART, MT5, PEGASUS, T5
+from mpitrain.weights.huggingface.families.hybrids import QWEN3_5, QWEN3_5_MOE
 from mpitrain.weights.huggingface.families.mixtures import GRANITE_MOE, MIXTRAL, OLMOE, QWEN3_MOE
 from mpitrain.weights.huggingface.family import Family, Json
 
 FAMILIES = (
-    *(GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, GEMMA3),
-    *(MIXTRAL, QWEN3_MOE, OLMOE, GRANITE_MOE),
+    *(GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_5, GEMMA3),
+    *(MIXTRAL, QWEN3_MOE, OLMOE, GRANITE_MOE, QWEN3_5_MOE),
     *(T5, MT5, PEGASUS, MARIAN, BART, MBART, M2M100),
 )
 """Export takes the first that can express a model, unless `model.family` names another."""
@@ -23,6 +24,16 @@ def family_of(config: Json) -> Family:
             return family
     known = ", ".join(family.model_type for family in FAMILIES)
     raise InputError(f"model_type = {config.get('model_type')!r} is not supported, only {known}")
+
+
+def text_part(config: Json) -> Json:
+    """Of a model that also sees images, the language model's settings; of any other, all."""
+    for family in FAMILIES:
+        if family.nested_in and family.nested_in == config.get("model_type"):
+            text = {key: value for key, value in config["text_config"].items() if value is not None}
+            tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+            return config | text | {"model_type": family.model_type, "tie_word_embeddings": tied}
+    return config
 
 
 def model_of(config: Json) -> ModelConfig:
