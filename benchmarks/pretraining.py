@@ -1,6 +1,7 @@
 """Times full training steps of a published language model here and in Transformers, eager and compiled.
 
     python benchmarks/pretraining.py --data DIR    # DIR holds shakespeare/input.txt
+    python benchmarks/pretraining.py --data DIR --shape qwen3.5    # random weights, with the model's tokenizer
 
 The three take turns, a step each, from the same weights and on the same batches. As torchtitan does, the compiled peer
 compiles each layer, and the head with its loss. Both peers have fused attention and fused AdamW, and in
@@ -25,6 +26,26 @@ from mpitrain.data.batches import training_batches
 from mpitrain.data.corpus import Corpus
 
 WARM_UP = 1
+SHAPES = {
+    "qwen3.5": {  # 4 of Qwen3.5-0.8B's 24 layers
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 4,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+    },
+}
+
+
+def save_random(shape, tokenizer, folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
+    tokenizer.save_pretrained(folder)
+    config = transformers.AutoConfig.for_model(vocab_size=len(tokenizer), tie_word_embeddings=True, **SHAPES[shape])
+    torch.manual_seed(1)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
 
 
 class Peer:
@@ -79,6 +100,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--shape", choices=SHAPES)
     parser.add_argument("--length", type=int, default=2048, help="a step is one sequence of this length")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
@@ -97,6 +119,8 @@ def main():
     }
     settings = {f"train.{key}": value for key, value in train.items()} | {"data.window": args.length}
     with tempfile.TemporaryDirectory() as work:
+        if args.shape:
+            args.model = save_random(args.shape, args.model, Path(work, "model"))
         corpus = mpitrain.prepare(Path(work, "text.h5"), text=args.data / "shakespeare/input.txt", vocab=args.model)
         turns = Turns(args, corpus, changed(Config(), settings))
         flags = {"init": args.model, "threads": args.threads, "device": "cpu", "precision": args.precision}

@@ -75,6 +75,7 @@ def changed_model(family, vocab_size=23, **changes):
         pytest.param(
             changed_model("llama", decoder_layers=3, sliding_window=4, full_attention_layers=(1,)), {}, id="windows"
         ),
+        pytest.param(changed_model("qwen3.5"), {}, id="delta"),
         pytest.param(changed_model("llama"), {"lora_rank": 2}, id="LoRA"),
         pytest.param(changed_model("marian"), {"consistency": 1.0}, id="R-Drop"),
         pytest.param(changed_model("t5"), {"freeze": ("embedding.*", "encoder.0.*", "decoder.1.*")}, id="frozen"),
@@ -110,6 +111,7 @@ def test_a_dry_run_makes_the_real_calls(solo, model, train, layout):
         ("llama", 2, {"zero": 3}, {"lora_rank": 2}),
         ("translator", 2, {"zero": 2}, {"freeze": ("encoder.*",)}),
         ("llama", 2, {"zero": 3, "tiles": 2, "cp": 2}, {}),
+        ("qwen3.5", 2, {"cp": 2}, {}),
         ("llama", 2, {"tp": 2, "sequence_parallel": True}, {}),
         ("translator", 2, {"pp": 2, "schedule": "gpipe"}, {}),
         ("gpt2", 2, {"pp": 2, "schedule": "zero-bubble", "recompute": True}, {}),

@@ -14,6 +14,7 @@ SMALL = {"model.heads": 2, "model.rotary_base": 100, "model.initial_weights": "f
 PACKED = {"data.window": 64, "train.batch_tokens": 192}
 LANGUAGE_MODEL = SHAPE | LLAMA | SMALL | PACKED | {"model.biases": False}
 MUON = {"train.optimizer": "muon", "train.lr": 0.02}
+QWEN3_5 = {"model.delta_layers": [0], "model.gated_attention": True, "model.qk_norm": True, "model.decoder_layers": 2}
 LORA = {"train.lora_rank": 4}
 BPE = {"vocab_type": "bpe"}
 TAGS = ["<2de>", "<2en>"]
@@ -46,6 +47,7 @@ KINDS = {
         layout="--tp 2",
     ),
     "text": Kind([Continuation(options=BPE)], LANGUAGE_MODEL | MUON, layout="--cp 2"),
+    "delta": Kind([Continuation(options=BPE)], LANGUAGE_MODEL | MUON | QWEN3_5, layout="--cp 2"),
     "mup": Kind([Continuation(options=BPE)], LANGUAGE_MODEL | MUON | {"model.mup_base_width": 16}, layout="--tp 2"),
     "chat": Kind([Chat()], base=toys.save_chat_model, layout="--tp 2 --sequence-parallel"),
     "lora": Kind([Chat(form="{} eins")], LORA, base="chat/exported"),
