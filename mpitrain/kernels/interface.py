@@ -108,7 +108,6 @@ class Draws(NamedTuple):
     banned: Annotated[Index, "draws most_banned"]
 
 
-
 class Spans(NamedTuple):
     """Whole sequences, for the kernels that walk along them. Every row is in exactly one."""
 

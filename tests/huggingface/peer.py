@@ -1,5 +1,6 @@
 """Small random models of Transformers, and what they compute. Importing it skips without PyTorch."""
 
+import contextlib
 import functools
 import io
 import json
@@ -127,6 +128,17 @@ def rms_norm(module, x):
     return torch.nn.functional.rms_norm(x, x.shape[-1:], module.weight, module.variance_epsilon)
 
 
+class StayInFloat64(torch.overrides.TorchFunctionMode, contextlib.ContextDecorator):
+    """Qwen3.5 rounds its norms and its rule to float32 whatever the model's type, which reaches our bounds."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widened(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widened, args), **{key: widened(value) for key, value in (kwargs or {}).items()})
+
+
 def load(folder, dtype=torch.float32):
     """With stock classes, and with no tensor missing, left over or made up."""
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -136,6 +148,8 @@ def load(folder, dtype=torch.float32):
     for norm in (module for module in model.modules() if type(module).__name__ == "MT5LayerNorm"):
         # Its own rounds to float32 whatever the model's type, which unscaled attention enlarges past our bound.
         norm.forward = functools.partial(rms_norm, norm)
+    if dtype == torch.float64 and config.model_type.startswith("qwen3_5"):
+        model.model.forward = StayInFloat64()(model.model.forward)
     return model
 
 

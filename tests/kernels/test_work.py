@@ -14,5 +14,5 @@ def test_the_table_has_every_method_of_the_interface_once():
 
 
 def test_a_dry_run_refuses_a_kernel_that_the_table_lacks():
-    with pytest.raises(LookupError, match="'convolve' is unknown"):
-        TracingKernels().convolve()
+    with pytest.raises(LookupError, match="'foretell' is unknown"):
+        TracingKernels().foretell()

@@ -72,7 +72,12 @@ NEWER = [  # on pretend nodes of 2 ranks
     ),
     ("qwen3", 8, {"tp": 2, "pp": 2, "zero": 1}, {"optimizer": "muon", "lr_scale": {"*norm*": 2}}),
     ("qwen3.5", 6, {"tp": 2, "cp": 3, **SP, "zero": 3, "recompute": True}, {"optimizer": "muon"}),
-    ("qwen3.5", 4, {"cp": 2, "pp": 2, **ZERO_BUBBLE, "zero": 2, "micro_batches": 2}, {"lora_rank": 2}),
+    (
+        "qwen3.5",
+        4,
+        {"cp": 2, "pp": 2, **ZERO_BUBBLE, "zero": 2, "micro_batches": 2},
+        {"lora_rank": 2, "lora_alpha": 64},
+    ),
     ("qwen3.5-moe", 6, {"tp": 3, "zero": 1}, {"corpus": "documents", "data.isolate_documents": True}),
     ("delta-translator", 8, {"tp": 2, "pp": 2, **INTERLEAVED, "micro_batches": 2}, {}),
     ("mistral", 6, {"cp": 3, "zero": 3, **HYBRID}, {"corpus": "documents", "data.isolate_documents": True}),

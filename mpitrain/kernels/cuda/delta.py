@@ -11,7 +11,7 @@ from mpitrain.kernels.interface import CHUNK, Array, DeltaRule, Kernels, Spans
 
 CONVOLUTION_THREADS = 128
 PIECE = 32  # tokens for a thread, in the mean sequence
-LANES = 8  # for a row or a column of a state
+LINE_LANES = 8  # for a row or a column of a state
 LINES = 8  # such rows or columns in a block
 
 
@@ -74,9 +74,13 @@ class DeltaKernels(Kernels):
         arguments = Matrix(dx), dlog_rate, dstep_bias, dgates, Matrix(x), log_rate, step_bias, len(x), len(log_rate)
         self.launch("delta_gates.delta_gates_backward", len(log_rate), *arguments)
 
-    def of_rule(self, name: str, rule: DeltaRule, grid: Any, *arguments: Any, threads: int = LINES * LANES) -> None:
+    def of_rule(
+        self, name: str, rule: DeltaRule, grid: Any, *arguments: Any, threads: int = LINES * LINE_LANES
+    ) -> None:
         macros: dict[str, Any] = {"KEY_WIDTH": rule.key_width, "VALUE_WIDTH": rule.value_width, "CHUNK": CHUNK}
-        self.launch(f"delta_rule.{name}", grid, *arguments, threads=threads, LANES=LANES, LINES=LINES, **macros)
+        self.launch(
+            f"delta_rule.{name}", grid, *arguments, threads=threads, LINE_LANES=LINE_LANES, LINES=LINES, **macros
+        )
 
     def delta_rule(self, out: Array, checkpoints: Array | None, rule: DeltaRule, states: Array | None) -> None:
         grid = len(rule.spans.table) * rule.heads, blocks(rule.value_width, LINES)

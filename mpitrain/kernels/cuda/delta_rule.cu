@@ -1,18 +1,18 @@
 // The gated delta rule, token by token, with the state [KEY_WIDTH, VALUE_WIDTH] in registers.
 //
-// The state's columns never meet, so LANES lanes keep one. The gradients of queries and keys are sums along its rows,
-// which never meet either once the errors are known: a second kernel walks again, with a row for LANES lanes.
+// The state's columns never meet, so a few lanes keep one. The gradients of queries and keys are sums along its rows,
+// which never meet either once the errors are known: a second kernel walks again, with a row for those lanes.
 
 #include "spans.cuh"
 
-constexpr int THREADS = LINES * LANES;
+constexpr int THREADS = LINES * LINE_LANES;
 
 // A row or a column of the state, or a vector that multiplies one.
 template <int WIDTH> struct Line {
-  static constexpr int N = (WIDTH + LANES - 1) / LANES;
+  static constexpr int N = (WIDTH + LINE_LANES - 1) / LINE_LANES;
   float at[N] = {};
 
-  METHOD static int index(int n) { return n * LANES + threadIdx.x % LANES; }
+  METHOD static int index(int n) { return n * LINE_LANES + threadIdx.x % LINE_LANES; }
   METHOD Line() {}
   // Zeros, for null.
   template <class E> METHOD explicit Line(const E* from, int step = 1) {
@@ -24,7 +24,7 @@ template <int WIDTH> struct Line {
   METHOD float dot(const Line& other) const {
     float total = 0;
     EACH(n, N) total += at[n] * other.at[n];
-    return across_lanes<LANES>(total, Sum{});
+    return across_lanes<LINE_LANES>(total, Sum{});
   }
 };
 using Column = Line<KEY_WIDTH>;
@@ -48,8 +48,9 @@ template <int WIDTH> struct Task {
 
   METHOD Task(const Spans& spans, int heads)
       : sequence(blockIdx.x / heads), head(blockIdx.x % heads), first(spans.first(sequence)),
-        count(spans.count(sequence)), line(blockIdx.y * LINES + threadIdx.x / LANES),
-        column(head * WIDTH + min(line, WIDTH - 1)), exists(line < WIDTH), writes(exists && threadIdx.x % LANES == 0) {}
+        count(spans.count(sequence)), line(blockIdx.y * LINES + threadIdx.x / LINE_LANES),
+        column(head * WIDTH + min(line, WIDTH - 1)), exists(line < WIDTH),
+        writes(exists && threadIdx.x % LINE_LANES == 0) {}
   METHOD float* in(float* states) const {
     return states && exists ? states + i64(head) * KEY_WIDTH * VALUE_WIDTH + line : nullptr;
   }
