@@ -74,7 +74,7 @@ def test_one_tensor_that_bfloat16_cannot_hold_keeps_all_in_float32(comm):
     assert dtype == np.float32 and (logits == decoded(comm, "llama", merged, narrow=False)[1]).all()
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "qwen3.5"])
 def test_frozen_weights_stay_narrow_in_training(comm, family):
     def stepped(narrow):
         kernels, config, train = CpuKernels(), tiny.model_config(family), TrainConfig(lora_rank=2)

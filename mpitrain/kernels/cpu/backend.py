@@ -335,7 +335,7 @@ class CpuKernels(Kernels):
     def convolve_backward(
         self, dx: Array, dweight: Array | None, dy: Array, x: Array, weight: Array, spans: Spans
     ) -> None:
-        self.run("convolve_backward", self.parts(x.size), dx, dweight, dy, x, weight, *spans)
+        self.run("convolve_backward", self.parts(x.size), dx, dweight, dy, x, wide(weight), *spans)
 
     def delta_gates(self, gates: Array, x: Array, log_rate: Array, step_bias: Array) -> None:
         self.run("delta_gates", 1, gates, x, wide(log_rate), wide(step_bias))
@@ -350,7 +350,7 @@ class CpuKernels(Kernels):
         log_rate: Array,
         step_bias: Array,
     ) -> None:
-        self.run("delta_gates_backward", 1, dx, dlog_rate, dstep_bias, dgates, x, log_rate, step_bias)
+        self.run("delta_gates_backward", 1, dx, dlog_rate, dstep_bias, dgates, x, wide(log_rate), wide(step_bias))
 
     def delta_rule(self, out: Array, checkpoints: Array | None, rule: DeltaRule, states: Array | None) -> None:
         self.run_rule("delta_rule", rule, (out, checkpoints), states)
