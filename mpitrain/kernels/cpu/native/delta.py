@@ -71,7 +71,7 @@ def delta_gates_backward(
             store(dstep_bias, c, load(dstep_bias, c) + dstep)
 
 
-class Rule(NamedTuple):
+class Recurrence(NamedTuple):
     """What both passes are given."""
 
     q: Matrix
@@ -98,7 +98,7 @@ class Chunk(NamedTuple):
 
 
 @inline
-def chunk_of(thread: Thread, rule: Rule, first: int, count: int, head: int) -> Chunk:
+def chunk_of(thread: Thread, rule: Recurrence, first: int, count: int, head: int) -> Chunk:
     key_width, value_width = rule.key_width, rule.v.width // (rule.gates.width // 2)
     side = round_up(max(2 * rule.chunk, key_width, value_width), 16)
     key_head = head * (rule.k.width // key_width) // (rule.gates.width // 2)
@@ -187,7 +187,7 @@ class Solved(NamedTuple):
 
 
 @function
-def solve(rule: Rule, chunk: Chunk, state: Matrix) -> Solved:
+def solve(rule: Recurrence, chunk: Chunk, state: Matrix) -> Solved:
     n, factors = chunk.count, room(chunk, FACTORS, 2, chunk.count)
     strengths, left = factors[0], factors[1]
     both = room(chunk, QUERIES_KEYS, 2 * n, chunk.key_width)
@@ -220,7 +220,7 @@ def solve(rule: Rule, chunk: Chunk, state: Matrix) -> Solved:
 
 
 @function
-def advance(out: Matrix, rule: Rule, chunk: Chunk, state: Matrix) -> None:
+def advance(out: Matrix, rule: Recurrence, chunk: Chunk, state: Matrix) -> None:
     n, (both, scores, decays, _, updates, _, left) = chunk.count, solve(rule, chunk, state)
     results = room(chunk, RESULTS, n, chunk.value_width)
     times(results, rows(both, 0, n), state)
@@ -234,7 +234,7 @@ def advance(out: Matrix, rule: Rule, chunk: Chunk, state: Matrix) -> None:
 
 
 @function
-def own_heads(thread: Thread, rule: Rule, before: int, count: int) -> range:
+def own_heads(thread: Thread, rule: Recurrence, before: int, count: int) -> range:
     """The thread's value heads in a sequence with so many tokens before it. Each thread gets as many tokens' work."""
     key_heads = rule.k.width // rule.key_width
     group, work = rule.gates.width // 2 // key_heads, rule.k.rows * key_heads
@@ -246,7 +246,7 @@ def own_heads(thread: Thread, rule: Rule, before: int, count: int) -> range:
 
 
 @Kernel
-def delta_rule(thread: Thread, out: Matrix, checkpoints: Matrix, rule: Rule, states: Matrix) -> None:
+def delta_rule(thread: Thread, out: Matrix, checkpoints: Matrix, rule: Recurrence, states: Matrix) -> None:
     before = 0
     for sequence in range(rule.walk.table.rows):
         first, count = span_at(rule.walk, sequence)
@@ -272,7 +272,9 @@ class Gradients(NamedTuple):
 
 
 @function
-def retreat(found: Gradients, dout: Matrix, rule: Rule, chunk: Chunk, state: Matrix, dstate: Matrix, add: bool) -> None:
+def retreat(
+    found: Gradients, dout: Matrix, rule: Recurrence, chunk: Chunk, state: Matrix, dstate: Matrix, add: bool
+) -> None:
     """Takes `dstate` from the chunk's end to its start. With `add`, another value head has begun dq and dk."""
     n, (both, scores, decays, errors, updates, strengths, left) = chunk.count, solve(rule, chunk, state)
     keys, results = rows(both, n, n), room(chunk, RESULTS, 2 * n, chunk.value_width)
@@ -321,7 +323,7 @@ def retreat(found: Gradients, dout: Matrix, rule: Rule, chunk: Chunk, state: Mat
 
 
 @Kernel
-def delta_rule_backward(thread: Thread, found: Gradients, dout: Matrix, checkpoints: Matrix, rule: Rule) -> None:
+def delta_rule_backward(thread: Thread, found: Gradients, dout: Matrix, checkpoints: Matrix, rule: Recurrence) -> None:
     before, group = 0, rule.gates.width // 2 // (rule.k.width // rule.key_width)
     for sequence in range(rule.walk.table.rows):
         first, count = span_at(rule.walk, sequence)
