@@ -61,7 +61,7 @@ class Lengths(NamedTuple):
         """A step with more source and target rows than this takes more micro-batches than the layout names."""
         if not self.longest:
             return math.inf
-        return SLACK * self.examples(token_budget) * (self.source + self.target) / self.growth
+        return SLACK * self.examples(token_budget) * (self.source + self.target) / max(self.growth, 1)
 
     def fullest(self, examples: int) -> int:
         """How many typical examples the fullest micro-batch amounts to, where the usual one has this many."""

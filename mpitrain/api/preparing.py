@@ -54,6 +54,8 @@ def prepare(
     valid_chat: Files = None,
     preferences: Files = None,
     valid_preferences: Files = None,
+    prompts: Files = None,
+    valid_prompts: Files = None,
     columns: str | Sequence[str] | None = None,
     ignore_keys: str | Sequence[str] | None = None,
     vocab: PathLike | None = None,

@@ -29,6 +29,7 @@ def train(
     lora: int | None = None,
     loss: str | None = None,
     teacher: PathLike | None = None,
+    reward: str | Sequence[str] | None = None,
     steps: int | None = None,
     epochs: float | None = None,
     total_tokens: float | None = None,

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,8 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--reference", action="append", metavar="FILE", help="their right translations; may be repeated"
     )
     decoding.add_file(parser, "--text", "text for a language model's perplexity")
+    decoding.add_file(parser, "--prompts", "prompts to complete, as `prepare --prompts` reads them")
+    parser.add_argument(
+        "--reward", dest="rewards", action="append", metavar="NAME", help="of the completions; may be repeated"
+    )
     decoding.add_columns(parser, "SOURCE,REFERENCE")
-    decoding.add_file(parser, "--output", "also write the translations here")
+    decoding.add_file(parser, "--output", "also write the translations, or completions as JSON Lines, here")
     parser.add_argument(
         "--against", action=options.Once, metavar="MODEL_OR_FILE", help="give the p-value against this other system"
     )
@@ -57,6 +61,72 @@ def read_whole(records: Iterator[Any], paths: list[str]) -> list[Any]:
     from mpitrain.comm import world
 
     return world().on_root(lambda: list(records), bounded=are_files(world(), paths))
+
+
+def write_output(args: argparse.Namespace, lines: Iterable[str]) -> None:
+    from mpitrain.api.outputs import are_files, open_output
+    from mpitrain.comm import world
+
+    def write() -> None:
+        with open_output(args.output) as output:
+            output("".join(lines))
+
+    if args.output:
+        world().on_root(write, bounded=are_files(world(), [args.output]))
+
+
+def completions(args: argparse.Namespace, loaded: LoadedModels, prompts: list[Any]) -> list[tuple[str, list[int]]]:
+    """Each one's text, and its tokens."""
+    if loaded.translates:
+        if not all(isinstance(prompt, str) for prompt in prompts):
+            raise InputError("a translator's prompts are text, not conversations. Give --columns SOURCE,REFERENCE.")
+        texts = [each.text for each in loaded.run(loaded.translator(**decoding.search_keywords(args)), prompts)]
+        end = loaded.vocabulary.end_id
+        return [(text, [*ids, end]) for text, ids in zip(texts, loaded.vocabulary.encode_targets(texts), strict=True)]
+    if given := [name for name in (*decoding.SEARCH, *decoding.DIRECTION) if getattr(args, name) is not None]:
+        raise InputError(f"--{given[0].replace('_', '-')} is for a translator, and {loaded.name} is a language model")
+    generator = loaded.generator(chat=bool(loaded.spec.template), **decoding.sampling_keywords(args))
+    loaded.console.say(f"Completing at temperature {generator.settings.sampler.temperature:g}.")
+    return [(each.text, each.samples[0].tokens) for each in loaded.run(generator, prompts)]
+
+
+def evaluate_prompts(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    import numpy as np
+
+    from mpitrain.comm import world
+    from mpitrain.console import Console
+    from mpitrain.data.formats.readers import read_prompt_records
+    from mpitrain.decode import rewards
+
+    comm = world()
+    if args.against or args.metric or args.tokenize:
+        raise InputError("--prompts are scored by --reward, and take no --metric, --tokenize or --against")
+    judge = rewards.Rewards(args.rewards, comm)
+    records = read_whole(read_prompt_records(args.prompts, args.columns, Console(comm.rank == 0).say), [args.prompts])
+    if rewards.BUILT_IN.keys() >= set(args.rewards) and not any(record.answer for record in records):
+        raise judge.none_applies()
+    loaded = decoding.load(args)
+    found = completions(args, loaded, [record.prompt for record in records])
+
+    def score() -> np.ndarray:
+        rows = (
+            judge.of(record, f"prompt {number:,} of {args.prompts}", [text], [tokens])
+            for number, (record, (text, tokens)) in enumerate(zip(records, found, strict=True), 1)
+        )
+        return np.vstack([np.empty((0, len(args.rewards))), *rows])
+
+    table = comm.ask_root(score)
+    if np.isnan(table).all():
+        raise judge.none_applies()
+    lines = (
+        {"prompt": record.text, "text": text, "answer": record.answer, "reward": rewards.mean(reward)}
+        for record, (text, _), reward in zip(records, found, rewards.total(table)[:, None], strict=True)
+    )
+    write_output(args, map(decoding.json_line, lines))
+    means = dict(zip(args.rewards, map(rewards.mean, table.T), strict=True))
+    result = {"reward": rewards.mean(rewards.total(table)), "rewards": means, "prompts": len(records)}
+    each = ", ".join(f"{name} {mean:.4f}" for name, mean in means.items() if mean is not None)
+    return result | what_was_scored(loaded), f"mean reward {result['reward']:.4f} over {len(records):,} prompts: {each}"
 
 
 def evaluate_text(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
@@ -131,7 +201,6 @@ def baseline(args: argparse.Namespace, sources: list[str]) -> tuple[list[str], s
 
 
 def evaluate_translations(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    from mpitrain.api.outputs import are_files, open_output
     from mpitrain.comm import world
     from mpitrain.console import Console
     from mpitrain.data.formats import read_aligned
@@ -150,12 +219,7 @@ def evaluate_translations(args: argparse.Namespace) -> tuple[dict[str, Any], str
     against = baseline(args, sources) if args.against else None
     translations = [translation.text for translation in loaded.run(translator, sources)]
 
-    def write() -> None:
-        with open_output(args.output) as output:
-            output("".join(line + "\n" for line in translations))
-
-    if args.output:
-        comm.on_root(write, bounded=are_files(comm, [args.output]))
+    write_output(args, (line + "\n" for line in translations))
     result = comm.ask_root(lambda: metric.score(translations)) | what_was_scored(loaded)
     result |= {"sentences": len(sources), "references": args.reference}
     result["search"] = dataclasses.asdict(search) | dataclasses.asdict(translator.tagger.direction)
@@ -168,13 +232,15 @@ def evaluate_translations(args: argparse.Namespace) -> tuple[dict[str, Any], str
 def check_choice(args: argparse.Namespace) -> None:
     if bool(args.models) == bool(args.hypotheses):
         raise InputError("give a MODEL, or translations that are made already as --hypotheses")
-    given = {name for name in ("source", "reference", "text") if getattr(args, name)}
+    given = {name for name in ("source", "reference", "text", "prompts", "rewards") if getattr(args, name)}
     if args.hypotheses:
         needs_model = ("output", "sampling_seed", *decoding.DIRECTION, *decoding.SEARCH, *decoding.SAMPLING)
         if given - {"source"} != {"reference"} or any(getattr(args, name) is not None for name in needs_model):
             raise InputError("--hypotheses are scored against a --reference, and take no flag that translates")
-    elif given not in ({"source", "reference"}, {"text"}):
-        raise InputError("give --source and --reference for a translator, or --text for a language model")
+    elif given not in ({"source", "reference"}, {"text"}, {"prompts", "rewards"}):
+        raise InputError(
+            "give --source and --reference for a translator, or --text for a language model, or --prompts and --reward"
+        )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -183,6 +249,9 @@ def run(args: argparse.Namespace) -> None:
 
     if args.hypotheses:
         result, summary = evaluate_hypotheses(args)
+    elif args.prompts:
+        with decoding.guarded(args, [args.prompts]):
+            result, summary = evaluate_prompts(args)
     elif args.text:
         result, summary = evaluate_text(args)
     else:

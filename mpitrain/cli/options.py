@@ -63,6 +63,8 @@ def add_flags(parser: Any, names: Iterable[str]) -> None:
             how = {"metavar": "RUN[@STEP]", "action": Once}
         elif flag == "skip_steps":
             how = {"metavar": "A-B", "action": "append"}
+        elif flag == "reward":
+            how = {"metavar": "NAME", "action": "append"}
         elif kind is bool:
             how = {"action": "store_true", "default": None}
         elif get_origin(kind) is Literal:

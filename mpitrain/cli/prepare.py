@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--columns",
         action=Once,
         metavar="SOURCE,TARGET",
-        help="by name, by language, or by number from 1; with --text, one; with --chat, PROMPT,ANSWER; "
+        help="by name, by language, or by number from 1; with --text, one; with --chat or --prompts, PROMPT,ANSWER; "
         "with --preferences, PROMPT,CHOSEN,REJECTED",
     )
     add = parser.add_argument_group("line-aligned files, SGML or XML").add_argument
@@ -47,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("post-training, for the model of --vocab MODEL").add_argument
     add("--preferences", **several, help="a prompt or source with a chosen and a rejected answer, as text or messages")
     add("--valid-preferences", **several)
+    add("--prompts", **several, help="for GRPO: prompts or sources, with any other columns for the rewards")
+    add("--valid-prompts", **several)
     add = parser.add_argument_group("vocabulary").add_argument
     add("--vocab-size", type=int, metavar="N", help="default: up to 8000, or 32000 for a large corpus")
     add("--vocab-type", choices=["unigram", "bpe", "char"], help="default: unigram")

@@ -218,9 +218,9 @@ class Communicator:
         """
         return self._group.registry.watchdog.busy(what, bounded)
 
-    def working(self, what: str) -> AbstractContextManager[None]:
-        """`busy` for mpitrain's own work, which is bounded unless it waits for something of the user's."""
-        return self.busy(what, bounded=True)
+    def working(self, what: str, brief: bool = False) -> AbstractContextManager[None]:
+        """`busy` for mpitrain's own work, which is bounded. If it is `brief`, it gets no longer than a wait does."""
+        return self._group.registry.watchdog.busy(what, bounded=True, brief=brief)
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ TRAINING = {
     "lora": "train.lora_rank",
     "loss": "train.loss",
     "teacher": "train.teacher",
+    "reward": "train.rewards",
     "steps": "train.steps",
     "epochs": "train.epochs",
     "total_tokens": "train.total_tokens",

@@ -123,6 +123,16 @@ class TrainConfig:
     """It divides both models' logits where they are compared."""
     teacher_weight: Annotated[float, between(0, 1)] = 0.5
     """The teacher's share of the loss; the rest is the cross-entropy."""
+    rewards: tuple[str, ...] = ()
+    """For GRPO: `exact`, `number`, `chrf`, `bleu` or an extension's. Several add up."""
+    batch_prompts: Annotated[int, between(1, 1 << 20)] = marked(32, Mark.PACE | Mark.PLANNED)
+    """GRPO's prompts in one step, over all ranks."""
+    group_size: Annotated[int, between(2, 4096)] = marked(8, Mark.PLANNED)
+    """GRPO's samples of each prompt."""
+    max_new_tokens: Annotated[int, between(1, 1 << 20)] = marked(512, Mark.PLANNED)
+    """The most tokens of a sample, within the model's context."""
+    sample_temperature: Annotated[float, between(0.01, 100)] = 1.0
+    """Divides the logits, in sampling and in GRPO's loss."""
     loss_terms: tuple[str, ...] = ()
     """Names of terms from `mpitrain.extend` that are added to each token's training loss."""
     balance: Amount = 0.01
@@ -142,7 +152,7 @@ class TrainConfig:
     eval_every: Steps = 500
     """Steps between validations, with one more at the last step; 0 turns validation off."""
     eval_sentences: Count = 1000
-    """How many validation sentences of each corpus are translated for BLEU. The loss always covers them all."""
+    """How many of a corpus's validation examples are decoded, for BLEU or a reward. The loss covers them all."""
     eval_beam: Annotated[int, between(1, 1024)] = 1
     """The beam for validation BLEU."""
     bleu_tokenizer: str = ""
@@ -169,6 +179,16 @@ class TrainConfig:
     """One rank's peak rate, for the MFU in the log. With 0, a CPU's rate is measured, and a GPU shows no MFU."""
     tensorboard: bool = False
     """Also writes event files to `RUN/tensorboard` (extra `tensorboard`)."""
+
+    @property
+    def samples(self) -> bool:
+        """Whether the model writes its own examples."""
+        return self.loss == "grpo"
+
+    @property
+    def group_tokens(self) -> int:
+        """The most that a prompt's samples have together, which is what it counts for in a batch."""
+        return self.group_size * self.max_new_tokens
 
     def budget_at(self, step: int) -> int:
         """The most target tokens in a step's batch."""

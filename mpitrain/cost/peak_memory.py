@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from mpitrain.config import Layout
 from mpitrain.cost import muon
+from mpitrain.cost.sampling import sampling_bytes
 from mpitrain.cost.workload import Stage, Workload, elements, seen_by_units
 from mpitrain.cost.zero_trace import pool_bytes
 from mpitrain.kernels.arena import HEADROOM
@@ -28,7 +29,7 @@ class Memory(NamedTuple):
     optimizer: int
     activations: int
     buffers: int
-    """Unsharded weights and gradients, a pipeline's send buffers, and validation's keys and values."""
+    """Unsharded weights and gradients, a pipeline's send buffers, and the keys and values of decoding."""
     runtime: int
     """With the buffers through which a checkpoint is written, or a collective passes between nodes."""
     offloaded: int
@@ -101,7 +102,7 @@ def _footprints(workload: Workload, layout: Layout, examples: int) -> list[Footp
 def validation_cache_bytes(workload: Workload, layout: Layout, stage: Stage) -> int:
     """The decoding states of validation, which translates a micro-batch's worth of sentences at a time."""
     train, config = workload.train, workload.config
-    if not (train and train.eval_every and config.is_encoder_decoder):
+    if not (train and train.eval_every and config.is_encoder_decoder) or train.samples:
         return 0
     sentences = min(
         workload.largest_micro_batch(layout) / layout.cp, train.eval_sentences / workload.data_ranks(layout)
@@ -201,6 +202,7 @@ def stage_memory(workload: Workload, layout: Layout, stage: Stage, footprint: Fo
     examples = workload.largest_micro_batch(layout)
     _, packed_bytes = workload.micro_batch(layout, examples)
     cache = validation_cache_bytes(workload, layout, stage)
+    sampling = workload.cached(("sampling", stage, layout.cp), lambda: sampling_bytes(workload, layout, stage))
     if workload.kernels.on_device:
         headroom = HEADROOM
         inputs = held * packed_bytes
@@ -212,7 +214,7 @@ def stage_memory(workload: Workload, layout: Layout, stage: Stage, footprint: Fo
     messages = held + 1 + workload.kernels.on_device  # For NCCL, a turn's messages are joined.
     return state._replace(
         activations=int(headroom * (held * footprint.kept + footprint.scratch + inputs)),
-        buffers=state.buffers + int(headroom * messages * footprint.message) + cache,
+        buffers=state.buffers + int(headroom * messages * footprint.message) + cache + sampling,
     )
 
 

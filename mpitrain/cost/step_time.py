@@ -9,11 +9,13 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
+from mpitrain.batch import Lengths
 from mpitrain.config import Layout
 from mpitrain.cost import muon
 from mpitrain.cost.cluster import Cluster
 from mpitrain.cost.network import CommTime, Network, Topology
 from mpitrain.cost.peak_memory import optimizer_bytes
+from mpitrain.cost.sampling import SECONDS_A_LOGIT, sampling_of
 from mpitrain.cost.traffic import after_the_passes, gradient_sync
 from mpitrain.cost.workload import Stage, Workload, elements, seen_by_units
 from mpitrain.kernels.work import KernelCall
@@ -234,6 +236,34 @@ class StepTimeModel:
             seconds += moved_gb / offload.disk_gb_per_s
         return seconds
 
+    def _forward_seconds(self, layout: Layout, lengths: Lengths, examples: int, with_head: bool) -> float:
+        """One pass of decoding, in which the stages take turns and context ranks are replicas."""
+        workload = self.workload
+
+        def model() -> StepTimeModel:
+            return StepTimeModel(dataclasses.replace(workload, lengths=lengths), self.cluster)
+
+        plain = dataclasses.replace(layout, cp=1, sequence_parallel=False, recompute=False, schedule="1f1b", cuts=())
+        seconds = workload.cached((self, "decoding", lengths), model).unit_seconds(plain, examples).sum(axis=2)
+        # The head makes its logits in the backward pass, as one of its two or three matmuls.
+        matmuls = 2 if all(bucket.frozen for bucket in workload.model(layout).head.buckets) else 3
+        return seconds[:, FORWARD].sum() + (seconds[-1, BACKWARD] / matmuls if with_head else 0)
+
+    def _sampling_seconds(self, layout: Layout) -> float:
+        workload, lengths = self.workload, self.workload.lengths
+        if not (sampling := sampling_of(workload, layout)):
+            return 0.0
+        prompts = Lengths(lengths.source, max(lengths.target - sampling.tokens + 1, 1))
+        reading = self._forward_seconds(layout, prompts, sampling.prompts, with_head=False)
+        step = self._forward_seconds(layout, Lengths(0, 1), sampling.at_once, with_head=True)
+        message = sampling.at_once * workload.config.width * workload.weight_size
+        step += sum(self.network(layout).transfer_seconds(stage - 1, stage, message) for stage in range(1, layout.pp))
+        tokens = sampling.samples * sampling.tokens
+        # The mean token reads a state that is halfway between the prompt's and the last token's.
+        values = sampling.values - workload.model(layout).decode_size.per_token * sampling.tokens / 2
+        attending = self._kernel_seconds("copy", tokens * values * workload.weight_size / layout.tp)
+        return reading + sampling.steps * step + attending + tokens * sampling.host_logits * SECONDS_A_LOGIT
+
     def _outside_the_schedule(self, layout: Layout) -> StepTime:
         workload, stages = self.workload, self.workload.stages(layout)
 
@@ -245,6 +275,7 @@ class StepTimeModel:
         communication, update = workload.cached(key, lambda: max(map(of_stage, stages), key=sum))
         rows = workload.replica_examples(layout) * (workload.lengths.source + workload.lengths.target)
         data = self._kernel_seconds("take", rows) + self._kernel_seconds("pack", rows, layout.micro_batches)
+        data += self._sampling_seconds(layout)
         compute, waited, bubble = self._companion_seconds(layout)
         return StepTime(compute, communication + waited, bubble, update, data)
 
@@ -300,7 +331,8 @@ class StepTimeModel:
         of_an_example = self.unit_seconds(layout, examples).sum(axis=2) / examples
         of_units = of_an_example.sum(axis=1) * self.workload.replica_examples(layout)
         filling = of_an_example[:, FORWARD].sum() * (layout.pp - 1)
-        return self._with_least_traffic(layout, max((of_units.sum() + filling) / layout.pp, of_units.max()))
+        passes = max((of_units.sum() + filling) / layout.pp, of_units.max())
+        return self._with_least_traffic(layout, passes) + self._sampling_seconds(layout)
 
     def at_best(self, layout: Layout) -> float:
         """Errs low: even stages, free transfers and no update."""
@@ -310,7 +342,8 @@ class StepTimeModel:
         work = sum(counts[size] * seconds.sum() for size, seconds in totals.items())
         forward, backward, weights = totals[smaller]
         filling = max(forward, forward + backward - weights) * (layout.pp - 1) / layout.chunks
-        return self._with_least_traffic(layout, max(work / layout.pp + filling, forward + backward))
+        passes = max(work / layout.pp + filling, forward + backward)
+        return self._with_least_traffic(layout, passes) + self._sampling_seconds(layout)
 
     def at_least(self, layout: Layout) -> float:
         """Close, without a simulation: a stage waits for its first activations, and then never again."""

@@ -11,8 +11,8 @@ import dataclasses
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -74,12 +74,16 @@ class BatchShard(NamedTuple):
     """The size of the whole batch. The loss is divided by its labelled rows."""
     position: Position
     """Where the next batch starts."""
+    metrics: Mapping[str, Any] = {}
+    """What the source adds to the step's record."""
 
 
 class BatchSource(Protocol):
     """All that training and planning ask of the data. A batch must not depend on the replicas or micro-batches."""
 
     first: Position
+    needs_weights: bool
+    """Whether a batch depends on the last update, and so cannot be read ahead."""
 
     def take_shard(
         self,
@@ -102,6 +106,8 @@ class BatchSource(Protocol):
 
 class Batches:
     """Each corpus supplies a share of the examples in proportion to its weight, and has its own epochs."""
+
+    needs_weights = False
 
     def __init__(
         self,
@@ -196,6 +202,17 @@ class Batches:
         """The position after a batch, and its tokens that carry loss. None of them is read."""
         index = _BatchIndex(self, position, token_budget, replicas=None)
         return index.next_position, int(index.sizes[TRAINED])
+
+    def count(self, position: Position, token_budget: int, replicas: Communicator | None) -> tuple[int, Position]:
+        """Collective over `replicas`. A batch's examples, and the position after it."""
+        index = _BatchIndex(self, position, token_budget, replicas)
+        return index.examples, index.next_position
+
+    def spans_among(self, position: Position, places: range) -> tuple[int, np.ndarray]:
+        """Of the examples at these places in the next batch: the first one's number in the run, and their spans."""
+        drawn = self.drawn(position)
+        drawn += np.bincount(self.corpora_of(int(drawn.sum()), places.start), minlength=len(drawn))
+        return int(drawn.sum()), self.spans_after(drawn, len(places))
 
     def take_shard(
         self,
@@ -350,7 +367,8 @@ def training_batches(corpora: Sequence[Corpus], config: Config, places: Sequence
     if data.subword_dropout:
         longest = config.model.context if config.model.positions == "learned" else sys.maxsize
         subwords = SubwordDropout(corpora[0].vocabulary, data.subword_dropout, config.train.seed, longest)
-    return Batches(corpora, weights, config.train.seed, data.window, data.isolate_documents, subwords, places)
+    window = config.train.group_tokens if config.train.samples else data.window
+    return Batches(corpora, weights, config.train.seed, window, data.isolate_documents, subwords, places)
 
 
 def validation(

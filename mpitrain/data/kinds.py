@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mpitrain.data import examples, preferences
+from mpitrain.data import examples, preferences, prompts
 from mpitrain.data.examples import Examples, StoredSplit
 
 
@@ -36,6 +36,11 @@ class CorpusKind:
     @property
     def is_stream(self) -> bool:
         return self.max_length is None
+
+    @property
+    def holds_prompts(self) -> bool:
+        """Whether the model is to write the rest of each example."""
+        return self.training is prompts.Prompts
 
     @property
     def translates(self) -> bool:
@@ -107,6 +112,21 @@ TRANSLATION_PREFERENCES = replace(
     training=preferences.Translations,
     validation=preferences.Translations,
 )
-FOR_TRANSLATORS = {PREFERENCES: TRANSLATION_PREFERENCES}
+PROMPTS = CorpusKind(
+    name="prompts",
+    unit="prompt",
+    forms=(("prompts",),),
+    column_counts=(1, 2),
+    columns="the prompt's name, or two different names as PROMPT,ANSWER",
+    max_length=2048,
+    sides=("text",),
+    has_masks=False,
+    show=prompts.shown_prompts,
+    training=prompts.Prompts,
+    validation=prompts.Prompts,
+    losses=("grpo",),
+)
+SOURCES = replace(PROMPTS, name="translation prompts", forms=(), max_length=PAIRS.max_length, sides=("source",))
+FOR_TRANSLATORS = {PREFERENCES: TRANSLATION_PREFERENCES, PROMPTS: SOURCES}
 """What a kind becomes where --vocab names a translator."""
 KINDS = {kind.name: kind for kind in (PAIRS, TEXT, CHAT, *FOR_TRANSLATORS, *FOR_TRANSLATORS.values())}

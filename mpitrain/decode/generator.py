@@ -15,7 +15,7 @@ from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.decode import limits
 from mpitrain.decode.defaults import ModelDefaults
 from mpitrain.decode.ensemble import AnyDecoder
-from mpitrain.decode.replicas import Pause, batches
+from mpitrain.decode.replicas import Pause
 from mpitrain.decode.sampling import Drawer, Finish, Sample, Sampler
 from mpitrain.decode.text import check_fits, decode_continuation, encode_context
 from mpitrain.errors import InputError
@@ -23,11 +23,8 @@ from mpitrain.weights.spec import InferenceSpec
 
 Prompt = Any
 """Text; or a conversation, as its messages or as a record that has them."""
-HOST_CACHE_VALUES = 1 << 27
 BLOCK_SAMPLES = 128
 TOKENS_BETWEEN_PAUSES = 64
-TYPICAL_TOKENS = 256
-"""What a batch expects each of its prompts to gain, at most."""
 
 
 @dataclass(frozen=True)
@@ -133,28 +130,19 @@ class Generator:
         return [self.result(prompt, group) for prompt, group in zip(prompts, groups, strict=True)]
 
     def draw_all(self, samples: Sequence[Sample], pause: Pause) -> None:
-        on_device = self.engine.kernels.on_device
-        budget = (
-            limits.device_rows(self.decoder.engines) if on_device else limits.cache_rows(self.engine, HOST_CACHE_VALUES)
-        )
         drawer = Drawer(
             decoder=self.decoder,
             sampler=self.settings.sampler,
             banned_ids=limits.unwanted_ids(self.vocabulary, self.decoder.vocab_size),
             constraints=self.defaults.constraints,
             window=self.spec.window,
-            cache_rows=budget,
+            cache_rows=limits.sampling_rows(self.decoder.engines),
             stopped=lambda sample: self.before_stop(sample) is not None,
         )
-        least = 0 if self.decoder.draws else budget * self.decoder.vocab_size // limits.MOST_LOGPROBS
-        lengths = (len(sample.prompt) + min(sample.limit, TYPICAL_TOKENS) for sample in samples)
-        costs = [max(min(length, self.spec.window) + limits.state_rows(self.engine), least) for length in lengths]
-        for batch in batches(self.engine, costs, budget, pause):
-            self.draw(
-                drawer,
-                [samples[index] for index in batch],
-                partial(pause, min(batch, default=0) / max(len(samples), 1)),
-            )
+        done = 0
+        for batch in drawer.batches(samples, pause):
+            self.draw(drawer, batch, partial(pause, done / max(len(samples), 1)))
+            done += len(batch)
 
     def draw(self, drawer: Drawer, samples: list[Sample], pause: Callable[[], None]) -> None:
         """A model that repeats itself writes to the end of its context, which must neither look nor act like a hang."""
@@ -224,7 +212,7 @@ class Generator:
 
     def continuation(self, sample: Sample) -> Continuation:
         text = self.before_stop(sample)
-        return Continuation(self.text_of(sample) if text is None else text, sample.finish, sample.tokens)
+        return Continuation(self.text_of(sample) if text is None else text, sample.finish, sample.written)
 
     def result(self, prompt: Prompt, group: Sequence[Sample]) -> Generation:
         window = self.spec.window

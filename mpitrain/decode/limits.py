@@ -6,12 +6,11 @@ import numpy as np
 
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
+from mpitrain.model.decode_state import DEVICE_CACHE_VALUES, HOST_CACHE_VALUES
 from mpitrain.parallel.engine import Engine
 
 MOST_HYPOTHESES = 4096
 MOST_TOKENS = 1 << 20
-MOST_LOGPROBS = 1 << 23
-"""In one step's whole distributions, which sampling and ensembles bring to the host."""
 DEVICE_SHARE = 0.6
 """Of the memory that the models leave."""
 TRAINED_BYTES = 16
@@ -40,6 +39,14 @@ def device_rows(engines: Sequence[Engine]) -> int:
         per_token += 2 * size * (model.decode_size.per_token / (layout.tp * layout.pp) + unit)
     least = engines[0].kernels.memory_bytes / 20  # ZeRO and offload leave room that is not counted here.
     return int(DEVICE_SHARE * max(room, least) / per_token)
+
+
+def sampling_rows(engines: Sequence[Engine]) -> int:
+    """Beside training, a card's cache keeps to what the run's plan has for it."""
+    first = engines[0]
+    if first.kernels.on_device and not first.training:
+        return device_rows(engines)
+    return cache_rows(first, DEVICE_CACHE_VALUES if first.kernels.on_device else HOST_CACHE_VALUES)
 
 
 def state_rows(engine: Engine) -> int:

@@ -6,7 +6,7 @@ import bisect
 import itertools
 import math
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,10 +15,13 @@ import numpy as np
 from mpitrain.decode.constraints import NO_CONSTRAINTS, Constraints
 from mpitrain.decode.decoder import Decoder, log_sum_exp
 from mpitrain.decode.ensemble import AnyDecoder
+from mpitrain.decode.limits import state_rows
+from mpitrain.decode.replicas import Pause, batches
 from mpitrain.decode.sequences import Tokens
 from mpitrain.errors import InputError
 from mpitrain.kernels import Draws, random
 from mpitrain.kernels.drawing import Drawing
+from mpitrain.model.decode_state import MOST_LOGPROBS, TYPICAL_TOKENS
 from mpitrain.system.hashing import stable_hash
 
 MOST_SELECTED = 512
@@ -85,8 +88,15 @@ class Sample:
     logprob: float = 0.0
     """Under the model itself, whatever the temperature."""
     finish: Finish | None = None
+    end_id: int | None = None
+    """The end token that it drew."""
     forgotten: int = 0
     """How many of its first tokens the decoder no longer reads."""
+
+    @property
+    def written(self) -> list[int]:
+        """Those drawn, with any end token."""
+        return self.tokens if self.end_id is None else [*self.tokens, self.end_id]
 
     @property
     def length(self) -> int:
@@ -108,6 +118,15 @@ class Drawer:
     stopped: Callable[[Sample], bool] = lambda sample: False
     on_token: Callable[[int], None] = lambda tokens: None
     """Is told how many tokens the longest sample that is being drawn has."""
+
+    def batches(self, samples: Sequence[Sample], pause: Pause = lambda done: None) -> Iterator[list[Sample]]:
+        """Collective. As many samples at a time as the cache is likely to hold."""
+        engine = self.decoder.engines[0]
+        least = 0 if self.decoder.draws else self.cache_rows * self.decoder.vocab_size // MOST_LOGPROBS
+        lengths = (len(sample.source) + len(sample.prompt) + min(sample.limit, TYPICAL_TOKENS) for sample in samples)
+        costs = [max(min(length, self.window) + state_rows(engine), least) for length in lengths]
+        for batch in batches(engine, costs, self.cache_rows, pause):
+            yield [samples[index] for index in batch]
 
     def draw(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
@@ -189,6 +208,7 @@ class Drawer:
         sample.logprob += logprob
         if token in sample.end_ids:
             sample.finish = "end"
+            sample.end_id = token
             return
         sample.tokens.append(token)
         if self.stopped(sample):

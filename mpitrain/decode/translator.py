@@ -22,6 +22,7 @@ from mpitrain.decode.sampling import Drawer, Sample, Sampler
 from mpitrain.decode.search import Search
 from mpitrain.decode.tagging import PairTagger
 from mpitrain.errors import InputError
+from mpitrain.model.decode_state import MOST_LOGPROBS
 from mpitrain.parallel.engine import Engine
 
 HOST_ROWS = 8192
@@ -160,7 +161,7 @@ class Translator:
         searches_best = len(self.decoder.engines) == 1 and not self.search.constraints
         if self.decoder.draws if self.search.sampler else searches_best:
             return tokens
-        return max(tokens, budget * self.width * self.decoder.vocab_size // limits.MOST_LOGPROBS)
+        return max(tokens, budget * self.width * self.decoder.vocab_size // MOST_LOGPROBS)
 
     def beam_search(self, parts: Sequence[Part]) -> list[list[Hypothesis]]:
         search = BeamSearch(

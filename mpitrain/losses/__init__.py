@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mpitrain.config import ModelConfig, TrainConfig
 from mpitrain.errors import InputError
-from mpitrain.losses import cross_entropy, distillation, loss_terms, preference, r_drop, sequence
+from mpitrain.losses import cross_entropy, distillation, grpo, loss_terms, preference, r_drop, sequence
 from mpitrain.model.extensions import LOSSES
 from mpitrain.model.loss import Loss
 
@@ -44,6 +44,15 @@ KINDS = {
     "cpo": LossKind(preference.CPO, ("train.beta", "train.cpo_alpha"), PREFERENCES, rates=(1e-6, 1e-4)),
     "distill": LossKind(
         distillation.Distillation, ("train.teacher", "train.teacher_temperature", "train.teacher_weight")
+    ),
+    "grpo": LossKind(
+        make=lambda _, train: grpo.PolicyGradient(train),
+        settings=tuple(
+            f"train.{name}"
+            for name in ("beta", "rewards", "batch_prompts", "group_size", "max_new_tokens", "sample_temperature")
+        ),
+        defaults=POST_TRAINING | {"train.best_by": "reward", "train.eval_every": 100},
+        rates=(1e-6, 1e-5),
     ),
 }
 """The built-in losses. `CorpusKind.losses` says which of them suit a corpus."""

@@ -8,6 +8,14 @@ import numpy as np
 
 from mpitrain.kernels import Accum, Float, Index, Kernels
 
+HOST_CACHE_VALUES = 1 << 27
+DEVICE_CACHE_VALUES = 1 << 31
+"""The most that the states of a batch of samples hold."""
+TYPICAL_TOKENS = 256
+"""What a batch expects each of its samples to gain, at most."""
+MOST_LOGPROBS = 1 << 23
+"""In one step's whole distributions, which sampling and ensembles bring to the host."""
+
 
 class DecodeState(Protocol):
     def begin(self, sequences: int) -> None:

@@ -124,6 +124,7 @@ class Extensions(Generic[T]):
 SCHEDULES: Extensions[Schedule] = Extensions("train.schedule", "schedule")
 LOSS_TERMS: Extensions[LossTerm] = Extensions("train.loss_terms", "loss term")
 LOSSES: Extensions[type[SequenceLoss]] = Extensions("train.loss", "loss")
+REWARDS: Extensions[Callable[..., Any]] = Extensions("--reward", "reward", taken=("exact", "number", "chrf", "bleu"))
 SUBLAYERS: Extensions[type[Sublayer]] = Extensions(
     "model.sublayers", "sublayer", taken=("attention", "delta_net", "cross_attention", "feed_forward")
 )

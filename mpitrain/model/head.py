@@ -52,14 +52,16 @@ class Head(StackEnd):
         logits.score()
         logits.record(logits.cross_entropy[:, 1:])
 
-    def logits(self, work: Workspace, hidden: Hidden) -> Logits:
+    def logits(self, work: Workspace, hidden: Hidden, temperature: float = 1.0) -> Logits:
         """Those of the labelled rows."""
-        return Logits(self.output, work, hidden, labelled_rows(work))
+        return Logits(self.output, work, hidden, labelled_rows(work), temperature=temperature)
 
     def backward(self, work: Workspace, gradient: Activations, saved: SavedHead) -> Activations:
         loss = self.loss
         assert loss is not None
-        logits = Logits(self.output, work, saved.hidden, loss.rows(work), loss.neighbours, loss.smoothing)
+        logits = Logits(
+            self.output, work, saved.hidden, loss.rows(work), loss.neighbours, loss.smoothing, loss.temperature
+        )
         loss.differentiate(logits)
         dx = self.finish_backward(work, self.scaled(work, logits.dhidden), saved.norm)
         if not self.config.is_encoder_decoder:

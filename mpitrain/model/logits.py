@@ -26,6 +26,7 @@ class Logits:
         rows: np.ndarray | None,
         neighbours: int = 1,
         smoothing: float = 0.0,
+        temperature: float = 1.0,
     ) -> None:
         """Takes these `rows` of the batch, or all for None. No chunk parts a group of so many `neighbours`."""
         sum_dtype = work.kernels.sum_dtype
@@ -33,6 +34,7 @@ class Logits:
         self.work = work
         self.rows = rows
         self.smoothing = smoothing
+        self.temperature = temperature
         self.hidden = hidden
         self.labels = work.batch.labels
         if rows is not None:
@@ -58,7 +60,7 @@ class Logits:
     def chunks(self) -> Iterator[LogitChunk]:
         """A round that only reads."""
         for tile in range(self.tiles):
-            yield from self.output.chunks(self.work, self.hidden, tile, self.buffer)
+            yield from map(self._tempered, self.output.chunks(self.work, self.hidden, tile, self.buffer))
 
     def score(self) -> None:
         """Finds all rows' `log_z` and `cross_entropy`, in a round of its own."""
@@ -97,10 +99,10 @@ class Logits:
             self.score()
         self.dhidden = work.keep.take(len(work.batch.labels), self.hidden.shape[1])
         if self.rows is None:
-            yield from self.output.backward(work, self.dhidden, self.hidden, self.buffer)
+            yield from map(self._tempered, self.output.backward(work, self.dhidden, self.hidden, self.buffer))
             return
         dchosen = work.scratch.take(*self.hidden.shape)
-        yield from self.output.backward(work, dchosen, self.hidden, self.buffer)
+        yield from map(self._tempered, self.output.backward(work, dchosen, self.hidden, self.buffer))
         places = np.full(len(self.dhidden), -1)
         places[self.rows] = np.arange(len(self))
         work.kernels.copy(self.dhidden, None)
@@ -124,6 +126,11 @@ class Logits:
     def record(self, metrics: Annotated[Accum, "rows metrics"]) -> None:
         """The step sums each column over all rows, micro-batches and ranks."""
         self.work.kernels.copy(self.work.batch.metrics[: len(metrics), : metrics.shape[1]], metrics)
+
+    def _tempered(self, chunk: LogitChunk) -> LogitChunk:
+        if self.temperature != 1:  # The buffer is scaled, since the chunk's rows need not follow each other in it.
+            self.work.kernels.scale(self.buffer, 1 / self.temperature)
+        return chunk
 
     def statistics(self, tiles: int, rows: int) -> Annotated[Accum, "tiles rows 4"]:
         return self.work.scratch.take(tiles, rows, 4, dtype=self.work.kernels.sum_dtype)

@@ -43,6 +43,8 @@ class Loss(ABC):
     replayable = False
     """Whether it calls nothing but kernels, so that a CUDA graph can record it."""
     smoothing = 0.0
+    temperature = 1.0
+    """It divides the logits that the loss is given."""
     neighbours = 1
     """So many of its rows in a row belong together, and lie in one chunk."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -40,6 +40,8 @@ class StepBatch(NamedTuple):
     """The size of the batch over all ranks."""
     position: Any = None
     """Where in the corpora the next batch starts."""
+    metrics: Mapping[str, Any] = {}
+    """Its source's own."""
 
     @property
     def tokens(self) -> int:
@@ -139,11 +141,14 @@ class Engine:
 
     def score_as_reference(self, micro_batches: Sequence[PackedBatch]) -> None:
         """Collective. Without its adapters, this model fills the column `REFERENCE` where its head is."""
-        self.score_into(REFERENCE, micro_batches, adapts=False)
+        self.score_into(REFERENCE, micro_batches, adapts=False, temperature=self.loss.temperature)
 
-    def score_into(self, column: str, micro_batches: Sequence[PackedBatch], adapts: bool = True) -> None:
+    def score_into(
+        self, column: str, micro_batches: Sequence[PackedBatch], adapts: bool = True, temperature: float = 1.0
+    ) -> None:
         def fill(work: Workspace, hidden: Hidden) -> None:
-            work.batch.host.batch.columns[column] = self.model.head.logits(work, hidden).log_probabilities()
+            logits = self.model.head.logits(work, hidden, temperature)
+            work.batch.host.batch.columns[column] = logits.log_probabilities()
 
         self.executor.score(micro_batches, fill, adapts)
 

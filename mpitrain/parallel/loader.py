@@ -24,7 +24,7 @@ class DataLoader:
         self.most_rows = engine.lengths.most_stored_rows(config.train.batch_tokens)
         self.prefetched: StepBatch | None = None
         self.collator = engine.collator
-        if engine.kernels.on_device:
+        if engine.kernels.on_device and not batches.needs_weights:
             self.collator = dataclasses.replace(engine.collator, least=least_shape(self._first_micro_batches()))
 
     def __iter__(self) -> DataLoader:
@@ -39,7 +39,8 @@ class DataLoader:
 
     def prefetch(self) -> None:
         """Reads and packs the next batch now: call it while gradients travel, or a device still computes."""
-        self.prefetched = self.prefetched or self._read()
+        if not self.batches.needs_weights:
+            self.prefetched = self.prefetched or self._read()
 
     def _first_micro_batches(self) -> list[Batch]:
         sample: list[Batch] = []
@@ -60,4 +61,4 @@ class DataLoader:
         with self.engine.timeline.span("data"):
             shard = self._take(self.position, self.config.train.budget_at(self.step + 1))
             packed = [self.collator.collate(part) for part in shard.micro_batches]
-        return StepBatch(packed, shard.rows, shard.position)
+        return StepBatch(packed, shard.rows, shard.position, shard.metrics)

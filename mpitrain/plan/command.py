@@ -24,7 +24,7 @@ from mpitrain.plan.planner import Scenario, best_layouts, given_in, usable_memor
 from mpitrain.plan.summary import as_record
 from mpitrain.resolve.checks import check_fit, check_teacher
 from mpitrain.resolve.defaults import Facts, Origin, resolve
-from mpitrain.resolve.setup import Setup, facts_of, origin_of, with_length
+from mpitrain.resolve.setup import Setup, facts_of, origin_of, sample_lengths, with_length
 from mpitrain.system import outputs
 from mpitrain.system.files import write_whole
 from mpitrain.weights.huggingface.folder import is_adapter
@@ -73,6 +73,8 @@ def described_config(changes: Changes, origin: Origin | None) -> Config:
 
 
 def assumed_lengths(config: Config) -> Lengths:
+    if config.train.samples:
+        return sample_lengths(config, SENTENCE_TOKENS, SENTENCE_TOKENS)
     if config.model.is_encoder_decoder:
         return Lengths(SENTENCE_TOKENS, SENTENCE_TOKENS)
     return Lengths(0, config.data.window)
@@ -132,8 +134,12 @@ def assumptions(scenario: Scenario, known: Cluster, cluster: Cluster) -> list[st
             notes.append(f"The link {name} is assumed to carry {link.gb_per_s:.3g} GB/s; plan on it to measure it.")
     if cluster.source == "measured" and cluster.nodes > known.nodes > 1:
         notes.append(f"The network is assumed to be as fast on {cluster.nodes:,} nodes as it was on {known.nodes:,}.")
-    if scenario.read_batch is None and scenario.lengths.source:
+    if scenario.read_batch is None and (scenario.lengths.source or scenario.config.train.samples):
         notes.append(f"With no corpus, sentences are assumed to have {SENTENCE_TOKENS} tokens.")
+    if scenario.config.train.samples:
+        notes.append(
+            "Every sample is assumed to reach train.max_new_tokens, and rewards to take no time; `data` is sampling."
+        )
     if cluster.rank.device == "cuda":
         notes.append("Predictions for GPUs have never been compared with a run on one.")
     return notes

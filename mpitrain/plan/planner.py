@@ -46,7 +46,7 @@ class Scenario:
     def of(setup: Setup, changes: Changes) -> Scenario:
         return Scenario(
             config=setup.config,
-            lengths=setup.batches().lengths(),
+            lengths=setup.lengths(),
             given=given_in(changes),
             read_batch=partial(setup.batches().sample, setup.config.train.batch_tokens),
             vocabulary_bytes=setup.vocabulary_bytes,

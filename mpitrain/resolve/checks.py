@@ -10,7 +10,7 @@ from mpitrain.data.corpus import Corpus
 from mpitrain.data.kinds import KINDS as CORPUS_KINDS
 from mpitrain.errors import InputError
 from mpitrain.losses import CROSS_ENTROPY, KINDS, USERS, kind_of, loss_of
-from mpitrain.model.extensions import LOSSES
+from mpitrain.model.extensions import LOSSES, check_decoding
 
 
 def built_in(loss: str) -> str:
@@ -43,6 +43,17 @@ def check_loss(config: Config, corpora: Sequence[Corpus]) -> None:
             raise InputError(f"train.best_by = {score} needs a corpus that suits --loss {loss}")
 
 
+def check_sampling(config: Config, corpora: Sequence[Corpus]) -> None:
+    train = config.train
+    check_decoding(config.model)
+    if (longest := max(corpus.longest for corpus in corpora)) > config.model.context:
+        raise InputError(f"prompts have up to {longest} tokens, but model.context is {config.model.context}")
+    if validates(config, corpora) and not train.eval_sentences:
+        raise InputError("prompts are validated by decoding them: raise train.eval_sentences, or give --eval-every 0")
+    if validates(config, corpora) and train.best_by in ("loss", "bleu", "mean_loss", "mean_bleu"):
+        raise InputError(f"prompts have no validation {train.best_by}: give --set train.best_by=reward")
+
+
 def check_fit(config: Config, corpora: Sequence[Corpus]) -> None:
     model = config.model
     train = config.train
@@ -57,6 +68,8 @@ def check_fit(config: Config, corpora: Sequence[Corpus]) -> None:
             )
         if model.vocab_size < corpus.vocabulary.size:
             raise InputError(f"model.vocab_size is {model.vocab_size}, but the vocabulary has {corpus.vocabulary.size}")
+    if train.samples:
+        check_sampling(config, corpora)
     longest = max(config.data.window, *(corpus.longest for corpus in corpora))
     if model.positions == "learned" and longest > model.context:
         raise InputError(f"examples have up to {longest} tokens, but model.context is {model.context}")
@@ -94,6 +107,9 @@ def without_effect(config: Config, corpora: Sequence[Corpus]) -> Iterator[tuple[
     if not config.model.delta_layers:
         for key in ("heads", "key_heads", "key_width", "value_width", "taps"):
             yield f"model.delta_{key}", "model.delta_layers"
+    if train.samples:
+        for key in ("train.batch_tokens", "train.first_batch_tokens", "train.total_tokens", "data.subword_dropout"):
+            yield key, "a corpus that holds the answers. GRPO takes train.batch_prompts, and --steps or --epochs"
     if train.decay != "wsd":
         yield "train.cooldown", "train.decay = wsd; --anneal N cools any run down"
     if train.decay in ("inverse-sqrt", "constant") and not (train.anneal or train.schedule):

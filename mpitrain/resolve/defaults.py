@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from mpitrain.config import Changes, Config, ModelConfig, changed, differences, preset_named
 from mpitrain.config.recipes import LENGTHS
+from mpitrain.config.settings import MOST_BATCH_TOKENS
 from mpitrain.errors import InputError
 from mpitrain.losses import CROSS_ENTROPY, kind_of
 from mpitrain.model import Transformer
@@ -103,7 +104,17 @@ def resolve(changes: Changes, facts: Facts) -> Config:
     if facts.is_stream and "data.window" not in changes:
         longest = facts.origin.window if facts.origin and "model.context" not in changes else config.model.context
         config = changed(config, {"data.window": min(longest, config.train.batch_tokens)})
-    return config
+    return with_samples(config)
+
+
+def with_samples(config: Config) -> Config:
+    """Under GRPO the batch is given in prompts, and its tokens are the most that their samples can have."""
+    train = config.train
+    if not train.samples:
+        return config
+    if train.batch_prompts * train.group_tokens > MOST_BATCH_TOKENS:
+        raise InputError(f"train.batch_prompts x group_size x max_new_tokens may be at most {MOST_BATCH_TOKENS:,}")
+    return changed(config, {"train.batch_tokens": train.batch_prompts * train.group_tokens})
 
 
 def warmup_of(config: Config, longest: int) -> int:

@@ -18,7 +18,7 @@ from mpitrain.data.corpus import Corpus, corpus_among
 from mpitrain.errors import InputError
 from mpitrain.kernels.cuda import gpu_count, has_driver
 from mpitrain.resolve.checks import suits
-from mpitrain.resolve.defaults import check_shapes, gives_length, loss_asked, preset_config
+from mpitrain.resolve.defaults import check_shapes, gives_length, loss_asked, preset_config, with_samples
 from mpitrain.resolve.places import stored_places
 from mpitrain.run import whereabouts
 from mpitrain.run.migration import last_start
@@ -104,7 +104,7 @@ def resumed_config(changes: Changes, corpora: list[Corpus], checkpoint: Checkpoi
             config = changed(config, {"data.window": min(checkpoint.spec.window, config.train.batch_tokens)})
     if refused := changes_to(old, config, fixed):
         raise InputError(f"{'a branch' if is_branch else 'a resumed run'} cannot change {refused}. {START_ANEW}")
-    return config
+    return with_samples(config)
 
 
 def locate_corpus(name: str, digest: str, run: Path, recorded: Sequence[Mapping[str, str]]) -> Corpus:

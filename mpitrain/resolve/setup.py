@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from mpitrain.batch import Lengths
 from mpitrain.comm import Communicator
 from mpitrain.config import Changes, Config, Layout, Mark, changed, changes_to, keys_with, to_changes
 from mpitrain.console import Console
@@ -14,6 +16,7 @@ from mpitrain.cost.limits import node_bytes
 from mpitrain.data.batches import Batches, Place, Position, training_batches
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.vocabulary import Vocabulary
+from mpitrain.decode import rewards
 from mpitrain.errors import InputError
 from mpitrain.model.parameter_groups import STORED
 from mpitrain.parallel.loading import Reader
@@ -113,6 +116,23 @@ class Setup:
 
     def batches(self) -> Batches:
         return self._batches
+
+    def lengths(self) -> Lengths:
+        """Nobody knows how long samples will be, so they are planned at their limit."""
+        if not self.config.train.samples:
+            return self.batches().lengths()
+        means = [corpus.token_count("train") / corpus.count("train") for corpus in self.corpora]
+        longest = max(corpus.longest for corpus in self.corpora)
+        return sample_lengths(self.config, float(self.batches().shares @ means), longest)
+
+
+def sample_lengths(config: Config, prompt: float, longest_prompt: int) -> Lengths:
+    new = config.train.max_new_tokens
+    source, first = (prompt, 1.0) if config.model.is_encoder_decoder else (0.0, prompt)
+    target = min(first + new - 1, config.model.context)
+    written = max(target - first + 1, 1)
+    # A step's budget counts each sample at its limit, even where the context cuts it shorter.
+    return Lengths(source, target, written / target, growth=written / new, longest=longest_prompt + math.ceil(written))
 
 
 def largest_vocabulary(corpora: Sequence[Corpus]) -> Vocabulary:
@@ -220,6 +240,8 @@ def settle(
         setup = dataclasses.replace(setup, longest_warmup=None)
     check_fit(setup.config, setup.corpora)
     check_effects(setup.config, setup.corpora, changes)
+    if setup.config.train.samples:
+        rewards.check_names(setup.config.train.rewards)
     setup = dataclasses.replace(
         setup,
         teacher=companions.open_teacher(comm, setup.config, setup.corpora, checkpoint, console),

@@ -39,6 +39,7 @@ def now() -> str:
 def start_record(comm: Communicator, config: Config, run: Path, progress: Progress, facts: Record) -> Record:
     corpora = zip(config.data.corpora, progress.corpora, strict=True)
     batch_keys = keys_with(Mark.PACE) | {"train.seed", "data.corpora", "data.window"}
+    batch_keys |= {"train.loss", "train.group_size", "train.max_new_tokens"}  # They decide what a prompt counts for.
     return {
         "format": STARTS_FORMAT,
         "step": progress.step,

@@ -46,6 +46,11 @@ def facts(start: Start) -> Iterator[str]:
     if train.bitwise:
         unused = ", so --micro-batches is not used" * bool(start.setup.config.layout.micro_batches)
         yield f"For equal bits, each micro-batch is a piece of about {train.piece_tokens:,} target tokens{unused}."
+    if train.samples:
+        yield (
+            f"A step draws {train.group_size} samples of up to {train.max_new_tokens:,} tokens for each of "
+            f"{train.batch_prompts:,} prompts, and rewards them by {' + '.join(train.rewards)}."
+        )
     if train.epochs:
         yield f"{train.epochs:g} epoch(s) end at step {train.steps:,}."
     if train.total_tokens:
@@ -82,7 +87,7 @@ def batch_warnings(setup: Setup) -> Iterator[str]:
                 f"a batch is made of whole sequences of {window:,} tokens, so a step trains on {real:,} tokens, not "
                 f"{train.batch_tokens:,}. Make --batch-tokens a multiple of {window:,}, or change data.window."
             )
-    if len(setup.corpora) == 1:
+    if len(setup.corpora) == 1 and not train.samples:
         tokens = (
             first.token_count("train") if first.traits.is_stream else first.file.attributes["target_tokens"]["train"]
         )
@@ -141,6 +146,8 @@ def uneven_shares(setup: Setup, replicas: int) -> str | None:
     if examples < replicas:
         effect = f"{replicas - examples} of the {replicas} data-parallel replicas are idle"
     fix = f"Raise --batch-tokens to {math.ceil(most * replicas * tokens_an_example)}"
+    if config.train.samples:
+        return f"a step has only {examples} prompt(s), so {effect}. Raise train.batch_prompts to {most * replicas}."
     if setup.corpora[0].traits.is_stream and config.train.batch_tokens >= replicas:
         fix += f", or start with shorter sequences: --set data.window={config.train.batch_tokens // (most * replicas)}"
     return f"a step has only {examples} example(s) of {tokens_an_example:,.0f} tokens, so {effect}. {fix}."

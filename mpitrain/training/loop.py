@@ -14,6 +14,7 @@ from mpitrain.config.toml import nearest
 from mpitrain.console import Advance, Console
 from mpitrain.cost.fitting import fit_to_memory
 from mpitrain.cost.workload import Workload
+from mpitrain.decode.rewards import RewardError
 from mpitrain.errors import InputError, MpitrainError, StoppedEarly
 from mpitrain.kernels import Kernels
 from mpitrain.kernels.cpu.bfloat16 import measured_advice
@@ -31,6 +32,7 @@ from mpitrain.training.callbacks import Callbacks, Run, any_rank_has
 from mpitrain.training.milestones import SCORES
 from mpitrain.training.profile import Profiler
 from mpitrain.training.reference import attach_reference
+from mpitrain.training.rollouts import Rollouts
 from mpitrain.training.saving import Saver
 from mpitrain.training.start import Start
 from mpitrain.training.step import Stepper
@@ -50,7 +52,8 @@ class Trainer:
         self.progress = start.progress
         self.milestones = start.milestones
         self.vocab_size = config.model.vocab_size if engine.loss.is_like_cross_entropy else math.inf
-        self.validator = Validator(engine, start.setup, self.console)
+        rollouts = Rollouts(engine, start.setup) if config.train.samples else None
+        self.validator = Validator(engine, start.setup, self.console, rollouts)
         self.validator.announce()
         self.throughput = Throughput(workload, config.train.peak_teraflops, self.console)
         uneven = advice.uneven_pieces(workload, engine.layout) or advice.uneven_shares(
@@ -65,7 +68,7 @@ class Trainer:
             engine.teacher = Teacher(engine.frozen_beside(teacher.model, teacher.read))
         self.attach_reference = partial(attach_reference, engine, start)
         self.stepper = Stepper(
-            engine, optimizer, start.setup.batches(), config, self.progress.position, self.progress.step
+            engine, optimizer, rollouts or start.setup.batches(), config, self.progress.position, self.progress.step
         )
         self.saver = Saver(optimizer, start.setup, self.folder, self.progress, start.is_saved)
         profiled_steps = config.train.steps - self.progress.step if config.train.profile else 0
@@ -93,6 +96,8 @@ class Trainer:
                     self.loop()
                 self.save_for_good()
             except MpitrainError as error:
+                if isinstance(error, RewardError) and self.progress.step:  # All ranks have it, between two updates.
+                    self.save_for_good()
                 if not self.callbacks.failed:
                     error.args = (self.saver.explain(error),)
                 raise
@@ -237,7 +242,7 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
     check_best_by(comm, config.train.best_by, callbacks)
     teacher = start.setup.teacher.model if start.setup.teacher else None
     check_layout(config.model, config.layout, comm.size, teacher)
-    lengths = comm.ask_root(start.setup.batches().lengths)
+    lengths = comm.ask_root(start.setup.lengths)
     for fact in advice.facts(start):
         console.say(fact)
     for warning in advice.warnings(start):

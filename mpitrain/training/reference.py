@@ -42,7 +42,9 @@ def attach_reference(engine: Engine, start: Start, check: Check) -> None:
         engine.reference = stored = StoredReference(engine, start)
         stored.complete(check)
     else:
-        engine.reference = partial(second_model(engine, start).score_into, REFERENCE)
+        engine.reference = partial(
+            second_model(engine, start).score_into, REFERENCE, temperature=engine.loss.temperature
+        )
 
 
 def has_only_new_adapters(engine: Engine, start: Start) -> bool:

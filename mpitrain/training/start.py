@@ -101,8 +101,9 @@ def resumed_start(folder: RunFolder, setup: Setup, checkpoint: Checkpoint, is_br
     has_other_loss = changes_to(earlier, setup.config, LOSS_SETTINGS)
     if has_other_corpora or has_other_loss or changes_to(earlier, setup.config, MIXTURE):
         progress.forget_losses()
-    # From now on the mean is over other validation sets, or of another loss.
-    if has_other_corpora or (has_other_loss and loss_of(setup.config.model, setup.config.train).validated):
+    # From now on the mean is over other validation sets, or of another loss or reward.
+    scores_otherwise = has_other_loss and loss_of(setup.config.model, setup.config.train).validated
+    if has_other_corpora or scores_otherwise or setup.config.train.rewards != earlier.train.rewards:
         progress.forget_best()
     elif setup.config.train.best_by != earlier.train.best_by and not is_branch:
         choose_best_again(start)

@@ -95,6 +95,7 @@ class Stepper:
         metrics = {
             "step": step,
             **{name: float(mean) if math.isfinite(mean) else None for name, mean in means.items()},
+            **batch.metrics,
             "grad_norm": norm if math.isfinite(norm) else None,
             "lr": lr,
             "tokens": batch.tokens,

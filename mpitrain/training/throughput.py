@@ -62,7 +62,9 @@ class Throughput:
             )
         speed = metrics["tokens"] / metrics["seconds"]
         mfu = f", MFU {self.mfu(metrics):.1%}" if self.peak else ""
-        scores = "".join(f", {name} {metrics[name]:.3f}" for name in ("accuracy", "reward") if name in metrics)
+        scores = "".join(
+            f", {name} {metrics[name]:.3f}" for name in ("accuracy", "reward") if metrics.get(name) is not None
+        )
         return (
             f"epoch {metrics['epoch']:.2f}, loss {metrics['loss']:.3f}{scores}, lr {metrics['lr']:.3g}, "
             f"{metrics['tokens_seen']:,} tokens seen, {speed:,.0f} tokens/s{mfu}"

@@ -15,6 +15,7 @@ from mpitrain.decode.translator import translate_lines
 from mpitrain.parallel.engine import Engine
 from mpitrain.resolve.setup import Setup
 from mpitrain.run.records import Record
+from mpitrain.training.rollouts import Rollouts
 
 SAMPLES = 3
 HOST_SENTENCES = 256
@@ -62,7 +63,8 @@ class BleuSet:
 class Validator:
     """Making one is collective."""
 
-    def __init__(self, engine: Engine, setup: Setup, console: Console) -> None:
+    def __init__(self, engine: Engine, setup: Setup, console: Console, rollouts: Rollouts | None = None) -> None:
+        self.rollouts = rollouts
         self.engine = engine
         self.config = setup.config
         self.console = console
@@ -81,7 +83,7 @@ class Validator:
         return {
             name: BleuSet(corpus, train.eval_sentences, train.bleu_tokenizer)
             for name, corpus in self.corpora.items()
-            if corpus.traits.translates and train.eval_sentences
+            if corpus.traits.translates and train.eval_sentences and not train.samples
         }
 
     def announce(self) -> None:
@@ -130,6 +132,9 @@ class Validator:
                 advance(done)
 
     def losses(self, name: str, corpus: Corpus, check: Check) -> Record:
+        if self.rollouts:
+            numbers = even_sample(corpus.count("valid"), self.config.train.eval_sentences)
+            return self.rollouts.validate(corpus, numbers, check)
         batches, micro_batches = self.batches(corpus, check), self.config.layout.micro_batches
         if self.engine.loss.validated:
             return self.engine.mean_metrics(batches, micro_batches)
@@ -144,6 +149,9 @@ class Validator:
             translations = self.translate(sentences, check)
             valid[name] |= sentences.scores(translations)
             record.setdefault("samples", sentences.samples(translations))
+        for scores in valid.values():
+            if "samples" in scores:
+                record.setdefault("samples", scores.pop("samples"))
         first = next(iter(valid.values()))
         taken = [score for score in SHOWN if score in first]
         record |= {f"valid_{score}": first[score] for score in taken} | {"valid": valid}

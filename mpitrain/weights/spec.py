@@ -13,6 +13,7 @@ from mpitrain.config import Config
 from mpitrain.data.chat import ChatTemplate
 from mpitrain.data.corpus import Corpus, corpus_among
 from mpitrain.data.direction import Direction
+from mpitrain.data.kinds import PROMPTS
 from mpitrain.data.vocabulary import Vocabulary
 from mpitrain.errors import InputError
 from mpitrain.run import whereabouts
@@ -63,13 +64,17 @@ def spec_for_run(
 ) -> InferenceSpec:
     """`vocabulary` is the run's, and `origin` describes the model that it starts or resumes from."""
     origin = origin or InferenceSpec(window=0, template=template_of(vocabulary))
-    chats = [corpus for corpus in corpora if corpus.traits.has_masks and template_of(corpus.vocabulary)]
+    chats = [corpus for corpus in corpora if corpus.traits.has_masks or corpus.traits is PROMPTS]
+    chats = [corpus for corpus in chats if template_of(corpus.vocabulary)]
     for other in chats[1:]:
         if template_of(other.vocabulary) != template_of(chats[0].vocabulary):
             raise InputError(f"{chats[0].path} and {other.path} have different chat templates, and a model keeps one")
     stop_ids = vocabulary.stop_ids.union(origin.stop_ids, ChatTemplate(chats[0].vocabulary).stop_ids if chats else ())
+    longest = max((corpus.longest for corpus in corpora), default=0)
+    if config.train.samples:
+        longest = min(longest + config.train.max_new_tokens, config.model.context)
     return InferenceSpec(
-        window=max(origin.window, config.data.window or 0, *(corpus.longest for corpus in corpora)),
+        window=max(origin.window, config.data.window or 0, longest),
         directions=tuple(dict.fromkeys(corpus.direction for corpus in corpora if corpus.traits.translates)),
         template=template_of(chats[0].vocabulary) if chats else origin.template,
         stop_ids=tuple(sorted(stop_ids)),

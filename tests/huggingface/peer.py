@@ -172,14 +172,24 @@ def logit_error(comm, saved, model, source=None, inputs=None, **layout):
 
 
 def replace_by_gradients(model, examples):
+    def loss():
+        return sum(
+            torch.nn.functional.cross_entropy(
+                their_logits(model, source, inputs), torch.tensor(labels), reduction="sum"
+            )
+            for source, inputs, labels in examples
+        )
+
+    replace_by_gradients_of(model, loss)
+
+
+def replace_by_gradients_of(model, loss):
     for module in model.modules():
         if isinstance(module, torch.nn.Embedding):
             module.padding_idx = None  # which would freeze one row
     tensors = [tensor for name, tensor in model.named_parameters() if not is_sinusoid_table(model, name)]
     tensors += [model.final_logits_bias.requires_grad_()] if hasattr(model, "final_logits_bias") else []
-    for source, inputs, labels in examples:
-        logits = their_logits(model, source, inputs)
-        torch.nn.functional.cross_entropy(logits, torch.tensor(labels), reduction="sum").backward()
+    loss().backward()
     for tensor in tensors:
         tensor.data = tensor.grad
     for module in model.modules():

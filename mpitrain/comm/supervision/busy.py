@@ -14,6 +14,8 @@ class Block:
     thread: int
     since: float
     """When it began, or a block inside it last ended."""
+    brief: bool = False
+    """Whether its bound is that of a wait."""
 
 
 class BusyBlocks:
@@ -24,8 +26,8 @@ class BusyBlocks:
         self._lock = threading.RLock()
 
     @contextmanager
-    def enter(self, what: str, bounded: bool) -> Iterator[None]:
-        block = Block(what[:200], bounded, threading.get_ident(), time.monotonic())
+    def enter(self, what: str, bounded: bool, brief: bool) -> Iterator[None]:
+        block = Block(what[:200], bounded, threading.get_ident(), time.monotonic(), brief)
         with self._lock:
             self._blocks.append(block)
             self._on_change(self.most_patient())

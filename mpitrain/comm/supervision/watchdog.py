@@ -73,8 +73,13 @@ class Watchdog:
         self._limits.timeout = seconds
         self._tell_sentinel()
 
-    def busy(self, what: str, bounded: bool) -> AbstractContextManager[None]:
-        return self._busy.enter(what, bounded)
+    def busy(self, what: str, bounded: bool, brief: bool = False) -> AbstractContextManager[None]:
+        return self._busy.enter(what, bounded, brief)
+
+    def _limit(self, block: Block | None) -> float:
+        if not (block and block.bounded):
+            return math.inf
+        return self.timeout if block.brief else self._limits.slow
 
     def announce_exit(self) -> None:
         self._sentinel.tell(self.timeout, "exiting")
@@ -102,8 +107,7 @@ class Watchdog:
         if self._stopped.is_set():
             return
         self._changes += 1
-        limit = self._limits.slow if block and block.bounded else math.inf
-        work = Work(self._changes, block.what if block else None, limit, time.monotonic())
+        work = Work(self._changes, block.what if block else None, self._limit(block), time.monotonic())
         self._work[self._world.rank] = work
         self._tell_sentinel()
         for rank in relays(self._world.rank, self._world.size):
@@ -194,10 +198,11 @@ class Watchdog:
         """All ranks may be stuck in bounded work, as on a file system that has gone, and then none waits."""
         for block in self._busy.innermost():
             spent = time.monotonic() - max(block.since, self._woke_at)
-            if block.bounded and spent > self._limits.slow + self._turn and time.monotonic() > self._excused_at:
+            if spent > self._limit(block) + self._turn and time.monotonic() > self._excused_at:
                 self._ask_all()  # This keeps the others quiet.
                 if time.monotonic() > self._excused_at and block in self._busy.innermost():
-                    abort_job(self._overrun(self._world.rank, block.what, spent, _stack([block.thread])), 1)
+                    stack = _stack([block.thread])
+                    abort_job(self._overrun(self._world.rank, block.what, spent, self._limit(block), stack), 1)
 
     def _check_the_rest_live(self) -> None:
         """While this rank exits, the others may work on for as long as they like, but not fall silent."""
@@ -227,10 +232,11 @@ class Watchdog:
             if waited > self.timeout + self._turn:
                 abort_job(f"mpitrain: the GPU of {name} has not finished {queued.what} after {waited:.0f} s", 1)
 
-    def _overrun(self, rank: int, what: str, seconds: float, stack: str) -> str:
+    def _overrun(self, rank: int, what: str, seconds: float, limit: float, stack: str) -> str:
+        setting = "MPITRAIN_SLOW_TIMEOUT" if limit == self._limits.slow else "train.timeout or MPITRAIN_TIMEOUT"
         return (
             f"mpitrain: {self._world.name(rank)} has been busy with {what} for {seconds:.0f} s.\n{stack}"
-            "Ending the job. If that work is meant to take so long, raise MPITRAIN_SLOW_TIMEOUT."
+            f"Ending the job. If that work is meant to take so long, raise {setting}."
         )
 
     def _follow_awaited(self, pending: Pending) -> None:
@@ -288,7 +294,7 @@ class Watchdog:
             age = min(-work.since, now - self._woke_at)
             if work.what and age > work.limit:
                 stack = self._answers[rank].stack if rank in self._answers else "It does not answer.\n"
-                abort_job(self._overrun(rank, work.what, age, stack), 1)
+                abort_job(self._overrun(rank, work.what, age, work.limit, stack), 1)
             self._excused_at = max(self._excused_at, now if work.what else now - age)
             if work.what and now - max(pending.awaited_since, self._reminded_at) >= REMINDER_SECONDS:
                 self._reminded_at = now

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mpitrain.data.formats import columns, conversations, ids, preferences
+from mpitrain.data.formats import columns, conversations, ids, preferences, prompts
 from mpitrain.data.formats.files import InputFile
 from mpitrain.data.formats.limits import LINE_LIMIT, RECORD_LIMIT, too_long
 from mpitrain.data.tally import Tally, excerpt
@@ -32,7 +32,7 @@ def split_columns(given: Columns) -> tuple[str, ...] | None:
 @dataclass(frozen=True)
 class Wanted:
     role: str
-    """One of source, target, pairs, text, tokens, chat, preferences and prompt."""
+    """One of source, target, pairs, text, tokens, chat, preferences, prompts (with their other columns) and prompt."""
     columns: tuple[str, ...] | None = None
     ignored: tuple[str, ...] = ()
     """Keys of records and messages, and roles, that a conversation is to lose."""
@@ -40,7 +40,7 @@ class Wanted:
     @cached_property
     def converses(self) -> bool:
         """Whether a record may be a conversation."""
-        return self.role in ("chat", "preferences", "prompt")
+        return self.role in ("chat", "preferences", "prompts", "prompt")
 
     @cached_property
     def has_parts(self) -> bool:
@@ -75,12 +75,13 @@ class Wanted:
 
     @property
     def fix(self) -> str:
-        flag = {"chat": "PROMPT,ANSWER", "preferences": "PROMPT,CHOSEN,REJECTED"}.get(self.role, "NAME")
+        flags = {"chat": "PROMPT,ANSWER", "prompts": "PROMPT,ANSWER", "preferences": "PROMPT,CHOSEN,REJECTED"}
+        flag = flags.get(self.role, "NAME")
         return f"Say which with --columns {'SOURCE,TARGET' if self.sentences else flag}"
 
     @property
     def in_words(self) -> str:
-        words = {"chat": "conversation", "preferences": "chosen and the rejected answer"}
+        words = {"chat": "conversation", "prompts": "prompt", "preferences": "chosen and the rejected answer"}
         return words.get(self.role, " and the ".join(self.sides))
 
     def choose(self, names: Sequence[str]) -> dict[str, int] | None:
@@ -89,6 +90,8 @@ class Wanted:
             heeded = ["" if name in self.ignored else name for name in names]
             if self.role == "preferences":
                 return preferences.choose(heeded, self.columns)
+            if self.role == "prompts":
+                return prompts.choose(heeded, self.columns)
             return conversations.choose(heeded, self.columns, for_training=self.role == "chat")
         if self.role == "tokens":
             places = [found[0] for key in self.names or ids.KEYS if (found := columns.named(names, [key]))]
@@ -147,6 +150,8 @@ class Format(ABC):
                 raise self.refuse(number, str(error)) from None
         if self.wanted.role == "preferences":
             return [self._preference(dict(zip(parts, values, strict=True)), number, tally)]
+        if self.wanted.role == "prompts":
+            return [self._prompt(dict(zip(parts, values, strict=True)), number, tally)]
         if self.wanted.converses:
             is_plain = list(parts[:1]) == ["prompt"] and not isinstance(values[0], list) and not any(values[1:])
             if self.wanted.role == "chat" or not is_plain:
@@ -181,6 +186,13 @@ class Format(ABC):
             raise self.refuse(number, str(error)) from None
         return self._text(found and json.dumps(found, ensure_ascii=False, default=str), "record", number, tally)
 
+    def _prompt(self, parts: dict[str, Any], number: int, tally: Tally) -> str:
+        try:
+            found = prompts.record_of(parts, self.wanted.ignored)
+        except InputError as error:
+            raise self.refuse(number, str(error)) from None
+        return self._text(found.packed(), "record", number, tally) if found.text.strip() else ""
+
     def _conversation(self, parts: dict[str, Any], number: int, tally: Tally) -> str | conversations.Conversation:
         for_training = self.wanted.role == "chat"
         try:
@@ -201,7 +213,7 @@ class Format(ABC):
 
     def describe(self, kind: str, names: Sequence[str], taken: Iterable[int]) -> str:
         """Such as "keys 'input' and 'output'; left out 'id'"."""
-        taken = list(taken)
+        taken = list(dict.fromkeys(taken))
         left = [name for index, name in enumerate(names) if index not in taken and name.strip()]
         words = f"{kind}{'s' if taken[1:] else ''} {columns.listed([names[index] for index in taken])}"
         if left:

@@ -11,6 +11,8 @@ class PlainLines(LineFormat):
     has_columns = False
 
     def parse(self, lines: Iterable[str], first_line: int, tally: Tally) -> Iterator[Record]:
+        if self.wanted.role == "prompts":
+            return (self.record(["prompt"], [line], number, tally) for number, line in enumerate(lines, first_line))
         count = len(self.wanted.sides)
         return ([line] * count for line in lines)
 

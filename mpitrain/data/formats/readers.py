@@ -13,6 +13,7 @@ from mpitrain.data.formats.files import InputFile, is_stream
 from mpitrain.data.formats.json_records import find_json
 from mpitrain.data.formats.markup import find_markup
 from mpitrain.data.formats.plain import IdLines, PlainLines, PlainText
+from mpitrain.data.formats.prompts import PromptRecord
 from mpitrain.data.formats.shards import find_shards
 from mpitrain.data.formats.tables import find_table, looks_like_table
 from mpitrain.data.tally import Tally, excerpt
@@ -96,6 +97,8 @@ def _read_one(path: PathLike, role: str, columns: Columns, say: Say) -> Iterator
     wanted = Wanted(role, split_columns(columns))
     if wanted.sentences:
         check_columns(wanted.columns, [1, 2], "one name, or two different ones as SOURCE,TARGET")
+    elif role == "prompts":
+        check_columns(wanted.columns, [1, 2], "the prompt's name, or two different names as PROMPT,ANSWER")
     elif role == "chat":
         check_columns(wanted.columns, [1, 2], "two different names, as PROMPT,ANSWER, or that of a list of messages")
     else:
@@ -128,6 +131,11 @@ def read_documents(path: PathLike, columns: Columns = None, say: Say = _silent) 
 def read_prompts(path: PathLike, columns: Columns = None, say: Say = _silent) -> Iterator[str | Conversation]:
     """A line each, or each record's `prompt` or `messages`, with its tools and system prompt."""
     return _read_one(path, "prompt", columns, say)
+
+
+def read_prompt_records(path: PathLike, columns: Columns = None, say: Say = _silent) -> Iterator[PromptRecord]:
+    """As `prepare --prompts` reads them, without the blank ones."""
+    return map(PromptRecord.unpacked, filter(None, _read_one(path, "prompts", columns, say)))
 
 
 def read_conversations(path: PathLike, columns: Columns = None, say: Say = _silent) -> Iterator[Conversation]:

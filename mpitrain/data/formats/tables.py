@@ -221,7 +221,8 @@ class Table(LineFormat):
             raise refuse(f"no header has {columns.listed(wanted.names)}, once each")
         only_ids = header is not None and columns.is_id(header[used[0]]) and not wanted.names
         if len(used) == len(wanted.sides) == 1 and not wanted.has_parts and not only_ids:
-            return (header and wanted.converses and wanted.choose(header)) or {wanted.role: used[0]}
+            part = "prompt" if wanted.converses else wanted.role
+            return (header and wanted.converses and wanted.choose(header)) or {part: used[0]}
         if len(used) < 2 and wanted.role == "pairs":
             for _ in self.dialect.rows(file.name, file.first_lines(HEAD_LINES), wanted.limit):
                 pass  # A misplaced quote is the likelier cause.
@@ -232,7 +233,10 @@ class Table(LineFormat):
         if self._numbers:
             if not all(0 <= index <= used[-1] for index in self._numbers):
                 raise refuse(f"its columns are numbered from 1 to {used[-1] + 1}")
-            return dict(zip(wanted.parts, self._numbers, strict=True))
+            if wanted.role != "prompts":
+                return dict(zip(wanted.parts, self._numbers, strict=True))
+            header = header or [str(index + 1) for index in range(used[-1] + 1)]  # Rewards get every column.
+            wanted = Wanted(wanted.role, tuple(header[index] for index in self._numbers), wanted.ignored)
         if wanted.sentences and not wanted.names:
             both = used if header is None else columns.source_and_target(header)
             if len(both) == 2:

@@ -35,6 +35,7 @@ class RecordBlock:
     file: int = 0
     """Which of the inputs it comes from; the source's, for a pair."""
     holds_ids: bool = False
+    holds_prompts: bool = False
     opens: bool = True
     closes: bool = True
     """Whether its text begins, and whether it ends, with a record."""

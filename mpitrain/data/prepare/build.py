@@ -26,6 +26,7 @@ from mpitrain.data.prepare.learning import learn_characters, learn_pieces
 from mpitrain.data.prepare.options import Given, Options, Request, read_request
 from mpitrain.data.prepare.pool import Series, WorkerPool
 from mpitrain.data.prepare.preferences import PreferenceEncoder, TranslationPreferenceEncoder
+from mpitrain.data.prepare.prompts import PromptEncoder, SourceEncoder
 from mpitrain.data.prepare.splits import EncodedSplit, SplitSummary
 from mpitrain.data.prepare.workspace import WorkFolder, workspace
 from mpitrain.data.tally import Tally
@@ -45,6 +46,8 @@ ENCODERS: dict[str, type[Encoder]] = {
     "chat": ChatEncoder,
     "preferences": PreferenceEncoder,
     "translation preferences": TranslationPreferenceEncoder,
+    "prompts": PromptEncoder,
+    "translation prompts": SourceEncoder,
 }
 
 
@@ -253,6 +256,8 @@ def _write(
 def _describe(split: str, kind: CorpusKind, summary: SplitSummary) -> str:
     examples = f"{summary.count:,} {kind.unit}{'s' if summary.count > 1 else ''}"
     tokens = f"{summary.target_tokens:,} target tokens"
+    if kind.holds_prompts:
+        tokens = f"{summary.sizes[f'{split}/tokens']:,} tokens"
     if kind.has_masks:
         tokens = f"{summary.sizes[f'{split}/tokens']:,} tokens, of which {summary.target_tokens:,} carry loss"
     return f"{split}: {examples}, {tokens}; dropped {summary.dropped.summary()}"

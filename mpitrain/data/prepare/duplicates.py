@@ -6,6 +6,7 @@ import numpy as np
 
 from mpitrain.batch import offsets_of
 from mpitrain.comm import Communicator
+from mpitrain.data.formats.prompts import SEPARATOR
 from mpitrain.data.prepare.blocks import RecordBlock, Records
 from mpitrain.data.prepare.pool import Series, WorkerPool
 
@@ -14,7 +15,7 @@ RECORD_BITS = np.uint64(32)
 
 
 class ValidationKeys:
-    """Every rank holds 8 bytes for each validation example: a hash of its source, or of its whole text."""
+    """Every rank holds 8 bytes for each validation example: a hash of its source or prompt, or of its whole text."""
 
     def __init__(self, pool: WorkerPool, valid: Series[RecordBlock]) -> None:
         """Collective."""
@@ -26,6 +27,8 @@ class ValidationKeys:
     @staticmethod
     def _of(records: Records) -> np.ndarray:
         texts = records.texts[:: records.width]
+        if records.block.holds_prompts:
+            texts = [text.partition(SEPARATOR)[0] for text in texts]
         joined = b"".join(hashlib.blake2b(text.strip().encode(), digest_size=8).digest() for text in texts)
         return np.frombuffer(joined, np.uint64)
 

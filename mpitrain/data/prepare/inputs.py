@@ -243,8 +243,13 @@ def _blocks_of(one: Input) -> Iterator[RecordBlock]:
         yield from (replace(block, file=one.number) for block in one.file.record_blocks(one.scans, one.given.number))
         return
     index = one.lines()
+    role = one.given.role
     block = functools.partial(
-        RecordBlock, corpus=one.given.number, file=one.number, holds_ids=one.given.role == "tokens"
+        RecordBlock,
+        corpus=one.given.number,
+        file=one.number,
+        holds_ids=role == "tokens",
+        holds_prompts=role == "prompts",
     )
     if isinstance(one.format, LineFormat):
         names = [f"{index.name}, {one.unit}"] * len(one.format.wanted.sides)

@@ -183,7 +183,9 @@ def _check_tokens(options: Options, vocabulary: Vocabulary | None, has_tokens: b
 
 def _check_cleaning(options: Options, kind: CorpusKind, validated: bool) -> None:
     check_columns(options.columns, kind.column_counts, kind.columns)
-    _require(kind is CHAT or kind.group > 1 or not options.ignore_keys, "--ignore-keys is for --chat and --preferences")
+    _require(
+        not (options.ignore_keys and kind in (PAIRS, TEXT)), "--ignore-keys is for --chat, --preferences and --prompts"
+    )
     length, ratio, fraction = options.max_length, options.max_ratio, options.valid_fraction
     _require(length is None or not kind.is_stream, "--max-length is not for --text, which training cuts to its context")
     _require(length is None or length >= 1, "--max-length must be 1 or more")
