@@ -8,6 +8,7 @@ from tests import tiny, toys
 
 GRPO = {"rewards": ["chrf"], "batch_prompts": 5, "group_size": 3, "max_new_tokens": 12}
 GRPO |= {"batch_tokens": None, "data.window": None}
+GRPO |= dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0)
 METRICS = ("reward", "reward_std", "completion_tokens", "truncated", "tokens", "loss", "grad_norm")
 
 

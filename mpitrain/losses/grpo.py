@@ -26,6 +26,7 @@ def advantages(rewards: np.ndarray) -> np.ndarray:
 
 class PolicyGradient(Loss):
     is_like_cross_entropy = False
+    repeats_prompts = True
 
     def __init__(self, train: TrainConfig) -> None:
         self.beta = train.beta

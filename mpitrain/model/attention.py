@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+import dataclasses
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, NamedTuple
 
 from mpitrain.kernels import Accum, Attention, Float, Kernels, Segments
@@ -24,6 +26,27 @@ QueriesKeysValues = Annotated[Float, "rows/cp (heads+2*kv_heads)/tp*head_width"]
 def halves(keys_values: KeysValues) -> tuple[Float, Float]:
     width = keys_values.shape[1] // 2
     return keys_values[:, :width], keys_values[:, width:]
+
+
+@contextmanager
+def keys_apart(
+    work: Workspace, keys_values: KeysValues, gradient: KeysValues, segments: Segments, sequences: Sequences
+) -> Iterator[tuple[KeysValues, KeysValues, Segments]]:
+    """A backward pass writes each key's gradient once. So each segment gets a copy of the rows that it shares."""
+    if not sequences.has_twins:
+        yield keys_values, gradient, segments
+        return
+    kernels, rows = work.kernels, segments.key_rows
+    assert rows is not None
+    contiguous = work.scratch.take(*keys_values.shape)
+    kernels.copy(contiguous, keys_values)
+    copies = work.scratch.zeros(len(rows), keys_values.shape[1])
+    kernels.embed(copies, contiguous, rows, 0, 1.0)
+    dcopies = work.scratch.take(*copies.shape)
+    yield copies, dcopies, dataclasses.replace(segments, key_rows=None)
+    sums = work.scratch.zeros(*keys_values.shape, dtype=kernels.sum_dtype)
+    kernels.embed_backward(sums, dcopies, rows, 0, 1.0)
+    kernels.copy(gradient, sums)
 
 
 def relative_bias(spec: ModelSpec, stack: Stack) -> tuple[Bucket, ...]:
@@ -113,9 +136,13 @@ class AttentionLayer(TensorParallelSublayer):
         gathered = work.hooks.all_gather_keys_values(saved.keys_values, key_sequences, work.scratch)
         context_parallel = gathered is not saved.keys_values
         dgathered = work.scratch.take(*gathered.shape) if context_parallel else dkeys_values
-        keys, values = halves(gathered)
-        dkeys, dvalues = halves(dgathered)
-        with work.weights(*self.shared) as bias, work.gradients(*self.shared) as dbias:
+        with (
+            keys_apart(work, gathered, dgathered, segments, key_sequences) as (keys_values, dkeys_apart, segments),
+            work.weights(*self.shared) as bias,
+            work.gradients(*self.shared) as dbias,
+        ):
+            keys, values = halves(keys_values)
+            dkeys, dvalues = halves(dkeys_apart)
             work.kernels.attend_backward(
                 dqueries,
                 dkeys,

@@ -40,6 +40,8 @@ class Loss(ABC):
     """Whether it reads the column `REFERENCE`, which the engine then fills."""
     stores_reference = False
     """Whether the sums over a corpus's sequences are all that it needs of the reference."""
+    repeats_prompts = False
+    """Whether neighbouring sequences often begin alike, so that it pays to compute those rows once."""
     replayable = False
     """Whether it calls nothing but kernels, so that a CUDA graph can record it."""
     smoothing = 0.0

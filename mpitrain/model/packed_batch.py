@@ -26,6 +26,8 @@ class Sequences:
     """Under sequence parallelism, the size of each tensor rank's `own`."""
     context_rows: tuple[int, ...] = ()
     """Under context parallelism, each context rank's rows."""
+    has_twins: bool = False
+    """Whether several sequences have their keys in the same rows."""
 
     def __len__(self) -> int:
         return len(self.tokens)

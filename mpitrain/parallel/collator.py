@@ -16,6 +16,7 @@ from mpitrain.model.packed_batch import HostBatch
 from mpitrain.model.parameters import Shard, cut
 from mpitrain.parallel.context_parallel import ContextSplit, split_sequences
 from mpitrain.parallel.cuda_graphs import LeastShape
+from mpitrain.parallel.twins import twins_of
 
 T = TypeVar("T")
 NO_FILLER = LeastShape()
@@ -76,11 +77,13 @@ class Collator:
     """The tensor group under sequence parallelism; else a group of one."""
     metrics: int = 1
     least: LeastShape = NO_FILLER
+    finds_twins: bool = False
 
     def collate(self, batch: Batch) -> PackedBatch:
         kernels = self.arena.kernels
-        source = split_sequences(batch.source_offsets, self.context, kernels, self.least.source_rows)
-        target = split_sequences(batch.target_offsets, self.context, kernels, self.least.target_rows)
+        source_twins, target_twins = twins_of(batch) if self.finds_twins else (None, None)
+        source = split_sequences(batch.source_offsets, self.context, kernels, self.least.source_rows, source_twins)
+        target = split_sequences(batch.target_offsets, self.context, kernels, self.least.target_rows, target_twins)
         rows = slice(len(batch.labels))
         return PackedBatch(
             encoder=self._sequences(batch.source, source, batch.source_indices()),
@@ -101,6 +104,7 @@ class Collator:
             own=shards[self.sequence.part],
             tensor_rows=tuple(shard.stop - shard.start for shard in shards) if parts > 1 else (),
             context_rows=tuple(split.capacities) if self.context.parts > 1 else (),
+            has_twins=split.has_twins,
         )
 
     def _segments(self, queries: ContextSplit, keys: ContextSplit) -> Segments:
@@ -108,6 +112,6 @@ class Collator:
         table = np.stack([starts[:-1], np.diff(starts), keys.offsets[:-1], np.diff(keys.offsets)], axis=1)
         _, most_queries, _, most_keys = table.max(axis=0, initial=0)
         idle_queries = filler_runs(len(queries.own_rows), len(queries.positions), most_queries)
-        idle_keys = filler_runs(keys.offsets[-1], sum(keys.capacities), most_keys)
+        idle_keys = filler_runs(keys.offsets[-1], keys.keys, most_keys)
         table = np.vstack([table, np.pad(idle_queries, ((0, 0), (0, 2))), np.pad(idle_keys, ((0, 0), (2, 0)))])
         return segments(self.arena, table, queries.positions, keys.key_rows, self.least)

@@ -32,6 +32,12 @@ class ContextSplit(NamedTuple):
     """Each rank's rows, with the filler that a device adds."""
     key_rows: np.ndarray | None
     """Where each row lies once all ranks' rows are gathered."""
+    has_twins: bool
+
+    @property
+    def keys(self) -> int:
+        """With the filler."""
+        return sum(self.capacities) if self.key_rows is None else len(self.key_rows)
 
     def own(self, values: np.ndarray, filler: int = 0) -> np.ndarray:
         """This rank's part of an array with a value for each row."""
@@ -39,24 +45,34 @@ class ContextSplit(NamedTuple):
         return np.concatenate([values[self.own_rows], padding])
 
 
-def split_sequences(offsets: np.ndarray, context: Shard, kernels: Kernels, least_rows: int = 0) -> ContextSplit:
-    """A sequence has 2 n chunks. Rank i takes the i-th from each end, so that causal attention costs all alike."""
+def split_sequences(
+    offsets: np.ndarray, context: Shard, kernels: Kernels, least_rows: int = 0, twins: np.ndarray | None = None
+) -> ContextSplit:
+    """A sequence has 2 n chunks. Rank i takes the i-th from each end, so that causal attention costs all alike.
+
+    No rank takes a row that has another for its twin (`twins.py`).
+    """
     rank, ranks = context
     lengths = np.diff(offsets)
     positions = ranges(np.zeros_like(lengths), lengths)
     chunk = positions * 2 * ranks // np.repeat(lengths, lengths)
     owner = np.minimum(chunk, 2 * ranks - 1 - chunk)
-    counts = np.bincount(owner, minlength=ranks)
+    if twins is not None:
+        owner[twins != np.arange(len(twins))] = ranks
+    counts = np.bincount(owner, minlength=ranks)[:ranks]
     capacities = [kernels.capacity(max(int(count), least_rows // ranks)) for count in counts]
     key_rows = None
-    if ranks > 1:
+    if ranks > 1 or twins is not None:
         starts = offsets_of(capacities)[:-1]
         real = np.empty_like(owner)
-        real[np.argsort(owner, kind="stable")] = ranges(starts, counts)
-        key_rows = np.concatenate([real, ranges(starts + counts, capacities - counts)])
+        real[np.argsort(owner, kind="stable")[: counts.sum()]] = ranges(starts, counts)
+        if twins is None:
+            key_rows = np.concatenate([real, ranges(starts + counts, capacities - counts)])
+        else:
+            key_rows = np.pad(real[twins], (0, kernels.capacity(len(twins)) - len(twins)))
     own_rows = np.flatnonzero(owner == rank)
     own_positions = np.pad(positions[own_rows], (0, capacities[rank] - len(own_rows)))
-    return ContextSplit(offsets, own_rows, own_positions, capacities, key_rows)
+    return ContextSplit(offsets, own_rows, own_positions, capacities, key_rows, twins is not None)
 
 
 def blocks_by_rank(

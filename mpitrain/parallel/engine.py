@@ -30,6 +30,7 @@ from mpitrain.parallel.loading import Reader, read_owned
 from mpitrain.parallel.mesh import Mesh, check_layout, layout_beside
 from mpitrain.parallel.narrow_weights import load_narrow
 from mpitrain.parallel.partition import partition
+from mpitrain.parallel.twins import have_equal_states
 
 
 class StepBatch(NamedTuple):
@@ -84,6 +85,7 @@ class Engine:
             context=Shard(mesh.context.rank, layout.cp),
             sequence=Shard(mesh.tensor.rank, layout.tp) if layout.sequence_parallel else Shard(),
             metrics=len(self.loss.metrics),
+            finds_twins=self.loss.repeats_prompts and have_equal_states(self.model, training or TrainConfig()),
         )
         self.squared_norm = kernels.empty(1, np.float64)
         self.reference: Callable[[Sequence[PackedBatch]], None] = self.score_as_reference

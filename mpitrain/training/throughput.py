@@ -47,6 +47,8 @@ class Throughput:
         self.peak = peak_teraflops * 1e12
         self.console = console
         self.seconds = 0.0
+        self.has_mfu = not (workload.train and workload.train.samples)
+        """A step's rows do not tell the work of sampling, nor what its samples shared."""
 
     def mfu(self, metrics: Record) -> float:
         flops = self.workload.model_flops(BatchSize(metrics["source_rows"], metrics["target_rows"], metrics["tokens"]))
@@ -54,14 +56,14 @@ class Throughput:
 
     def line(self, metrics: Record) -> str:
         self.seconds += metrics["seconds"]
-        if not (self.peak or self.kernels.on_device) and self.seconds > MEASURE_AFTER_SECONDS:
+        if self.has_mfu and not (self.peak or self.kernels.on_device) and self.seconds > MEASURE_AFTER_SECONDS:
             self.peak = matmul_rate(self.kernels)
             self.console.say(
                 f"MFU is against {self.peak / 1e9:,.0f} GFLOP/s a rank, measured just now on rank 0's matmuls. "
                 "train.peak_teraflops states another rate."
             )
         speed = metrics["tokens"] / metrics["seconds"]
-        mfu = f", MFU {self.mfu(metrics):.1%}" if self.peak else ""
+        mfu = f", MFU {self.mfu(metrics):.1%}" if self.has_mfu and self.peak else ""
         scores = "".join(
             f", {name} {metrics[name]:.3f}" for name in ("accuracy", "reward") if metrics.get(name) is not None
         )

@@ -11,9 +11,10 @@ from mpitrain.data.corpus import Corpus
 from mpitrain.data.formats.prompts import PromptRecord
 from mpitrain.decode import rewards
 from mpitrain.errors import InputError, MpitrainError
-from mpitrain.losses.grpo import advantages
+from mpitrain.losses.grpo import PolicyGradient, advantages
 from mpitrain.model import Transformer
 from mpitrain.model.extensions import REWARDS
+from mpitrain.parallel.collator import Collator
 from mpitrain.resolve.batch_of_step import examples_of
 from mpitrain.run.files import saved_steps
 from mpitrain.weights.huggingface import open_pretrained
@@ -107,6 +108,26 @@ def test_a_sample_depends_on_neither_the_batch_nor_the_group(solo, prompts, tmp_
     assert [call["completion_ids"][:2] for call in calls[:2]] == [call["completion_ids"] for call in calls[5:]]
 
 
+@pytest.mark.parametrize("family", ["mistral", "t5"])
+def test_a_prompt_that_is_computed_once_gives_the_same(solo, corpora, tmp_path, monkeypatch, family):
+    def train(name):
+        rows.clear()
+        return rewarded.train(solo, data, tmp_path / name, family, {"precision": "float64"}, steps=2), sum(rows)
+
+    def counting(self, batch):
+        packed = collate(self, batch)
+        rows.append(len(packed.encoder) + len(packed.decoder) if batch.columns else 0)  # not the planner's
+        return packed
+
+    data, rows, collate = rewarded.prepare(solo, corpora, tmp_path, family), [], Collator.collate
+    monkeypatch.setattr(Collator, "collate", counting)
+    once, fewer = train("once")
+    monkeypatch.setattr(PolicyGradient, "repeats_prompts", False)
+    each, more = train("each")
+    assert fewer < 0.8 * more
+    np.testing.assert_allclose(tiny.tensors(once, ""), tiny.tensors(each, ""), rtol=0, atol=1e-9)
+
+
 def test_tied_groups_change_nothing(solo, prompts, tmp_path):
     extend.reward("same")(lambda completions: [0.1] * len(completions))
     records = tiny.records(rewarded.train(solo, prompts, tmp_path, rewards=["same"], steps=2))
@@ -186,7 +207,7 @@ def test_the_example_rewards_its_format(solo):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("beta", [0, 0.5])
-@pytest.mark.parametrize("name", ["llama", "marian"])
+@pytest.mark.parametrize("name", ["gpt2", "marian"])
 def test_the_loss_and_gradient_are_autograds(launch, solo, tmp_path, name, beta):
     """In the second step, where the model has left its reference."""
     from tests.huggingface import peer

@@ -11,7 +11,7 @@ import mpitrain
 from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
 from mpitrain.weights.choosing import open_checkpoint
-from tests import tiny
+from tests import rewarded, tiny
 from tests.comm.nodes import on_pretend_nodes
 from tests.data.files import write
 from tests.launch import ROOT
@@ -328,3 +328,29 @@ def test_post_training_matches_one_process(comm, solo, shared, oracle, common_pa
                 tiny.train(group, shared, common_path / "run", family, leg, data, steps=steps, **settings)
     if comm.rank == 0:
         assert_same(common_path / "run", tiny.train(solo, shared, common_path / "one", family, data=data, **settings))
+
+
+GRPO = [
+    ("llama", 8, EVERY_AXIS | SP, {}),
+    ("translator", 8, EVERY_AXIS | ZERO_BUBBLE | {"tiles": 2}, {"beta": 0.5, "sample_temperature": 0.8}),
+    ("gemma3", 6, {"cp": 2, "recompute": True}, {"beta": 0.5, "lora_rank": 2}),  # more ranks than prompts
+    ("gpt2", 4, {"tp": 2, "zero": 1}, {"dropout": 0.1, "attention_dropout": 0.1}),
+    ("shared", 4, {"ep": 2, "pp": 2, **INTERLEAVED}, {}),
+]
+
+
+@pytest.mark.parametrize(("family", "ranks", "layout", "settings"), named(GRPO, slow=GRPO[1:]))
+def test_grpo_matches_one_process(comm, solo, shared, oracle, common_path, family, ranks, layout, settings):
+    """The last step is an epoch's short one, and is resumed on replicas."""
+    base, data = comm.on_root(lambda: (oracle(family), rewarded.prepare(solo, shared, common_path, family)))
+    settings = settings | VALIDATED | {"init": base}
+    for steps, count, leg in (2, ranks, layout), (3, 2, {"zero": 3, "micro_batches": 5}):
+        with first_ranks(comm, count) as group:
+            if group:
+                rewarded.train(group, data, common_path / "run", family, leg, steps=steps, **settings)
+    if comm.rank == 0:
+        run, expected = common_path / "run", rewarded.train(solo, data, common_path / "one", family, **settings)
+        np.testing.assert_allclose(rewarded.curve(run), rewarded.curve(expected), rtol=1e-9, atol=1e-12)
+        assert tiny.records(run, "valid_reward")[-1] == tiny.records(expected, "valid_reward")[-1]
+        for tensors in "weights", "first_moment":
+            np.testing.assert_allclose(tiny.tensors(run, tensors), tiny.tensors(expected, tensors), rtol=0, atol=1e-9)
