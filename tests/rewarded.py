@@ -9,6 +9,15 @@ from tests import tiny, toys
 GRPO = {"rewards": ["chrf"], "batch_prompts": 5, "group_size": 3, "max_new_tokens": 12}
 GRPO |= {"batch_tokens": None, "data.window": None}
 GRPO |= dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0)
+FOR_A_CARD = {
+    "model.decoder_layers": 1,
+    "model.width": 64,
+    "model.heads": 2,
+    "model.head_width": 32,
+    "model.kv_heads": 2,
+}
+FOR_A_CARD |= {"model.ffn_width": 64, "steps": 2, "batch_prompts": 3, "max_new_tokens": 5}
+"""So few draws that rounding flips none."""
 METRICS = ("reward", "reward_std", "completion_tokens", "truncated", "tokens", "loss", "grad_norm")
 
 

@@ -91,7 +91,8 @@ class RunHistory:
         self.validation: Record = {}
         """The last one."""
         self.best_loss = math.inf
-        self.best_bleu = -math.inf
+        self.highest: dict[str, float] = {}
+        """The best of each score that is better when higher."""
         self.branched_at = max((start["step"] for start in self.starts if start.get("is_branch")), default=0)
         config = settings_of(path)
         self.settings = to_changes(config) if config else {}
@@ -127,8 +128,9 @@ class RunHistory:
             return
         if is_number(loss := mean_score(record, "loss")):
             self.best_loss = min(loss, self.best_loss)
-        if is_number(bleu := mean_score(record, "bleu")):
-            self.best_bleu = max(bleu, self.best_bleu)
+        for score in ("bleu", "accuracy", "reward"):
+            if is_number(value := mean_score(record, score)):
+                self.highest[score] = max(value, self.highest.get(score, value))
 
     @property
     def final_loss(self) -> float | None:

@@ -40,6 +40,7 @@ CHARTS = {
 MEANS = ("mean_loss", "mean_bleu", "mean_accuracy", "mean_reward")
 SCORES = ("loss", "valid_loss", "valid_bleu", "valid_accuracy", "valid_reward", *MEANS)
 """These are also drawn against tokens and time, which compare runs fairly across batch sizes and layouts."""
+HIGHEST = {"bleu": ("Best BLEU", ".1f"), "accuracy": ("Best accuracy", ".1%"), "reward": ("Best reward", ".3f")}
 TOKEN_UNITS = {"tokens": 1, "thousands of tokens": 1e3, "millions of tokens": 1e6, "billions of tokens": 1e9}
 TIME_UNITS = {"seconds in steps": 1.0, "minutes in steps": 60, "hours in steps": 3600, "days in steps": 86400}
 OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="mpitrain">'
@@ -77,12 +78,14 @@ def overview(runs: Colored) -> str:
             f"{run.now.step:,}",
             f"{run.now.tokens:,.0f}",
             f"{run.best_loss:.3f}" if math.isfinite(run.best_loss) else "",
-            f"{run.best_bleu:.1f}" if math.isfinite(run.best_bleu) else "",
+            *(format(run.highest[score], HIGHEST[score][1]) if score in run.highest else "" for score in scores),
             f"{run.now.tokens / run.now.seconds:,.0f}" if run.now.seconds else "",
             timedelta(seconds=round(run.now.seconds)),
         ]
 
-    headings = ["Run", "Steps", "Tokens", "Best validation loss", "Best BLEU", "Tokens a second", "Time in steps"]
+    scores = [score for score in HIGHEST if any(score in run.highest for run, _ in runs)]
+    best = [HIGHEST[score][0] for score in scores]
+    headings = ["Run", "Steps", "Tokens", "Best validation loss", *best, "Tokens a second", "Time in steps"]
     return table(headings, itertools.starmap(row, runs))
 
 
@@ -152,7 +155,8 @@ def details(run: RunHistory) -> str:
     if run.sampled:
         columns = "source", "translation", "reference"
         samples = ([sample.get(column, "") for column in columns] for sample in run.sampled["samples"])
-        parts.append(table(["Source", f"Translation at step {run.sampled['step']:,}", "Reference"], samples))
+        given, written = ("Prompt", "Answer") if "valid_reward" in run.sampled else ("Source", "Translation")
+        parts.append(table([given, f"{written} at step {run.sampled['step']:,}", "Reference"], samples))
     if (settings := run.path / "config.toml").is_file():
         text = escape(settings.read_text("utf-8", "replace"))
         parts.append(f"<details><summary>Settings</summary><pre>{text}</pre></details>")

@@ -8,6 +8,7 @@ from mpitrain import extend
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels.cuda import CudaKernels, check, sources
 from mpitrain.optim.offload import OnHost
+from tests import rewarded
 from tests.kernels.emulator import emulated_kernels
 from tests.kernels.emulator.compiler import Fault
 from tests.kernels.emulator.runs import FEATURES, SMALL, curve, write_pairs
@@ -82,6 +83,20 @@ def test_emulated_training_follows_the_reference(card, train, precision, changes
     found = curve(train("emulated", changes, device="cuda", precision=precision))
     np.testing.assert_allclose(found, expected, rtol=tolerance)
     assert card.counts.graph_launches - replays > len(found), "only the gradient norm was replayed"
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {}), ("translator", {"beta": 0.5, "sample_temperature": 0.8})],
+    ids=["llama", "kl"],
+)
+def test_grpo_on_the_emulated_card_follows_the_reference(card, solo, corpora, tmp_path, family, changes):
+    data = rewarded.prepare(solo, corpora, tmp_path, family)
+    changes = changes | rewarded.FOR_A_CARD
+    found = rewarded.train(solo, data, tmp_path / "card", family, {"device": "cuda", "precision": "float32"}, **changes)
+    expected = rewarded.curve(rewarded.train(solo, data, tmp_path / "host", family, **changes))
+    assert expected[:, -1].all()
+    np.testing.assert_allclose(rewarded.curve(found), expected, rtol=1e-3, atol=1e-6)
 
 
 def test_uploads_survive_a_lap_of_the_pinned_ring(card, monkeypatch):

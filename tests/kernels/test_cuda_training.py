@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from mpitrain.kernels.cuda import gpu_count
+from tests import toys
 from tests.comm.test_device import LOGGED
 from tests.kernels.emulator.runs import FEATURES, SMALL, curve, write_pairs
 from tests.launch import ROOT
@@ -76,6 +77,18 @@ def test_a_chat_model_trains_and_generates_as_on_the_cpu(launch, corpus, tmp_pat
         answers.append(launch.mpitrain(0, "generate", tmp_path / "card", *where, *sampling).stdout)
     np.testing.assert_allclose(curve(tmp_path / "card"), curve(tmp_path / "host"), rtol=1e-3)
     assert answers[0] == answers[1]
+
+
+def test_grpo_on_chat_prompts_draws_and_trains_as_on_the_cpu(launch, corpus, tmp_path):
+    prompts = toys.write_records(tmp_path / "p.jsonl", [{"prompt": word, "answer": word} for word in toys.WORDS["de"]])
+    base, data = toys.save_chat_model(tmp_path / "base", width=64, every_byte=False), tmp_path / "prompts.h5"
+    launch.mpitrain(0, "prepare", "--prompts", prompts, "--vocab", base, "--out", data)
+    flags = ["--data", data, "--init", base, "--reward", "chrf", "--steps", 3, "--precision", "float32"]
+    flags += ["--set=train.group_size=4", "--set=train.max_new_tokens=5", "--set=train.beta=0.1"]
+    for name, device in ("card", DEVICE), ("host", "cpu"):
+        launch.mpitrain(0, "train", *flags, "--device", device, "--out", tmp_path / name)
+    assert curve(tmp_path / "host")[:, 1].all()
+    np.testing.assert_allclose(curve(tmp_path / "card"), curve(tmp_path / "host"), rtol=1e-3, atol=1e-6)
 
 
 def test_a_layer_of_an_8b_model_learns(train):

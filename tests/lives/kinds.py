@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tests import toys
 from tests.lives import published, records
-from tests.lives.tasks import Chat, Continuation, Shards, Task, Translation
+from tests.lives.tasks import Chat, Continuation, RewardedChat, RewardedTranslation, Shards, Task, Translation
 
 SHAPE = {"model.decoder_layers": 1, "model.width": 32, "model.heads": 4, "model.ffn_width": 32}
 TRANSLATOR = SHAPE | {"model.encoder_layers": 1, "model.scale_embeddings": False}
@@ -17,6 +17,8 @@ MUON = {"train.optimizer": "muon", "train.lr": 0.02}
 QWEN3_5 = {"model.delta_layers": [0], "model.gated_attention": True, "model.qk_norm": True, "model.decoder_layers": 2}
 LORA = {"train.lora_rank": 4}
 BPE = {"vocab_type": "bpe"}
+GRPO = {"train.rewards": ["exact"], "train.batch_prompts": 2, "train.group_size": 4, "train.max_new_tokens": 8}
+GRPO |= {"train.sample_temperature": 1.5, "train.lr": 3e-4, "train.batch_tokens": None}
 TAGS = ["<2de>", "<2en>"]
 
 
@@ -71,6 +73,8 @@ KINDS = {
     "tools": Kind([Chat(record=records.with_a_tool_call, says="f(n={})")], MUON, base=records.save_agent),
     "reasoning": Kind([Chat(record=records.with_reasoning, says="[{}]!")], MUON, base=records.save_agent),
     "masks": Kind([Chat(record=records.with_a_masked_answer)], MUON, base=toys.save_chat_model),
+    "grpo": Kind([RewardedChat()], GRPO | LORA | {"train.beta": 0.1}, base="chat/exported"),
+    "grpo-pairs": Kind([RewardedTranslation(options={"prefix": "<2de> "})], GRPO, base="prefix/run", layout="--pp 2"),
     "codes": Kind(
         [Translation(source="fr", options={"source_lang": "fra_Latn", "target_lang": "deu_Latn"})],
         MUON,

@@ -149,3 +149,24 @@ class Chat(Generation):
     def score(self, model, examples):
         conversations = toys.write_records("conversations.jsonl", [self.record(*pair) for pair in examples])
         return json_lines(run("score", model, "--chat", conversations, *EXACT))
+
+
+class Rewarded:
+    """The questions alone are trained on, by GRPO. The answers are for the reward."""
+
+    def prompts(self, name, split):
+        return toys.write_records(name, [{"question": one, "answer": other} for one, other in self.examples(split)])
+
+    def write(self, stem):
+        return {
+            "prompts": self.prompts(f"{stem}.jsonl", "train"),
+            "valid_prompts": self.prompts("valid.jsonl", "valid"),
+        }
+
+
+class RewardedChat(Rewarded, Chat):
+    pass
+
+
+class RewardedTranslation(Rewarded, Translation):
+    pass

@@ -17,7 +17,7 @@ from mpitrain.errors import InputError
 from tests import tiny, toys
 from tests.commands import StopAt, json_lines, run, run_json
 from tests.launch import Launcher
-from tests.lives.tasks import EXACT, Chat, Continuation, Translation
+from tests.lives.tasks import EXACT, Chat, Continuation, Rewarded, Translation
 
 COLUMNS = []
 
@@ -35,9 +35,13 @@ def assert_answers(life, model, *flags):
         assert task.ask(model, *flags) == task.expected()
 
 
+def mean_score(validation):
+    return validation.get("mean_reward", validation["mean_loss"])
+
+
 def best_validation(life):
     trained = [record for record in tiny.records(life.run, "valid") if record["step"]]
-    return min(trained, key=lambda record: record["mean_loss"])
+    return (max if "mean_reward" in trained[0] else min)(trained, key=mean_score)
 
 
 def assert_resumes(life, train):
@@ -62,6 +66,10 @@ def validate(life):
     scores = best_validation(life)["valid"]
     assert list(scores) == [corpus.stem for corpus in life.corpora]
     for task, score in zip(life.kind.tasks, scores.values(), strict=True):
+        if isinstance(task, Rewarded):  # Its base answers rightly at its likeliest, and now does so more often.
+            rewards = [record["reward"] for record in tiny.records(life.run)]
+            assert score["reward"] == 1 and np.mean(rewards[:50]) < np.mean(rewards[-50:])
+            continue
         assert score["bleu"] == (pytest.approx(100) if isinstance(task, Translation) else None)
         assert score["loss"] < tiny.records(life.run)[0]["loss"] / 2
 
@@ -115,7 +123,7 @@ def score(life):
         wrong = task.score(life.run, zip(task.questions("valid"), task.answers("test"), strict=True))
         assert all(one["logprob"] > other["logprob"] + 1 for one, other in zip(right, wrong, strict=True))
         # Validation reads text in packed windows, and counts the tokens that are forced before a translation.
-        if not isinstance(task, Continuation) and not task.options.keys() & {"target_prefix", "target_lang"}:
+        if not isinstance(task, Continuation | Rewarded) and not task.options.keys() & {"target_prefix", "target_lang"}:
             loss = -sum(one["logprob"] for one in right) / sum(one["tokens"] for one in right)
             assert loss == pytest.approx(validation["loss"], rel=1e-7)
 
@@ -123,7 +131,10 @@ def score(life):
 @column
 def evaluate(life):
     for task in life.kind.tasks:
-        if isinstance(task, Translation):
+        if isinstance(task, Rewarded):
+            flags = "--prompts", task.prompts("test.jsonl", "test"), "--reward", "exact", "--temperature", 0
+            assert run_json("evaluate", life.run, *flags, *EXACT)["reward"] == 1
+        elif isinstance(task, Translation):
             sources, references = (
                 toys.write_lines("sources", task.questions()),
                 toys.write_lines("right", task.answers()),
@@ -178,10 +189,11 @@ def load_in_transformers(life):
 @column
 def start_another(life):
     packing = tiny.as_flags({key: value for key, value in life.kind.settings.items() if key.startswith("data.")})
+    packing += ["--reward", "exact"] * isinstance(life.kind.tasks[0], Rewarded)
     run("train", "--init", life.run, "--data", *life.corpora, "--out", "next", "--steps", 2, *packing, *EXACT)
     before = tiny.records(Path("next"), "valid")[0]
     assert before["step"] == 0
-    assert before["mean_loss"] == pytest.approx(best_validation(life)["mean_loss"], rel=1e-7)
+    assert mean_score(before) == pytest.approx(mean_score(best_validation(life)), rel=1e-7)
     assert_answers(life, "next")
 
 
@@ -204,7 +216,8 @@ def inspect(life):
         for example, question, answer in zip(examples, task.questions("valid"), task.expected("valid"), strict=True):
             shown = json.dumps(example, ensure_ascii=False)
             assert question in shown and answer in shown
-            assert not isinstance(task, Chat) or example["trained"] == [f"{answer}<|im_end|>"]
+            if isinstance(task, Chat) and not isinstance(task, Rewarded):
+                assert example["trained"] == [f"{answer}<|im_end|>"]
 
 
 @column
@@ -218,7 +231,7 @@ def status(life):
 @column
 def report(life):
     run("report", life.run, "--out", "report.html")
-    assert f"{best_validation(life)['mean_loss']:.3f}" in Path("report.html").read_text()
+    assert f"{mean_score(best_validation(life)):.3f}" in Path("report.html").read_text()
 
 
 @pytest.mark.parametrize("column", COLUMNS)

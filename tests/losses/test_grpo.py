@@ -128,6 +128,21 @@ def test_a_prompt_that_is_computed_once_gives_the_same(solo, corpora, tmp_path, 
     np.testing.assert_allclose(tiny.tensors(once, ""), tiny.tensors(each, ""), rtol=0, atol=1e-9)
 
 
+def test_a_rare_reward_becomes_usual_and_evaluate_agrees(launch, solo, prompts, tmp_path):
+    extend.reward("o")(lambda completions: [text.startswith("o") for text in completions])
+    changes = {"rewards": ["o", "exact"], "steps": 12, "eval_every": 12, "lr": 0.05, "clip": 1, "max_new_tokens": 2}
+    run = rewarded.train(solo, prompts, tmp_path / "run", group_size=16, **changes)
+    means = [record["reward/o"] for record in tiny.records(run)]
+    assert means[0] < 0.15 and means[-1] > 0.4
+    flags = "--reward", "o", "--reward", "exact", "--temperature", 0, "--max-tokens", 2, "--precision", "float64"
+    valid, out = prompts.with_name("valid-prompts.jsonl"), tmp_path / "out.jsonl"
+    scores = commands.run_json("evaluate", run, "--prompts", valid, "--output", out, *flags)
+    assert (
+        scores["rewards"] == {"o": 1, "exact": 0} and scores["reward"] == tiny.records(run, "valid")[0]["valid_reward"]
+    )
+    assert [line["text"][0] for line in commands.json_lines(out.read_text())] == ["o"] * scores["prompts"]
+
+
 def test_tied_groups_change_nothing(solo, prompts, tmp_path):
     extend.reward("same")(lambda completions: [0.1] * len(completions))
     records = tiny.records(rewarded.train(solo, prompts, tmp_path, rewards=["same"], steps=2))
@@ -207,7 +222,7 @@ def test_the_example_rewards_its_format(solo):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("beta", [0, 0.5])
-@pytest.mark.parametrize("name", ["gpt2", "marian"])
+@pytest.mark.parametrize("name", ["gpt2", "bart"])
 def test_the_loss_and_gradient_are_autograds(launch, solo, tmp_path, name, beta):
     """In the second step, where the model has left its reference."""
     from tests.huggingface import peer
@@ -240,7 +255,7 @@ def test_the_loss_and_gradient_are_autograds(launch, solo, tmp_path, name, beta)
     stored = {one.record.prompt: one.tokens for one in corpus.training_examples(0).prompts(np.arange(4))}
 
     def log_p(model, prompt, ids):
-        first = [0] if model.config.is_encoder_decoder else prompt
+        first = [1, *corpus.vocabulary.target_start] if name == "bart" else prompt
         logits = peer.their_logits(model, prompt, [*first, *ids[:-1]])[-len(ids) :]
         return (logits / temperature).log_softmax(-1)[range(len(ids)), ids]
 
