@@ -82,7 +82,7 @@ class Supervisor(Protocol):
 
     timeout: float
 
-    def busy(self, what: str, bounded: bool) -> AbstractContextManager[None]: ...
+    def busy(self, what: str, bounded: bool, brief: bool = False) -> AbstractContextManager[None]: ...
 
 
 class Groups:

@@ -102,7 +102,7 @@ class Metric:
         systems = [("baseline", baseline), ("system", translations)]
         results: Any = PairedTest(systems, self.metrics, self.references, test_type="bs")()[1]
         del results["System"]
-        found = {}
+        found: dict[str, Any] = {}
         for name, (theirs, ours) in zip(self.metrics, results.values(), strict=True):
             # sacreBLEU counts the resamples that differ by more than the systems do, and 0 is never more than 0.
             p_value = 1.0 if ours.score == theirs.score else ours.p_value

@@ -135,7 +135,8 @@ class Rollouts:
         needed = math.ceil(micro_batches * fullest * mesh.replicas / most_rows)
         parts = max(needed, micro_batches if mesh.pipeline.size > 1 else 1)
         cuts = micro_batch_edges(batch.rows_before, batch.rows_before[-1], 0, 1, parts)
-        size = BatchSize(*before[-1].tolist(), int(table[..., TOKENS].sum()))
+        source_rows, target_rows = before[-1].tolist()
+        size = BatchSize(source_rows, target_rows, int(table[..., TOKENS].sum()))
         metrics = self.metrics(table, total) | {"tied_groups": float(np.mean(~advantage.any(axis=1)))}
         return BatchShard([batch.cut(*cut) for cut in itertools.pairwise(cuts)], size, following, metrics)
 
