@@ -32,6 +32,8 @@ comma := ,
 PIP := .venv/bin/python -m pip install --quiet
 PYTEST := .venv/bin/python -m pytest -q
 QUICK := not slow and not cluster and not gpu
+# A file's tests share trained runs, so they stay in one worker.
+PYTEST_ALONE := $(PYTEST) -n 2 --dist loadfile
 MPIEXEC := PATH="$(CURDIR)/.venv/bin:$$PATH" mpiexec
 
 # Open MPI refuses to run as root, as in a container, or on fewer cores than ranks, unless it is told.
@@ -43,7 +45,7 @@ export PRTE_MCA_rmaps_default_mapping_policy = :oversubscribe
 unexport PYTHONDONTWRITEBYTECODE
 test test-slow test-gpu: export OMPI_MCA_mpi_yield_when_idle = 1
 
-.PHONY: install demo test test-slow test-cluster test-gpu gpu-kit lint bench
+.PHONY: install demo kernels test test-slow test-cluster test-gpu gpu-kit lint bench
 
 install: $(INSTALLED)
 
@@ -62,17 +64,21 @@ $(INSTALLED): setup.cfg
 demo: $(INSTALLED)
 	$(MPIEXEC) -n 2 .venv/bin/mpitrain demo --out runs/demo
 
-test: .venv/installed-test-tools
-	$(PYTEST) -m "$(QUICK)" --ignore tests/parallel/test_layouts.py
+# Compiled beforehand, so that no test spends its time limit on them.
+kernels: $(INSTALLED)
+	.venv/bin/python -c 'from mpitrain.kernels import host_kernels; host_kernels("float32")'
+
+test: .venv/installed-test-tools kernels
+	$(PYTEST_ALONE) -m "not ranks and $(QUICK)"
 	$(MPIEXEC) -n 4 $(PYTEST) -m "ranks and $(QUICK)" --ignore tests/parallel/test_layouts.py
 	$(MPIEXEC) -n 8 $(PYTEST) tests/parallel/test_layouts.py
 
-test-slow: .venv/installed-test-tools
-	$(PYTEST) -m slow --ignore tests/parallel
+test-slow: .venv/installed-test-tools kernels
+	$(PYTEST_ALONE) -m "slow or ranks and $(QUICK)" --ignore tests/parallel/test_layouts.py
 	$(MPIEXEC) -n 4 $(PYTEST) -m slow tests/parallel --ignore tests/parallel/test_layouts.py
 	$(MPIEXEC) -n 8 $(PYTEST) -m slow tests/parallel/test_layouts.py
 
-test-cluster: .venv/installed-test-tools
+test-cluster: .venv/installed-test-tools kernels
 	$(PYTEST) -m cluster
 
 test-gpu: .venv/installed-test-tools

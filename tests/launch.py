@@ -6,11 +6,15 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 SHARED_DATA = Path(os.environ.get("MPITRAIN_DATA", ROOT.parent / "shared" / "data"))
 MPIEXEC = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    # An Open MPI 4 job removes the user's session folder as it ends, even while another job is creating its own there.
+    os.environ.update(OMPI_MCA_orte_tmpdir_base=f"{tempfile.gettempdir()}/mpitrain-{os.getuid()}-{worker}")
 # More ranks than cores, perhaps as root. The copy is taken before MPI starts and adds its own variables.
 ENVIRONMENT = os.environ | {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",

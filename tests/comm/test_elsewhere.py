@@ -15,6 +15,8 @@ from tests.launch import ENVIRONMENT, MPIEXEC, ROOT
 
 PYTEST = ("-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", "ranks and not gpu")
 SUITE = (*PYTEST, ROOT / "tests/comm")
+ANY_LENGTH = (*PYTEST, ROOT / "tests/comm/test_contract.py::test_any_length_type_and_order_of_arrival")
+"""Every collective by every algorithm. Only these depend much on the number of ranks, and 7 are costly on few cores."""
 
 # MPICH spins while it waits, so with more ranks than cores each message would cost a whole time slice.
 YIELD_WHEN_IDLE = """
@@ -82,13 +84,13 @@ def hosts(launch):
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3, 7])
 def test_contract_on_more_ranks(launch, ranks):
-    assert "passed" in launch.python(ranks, *SUITE, timeout=280).stdout
+    assert "passed" in launch.python(ranks, *(SUITE if ranks < 7 else ANY_LENGTH), timeout=280).stdout
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3, 7])
 def test_contract_on_mpich(mpich, ranks):
-    assert "passed" in mpich(ranks, *SUITE).stdout
+    assert "passed" in mpich(ranks, *(SUITE if ranks < 7 else ANY_LENGTH)).stdout
 
 
 @pytest.mark.slow
