@@ -7,9 +7,11 @@ Rank 0 prints a JSON line, in which tokens are real target tokens.
 """
 
 import argparse
+import itertools
 import json
 import os
 import resource
+import sys
 import time
 from pathlib import Path
 
@@ -130,6 +132,7 @@ def main():
     parser.add_argument("--warmup", type=int, default=2)
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--bfloat16", action="store_true", help="autocast on a CPU too")
+    parser.add_argument("--turns", action="store_true", help="time the steps again for each line of input")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
     rank, ranks, on_gpu = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1")), args.device == "cuda"
@@ -164,14 +167,15 @@ def main():
 
     plans_each_shape = args.compile or on_gpu or args.bfloat16
     train(batches if plans_each_shape else batches[: args.warmup])
-    loss, seconds = train(batches)
     tokens = sum((labels != PADDING).sum() for *_, labels in batches)
     if ranks > 1:
         distributed.all_reduce(tokens)
-    if rank == 0:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-        result = {"tokens_per_second": int(tokens) / seconds, "peak_rss_mib": peak, "loss": loss}
-        print(json.dumps(result | {"parameters": sum(map(torch.numel, weights))}), flush=True)
+    for _ in itertools.chain(["first"], sys.stdin if args.turns else ()):
+        loss, seconds = train(batches)
+        if rank == 0:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+            result = {"tokens_per_second": int(tokens) / seconds, "peak_rss_mib": peak, "loss": loss}
+            print(json.dumps(result | {"parameters": sum(map(torch.numel, weights))}), flush=True)
     if ranks > 1:
         distributed.barrier()
         os._exit(0)  # closing Gloo can hang

@@ -92,20 +92,29 @@ def mpitrain(args, ranks, threads=1):
     return Result(speed, int(re.search(r"Peak memory[^\d]*([\d,]+) MiB", log)[1].replace(",", "")))
 
 
-def pytorch(args, script, *flags):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def pytorch(args, script, *flags):
+    """Yields each turn's result. Our own peer stays between turns, so that it compiles once; others start anew."""
     sizes = ["--model", args.preset, "--batch-tokens", TOKENS, "--steps", args.steps, "--warmup", WARMUP]
     sizes += ["--bfloat16"] * (args.precision == "bfloat16")
+    sizes += ["--turns"] * (script == OWN_PEER)
     command = [sys.executable, script, *texts(args), "--vocab", args.work / "pieces.model", *sizes, *flags]
-    world = ["WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={port}", "OMP_NUM_THREADS=1"]
-    with ThreadPoolExecutor() as pool:
-        first, _ = pool.map(
-            lambda rank: run("env", f"LD_PRELOAD={tcmalloc()}", *world, f"RANK={rank}", *command), range(2)
-        )
-    result = json.loads(first.stdout.splitlines()[-1])
-    return Result(result["tokens_per_second"], result["peak_rss_mib"])
+    start = partial(subprocess.Popen, list(map(str, command)), 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    while True:
+        world = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        world |= {"LD_PRELOAD": tcmalloc(), "OMP_NUM_THREADS": "1"}
+        ranks = [start(env=world | {"RANK": rank}) for rank in "01"]
+        for result in (json.loads(line) for line in ranks[0].stdout if line.startswith(b"{")):
+            yield Result(result["tokens_per_second"], result["peak_rss_mib"])
+            for rank in ranks if script == OWN_PEER else ():
+                rank.stdin.write(b"\n")
+        if any(rank.wait() for rank in ranks):
+            sys.exit(f"{command} failed")
 
 
 def flops_per_token(preset):
@@ -160,7 +169,9 @@ def race(args):
     peers = {}
     for script in args.peer or [OWN_PEER]:
         for mode in args.modes:
-            peers[f"{script.stem}, {mode}"] = partial(pytorch, args, script, *["--compile"] * (mode != "eager"))
+            peers[f"{script.stem}, {mode}"] = partial(next, pytorch(args, script, *["--compile"] * (mode != "eager")))
+    for untimed_turn in peers.values():
+        untimed_turn()
     ours = {"matmul limit": partial(matmul_limit, args), "mpitrain": partial(mpitrain, args, 2)}
     results = take_turns(ours | peers, args.rounds)
     for rival in ["matmul limit", *peers]:
