@@ -84,8 +84,19 @@ class Translator(nn.Module):
         memory = self.bridge(memory)
         for attend, cross, feed in self.decoder:
             x = feed(cross(attend(x), visible, memory))
+        return self.loss(x, labels)
+
+    def loss(self, x, labels):
         logits = self.last(x).flatten(0, 1) @ self.table.T
         return functional.cross_entropy(logits, labels.ravel(), ignore_index=PADDING, label_smoothing=SMOOTHING)
+
+    def compile_regions(self):
+        """Like layers share their code, as PyTorch advises where a whole model's dynamic shapes take many minutes."""
+        torch._dynamo.config.optimize_ddp, torch._dynamo.config.recompile_limit = False, 64
+        for layer in (*self.encoder, *self.decoder):
+            for sublayer in layer:
+                sublayer.compile(dynamic=True)
+        self.embedded, self.loss = (torch.compile(method, dynamic=True) for method in (self.embedded, self.loss))
 
 
 class LanguageModel(nn.Module):
@@ -149,10 +160,13 @@ def main():
     batches = [[part.to(args.device) for part in batch] for batch in batches]
     weights = list(model.to(args.device).parameters())
     adam = torch.optim.AdamW(weights, lr=5e-4, betas=(0.9, 0.98), eps=1e-9, weight_decay=0, fused=True)
+    by_regions = args.compile and not on_gpu and args.model != "gpt2"
+    if by_regions:
+        model.compile_regions()
     if ranks > 1:
         distributed.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model, forward_sync_buffers=False, gradient_as_bucket_view=True)
-    model = torch.compile(model, dynamic=args.model != "gpt2") if args.compile else model
+    model = torch.compile(model, dynamic=args.model != "gpt2") if args.compile and not by_regions else model
 
     def train(batches):
         began = time.perf_counter()

@@ -57,5 +57,5 @@ def fixed_step(
         if (cache := caches.get(unit.name)) and cache.filled:  # Another stage's stay empty.
             if unit.decode_size.per_token:
                 states[unit.name] = cache.reserve(len(tokens), places)
-            key.append((cache.kernels.address(cache.buffer), 0 if unit.decode_size.per_token else cache.filled))
+            key.append((cache.address, 0 if unit.decode_size.per_token else cache.filled))
     return FixedStep(batch, states, (*key, fingerprint(batch)))

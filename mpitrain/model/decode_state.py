@@ -53,6 +53,7 @@ class KeyValueCache:
         # A host's pages cost nothing until they are written, while each move to a larger buffer touches new ones.
         self.growth = 2 if kernels.on_device else 8
         self.buffer = kernels.empty(0, kernels.dtype).reshape(0, width)
+        self.address = 0
         self.filled = 0
 
     def begin(self, sequences: int) -> None:
@@ -81,6 +82,7 @@ class KeyValueCache:
         if start + added > len(old):
             rows = (start + added) * (self.growth if start else 1)  # Cross-attention never grows after its first step.
             self.buffer = self.kernels.empty(rows * old.shape[1], self.kernels.dtype).reshape(rows, old.shape[1])
+            self.address = self.kernels.address(self.buffer)
             self.kernels.copy(self.buffer[:start], old[:start])
 
 

@@ -1,6 +1,7 @@
 """What the CPU back end promises beyond the contract."""
 
 import gc
+import os
 import subprocess
 import sys
 import threading
@@ -93,3 +94,15 @@ def test_the_callers_arithmetic_keeps_its_denormals(cpu):
 def test_a_warm_start_needs_no_numba_and_exits_cleanly(cpu):
     script = "import sys, mpitrain.kernels.cpu as c; k = c.CpuKernels(2); sys.exit('numba' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], timeout=200).returncode == 0
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_workers_that_wait_for_a_core_change_no_bit():
+    a, cores = values(200, 200), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        crowded = CpuKernels(8)
+        results = [product(crowded, a, a) for _ in range(50)]
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert (np.stack(results) == product(CpuKernels(1), a, a)).all()

@@ -89,7 +89,10 @@ def run_on_workers(job: Any, signals: Any, workers: int) -> None:
         give(signals[2 * worker])
     work_on_share(job, 0)
     for worker in range(1, workers):
-        wait(signals[2 * worker + 1])
+        if acquire(signals[2 * worker], 0):  # It has not begun: it sleeps, or waits for a core, perhaps for this one.
+            work_on_share(job, worker)
+        else:
+            wait(signals[2 * worker + 1])
 
 
 @cfunc(types.void(JOB, SIGNALS, types.int64))

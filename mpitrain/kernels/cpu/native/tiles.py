@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -45,6 +46,8 @@ TILE_VECTORS = TARGET.registers // 8
 """With a vector of `b` for each and one value of `a`, the sums fill nearly all registers."""
 TILE_WIDTH = TILE_VECTORS * LANES
 UNROLL = 4
+STREAMS = min(LANES, 8)
+"""Rows that are read from main memory side by side. With 16, a Zen 5 loses up to a fifth of its bandwidth."""
 
 
 def opaque(builder: Code, x: Code) -> Code:
@@ -194,8 +197,8 @@ def emit_dots(
     depth = fields(builder, x)[1]
     whole = builder.and_(depth, I64(-LANES))
     with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (k, _):
-        for ahead in range(0, 0 if following is None else LANES * LANES >> narrow, LINE):
-            prefetch(builder, following, builder.add(builder.mul(k, I64(LANES >> narrow)), I64(ahead)))
+        for ahead in range(0, 0 if following is None else len(rows) * LANES >> narrow, LINE):
+            prefetch(builder, following, builder.add(builder.mul(k, I64(len(rows) >> narrow)), I64(ahead)))
         value = load_whole(builder, x, k)
         for row, total in zip(rows, sums, strict=True):
             add(builder, total, value, get_whole(builder, row, k))
@@ -218,8 +221,13 @@ def dots(builder: Code, x: Code, others: Code, pairs: Code, narrow: Code) -> Cod
 
     With `pairs` both hold pairs; with `narrow`, only the others do.
     """
-    sums = zeros(builder, LANES)
-    emit = partial(emit_dots, builder, sums, x, rows_of(builder, others), row_of(builder, others, I64(LANES)))
+    sums, rows = zeros(builder, LANES), rows_of(builder, others)
+
+    def emit(**options: Any) -> None:
+        for first in range(0, LANES, STREAMS):
+            group, following = slice(first, first + STREAMS), row_of(builder, others, I64(first + STREAMS))
+            emit_dots(builder, sums[group], x, rows[group], following, **options)
+
     with builder.if_else(builder.icmp_signed("!=", narrow, I64(0))) as (unlike, alike):
         with unlike:
             emit(narrow=True)
