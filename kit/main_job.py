@@ -10,6 +10,8 @@ from pathlib import Path
 NEEDED_BLEU = 40.3
 FEW_STEPS = ["--steps", "12", "--batch-tokens", "512", "--save-every", "1", "--eval-every", "0"]
 FEW_LINES = 20
+FEW_VALIDATIONS = ["--eval-every", "4000"]
+"""They change no weight, and the recipe's 32 would add much to the host's work."""
 
 
 def mpitrain(*arguments: str | Path) -> str:
@@ -38,7 +40,7 @@ def main() -> None:
     texts = ["--source", data / "train.en", "--target", data / "train.de"]
     texts += ["--valid-source", data / "val.en", "--valid-target", data / "val.de"]
     mpitrain("prepare", "--out", corpus, "--vocab-type", "bpe", "--vocab-size", "10000", *texts)
-    length = [] if on_card else FEW_STEPS
+    length = FEW_VALIDATIONS if on_card else FEW_STEPS
     mpitrain("train", "jobs/multi30k.toml", "--data", corpus, "--out", run, "--device", args.device, *length)
     model = [run, "--average", "10", "--beam", "5", "--length-penalty", "1", "--device", args.device]
     print(*mpitrain("translate", *model, "--input", source).splitlines()[:3], sep="\n")

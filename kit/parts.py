@@ -41,7 +41,9 @@ def python(*arguments: str | Path) -> Command:
 
 
 def pytest(*arguments: str | Path) -> Command:
-    return python("-m", "pytest", "-q", "-p", "pytest_timeout", "-p", "no:cacheprovider", "--tb=short", *arguments)
+    """Under mpiexec it would write in colour, which hides the proof."""
+    plugins = ["-p", "pytest_timeout", "-p", "no:cacheprovider"]
+    return python("-m", "pytest", "-q", *plugins, "--tb=short", "--color=no", *arguments)
 
 
 def parts(work: Path, device: str) -> list[Part]:
