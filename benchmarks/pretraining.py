@@ -36,6 +36,17 @@ SHAPES = {
         "num_key_value_heads": 2,
         "linear_num_value_heads": 16,
     },
+    "granite": {  # 2 of Granite 3.1 1B-A400M's 24 layers
+        "model_type": "granitemoe",
+        "num_hidden_layers": 2,
+        "hidden_size": 1024,
+        "intermediate_size": 512,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 8,
+        "attention_multiplier": 1 / 64,
+    },
 }
 
 
@@ -108,6 +119,7 @@ def main():
     add_precision(parser)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
+    torch.library.register_autocast("aten::_grouped_mm", "cpu", torch.bfloat16)  # Else experts stay in float32.
     train = {"steps": WARM_UP + args.rounds, "batch_tokens": args.length, "lr": 1e-5, "warmup": 0, "decay": "constant"}
     train |= {
         "weight_decay": 0.0,

@@ -1,6 +1,7 @@
 """Counts what a steady training step costs the busiest rank, as the job grows and each rank's batch stays the same.
 
     python benchmarks/scaling.py                 # 4, 16 and 64 ranks, as pretend nodes of 4
+    python benchmarks/scaling.py --experts --ranks 16 64    # with the even routing that the plan assumes
 
 Counts are exact on any machine, however few its cores. A call into one of MPI's own collectives is one message. Traffic
 through a node's shared memory is not counted. The planner's figures are in brackets.
@@ -25,6 +26,7 @@ from mpitrain.data.batches import training_batches
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.synthetic import generate
 from mpitrain.kernels import host_kernels
+from mpitrain.model.mixture import MixtureOfExperts
 from mpitrain.storage.reader import StoredFile
 from mpitrain.weights.choosing import open_checkpoint
 
@@ -38,6 +40,8 @@ LAYOUTS = {
     "hybrid": {"zero": 3, "zero_group": RANKS_PER_NODE},
     "3D": {"tp": 2, "pp": 2, "zero": 1, "micro_batches": 2},
 }
+EXPERTS = {"model.experts": 64, "model.decoder_layers": 2, "model.ffn_width": 32, "data.window": TOKENS_PER_RANK}
+EXPERT_LAYOUTS = {"ep 16": {"ep": 16}, "ep 8, tp 2, ZeRO-3": {"ep": 8, "tp": 2, "zero": 3}}
 COUNTS = ("messages", "bytes sent", "tokens read", "file calls")
 FILE_CALLS = ("open", "stat", "fstat", "pread", "preadv", "pwrite", "write", "fsync", "rename", "replace", "listdir")
 
@@ -112,10 +116,16 @@ def planned(comm, run):
     return {"messages": traffic.messages, "bytes sent": traffic.bytes, "link bytes": traffic.link_bytes}
 
 
-def job(folder):
+def in_turn(unit, work, choice):
+    return np.arange(choice.chosen.size) % unit.config.experts
+
+
+@mock.patch.object(MixtureOfExperts, "assignments", in_turn)
+def job(folder, experts):
     comm = world()
-    for name, layout in LAYOUTS.items():
+    for name, layout in (EXPERT_LAYOUTS if experts else LAYOUTS).items():
         settings = {"train.preset": "tiny", "train.peak_teraflops": 1}  # so that no rank stops to measure its rate
+        settings |= EXPERTS if experts else {}
         counts, plan = count(comm, folder / "corpus.h5", folder / f"{name}-{comm.size}", layout, settings, steps=1)
         if comm.rank == 0:
             cells = [f"{counts[key]:,.0f}" + (f" ({plan[key]:,.0f})" if key in plan else "") for key in COUNTS]
@@ -125,10 +135,11 @@ def job(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, nargs="+", default=[4, 16, 64])
+    parser.add_argument("--experts", action="store_true", help="needs a multiple of 16 ranks")
     parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.job:
-        job(args.job)
+        job(args.job, args.experts)
         return
     sys.path.insert(0, str(Path(__file__).parent.parent))
     from tests.launch import Launcher
@@ -137,13 +148,15 @@ def main():
     launch = Launcher()
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        (folder / "pairs.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in generate(4000, 0)), "utf-8")
+        lines = folder / ("text.txt" if args.experts else "pairs.tsv")
+        lines.write_text("".join(f"{a}\t{b}\n" for a, b in generate(4000, 0)), "utf-8")
         vocabulary = ("--vocab-size", 500, "--vocab-type", "bpe")
-        launch.mpitrain(0, "prepare", "--pairs", folder / "pairs.tsv", *vocabulary, "--out", folder / "corpus.h5")
+        kind = "--text" if args.experts else "--pairs"
+        launch.mpitrain(0, "prepare", kind, lines, *vocabulary, "--out", folder / "corpus.h5")
         print(f"| Layout | Ranks | {' | '.join(name.capitalize() for name in COUNTS)} |\n|{' --- |' * 6}", flush=True)
         for ranks in args.ranks:
             nodes = {"MPITRAIN_PRETEND_NODE_SIZE": str(RANKS_PER_NODE)}
-            launch.python(ranks, __file__, "--job", folder, env=nodes, timeout=1800, stdout=None)
+            launch.python(ranks, __file__, "--job", folder, *sys.argv[1:], env=nodes, timeout=1800, stdout=None)
 
 
 if __name__ == "__main__":

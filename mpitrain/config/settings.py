@@ -135,7 +135,7 @@ class TrainConfig:
     """Divides the logits, in sampling and in GRPO's loss."""
     loss_terms: tuple[str, ...] = ()
     """Names of terms from `mpitrain.extend` that are added to each token's training loss."""
-    balance: Amount = 0.01
+    balance: Amount = 0.1
     """The weight of the loss that evens out the experts' loads. With `--init` the default is 0."""
     freeze: tuple[str, ...] = marked((), Mark.FIXED | Mark.PLANNED)
     """Patterns of the names of parameters that do not train, such as `encoder.*`."""

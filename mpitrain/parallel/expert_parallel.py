@@ -26,7 +26,7 @@ LEAST_ROOM = 1024
 Counts = Annotated[np.ndarray, "ranks experts"]
 
 
-class Exchange(Dispatch):
+class RemoteDispatch(Dispatch):
     def __init__(self, group: Communicator, sent: slice, counts: Counts, edges: np.ndarray, room: int) -> None:
         """Rank r holds the experts from `edges[r]` to `edges[r + 1]`."""
         arriving = counts[:, edges[group.rank] : edges[group.rank + 1]]
@@ -83,5 +83,5 @@ class ExpertParallelHooks(Hooks):
             taken = everyone * (number + 1) // count - before
             picked.append(ranges(starts + before[group.rank], taken[group.rank]))
             sent = slice(sent.stop, sent.stop + len(picked[-1]))
-            rounds.append(Exchange(group, sent, taken, edges, room))
+            rounds.append(RemoteDispatch(group, sent, taken, edges, room))
         return Itinerary(by_expert(chosen)[np.concatenate(picked)], rounds)

@@ -35,6 +35,7 @@ CHARTS = {
     "mean_reward": "Validation reward, mean of the corpora",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
+    "expert_load": "The busiest expert's tokens, over the mean",
     "throughput": "Tokens a second",
 }
 MEANS = ("mean_loss", "mean_bleu", "mean_accuracy", "mean_reward")

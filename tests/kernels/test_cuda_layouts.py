@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 RANKS = 8
 TRAINING = {"adamw": {}, "muon": {"optimizer": "muon"}, "lora": {"lora_rank": 2, "lora_dropout": 0.1}}
 TRAINING["delta"] = {"model.delta_layers": [0]}
+TRAINING["experts"] = {"family": "switch"}
 SMALLEST = {"model.encoder_layers": 1, "model.decoder_layers": 1, "model.heads": 2, "batch_tokens": 50, "steps": 2}
 TP = {"tp": 2}
 SP = {"tp": 2, "sequence_parallel": True}
@@ -29,6 +30,7 @@ ROWS = [
     ("nccl", "muon", {"pp": 4, "schedule": "interleaved", "zero": 3}),
     ("nccl", "adamw", TP | {"pp": 4, "schedule": "zero-bubble"}),
     ("nccl", "delta", {"pp": 2, "cp": 2, "zero": 2}),
+    ("nccl", "experts", {"pp": 2, "ep": 2, "zero": 3}),
     ("staged", "adamw", SP | {"pp": 2, "zero": 3}),
     ("direct", "muon", {"pp": 2, "cp": 2, "zero": 1, "offload": "host"}),
 ]

@@ -55,6 +55,28 @@ def test_mfu_counts_what_the_model_needs_and_lora_needs_no_weight_gradients():
     assert lora.workload(kernels).step_flops() / 4096 == pytest.approx(4 * matrices + 3 * 12 * 256 * pairs, rel=0.02)
 
 
+def with_experts(plain, **shape):
+    shape = {"experts": 16, "experts_per_token": 2, "expert_width": 512} | shape
+    return replace(plain, config=changed(plain.config, {f"model.{key}": value for key, value in shape.items()}))
+
+
+def test_mfu_counts_only_the_experts_that_a_token_passes():
+    kernels, dense = cluster().idle_kernels(), scenario(window=512)
+    routers = 3 * 16 * 256
+    flops = [each.workload(kernels).step_flops() / 4096 for each in (dense, with_experts(dense))]
+    assert flops[1] == flops[0] + 6 * routers
+
+
+def test_rows_travel_to_the_experts_where_those_outweigh_them():
+    def chosen(tokens, **shape):
+        given = scenario(tokens=tokens, window=64, vocab=256, tp=1, cp=1, pp=1)
+        (best,) = best_layouts(with_experts(given, **shape), cluster(2, 2, SLOW), PLENTY, 1)
+        return best.layout
+
+    assert "--ep 4" in " ".join(flags_of(chosen(256)))
+    assert chosen(65536, expert_width=8).ep < 4
+
+
 def test_muons_iterations_are_shared_out_over_the_ranks():
     pure = replace(CORE, memory_gb_per_s=1e9, call_microseconds=0)
     adamw = scenario(window=512)

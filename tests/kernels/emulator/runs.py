@@ -15,6 +15,7 @@ FEATURES = {
     "lora": {"train.lora_rank": 8, "train.lora_dropout": 0.1},
     "muon": {"train.optimizer": "muon", "model.mup_base_width": 32, "train.weight_decay": 0.1},
     "r-drop": {"train.consistency": 1.0, "layout.offload": "host"},
+    "experts": {"model.experts": 4, "model.experts_per_token": 3, "model.shared_expert_width": 32},
 }
 """Settings that call kernels, or give them shapes and types, which the presets do not."""
 
