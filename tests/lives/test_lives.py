@@ -61,6 +61,18 @@ def resume_on_two_ranks(life):
     assert_resumes(life, lambda *words: Launcher().mpitrain(2, *words, *life.kind.layout.split()))
 
 
+@slow_column
+def resume_bitwise(life):
+    digests = set()
+    for name, layout in ("plain", ()), ("other", ("--micro-batches", 3, "--recompute", "--threads", 2)):
+        shutil.copytree(life.stopped, name)
+        exact = "--bitwise", "--precision", "float32", "--set", "train.piece_tokens=32"
+        run("train", "--out", name, "--data", *life.corpora, *exact, *layout)
+        digests.add(run_json("inspect", f"{name}@{life.steps}")["digest"])
+    assert len(digests) == 1
+    np.testing.assert_allclose(tiny.curve(Path("other")), tiny.curve(life.run), rtol=1e-2, atol=1e-5)
+
+
 @column
 def validate(life):
     scores = best_validation(life)["valid"]
