@@ -66,7 +66,7 @@ class TrainConfig:
     ramp_steps: Annotated[int, between(0, 10_000_000)] = marked(0, Mark.PACE)
     """The steps over which the batch grows."""
     bitwise: bool = marked(False, Mark.PLANNED)
-    """Gives the same bits on any number of ranks and threads. It needs CPUs, and no `tp`, `cp` or `tiles`."""
+    """Gives the same bits on any number of ranks and threads. It refuses GPUs, GRPO, `tp`, `cp`, `ep` and `tiles`."""
     piece_tokens: Annotated[int, between(1, MOST_BATCH_TOKENS)] = marked(512, Mark.PLANNED)
     """Under `bitwise`, the target tokens in a micro-batch. Another value gives other bits."""
     optimizer: Literal["adamw", "muon"] = marked("adamw", Mark.FIXED | Mark.PLANNED)

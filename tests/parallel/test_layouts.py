@@ -96,7 +96,6 @@ NEWER = [  # on pretend nodes of 2 ranks
     ("switch", 8, {"ep": 2, "zero": 2, "zero_group": 4, "micro_batches": 4}, {"freeze": ["*.0.*.experts.*"]}),
 ]
 BITWISE = [  # A family, its settings, and a layout for each step. More than 2 ranks lie on pretend nodes.
-    ("qwen3.5", {}, [(3, {"zero": 3, "threads": 2}), (4, {"pp": 2, **ZERO_BUBBLE}), (2, {"recompute": True})]),
     (
         "translator",
         {"eval_sentences": 0},
@@ -118,6 +117,10 @@ BITWISE = [  # A family, its settings, and a layout for each step. More than 2 r
         [(2, {"zero": 3}), (4, {"pp": 2, **ZERO_BUBBLE, "recompute": True}), (3, {})],
     ),
     ("shared", {}, [(3, {"zero": 2}), (4, {"pp": 2, **ZERO_BUBBLE, "recompute": True}), (2, {"threads": 2})]),
+    ("qwen3.5", {}, [(3, {"zero": 3, "threads": 2}), (4, {"pp": 2, **ZERO_BUBBLE}), (2, {"recompute": True})]),
+    ("llama", {"loss": "dpo"}, [(3, {"zero": 3}), (4, {"pp": 2, **ZERO_BUBBLE})]),
+    ("translator", {"loss": "cpo", "lora_rank": 2}, [(3, {}), (2, {"pp": 2})]),
+    ("gpt2", {"loss": "distill"}, [(3, {"zero": 3}), (4, {"pp": 2})]),
 ]
 VALIDATED = {"eval_every": 3, "eval_sentences": 2}
 
@@ -206,6 +209,24 @@ def test_layout_across_nodes_matches_one_process(comm, solo, shared, common_path
         assert_same(common_path / "run", tiny.train(solo, shared, common_path / "one", family, data=data, **settings))
 
 
+def post_training(comm, solo, shared, oracle, folder, family, settings):
+    """The data and settings for a loss that needs a teacher, or preferences and a model to start from."""
+    data = shared.of(family)
+    settings = settings | {"eval_every": 3, "eval_sentences": 0}
+    if settings["loss"] == "distill":
+        other = {"model.width": 16, "model.decoder_layers": 1, "steps": 1}
+        settings["teacher"] = comm.on_root(lambda: tiny.train(solo, shared, folder / "teacher", family, **other))
+    else:
+        data = comm.on_root(lambda: tiny.prepare_preferences(solo, folder, data, data == shared.pairs))
+        settings |= {
+            "init": comm.on_root(lambda: oracle(family)),
+            "beta": 0.5,
+            "batch_tokens": 250,
+            "data.window": None,
+        }
+    return data, settings
+
+
 def all_bits(run):
     """The digest of the weights and the optimizer's state, and every logged number but the time."""
     return open_checkpoint(run).file.digest(), [record | {"seconds": 0} for record in tiny.records(run, "step")]
@@ -215,8 +236,11 @@ def all_bits(run):
     ("family", "settings", "legs"),
     [pytest.param(*row, id=f"{row[0]}-{at}", marks=[pytest.mark.slow] * (at > 0)) for at, row in enumerate(BITWISE)],
 )
-def test_bitwise_gives_the_bits_of_one_process(comm, solo, shared, common_path, family, settings, legs):
-    data, settings = data_and_settings(comm, solo, shared, common_path, family, settings)
+def test_bitwise_gives_the_bits_of_one_process(comm, solo, shared, oracle, common_path, family, settings, legs):
+    if "loss" in settings:
+        data, settings = post_training(comm, solo, shared, oracle, common_path, family, settings)
+    else:
+        data, settings = data_and_settings(comm, solo, shared, common_path, family, settings)
     settings = {"bitwise": True, "piece_tokens": 16} | settings | {"eval_every": 1}
     float32 = {"precision": "float32", "threads": 1}
     for step, (ranks, layout) in enumerate(legs, 1):
@@ -314,14 +338,7 @@ POST_TRAINING = [
 @pytest.mark.parametrize(("family", "ranks", "layout", "settings"), named(POST_TRAINING, slow=POST_TRAINING[2:]))
 def test_post_training_matches_one_process(comm, solo, shared, oracle, common_path, family, ranks, layout, settings):
     """The last step is resumed on replicas, with more micro-batches than there are examples."""
-    base, data = comm.on_root(lambda: oracle(family)), shared.of(family)
-    settings = settings | {"eval_every": 3, "eval_sentences": 0}
-    if settings["loss"] == "distill":
-        other = {"model.width": 16, "model.decoder_layers": 1, "steps": 1}
-        settings["teacher"] = comm.on_root(lambda: tiny.train(solo, shared, common_path / "teacher", family, **other))
-    else:
-        data = comm.on_root(lambda: tiny.prepare_preferences(solo, common_path, data, data == shared.pairs))
-        settings |= {"init": base, "beta": 0.5, "batch_tokens": 250, "data.window": None}
+    data, settings = post_training(comm, solo, shared, oracle, common_path, family, settings)
     for steps, count, leg in (2, ranks, layout), (3, 3, {"zero": 3, "micro_batches": 3, "tiles": 2}):
         with first_ranks(comm, count) as group:
             if group:
