@@ -15,7 +15,7 @@ ESCAPED = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x202
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, metavar="PATH", help="a corpus, a run folder or a checkpoint")
+    parser.add_argument("path", type=Path, metavar="PATH", help="a corpus, a checkpoint, a run folder or RUN@STEP")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--dump", choices=["train", "valid"], help="print a corpus's examples as JSON Lines")
     parser.add_argument("--batch", type=int, metavar="STEP", help="print the examples that a run's step trained on")
@@ -26,6 +26,7 @@ def run(args: argparse.Namespace) -> None:
     from mpitrain import storage
     from mpitrain.comm.launcher import launch
     from mpitrain.data.corpus import Corpus
+    from mpitrain.weights import choosing
 
     if launch().rank > 0:
         return
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
 
         _print(json.dumps(one, ensure_ascii=False).translate(ESCAPED) for one in examples_of(args.path, args.batch))
         return
-    if not args.path.is_dir() and storage.open(args.path).kind == "corpus":
+    if not choosing.split_step(args.path)[0].is_dir() and storage.open(args.path).kind == "corpus":
         corpus = Corpus(args.path)
         corpus.file.verify()
         if args.save_vocab:
@@ -49,8 +50,6 @@ def run(args: argparse.Namespace) -> None:
                 else _corpus_lines(corpus.describe(), corpus.traits.has_masks)
             )
         return
-    from mpitrain.weights import choosing
-
     if args.dump:
         raise InputError(f"--dump prints the examples of a corpus, and {args.path} is not one")
     facts = choosing.describe(args.path)
