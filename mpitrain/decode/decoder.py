@@ -50,7 +50,7 @@ def statistics(work: Workspace, logits: Array, labels: Array | None, first: int)
     """Each row's log-sum-exp, maximum and label's logit within a block of logits, each as [rows, 1]."""
     stats = work.scratch.take(len(logits), 4, dtype=work.kernels.sum_dtype)
     work.kernels.logit_statistics(stats, logits, labels, first)
-    peak, spread, _, chosen = np.hsplit(work.kernels.download(stats).astype(np.float64), 4)
+    peak, spread, _, chosen = work.kernels.download(stats).astype(np.float64).T[:, :, None]
     return peak + np.log(spread), peak, chosen
 
 
@@ -90,7 +90,7 @@ class Decoder:
     def begin(self, sources: Tokens) -> None:
         for state in self.states.values():
             state.begin(len(sources))
-        self.sequences = OpenSequences(sources)
+        self.sequences = OpenSequences(sources, self.engine.model.config.is_encoder_decoder)
 
     def select(self, parents: np.ndarray) -> None:
         for state in self.states.values():
@@ -204,7 +204,7 @@ class Decoder:
         for index in range(len(output.tiles)):
             chunks = output.chunks(work, hidden, index, buffer)
             summaries = [summarize(work, chunk.logits, chunk.rows, chunk.first_token) for chunk in chunks]
-            parts.append([np.vstack(arrays) for arrays in zip(*summaries, strict=True)])
+            parts.append([np.concatenate(arrays) for arrays in zip(*summaries, strict=True)])
         if tensor.size > 1:
             parts = [part for theirs in tensor.gather_objects(parts) for part in theirs]
-        return [np.hstack(arrays) for arrays in zip(*parts, strict=True)]
+        return [np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True)]

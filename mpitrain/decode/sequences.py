@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Sequence
@@ -16,7 +17,8 @@ from mpitrain.parallel.collator import power_of_two, segments
 Tokens = Sequence[Sequence[int]] | np.ndarray
 """Some tokens for each sequence: lists of any lengths, or an array [sequences, tokens]."""
 GAP = -1
-FEWEST_KEY_ROWS = 1024
+FEWEST_KEYS, FEWEST_KEY_ROWS = 64, 1024
+"""For one sequence and for all: bounds in a step that is replayed, since each new one takes two slow steps."""
 
 
 def packed(tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
@@ -45,7 +47,8 @@ def with_filler(table: np.ndarray, real: int, rows: int) -> np.ndarray:
 class OpenSequences:
     """At first there is one for each source. A language model's sources are empty."""
 
-    def __init__(self, sources: Tokens) -> None:
+    def __init__(self, sources: Tokens, has_encoder: bool) -> None:
+        self.has_encoder = has_encoder
         self.source_tokens, self.source_lengths = packed(sources)
         self.source_starts = starts_of(self.source_lengths)
         self.encoded = False
@@ -89,7 +92,6 @@ class OpenSequences:
 
         With `rows`, filler brings the batch to so many, and its other shapes are rounded up too.
         """
-        encoder = self._encoder_input(arena)
         starts = starts_of(counts)
         columns = np.arange(counts.max(initial=0))
         new_rows = np.where(columns < counts[:, None], self.cached + starts[:, None] + columns, GAP)
@@ -100,24 +102,31 @@ class OpenSequences:
 
         own = np.stack([starts, counts, starts_of(self.lengths), self.lengths], axis=1)
         key_rows = self.cache_rows[self.cache_rows != GAP]
+        real = len(tokens)
+        if rows:
+            key_rows = lengthened(key_rows, power_of_two(max(len(key_rows), FEWEST_KEY_ROWS)))
+        if rows > real:
+            own, tokens, positions = with_filler(own, real, rows), lengthened(tokens, rows), lengthened(positions, rows)
+        attention = segments(arena, own, positions, key_rows)
+        if rows:
+            attention = dataclasses.replace(attention, most_keys=max(attention.most_keys, FEWEST_KEYS))
+        decoder = Sequences(arena.put(tokens), attention.positions, attention, slice(0, len(tokens)))
+        was_encoded, self.encoded = self.encoded, True
+        if not self.has_encoder:
+            nothing = decoder.tokens[:0]
+            return PackedBatch(Sequences(nothing, nothing, attention, slice(0, 0)), decoder, attention)
 
         # All beams of a source form one segment, so its keys are read once.
         sources, first_beams = np.unique(self.source_of, return_index=True)
-        queries = np.diff(starts[first_beams], append=len(tokens))
+        queries = np.diff(starts[first_beams], append=real)
         cross = np.stack([starts[first_beams], queries, self.source_starts[sources], self.source_lengths[sources]], 1)
-
         if rows:
-            own, cross = (with_filler(table, len(tokens), rows) for table in (own, cross))
-            tokens, positions = lengthened(tokens, rows), lengthened(positions, rows)
-            key_rows = lengthened(key_rows, power_of_two(max(len(key_rows), FEWEST_KEY_ROWS)))
-        self_attention = segments(arena, own, positions, key_rows)
-        decoder = Sequences(arena.put(tokens), self_attention.positions, self_attention, slice(0, len(tokens)))
+            cross = with_filler(cross, real, rows)
+        encoder = self._encoder_input(arena, slice(0 if was_encoded else None))
         return PackedBatch(encoder, decoder, segments(arena, cross, np.zeros_like(positions), None))
 
-    def _encoder_input(self, arena: Arena) -> Sequences:
+    def _encoder_input(self, arena: Arena, unread: slice) -> Sequences:
         """The sources in the first step, and no rows after it."""
-        unread = slice(0 if self.encoded else None)
-        self.encoded = True
         tokens = self.source_tokens[unread]
         starts = self.source_starts[unread]
         lengths = self.source_lengths[unread]

@@ -16,6 +16,8 @@ TYPICAL_TOKENS = 256
 MOST_LOGPROBS = 1 << 23
 """In one step's whole distributions, which sampling and ensembles bring to the host."""
 
+FEWEST_ROWS = 64
+
 
 class DecodeState(Protocol):
     def begin(self, sequences: int) -> None:
@@ -80,7 +82,8 @@ class KeyValueCache:
     def _make_room(self, added: int) -> None:
         old, start = self.buffer, self.filled
         if start + added > len(old):
-            rows = (start + added) * (self.growth if start else 1)  # Cross-attention never grows after its first step.
+            # Cross-attention never grows after its first step.
+            rows = max(start + added, FEWEST_ROWS) * self.growth if start else added
             self.buffer = self.kernels.empty(rows * old.shape[1], self.kernels.dtype).reshape(rows, old.shape[1])
             self.address = self.kernels.address(self.buffer)
             self.kernels.copy(self.buffer[:start], old[:start])

@@ -11,6 +11,7 @@ from mpitrain.config import Layout
 from mpitrain.decode.decoder import Decoder
 from mpitrain.decode.sequences import OpenSequences
 from mpitrain.kernels import host_kernels
+from mpitrain.model import decode_state
 from mpitrain.parallel.engine import Engine
 from tests import tiny
 from tests.kernels.test_cpu_narrow import published
@@ -33,8 +34,9 @@ def begun(engine, count):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_replayed_steps_give_the_same_bits(comm, family):
+def test_replayed_steps_give_the_same_bits(comm, family, monkeypatch):
     """The cache grows on the way, and the batch shrinks."""
+    monkeypatch.setattr(decode_state, "FEWEST_ROWS", 1)
     engine = loaded(comm, family, "float32")
     calls, run = [], engine.kernels.run
     engine.kernels.run = lambda name, *arguments: (calls.append(name), run(name, *arguments))
@@ -67,7 +69,7 @@ def test_recordings_end_with_their_decoder(solo):
 
 
 def test_a_shared_start_is_left_to_one_sequence():
-    left = OpenSequences([[]] * len(TEXTS)).share_prefixes(TEXTS, np.ones(len(TEXTS), int))
+    left = OpenSequences([[]] * len(TEXTS), has_encoder=False).share_prefixes(TEXTS, np.ones(len(TEXTS), int))
     assert left == [[22, 4, 5], [2, 0], [5], [9, 7], [1], [6, 8]]
 
 
