@@ -80,19 +80,22 @@ def write_h5py(comm, path, values):
 
 
 def write(args):
-    """One turn, on each rank. The clock starts once the modules are loaded."""
+    """One turn, on each rank. Only its second write counts: a virtual machine is slow to give memory the first time."""
     from mpi4py import MPI
 
-    comm = MPI.COMM_WORLD
+    comm, path = MPI.COMM_WORLD, args.folder / "race.h5"
     for module in ["h5py"] if args.writer == "h5py" else ["mpitrain.storage", "mpitrain.comm.communicator"]:
         importlib.import_module(module)
     values = np.full((SHAPE[0] // comm.size, SHAPE[1]), comm.rank + 0.5, np.float32)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    comm.Barrier()
-    began = time.perf_counter()
-    {"ours": write_ours, "h5py": write_h5py}[args.writer](comm, args.folder / "race.h5", values)
-    comm.Barrier()
-    seconds = time.perf_counter() - began
+    for _ in range(2):
+        comm.Barrier()
+        began = time.perf_counter()
+        {"ours": write_ours, "h5py": write_h5py}[args.writer](comm, path, values)
+        comm.Barrier()
+        seconds = time.perf_counter() - began
+        if comm.rank == 0:
+            path.unlink()
     grown = comm.allreduce(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before, MPI.MAX)
     if comm.rank == 0:
         print(json.dumps([seconds, grown / 1024]))
@@ -104,7 +107,6 @@ def race_storage(args):
         for writer, python in (("ours", sys.executable), ("h5py", args.peer_python)):
             command = ["mpiexec", "-n", "2", python, __file__, "write", "--writer", writer, "--folder", args.folder]
             results[writer].append(json.loads(subprocess.check_output(command)))
-            (args.folder / "race.h5").unlink()
     for writer, turns in results.items():
         seconds, grown = np.array(turns).T
         print(f"{writer}: median {np.median(seconds):.2f} s of {seconds.round(2)}; {grown.max():.0f} MiB more a rank")
