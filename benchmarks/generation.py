@@ -1,9 +1,9 @@
-"""Greedy generation for a batch of GSM8K questions, against Transformers' `generate`.
+"""Loading a model, answering GSM8K questions greedily, and scoring their own answers, against Transformers.
 
     python benchmarks/generation.py --data FOLDER
 
 Both run in this process, in alternating rounds, with the same threads. Transformers gets all prompts as one batch,
-padded on the left. The time covers text in to text out, and not loading.
+padded on the left, and scores in batches of like lengths. Times cover text in to result out.
 """
 
 import argparse
@@ -11,13 +11,18 @@ import itertools
 import json
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 from tuning import add_precision, restart_with_tcmalloc
 
 import mpitrain
+
+SCORED = 4
 
 
 def load_transformers(args):
@@ -32,12 +37,41 @@ def load_transformers(args):
             found = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
         return tokenizer.batch_decode(found[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
-    return generate
+    def score(questions, answers):
+        contexts, labels = (tokenizer(texts, add_special_tokens=False).input_ids for texts in (questions, answers))
+        order, sums = sorted(range(len(labels)), key=lambda i: len(contexts[i] + labels[i])), {}
+        for batch in (order[start : start + SCORED] for start in range(0, len(order), SCORED)):
+            rows = [torch.tensor(contexts[i] + labels[i][:-1]) for i in batch]
+            with torch.inference_mode():
+                hidden = model.model(pad_sequence(rows, batch_first=True), use_cache=False).last_hidden_state
+                for i, row in zip(batch, hidden, strict=True):
+                    logits = model.lm_head(row[len(contexts[i]) - 1 :][: len(labels[i])]).float()
+                    sums[i] = -cross_entropy(logits, torch.tensor(labels[i]), reduction="sum").item()
+        return [sums[i] for i in range(len(labels))]
+
+    return generate, score
 
 
 def load_mpitrain(args):
     model = mpitrain.load(args.model, threads=args.threads, device="cpu", precision=args.precision)
-    return lambda questions, tokens: model.generate(questions, tokens, temperature=0, chat=True)
+    return (
+        lambda questions, tokens: model.generate(questions, tokens, temperature=0, chat=True),
+        lambda questions, answers: [found["logprob"] for found in model.score(questions, answers)],
+    )
+
+
+def race(title, rounds, *calls):
+    """Returns mpitrain's last result and Transformers'."""
+    seconds, results = ([], []), [None, None]
+    for _, side in itertools.product(range(rounds), range(2)):
+        began = time.perf_counter()
+        results[side] = calls[side]()
+        seconds[side].append(time.perf_counter() - began)
+    ratios = [theirs / ours for ours, theirs in zip(*seconds, strict=True)]
+    ours, theirs = map(statistics.median, seconds)
+    speed = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    print(f"{title}: mpitrain {ours:.2f} s, Transformers {theirs:.2f} s, mpitrain's speed {speed}")
+    return results
 
 
 def main():
@@ -51,22 +85,22 @@ def main():
     add_precision(parser)
     args = parser.parse_args()
     with open(args.data / "gsm8k" / "test.jsonl", encoding="utf-8") as file:
-        questions = [json.loads(line)["question"] for line in itertools.islice(file, args.prompts)]
-    tools = {"mpitrain": load_mpitrain(args), "Transformers": load_transformers(args)}
-    for generate in tools.values():
-        generate(questions[:2], 2)
-    seconds, texts = {name: [] for name in tools}, {}
-    for _ in range(args.rounds):
-        for name, generate in tools.items():
-            began = time.perf_counter()
-            texts[name] = generate(questions, args.tokens)
-            seconds[name].append(time.perf_counter() - began)
-    ratios = [theirs / ours for ours, theirs in zip(*seconds.values(), strict=True)]
-    same = sum(ours == theirs for ours, theirs in zip(*texts.values(), strict=True))
-    print(f"{args.prompts} prompts, {args.tokens} new tokens, {args.threads} thread(s); {same} texts are the same")
-    for name, times in seconds.items():
-        print(f"{name:13}{statistics.median(times):6.1f} s")
-    print(f"mpitrain's speed {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+        records = [json.loads(line) for line in itertools.islice(file, args.prompts)]
+    questions, answers = [each["question"] for each in records], [" " + each["answer"] for each in records]
+    print(f"{args.prompts} prompts, {args.tokens} new tokens, {args.threads} thread(s)")
+
+    def ready(load):
+        generate, score = load(args)
+        generate(questions[:1], 1)  # Transformers maps its file, and reads it only now.
+        return generate, score
+
+    tools = race(
+        "loading, and one token", args.rounds, partial(ready, load_mpitrain), partial(ready, load_transformers)
+    )
+    texts = race("generating", args.rounds, *(partial(generate, questions, args.tokens) for generate, _ in tools))
+    print(f"{sum(ours == theirs for ours, theirs in zip(*texts, strict=True))} texts are the same")
+    sums = race("scoring", args.rounds, *(partial(score, questions, answers) for _, score in tools))
+    print(f"the log-probabilities add up to {sum(sums[0]):.1f} and {sum(sums[1]):.1f}")
 
 
 if __name__ == "__main__":
