@@ -1,5 +1,6 @@
 """The CUDA back end's Python side, with neither a GPU nor a compiler."""
 
+import inspect
 import os
 import sys
 import weakref
@@ -200,6 +201,6 @@ def test_arrays_that_a_kernel_would_misread_are_refused(idle):
 
 def test_no_kernel_is_inherited_from_the_host():
     """CuPy would run NumPy's expression on another stream, and outside any graph."""
-    kernels = {name for name, value in vars(Kernels).items() if callable(value) and not name.startswith("_")}
+    kernels = {name for name, _ in inspect.getmembers(Kernels, inspect.isfunction) if not name.startswith("_")}
     inherited = {name for name in kernels if getattr(DeviceKernels, name) is getattr(Kernels, name)}
     assert inherited == {"row_stride"}  # which touches no array
