@@ -49,7 +49,7 @@ def load_tools(comm, args):
             "CTranslate2": converted,
             "CTranslate2-int8": partial(converted, compute_type="int8"),
         }
-        ours = mpitrain.load(model, threads=args.threads, device="cpu")
+        ours = mpitrain.load(model, threads=args.threads, device="cpu", precision=args.precision)
         return {"mpitrain": ours.translate} | {name: shared_out(comm, peers[name]()) for name in args.peers}
 
 
@@ -60,6 +60,7 @@ def main():
     parser.add_argument("--scratch", default=os.environ.get("TMPDIR", "/tmp"))
     parser.add_argument("--beam", type=int, default=4)
     parser.add_argument("--threads", type=int, default=1, help="of each rank, in every tool")
+    parser.add_argument("--precision", default="float32", help="mpitrain's; CTranslate2 has no bfloat16 on a CPU")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--passes", type=int, default=1, help="each tool's turns in a round; one lasts only seconds")
     parser.add_argument("--peers", nargs="+", default=["Transformers", "CTranslate2", "CTranslate2-int8"])

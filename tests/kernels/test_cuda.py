@@ -203,4 +203,6 @@ def test_no_kernel_is_inherited_from_the_host():
     """CuPy would run NumPy's expression on another stream, and outside any graph."""
     kernels = {name for name, _ in inspect.getmembers(Kernels, inspect.isfunction) if not name.startswith("_")}
     inherited = {name for name in kernels if getattr(DeviceKernels, name) is getattr(Kernels, name)}
-    assert inherited == {"row_stride"}  # which touches no array
+    only_call_matmul = {"grouped_matmul", "grouped_weight_gradient"}
+    only_for_bitwise = {"add_as_fixed_point", "from_fixed_point"}  # which a GPU refuses
+    assert inherited == {"row_stride", *only_call_matmul, *only_for_bitwise}
