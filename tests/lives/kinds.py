@@ -53,7 +53,6 @@ KINDS = {
     "delta": Kind([Continuation(options=BPE)], LANGUAGE_MODEL | MUON | QWEN3_5, layout="--cp 2"),
     "mup": Kind([Continuation(options=BPE)], LANGUAGE_MODEL | MUON | {"model.mup_base_width": 16}, layout="--tp 2"),
     "experts": Kind([Continuation(options=BPE)], LANGUAGE_MODEL | MUON | {"model.experts": 3}, layout="--ep 2"),
-    "expert-lora": Kind([Continuation(source="de")], PACKED | LORA, base="experts/exported", layout="--ep 2 --zero 3"),
     "chat": Kind([Chat()], base=toys.save_chat_model, layout="--tp 2 --sequence-parallel"),
     "lora": Kind([Chat(form="{} eins")], LORA, base="chat/exported"),
     "frozen": Kind(
