@@ -1,6 +1,6 @@
 """A new loss: of each sequence, only the half of the tokens that the model finds hardest is trained on.
 
-mpitrain train --data corpus.h5 --out runs/hardest --extension examples/loss.py --set train.loss=hardest
+mpitrain train --data corpus.h5 --out runs/hardest --extension examples/loss.py --loss hardest
 """
 
 import numpy as np

@@ -96,8 +96,8 @@ PREFERENCES = CorpusKind(
     sides=("chosen", "rejected"),
     has_masks=True,
     show=preferences.shown_answers,
-    training=preferences.Answers,
-    validation=preferences.Answers,
+    training=preferences.AnswerPairs,
+    validation=preferences.AnswerPairs,
     losses=("dpo", "ipo", "simpo", "cpo"),
     group=2,
 )
@@ -109,8 +109,8 @@ TRANSLATION_PREFERENCES = replace(
     sides=("source", "chosen", "rejected"),
     has_masks=False,
     show=preferences.shown_translations,
-    training=preferences.Translations,
-    validation=preferences.Translations,
+    training=preferences.TranslationPairs,
+    validation=preferences.TranslationPairs,
 )
 PROMPTS = CorpusKind(
     name="prompts",

@@ -18,7 +18,7 @@ def of_each_answer(spans: np.ndarray) -> np.ndarray:
     return np.stack([spans[:, CHOSEN_ROWS], spans[:, TARGET_ROWS] - spans[:, CHOSEN_ROWS]], axis=1).ravel()
 
 
-class Answers(examples.Conversations):
+class AnswerPairs(examples.Conversations):
     """For a language model. Each answer is stored with the prompt, as a conversation is."""
 
     def spans(self, indices: np.ndarray | None = None, shift: int = 0) -> np.ndarray:
@@ -34,7 +34,7 @@ class Answers(examples.Conversations):
         return dataclasses.replace(super().examples(examples.new_spans(starts, 0, of_each_answer(spans))), group=2)
 
 
-class Translations(examples.Pairs):
+class TranslationPairs(examples.Pairs):
     """For a translator. The source is stored once, and each answer has its own copy in a batch."""
 
     def spans(self, indices: np.ndarray | None = None, shift: int = 0) -> np.ndarray:

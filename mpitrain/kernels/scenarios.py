@@ -322,8 +322,8 @@ def loss(kernels: Kernels, make: RandomArrays, rows: int, vocab: int, parts: int
 
 def divergence(kernels: Kernels, make: RandomArrays, rows: int, vocab: int) -> None:
     teacher, student = make.values(rows, vocab, scale=2, margin=4), make.values(rows, vocab, scale=2)
-    lses = (make.array(np.log(vocab) + 2 + make.random.random(rows), kernels.sum_dtype) for _ in range(2))
-    kernels.divergence(make.blank_sums(rows), teacher, student, *lses, 1.5, make.array([0.7], kernels.sum_dtype))
+    theirs, own = (make.array(np.log(vocab) + 2 + make.random.random(rows), kernels.sum_dtype) for _ in range(2))
+    kernels.divergence(make.blank_sums(rows), teacher, student, theirs, own, 1.5, make.array([0.7], kernels.sum_dtype))
 
 
 def top(kernels: Kernels, make: RandomArrays, logits: np.ndarray, k: int) -> None:

@@ -36,6 +36,7 @@ class DPO(OfSequences):
     is_like_cross_entropy = False
     needs_reference = True
     stores_reference = True
+    repeats_prompts = True
     takes_means = False
     gamma = 0.0
     alpha = 0.0

@@ -61,7 +61,7 @@ class PackedBatch:
     labels: Annotated[Index, "decoder_rows"] = None
     metrics: Annotated[Accum, "decoder_rows metrics"] = None
     """Where the head leaves the loss and its other metrics. Only a column's sum has a meaning."""
-    host: HostBatch = field(default=None, compare=False)  # type: ignore[arg-type]
+    host: HostBatch = field(default=None, compare=False)  # type: ignore[assignment]
 
     def sequences(self, stack: Stack) -> Sequences:
         return self.encoder if stack == "encoder" else self.decoder

@@ -65,7 +65,12 @@ def keys_of(batch: Batch) -> np.ndarray:
     sources, targets = (itertools.pairwise(offsets) for offsets in (batch.source_offsets, batch.target_offsets))
     digests = []
     for (first, last), (start, stop) in zip(sources, targets, strict=True):
-        tokens = [[last - first], batch.source[first:last], batch.inputs[start:stop], batch.labels[start:stop]]
+        tokens = [
+            np.array([last - first]),
+            batch.source[first:last],
+            batch.inputs[start:stop],
+            batch.labels[start:stop],
+        ]
         digests.append(hashlib.blake2b(np.concatenate(tokens).astype("<i4").tobytes(), digest_size=8).digest())
     return np.frombuffer(b"".join(digests), "<u8")
 

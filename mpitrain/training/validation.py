@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import Any
 
 from mpitrain.console import Console
 from mpitrain.data.batches import UnreadBatch, validation
@@ -156,7 +157,7 @@ class Validator:
         taken = [score for score in SHOWN if score in first]
         record |= {f"valid_{score}": first[score] for score in taken} | {"valid": valid}
         for score in taken:
-            values = [scores[score] for scores in valid.values()]
+            values: list[Any] = [scores[score] for scores in valid.values()]
             record[f"mean_{score}"] = None if None in values else statistics.fmean(values)
         self.show(record)
         return record

@@ -15,6 +15,7 @@ from mpitrain.console import Console
 from mpitrain.cost import fitting, limits, peak_memory, zero_trace
 from mpitrain.cost.micro_batches import HOST_TOKENS, default_micro_batches
 from mpitrain.cost.peak_memory import memory_of
+from mpitrain.cost.step_time import StepTimeModel
 from mpitrain.cost.workload import Workload
 from mpitrain.kernels import host_kernels
 from mpitrain.kernels.arena import HEADROOM
@@ -22,7 +23,9 @@ from mpitrain.model.workspace import StepContext
 from mpitrain.optim import make_optimizer
 from mpitrain.parallel.dry_run import typical_batch
 from mpitrain.parallel.engine import Engine
+from mpitrain.plan.cluster_files import read_cluster
 from mpitrain.plan.kernel_rates import TimedKernels
+from mpitrain.training.teacher import Teacher
 from tests import tiny
 from tests.kernels.narrow import narrow_kernels
 
@@ -252,3 +255,38 @@ def test_saves_pause_for_the_true_reason(solo, capsys):
     workload = replace(big(ranks=1), config=tiny.model_config("translator"))
     assert not fitting.fit_to_memory(solo, workload, Layout(offload="disk"), Console(True)).async_save
     assert "pause training, since --offload disk" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("loss", ["distill", "dpo"])
+def test_a_teachers_or_a_references_pass_is_planned(solo, loss):
+    """With the memory that it really takes, and with the time of its own matmuls."""
+    model, teacher = changed_model("llama", 96), changed_model("llama", 96, width=24) if loss == "distill" else None
+    train = replace(TRAIN, loss=loss, beta=0.1, teacher="name", lora_rank=0 if teacher else 2)
+    layout, lengths = Layout(micro_batches=4), Lengths(0, 32, group=2)
+    timed = TimedKernels(host_kernels("float64"))
+    with contextlib.closing(Engine(solo, model, layout, timed, lengths, train)) as engine:
+        engine.load(read := lambda parameter, box: parameter.initial(1, box))
+        engines = [engine, engine.frozen_beside(teacher, read)] if teacher else [engine]
+        engine.teacher = Teacher(engines[1]) if teacher else None
+        batch = engine.pack(typical_batch(16, lengths), 4)
+        for _ in range(2):
+            timed.start()
+            engine.forward_backward(batch, StepContext(train, np.ones(1, np.uint64), np.ones(1)))
+    arenas = [
+        arena for one in engines for arena in (*one.executor.spare, one.executor.scratch, *one.executor.alternating)
+    ]
+    arenas += [engine.teacher.arena] if teacher else []
+    workload = Workload(model, train, 16 * 32, lengths, timed.kernels, teacher=teacher)
+    memory = memory_of(workload, layout)
+    assert memory.weights == sum(array.nbytes for one in engines for array in one.buffers.all_weights)
+    assert 1 <= memory.activations / (sum(arena.capacity for arena in arenas) / HEADROOM) < 1.2
+    traces = [trace for each in (workload, workload.companion) for trace in each.traces(layout, 4)]
+    planned = 4 * sum(call.flops for trace in traces for call in trace.forward.calls + trace.backward.calls)
+    # The teacher's logits are planned in its own pass, and made in the student's.
+    assert planned == sum(call.flops for call, _ in timed.samples)
+    alone = Workload(model, replace(train, loss="cross-entropy"), 16 * 32, lengths, timed.kernels)
+    with_it, without = (
+        StepTimeModel(each, read_cluster("epyc").resized(1, 1).with_links()).step_time(layout)
+        for each in (workload, alone)
+    )
+    assert with_it.compute > 1.2 * without.compute

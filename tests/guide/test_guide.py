@@ -12,7 +12,7 @@ import pytest
 import mpitrain
 from tests import tiny, toys
 from tests.commands import json_lines, run
-from tests.guide.pages import GUIDE, run_page, run_page_on_slurm, write_pairs
+from tests.guide.pages import GUIDE, run_page, run_page_on_slurm, shrink_recipes, write_pairs
 
 pytestmark = pytest.mark.usefixtures("launch")
 GERMAN = toys.sentences("de", "test")
@@ -125,3 +125,26 @@ def test_pre_training(tmp_path):
     for language in "en", "de":  # The books are German.
         words = model.generate(toys.WORDS[language][0], temperature=0).split()
         assert len(words) > 1 and set(words) <= set(toys.WORDS[language])
+
+
+@pytest.mark.slow
+def test_post_training(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_instruct_model(Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    for split in "train", "valid":
+        pairs = toys.pairs("en", "de", split)[:40]
+        records = [{"prompt": prompt, "chosen": right, "rejected": right[:-1]} for prompt, right in pairs]
+        toys.write_records(f"{split}.jsonl", records)
+    write_pairs(tmp_path)
+    shrink_recipes("jobs/multi30k-fast.toml", tmp_path)
+    mpitrain.prepare("corpus.h5", source="train.en", target="train.de")
+    mpitrain.train("jobs/multi30k-fast.toml", data="corpus.h5", out="runs/baseline")
+    # The baseline makes no mistakes, so the references must differ from what it has learnt.
+    toys.write_lines("train.de", [f"{line} eins" for line in toys.sentences("de", "train")])
+    printed = run_page("post-training.md", tmp_path)
+    before, after = tiny.records(tmp_path / "runs/doors", "valid")
+    assert (before["valid_accuracy"], after["valid_accuracy"]) == (0.5, 1)
+    pairs = "--source", "some.en", "--target", "train.de"
+    before, after = (json_lines(run("score", model, *pairs)) for model in ("runs/baseline", "runs/cpo"))
+    assert sum(one["logprob"] for one in after) > sum(one["logprob"] for one in before)
+    assert "BLEU 100.0" in printed and tiny.records(tmp_path / "runs/student")[-1]["divergence"] < 0.1

@@ -5,6 +5,7 @@ import pytest
 
 import mpitrain
 from mpitrain import extend
+from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.kernels.cuda import CudaKernels, check, sources
 from mpitrain.optim.offload import OnHost
@@ -60,7 +61,7 @@ def train(corpus, solo, tmp_path):
     def run(name, changes=(), steps=4, **flags):
         """Each step takes the whole corpus, so shapes repeat and the last step is replayed."""
         settings = SMALL | dict(changes)
-        flags |= {"data": [str(corpus)], "steps": steps, "batch_tokens": 1000, "micro_batches": 1}
+        flags = {"data": [str(corpus)], "steps": steps, "batch_tokens": 1000, "micro_batches": 1} | flags
         return mpitrain.train(out=tmp_path / name, settings=settings, comm=solo, **flags)
 
     return run
@@ -97,6 +98,27 @@ def test_grpo_on_the_emulated_card_follows_the_reference(card, solo, corpora, tm
     expected = rewarded.curve(rewarded.train(solo, data, tmp_path / "host", family, **changes))
     assert expected[:, -1].all()
     np.testing.assert_allclose(rewarded.curve(found), expected, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("loss", ["dpo", "distill"])
+def test_emulated_post_training_follows_the_reference(card, train, solo, corpus, tmp_path, loss):
+    base = train("base", steps=1)
+    flags = {"teacher": base, "changes": {"train.teacher_temperature": 2, "layout.tiles": 2}, "steps": 3}
+    if loss == "dpo":
+        pairs = list(Corpus(corpus).decoded("train"))[:3]
+        rows = [f"{pair['source']}\t{pair['target']}\t{pair['target'][::-1]}\n" for pair in pairs]
+        (tmp_path / "ranked.tsv").write_text("".join(rows), "utf-8")
+        ranked = {"preferences": tmp_path / "ranked.tsv", "columns": "1,2,3", "vocab": base}
+        flags = {
+            "init": base,
+            "lora": 8,
+            "data": mpitrain.prepare(tmp_path / "ranked.h5", comm=solo, **ranked),
+            "steps": 3,
+        }
+    expected = curve(train("reference", precision="float64", **flags))
+    np.testing.assert_allclose(
+        curve(train("emulated", device="cuda", precision="float32", **flags)), expected, rtol=1e-3
+    )
 
 
 def test_uploads_survive_a_lap_of_the_pinned_ring(card, monkeypatch):

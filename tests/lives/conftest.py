@@ -46,16 +46,16 @@ class Life:
         return self.folder / "stopped"
 
 
-def live(kind, folder, base):
+def live(kind, folder, base, teacher=None):
     corpora = []
     steps = TRAINING["train.steps"]
     if kind.anneal:
         start = {"branch": base, "anneal": kind.anneal, "settings": kind.settings}
     else:
-        start = {"init": base, "settings": TRAINING | kind.settings}
+        start = {"init": base, "teacher": teacher, "settings": TRAINING | kind.settings}
     with contextlib.chdir(folder):
         for number, task in enumerate(kind.tasks):
-            vocabulary = corpora[0] if corpora else base
+            vocabulary = corpora[0] if corpora else base or teacher
             files = task.write(f"task{number}")
             corpora.append(mpitrain.prepare(f"task{number}.h5", vocab=vocabulary, **files, **task.options))
         mpitrain.train(out="run", data=corpora, precision="float64", callbacks=[StopAt(steps - LAST_STEPS)], **start)
@@ -75,7 +75,7 @@ def life_of(launch, tmp_path_factory):
         if isinstance(kind.base, str):
             other, model = kind.base.split("/")
             return live(kind, folder, life_of(other).folder / model)
-        return live(kind, folder, kind.base and kind.base(folder / "base"))
+        return live(kind, folder, kind.base and kind.base(folder / "base"), kind.teacher and life_of(kind.teacher).run)
 
     return life_of
 

@@ -5,7 +5,17 @@ from dataclasses import dataclass, field
 
 from tests import toys
 from tests.lives import published, records
-from tests.lives.tasks import Chat, Continuation, RewardedChat, RewardedTranslation, Shards, Task, Translation
+from tests.lives.tasks import (
+    Chat,
+    Continuation,
+    PreferredChat,
+    PreferredTranslation,
+    RewardedChat,
+    RewardedTranslation,
+    Shards,
+    Task,
+    Translation,
+)
 
 SHAPE = {"model.decoder_layers": 1, "model.width": 32, "model.heads": 4, "model.ffn_width": 32}
 TRANSLATOR = SHAPE | {"model.encoder_layers": 1, "model.scale_embeddings": False}
@@ -30,6 +40,8 @@ class Kind:
     settings: dict = field(default_factory=dict)
     base: str | Callable | None = None
     """What it starts from: another kind's `KIND/run` or `KIND/exported`, or what this function saves in a folder."""
+    teacher: str | None = None
+    """Another kind, whose run it learns from."""
     anneal: int = 0
     """Above 0, it is a branch of its base, and ends after so many steps."""
     layout: str = "--zero 3"
@@ -79,6 +91,9 @@ KINDS = {
     "grpo-pairs": Kind(
         [RewardedTranslation(options={"prefix": "<2de> "})], GRPO, base="prefix/run", layout="--pp 2", refusals=SAMPLES
     ),
+    "dpo": Kind([PreferredChat()], {"train.beta": 2.0, "train.lr": 3e-4}, base="chat/exported", layout="--cp 2"),
+    "cpo": Kind([PreferredTranslation(target="en")], {"train.loss": "cpo"}, base="pairs/run", layout="--pp 2"),
+    "distill": Kind([Translation()], TRANSLATOR, teacher="pairs"),
     "codes": Kind(
         [Translation(source="fr", options={"source_lang": "fra_Latn", "target_lang": "deu_Latn"})],
         MUON,

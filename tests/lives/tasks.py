@@ -170,3 +170,26 @@ class RewardedChat(Rewarded, Chat):
 
 class RewardedTranslation(Rewarded, Translation):
     pass
+
+
+class Preferring(Task):
+    """The right answer is chosen over the one to the question before."""
+
+    def write(self, stem):
+        files = {}
+        for keyword, split in ("preferences", "train"), ("valid_preferences", "valid"):
+            answers = self.answers(split)
+            records = [
+                {"prompt": question, "chosen": answers[number], "rejected": answers[number - 1]}
+                for number, question in enumerate(self.questions(split))
+            ]
+            files[keyword] = toys.write_records(f"{stem}-{split}.jsonl", records)
+        return files
+
+
+class PreferredTranslation(Preferring, Translation):
+    pass
+
+
+class PreferredChat(Preferring, Chat):
+    pass

@@ -44,6 +44,11 @@ def best_validation(life):
     return (max if "mean_reward" in trained[0] else min)(trained, key=mean_score)
 
 
+def own_score(scores):
+    """One that no reference enters."""
+    return scores.get("chosen_loss", scores.get("reward", scores["loss"]))
+
+
 def assert_resumes(life, train):
     shutil.copytree(life.stopped, "resumed")
     train("train", "--out", "resumed", "--data", *life.corpora, *EXACT)
@@ -137,7 +142,7 @@ def score(life):
         # Validation reads text in packed windows, and counts the tokens that are forced before a translation.
         if not isinstance(task, Continuation | Rewarded) and not task.options.keys() & {"target_prefix", "target_lang"}:
             loss = -sum(one["logprob"] for one in right) / sum(one["tokens"] for one in right)
-            assert loss == pytest.approx(validation["loss"], rel=1e-7)
+            assert loss == pytest.approx(own_score(validation), rel=1e-7)
 
 
 @column
@@ -205,7 +210,8 @@ def start_another(life):
     run("train", "--init", life.run, "--data", *life.corpora, "--out", "next", "--steps", 2, *packing, *EXACT)
     before = tiny.records(Path("next"), "valid")[0]
     assert before["step"] == 0
-    assert mean_score(before) == pytest.approx(mean_score(best_validation(life)), rel=1e-7)
+    now, then = (list(map(own_score, record["valid"].values())) for record in (before, best_validation(life)))
+    assert now == pytest.approx(then, rel=1e-7)
     assert_answers(life, "next")
 
 
@@ -229,7 +235,7 @@ def inspect(life):
             shown = json.dumps(example, ensure_ascii=False)
             assert question in shown and answer in shown
             if isinstance(task, Chat) and not isinstance(task, Rewarded):
-                assert example["trained"] == [f"{answer}<|im_end|>"]
+                assert example.get("chosen", example)["trained"] == [f"{answer}<|im_end|>"]
 
 
 @column

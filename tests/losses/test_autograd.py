@@ -63,6 +63,9 @@ def test_the_loss_and_its_gradient_follow_autograd(solo, folders, tmp_path, name
     chance = np.random.default_rng(1)
     sources = [chance.integers(1, 300, (3 + n // 2) * saved.model.is_encoder_decoder) for n in range(6)]
     inputs, labels = ([chance.integers(1, 300, length) for length in LENGTHS] for _ in range(2))
+    for chosen in 0, 2, 4:
+        sources[chosen + 1] = sources[chosen]
+        inputs[chosen + 1][: PROMPTS[chosen] + 1] = inputs[chosen][: PROMPTS[chosen] + 1]
 
     model, frozen = (peer.load(folder, torch.float64) for folder in folders)
     for embedding in (module for module in model.modules() if isinstance(module, torch.nn.Embedding)):

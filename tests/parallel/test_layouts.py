@@ -324,13 +324,14 @@ def test_decoding_is_the_same_in_any_layout(comm, solo, oracle, ranks, layout):
 
 
 EVERY_AXIS = {"pp": 2, "tp": 2, "cp": 2, "zero": 3, "micro_batches": 2}
+NO_DROPOUT = {"dropout": 0, "attention_dropout": 0, "activation_dropout": 0}  # so that a pair shares its prompt
 POST_TRAINING = [
-    ("llama", 8, EVERY_AXIS, {"loss": "dpo"}),
+    ("llama", 8, EVERY_AXIS, {"loss": "dpo", **NO_DROPOUT}),
     ("translator", 8, EVERY_AXIS | {"tiles": 2}, {"loss": "distill", "teacher_temperature": 2}),
     ("translator", 8, EVERY_AXIS | SP, {"loss": "dpo", "lora_rank": 2}),
     ("translator", 8, EVERY_AXIS | ZERO_BUBBLE, {"loss": "ipo"}),
     ("gpt2", 8, EVERY_AXIS | {"tiles": 2}, {"loss": "simpo", "label_smoothing": 0.1}),
-    ("marian", 8, EVERY_AXIS | INTERLEAVED, {"loss": "cpo"}),
+    ("marian", 8, EVERY_AXIS | INTERLEAVED, {"loss": "cpo", **NO_DROPOUT}),
     ("llama", 8, EVERY_AXIS | SP, {"loss": "distill", "teacher_weight": 0.8}),
 ]
 

@@ -253,7 +253,7 @@ def prefixed(texts: list[str], source_prefix: str | None, target_prefix: str | N
 
 
 class ChatEncoder(Encoder):
-    reasons = ("empty", "too_long", "no_answer", "duplicate", "in_validation")
+    reasons: tuple[str, ...] = ("empty", "too_long", "no_answer", "duplicate", "in_validation")
 
     def __init__(self, pool: WorkerPool, vocabulary: Vocabulary, options: Options, context: int | None) -> None:
         super().__init__(pool, vocabulary, options, context)

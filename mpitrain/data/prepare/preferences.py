@@ -118,7 +118,7 @@ class TranslationPreferenceEncoder(PairEncoder):
         ids = self.vocabulary.encode_pairs(as_pairs, self.threads)
         triples = list(zip(ids[::4], ids[1::4], ids[3::4], strict=True))
         lengths = np.array([list(map(len, triple)) for triple in triples], np.int64).reshape(-1, 3)
-        kept = (lengths <= self.limits(split)).all(axis=1)
+        kept = (lengths <= self.limits(split)).min(axis=1)
         records.drop_long(~kept)
         sequences = []
         for index, (source, *answers) in enumerate(itertools.compress(triples, kept)):
