@@ -114,11 +114,12 @@ class Distillation(Loss):
             raise InputError("the loss distill needs a teacher: name its model with --teacher")
         self.plain = CrossEntropy(train.label_smoothing, model.vocab_size)
         self.smoothing = train.label_smoothing
-        self.temperature = train.teacher_temperature
+        self.softening = train.teacher_temperature
+        """Not `Loss.temperature`, which would divide the logits of the cross-entropy too."""
         self.weight = train.teacher_weight
 
     def differentiate(self, logits: Logits) -> None:
-        comparison = Comparison(logits, self.temperature)
+        comparison = Comparison(logits, self.softening)
         if logits.tiles > 1:  # A row's softmax needs its statistics from every tile.
             for compared in comparison.beside(logits.chunks()):
                 comparison.note(*compared)
@@ -127,7 +128,7 @@ class Distillation(Loss):
             if logits.tiles == 1:
                 comparison.note(chunk, student, teacher)
                 comparison.join(chunk.rows)
-            comparison.differentiate(chunk, student, teacher, self.weight * self.temperature)
+            comparison.differentiate(chunk, student, teacher, self.weight * self.softening)
             logits.replace_by_gradient(chunk, self.plain.coefficients(logits, chunk, 1 - self.weight))
             logits.work.kernels.add(chunk.logits, teacher)
         self.record(logits, comparison.parts)
@@ -139,5 +140,5 @@ class Distillation(Loss):
             cross_entropies, parts = work.kernels.download_all(logits.cross_entropy, parts)
             smoothed, plain = cross_entropies.T
             divergence = parts.sum(axis=0)
-            loss = (1 - self.weight) * smoothed + self.weight * self.temperature**2 * divergence
+            loss = (1 - self.weight) * smoothed + self.weight * self.softening**2 * divergence
             logits.record(work.scratch.put(np.stack([loss, plain, divergence], axis=1), work.kernels.sum_dtype))

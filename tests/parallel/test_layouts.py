@@ -330,7 +330,7 @@ POST_TRAINING = [
     ("translator", 8, EVERY_AXIS | {"tiles": 2}, {"loss": "distill", "teacher_temperature": 2}),
     ("translator", 8, EVERY_AXIS | SP, {"loss": "dpo", "lora_rank": 2}),
     ("translator", 8, EVERY_AXIS | ZERO_BUBBLE, {"loss": "ipo"}),
-    ("gpt2", 8, EVERY_AXIS | {"tiles": 2}, {"loss": "simpo", "label_smoothing": 0.1}),
+    ("gpt2", 8, EVERY_AXIS | {"tiles": 2}, {"loss": "simpo", "beta": 2, "label_smoothing": 0.1}),
     ("marian", 8, EVERY_AXIS | INTERLEAVED, {"loss": "cpo", **NO_DROPOUT}),
     ("llama", 8, EVERY_AXIS | SP, {"loss": "distill", "teacher_weight": 0.8}),
 ]

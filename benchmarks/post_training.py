@@ -1,6 +1,6 @@
 """A step of DPO on SmolLM2-135M-Instruct, here and in TRL, on the same pairs.
 
-    python benchmarks/preferences.py --data DIR [--lora 0]
+    python benchmarks/post_training.py --data DIR [--lora 0]
 
 The data folder holds gsm8k/train.jsonl. A problem's own solution is chosen, and the next problem's is rejected. Every
 step takes all pairs. With LoRA both sides score the reference in each step, and without it once, before the first.
