@@ -40,6 +40,7 @@ def pairs_of(args):
 
 def ours(args, folder, note):
     import mpitrain
+    from mpitrain.data.corpus import Corpus
 
     class Watch:
         def on_step(self, run, metrics):
@@ -47,7 +48,8 @@ def ours(args, folder, note):
 
     (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs_of(args)))
     corpus = mpitrain.prepare(folder / "pairs.h5", preferences=folder / "pairs.jsonl", vocab=args.model)
-    flags = {"lora": args.lora, "lr": RATE, "warmup": 0, "steps": args.steps, "batch_tokens": 1 << 20}
+    tokens = Corpus(corpus).attributes["target_tokens"]["train"]
+    flags = {"lora": args.lora, "lr": RATE, "warmup": 0, "steps": args.steps, "batch_tokens": tokens}
     flags |= {"device": "cpu", "threads": args.threads, "precision": args.precision, "micro_batches": args.parts}
     settings = {"train.decay": "constant", "train.beta2": 0.999, "train.epsilon": 1e-8}
     mpitrain.train(init=args.model, data=corpus, out=folder / "run", callbacks=[Watch()], settings=settings, **flags)
