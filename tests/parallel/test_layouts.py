@@ -218,12 +218,8 @@ def post_training(comm, solo, shared, oracle, folder, family, settings):
         settings["teacher"] = comm.on_root(lambda: tiny.train(solo, shared, folder / "teacher", family, **other))
     else:
         data = comm.on_root(lambda: tiny.prepare_preferences(solo, folder, data, data == shared.pairs))
-        settings |= {
-            "init": comm.on_root(lambda: oracle(family)),
-            "beta": 0.5,
-            "batch_tokens": 250,
-            "data.window": None,
-        }
+        base = comm.on_root(lambda: oracle(family))
+        settings = {"init": base, "beta": 0.5, "batch_tokens": 250, "data.window": None} | settings
     return data, settings
 
 
