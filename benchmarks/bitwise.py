@@ -10,6 +10,7 @@ import time
 import numpy as np
 
 from mpitrain.comm import world
+from mpitrain.config import TrainConfig
 from mpitrain.console import Console
 from mpitrain.cost.fitting import fit_to_memory
 from mpitrain.optim import make_optimizer
@@ -50,11 +51,13 @@ def main():
     parser.add_argument("presets", nargs="+")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--precision", default="float32")
+    parser.add_argument("--piece-tokens", type=int, default=TrainConfig.piece_tokens)
     args = parser.parse_args()
     comm = world()
     for preset in args.presets:
         changes = {"data.corpora": [args.corpus], "train.preset": preset, "layout.precision": args.precision}
-        plain, bitwise = (step_seconds(comm, changes | {"train.bitwise": flag}) for flag in (False, True))
+        plain = step_seconds(comm, changes)
+        bitwise = step_seconds(comm, changes | {"train.bitwise": True, "train.piece_tokens": args.piece_tokens})
         seconds = np.array([(next(plain), next(bitwise)) for _ in range(WARMUP + args.steps)])[WARMUP:]
         plain.close()
         bitwise.close()

@@ -67,7 +67,7 @@ class TrainConfig:
     """The steps over which the batch grows."""
     bitwise: bool = marked(False, Mark.PLANNED)
     """Gives the same bits on any number of ranks and threads. It refuses GPUs, GRPO, `tp`, `cp`, `ep` and `tiles`."""
-    piece_tokens: Annotated[int, between(1, MOST_BATCH_TOKENS)] = marked(512, Mark.PLANNED)
+    piece_tokens: Annotated[int, between(1, MOST_BATCH_TOKENS)] = marked(1024, Mark.PLANNED)
     """Under `bitwise`, the target tokens in a micro-batch. Another value gives other bits."""
     optimizer: Literal["adamw", "muon"] = marked("adamw", Mark.FIXED | Mark.PLANNED)
     """Muon updates the layers' matrices, and leaves embeddings, the head and vectors to AdamW."""

@@ -219,7 +219,7 @@ def test_a_layout_that_cannot_work_is_refused_with_the_nearest():
 
 
 def test_a_bitwise_run_is_planned_in_its_pieces_and_in_layouts_that_keep_its_bits():
-    plain = scenario(tokens=2048, micro_batches=64)
+    plain = scenario(micro_batches=64)
     exact = replace(plain, config=changed(plain.config, {"train.bitwise": True}))
     layouts = [candidate.layout for candidate in best_layouts(exact, cluster(ranks_per_node=4), PLENTY, count=20)]
     assert {(each.tp, each.cp, each.pp, each.micro_batches) for each in layouts} == {(1, 1, n, n) for n in (1, 2, 4)}

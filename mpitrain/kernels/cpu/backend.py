@@ -111,7 +111,9 @@ class CpuKernels(Kernels):
             check_products(self)
 
     def parts(self, elements: int) -> int:
-        return min(BITWISE_PARTS if self.bitwise else self.threads, elements // GRAIN) or 1
+        if self.bitwise:  # A lone thread pays for every part too, so they are larger.
+            return min(BITWISE_PARTS, elements // (2 * GRAIN)) or 1
+        return min(self.threads, elements // GRAIN) or 1
 
     def matmul_parts(self, rows: int, depth: int, width: int) -> int:
         """No sum is cut between them, so they may follow the threads."""
@@ -136,7 +138,9 @@ class CpuKernels(Kernels):
             return None
         if parts == 1:
             return total.reshape(1, -1)
-        return np.zeros((parts, total.size + PAGE), total.dtype)[:, : total.size]
+        sums = np.empty((parts, total.size + PAGE), total.dtype)[:, : total.size]
+        sums.fill(0)
+        return sums
 
     def join(self, total: Array | None, sums: Any) -> None:
         if total is not None and len(sums) > 1:
