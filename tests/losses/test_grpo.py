@@ -10,6 +10,7 @@ from mpitrain import extend
 from mpitrain.data.corpus import Corpus
 from mpitrain.data.formats.prompts import PromptRecord
 from mpitrain.decode import rewards
+from mpitrain.decode.decoder import Decoder
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.losses.grpo import PolicyGradient, advantages
 from mpitrain.model import Transformer
@@ -204,6 +205,26 @@ def test_what_cannot_work_is_refused(solo, prompts, tmp_path, changes, message):
     with pytest.raises(MpitrainError, match=message):
         rewarded.train(solo, prompts, tmp_path, **changes)
     assert not saved_steps(tmp_path)
+
+
+def test_the_plan_counts_the_cache_and_the_time_of_sampling(launch, solo, prompts, tmp_path, monkeypatch):
+    def planned(*flags, **changes):
+        settings = tiny.settings("llama", **rewarded.GRPO | changes)
+        given = tiny.as_flags({key: value for key, value in settings.items() if isinstance(value, int | float | str)})
+        return commands.run_json("plan", "--data", prompts, "--cluster", "epyc", "--ranks-per-node", 1, *given, *flags)
+
+    def counting(self, parents):
+        held.append(self.sequences.cached * self.engine.model.decode_size.per_token * 4)
+        select(self, parents)
+
+    held, select = [], Decoder.select
+    monkeypatch.setattr(Decoder, "select", counting)
+    rewarded.train(solo, prompts, tmp_path, layout={"precision": "float32"}, steps=1, max_new_tokens=30)
+    (long,), (short,) = (planned(max_new_tokens=tokens)["layouts"][:1] for tokens in (30, 10))
+    assert max(held) < long["bytes"]["buffers"] < 3 * max(held)
+    assert (
+        long["seconds"]["data"] > 2 * short["seconds"]["data"] and long["seconds"]["data"] > long["seconds"]["compute"]
+    )
 
 
 def test_a_reward_needs_prompts(solo, corpora, tmp_path):

@@ -357,13 +357,14 @@ GRPO = [
 def test_grpo_matches_one_process(comm, solo, shared, oracle, common_path, family, ranks, layout, settings):
     """The last step is an epoch's short one, and is resumed on replicas."""
     base, data = comm.on_root(lambda: (oracle(family), rewarded.prepare(solo, shared, common_path, family)))
-    settings = settings | VALIDATED | {"init": base}
+    settings = settings | VALIDATED | {"init": base, "max_new_tokens": 4}
     for steps, count, leg in (2, ranks, layout), (3, 2, {"zero": 3, "micro_batches": 5}):
         with first_ranks(comm, count) as group:
             if group:
                 rewarded.train(group, data, common_path / "run", family, leg, steps=steps, **settings)
     if comm.rank == 0:
         run, expected = common_path / "run", rewarded.train(solo, data, common_path / "one", family, **settings)
+        assert rewarded.curve(expected)[:, -1].all()
         np.testing.assert_allclose(rewarded.curve(run), rewarded.curve(expected), rtol=1e-9, atol=1e-12)
         assert tiny.records(run, "valid_reward")[-1] == tiny.records(expected, "valid_reward")[-1]
         for tensors in "weights", "first_moment":
