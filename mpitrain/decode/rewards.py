@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import copy
 import inspect
 import math
@@ -99,7 +98,11 @@ def called(function: Callable[..., Any], given: dict[str, list[Any]]) -> Any:
     if not any(each.kind is each.VAR_KEYWORD for each in parameters):
         given = {name: values for name, values in given.items() if name in named}
     result = function(**lacking | given)
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
+    if not inspect.iscoroutine(result):
+        return result
+    import asyncio  # Here, since it is slow to import.
+
+    return asyncio.run(result)
 
 
 class Rewards:

@@ -18,9 +18,10 @@ class Drawing(NamedTuple):
 
     def choose(self, logits: np.ndarray, chance: float) -> int:
         """The token at which the mass of the likeliest ones reaches this share, from 0 to 1. Ties go to the left."""
-        if self.temperature == 0:
-            return int(logits.argmax())
-        weights = np.exp((logits - logits.max()) / self.temperature)
+        likeliest = int(logits.argmax())
+        if self.temperature == 0 or not np.isfinite(logits[likeliest]):  # Its log-probability then shows the fault.
+            return likeliest
+        weights = np.exp((logits - logits[likeliest]) / self.temperature)
         if self.top_k:
             order = np.argsort(-logits, kind="stable")[: self.top_k]
             total = weights[order].sum(dtype=np.float64)

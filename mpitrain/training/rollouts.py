@@ -30,6 +30,7 @@ from mpitrain.kernels import NO_LABEL
 from mpitrain.losses.grpo import ADVANTAGE, advantages
 from mpitrain.parallel.engine import Engine
 from mpitrain.resolve.setup import Setup
+from mpitrain.run.progress import NotFiniteError
 from mpitrain.run.records import Record
 from mpitrain.weights.spec import template_of
 
@@ -194,12 +195,15 @@ class Rollouts:
         comm = self.engine.comm
         banned_ids = limits.unwanted_ids(self.vocabulary, self.decoder.vocab_size)
         drawer = Drawer(self.decoder, sampler, banned_ids, cache_rows=limits.sampling_rows([self.engine]))
-        with self.engine.timeline.span("sampling"):
-            for batch in drawer.batches([sample for group in groups for sample in group.samples]):
+        samples = [sample for group in groups for sample in group.samples]
+        with self.engine.timeline.span("sampling"), np.errstate(all="ignore"):
+            for batch in drawer.batches(samples):
                 with comm.working("sampling"):
                     drawer.draw(batch)
         table = np.zeros((prompts, size, REWARDS.start + len(self.rewards.names)))
         with self.engine.timeline.span("rewards"), comm.together():
+            if not all(math.isfinite(sample.logprob) for sample in samples):
+                raise NotFiniteError("the probabilities that the samples were drawn from are not finite")
             # A reward may not give the same twice, so of the ranks that drew a sample only one scores it.
             if self.mesh.tensor.rank == self.mesh.pipeline.rank == 0:
                 for place, group in zip(own, groups, strict=True):

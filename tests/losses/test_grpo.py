@@ -227,6 +227,11 @@ def test_the_plan_counts_the_cache_and_the_time_of_sampling(launch, solo, prompt
     )
 
 
+def test_weights_that_overflow_end_the_run_with_advice(solo, prompts, tmp_path):
+    with pytest.raises(MpitrainError, match=r"drawn from are not finite.*lower --lr"):
+        rewarded.train(solo, prompts, tmp_path, "gpt2", {"precision": "float32"}, lr=1e30)
+
+
 def test_a_reward_needs_prompts(solo, corpora, tmp_path):
     with pytest.raises(InputError, match=r"train.rewards would have no effect: it needs --loss grpo"):
         tiny.train(solo, corpora, tmp_path, rewards=["chrf"])
