@@ -20,8 +20,12 @@ from mpitrain.decode.scores import tokenizer_for
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.model.extensions import REWARDS
 
-NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
-"""A minus is a sign only where it cannot be a subtraction or a range."""
+NUMBER = re.compile(
+    r"""(?:(?<![\w)])-)?  # A minus is a sign only where it cannot be a subtraction or a range.
+    (?: \d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)? | \d+(?:\.\d+)? | (?<![\w.])\.\d+ )
+    (?: [eE][-+]?\d{1,3}\b )?""",
+    re.VERBOSE,
+)
 NO_ANSWERS = "The built-in rewards need each prompt's answer: name its column with --columns PROMPT,ANSWER."
 
 

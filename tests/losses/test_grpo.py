@@ -60,6 +60,7 @@ def test_advantages_leave_out_what_has_no_reward():
         ("It is \N{MINUS SIGN}3", "-3", 1),
         ("1,2,3", "3", 1),
         ("about .5", "0.50", 1),
+        ("0.00001", str(1e-5), 1),
         ("7, or 8", "7", 0),
         ("seven", "7", 0),
         ("7", "seven", None),

@@ -1,6 +1,7 @@
 """A prompt for rewards, with its answer and all its other columns."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -75,6 +76,7 @@ def answer_text(answer: Any) -> str | None:
     """From text, a number, or the assistant's messages. Any other structure is for a user's reward."""
     if isinstance(answer, list) and answer and isinstance(answer[-1], dict):
         answer = answer[-1].get("content")
-    if answer is None or isinstance(answer, list | dict):
+    is_missing = answer is None or (isinstance(answer, float) and math.isnan(answer))  # pandas writes a gap as NaN.
+    if is_missing or isinstance(answer, list | dict):
         return None
     return str(answer) if str(answer).strip() else None
