@@ -82,7 +82,7 @@ class Stepper:
         if not skipped:
             # Each rank updates the weights that it owns (optim/), which under ZeRO are a shard.
             progress.updates += 1
-            progress.expert_shares = balance.shares() if balance else {}
+            progress.expert_shares = balance.shares() if balance else progress.expert_shares
             clipping = config.clip / norm if 0 < config.clip < norm else 1.0
             self.optimizer.step(lr=lr, number=progress.updates, gradient_scale=clipping / loss_scale)
             # This is for ZeRO-1 and ZeRO-2 only. ZeRO-3 keeps its weights sharded, and gathers them in each pass.
@@ -113,7 +113,9 @@ class Stepper:
         rows = {
             unit.name: batch.rows.source if unit.stack == "encoder" else batch.rows.target for unit in model.mixtures
         }
-        return Balance(model.config, rows, progress.expert_shares, self.config.balance * loss_scale) if rows else None
+        if not (rows and batch.rows.target):  # GRPO passes no rows if each group's rewards are equal.
+            return None
+        return Balance(model.config, rows, progress.expert_shares, self.config.balance * loss_scale)
 
     def set_context(self, dropout_key: int, loss_weight: float) -> None:
         """They live on the device, so that a recorded CUDA graph sees each step's values."""

@@ -145,9 +145,10 @@ def test_a_rare_reward_becomes_usual_and_evaluate_agrees(launch, solo, prompts, 
     assert [line["text"][0] for line in commands.json_lines(out.read_text())] == ["o"] * scores["prompts"]
 
 
-def test_tied_groups_change_nothing(solo, prompts, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "experts"])
+def test_tied_groups_change_nothing(solo, prompts, tmp_path, family):
     extend.reward("same")(lambda completions: [0.1] * len(completions))
-    records = tiny.records(rewarded.train(solo, prompts, tmp_path, rewards=["same"], steps=2))
+    records = tiny.records(rewarded.train(solo, prompts, tmp_path, family, rewards=["same"], steps=2))
     assert {(one["grad_norm"], one["tied_groups"], one["target_rows"]) for one in records} == {(0, 1, 0)}
 
 
