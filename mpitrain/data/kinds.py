@@ -29,7 +29,7 @@ class CorpusKind:
     validation: Callable[[StoredSplit, int], Examples]
     """Both take the window."""
     losses: tuple[str, ...] = ("cross-entropy", "distill")
-    """The built-in losses that suit it; the first is the default. A user's suits where the cross-entropy does."""
+    """The losses that suit it; the first is the default. One that no kind names suits where the cross-entropy does."""
     group: int = 1
     """The sequences that an example has in a batch."""
 

@@ -14,8 +14,8 @@ from mpitrain.model.extensions import LOSSES, check_decoding
 
 
 def built_in(loss: str) -> str:
-    """A user's loss takes the place of the cross-entropy."""
-    return loss if loss in KINDS else CROSS_ENTROPY
+    """A loss that no kind of corpus names, such as a user's, takes the place of the cross-entropy."""
+    return loss if any(loss in kind.losses for kind in CORPUS_KINDS.values()) else CROSS_ENTROPY
 
 
 def suits(loss: str, corpus: Corpus) -> bool:
