@@ -16,6 +16,7 @@ RUN_FLAGS = (
     "dropout",
     "loss",
     "teacher",
+    "bitwise",
 )
 
 
