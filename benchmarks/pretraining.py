@@ -27,7 +27,7 @@ from mpitrain.data.corpus import Corpus
 
 WARM_UP = 1
 SHAPES = {
-    "qwen3.5": {  # 4 of Qwen3.5-0.8B's 24 layers
+    "qwen3.5": {  # One period of four layers, with the default widths of heads.
         "model_type": "qwen3_5_text",
         "num_hidden_layers": 4,
         "hidden_size": 1024,

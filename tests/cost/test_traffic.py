@@ -32,6 +32,7 @@ class Counting:
         (2, {"zero": 2, "zero_group": 2}),
         (1, {"tp": 2, "pp": 2}),
         (1, {"zero": 2, "pp": 2, "precision": "float32"}),  # with --bitwise
+        (1, {"cp": 2}),  # with a delta net
         (2, {"ep": 4}),
         (1, {"ep": 2, "zero": 3}),
     ],
@@ -43,7 +44,7 @@ def test_a_step_sends_what_the_plan_says(comm, corpora, common_path, monkeypatch
     nodes, counting = on_pretend_nodes(comm, ranks_per_node), Counting()
     # The plan takes the routing to be even.
     monkeypatch.setattr(MixtureOfExperts, "assignments", lambda unit, work, choice: np.arange(choice.chosen.size) % 4)
-    family = "olmoe" if "ep" in layout else "gpt2"
+    family = "olmoe" if "ep" in layout else "qwen3.5" if "cp" in layout else "gpt2"
     settings = tiny.settings(family, steps=4, batch_tokens=8 * 17) | {"layout.precision": "float64"}
     settings |= {f"layout.{name}": value for name, value in layout.items()}
     if "precision" in layout:
