@@ -270,10 +270,11 @@ def convolve(
 
 def delta_gates(kernels: Kernels, make: RandomArrays, rows: int, heads: int) -> None:
     log_rate, step_bias = make.values(heads), make.values(heads)
-    for scale, sums in (2, (make.sums(heads), make.sums(heads))), (60, (None, None)):
+    for scale, drate, dbias in (2, make.sums(heads), make.sums(heads)), (60, None, None):
         x = make.values(rows, 2 * heads, scale=scale, margin=3)
         kernels.delta_gates(make.blank_sums(*x.shape), x, log_rate, step_bias)
-        kernels.delta_gates_backward(make.blank(*x.shape, margin=3), *sums, make.sums(*x.shape), x, log_rate, step_bias)
+        dx, dgates = make.blank(*x.shape, margin=3), make.sums(*x.shape)
+        kernels.delta_gates_backward(dx, drate, dbias, dgates, x, log_rate, step_bias)
 
 
 class DeltaCase(NamedTuple):

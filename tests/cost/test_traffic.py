@@ -45,7 +45,9 @@ def test_a_step_sends_what_the_plan_says(comm, corpora, common_path, monkeypatch
     # The plan takes the routing to be even.
     monkeypatch.setattr(MixtureOfExperts, "assignments", lambda unit, work, choice: np.arange(choice.chosen.size) % 4)
     family = "olmoe" if "ep" in layout else "qwen3.5" if "cp" in layout else "gpt2"
-    settings = tiny.settings(family, steps=4, batch_tokens=8 * 17) | {"layout.precision": "float64"}
+    window = 16 if "cp" in layout else 17  # It also takes the context ranks to have equal shares.
+    settings = tiny.settings(family, steps=4, batch_tokens=8 * window) | {"layout.precision": "float64"}
+    settings["data.window"] = window
     settings |= {f"layout.{name}": value for name, value in layout.items()}
     if "precision" in layout:
         settings |= {"train.bitwise": True, "train.piece_tokens": 34}
@@ -55,7 +57,7 @@ def test_a_step_sends_what_the_plan_says(comm, corpora, common_path, monkeypatch
     steps = comm.gather_objects(counting.totals[2] - counting.totals[1])
     config = changed(Config(), read_recipe(common_path / "config.toml"))
     kernels = host_kernels(settings["layout.precision"])
-    workload = Workload(config.model, config.train, 8 * 17, Lengths(0, 17), kernels, 4, ranks_per_node)
+    workload = Workload(config.model, config.train, 8 * window, Lengths(0, window), kernels, 4, ranks_per_node)
     planned = step_traffic(workload, config.layout, oversubscribed=comm._group.engine.crowded)
     # An exact sum has two rounds under one agreement, where the plan counts two calls.
     assert planned.messages - max(step.messages for step in steps) == config.train.bitwise

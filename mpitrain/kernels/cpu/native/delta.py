@@ -90,7 +90,7 @@ class Chunk(NamedTuple):
     side: int
     """Bounds the rows and columns of each matrix in `scratch`."""
     first: int
-    count: int
+    tokens: int
     head: int
     key_column: int
     key_width: int
@@ -188,7 +188,7 @@ class Solved(NamedTuple):
 
 @function
 def solve(rule: Recurrence, chunk: Chunk, state: Matrix) -> Solved:
-    n, factors = chunk.count, room(chunk, FACTORS, 2, chunk.count)
+    n, factors = chunk.tokens, room(chunk, FACTORS, 2, chunk.tokens)
     strengths, left = factors[0], factors[1]
     both = room(chunk, QUERIES_KEYS, 2 * n, chunk.key_width)
     for i in range(n):
@@ -221,7 +221,7 @@ def solve(rule: Recurrence, chunk: Chunk, state: Matrix) -> Solved:
 
 @function
 def advance(out: Matrix, rule: Recurrence, chunk: Chunk, state: Matrix) -> None:
-    n, (both, scores, decays, _, updates, _, left) = chunk.count, solve(rule, chunk, state)
+    n, (both, scores, decays, _, updates, _, left) = chunk.tokens, solve(rule, chunk, state)
     results = room(chunk, RESULTS, n, chunk.value_width)
     times(results, rows(both, 0, n), state)
     scale_rows(results, left, 1.0)
@@ -276,7 +276,7 @@ def retreat(
     found: Gradients, dout: Matrix, rule: Recurrence, chunk: Chunk, state: Matrix, dstate: Matrix, add: bool
 ) -> None:
     """Takes `dstate` from the chunk's end to its start. With `add`, another value head has begun dq and dk."""
-    n, (both, scores, decays, errors, updates, strengths, left) = chunk.count, solve(rule, chunk, state)
+    n, (both, scores, decays, errors, updates, strengths, left) = chunk.tokens, solve(rule, chunk, state)
     keys, results = rows(both, n, n), room(chunk, RESULTS, 2 * n, chunk.value_width)
     douts, derrors = rows(results, 0, n), rows(results, n, n)
     for i in range(n):
