@@ -84,6 +84,8 @@ class Kernels(
     description: str
     """For the log, such as "CPU, float32, 2 threads"."""
     on_device = False
+    memory_bytes: int
+    """A device's, as far as it is this rank's."""
     threads = 1
     bitwise = False
     """Once this is set, no result depends on the number of threads."""
