@@ -1,9 +1,12 @@
-"""A step of DPO on SmolLM2-135M-Instruct, here and in TRL, on the same pairs.
+"""A step of DPO or GRPO on SmolLM2-135M-Instruct, here and in TRL, on the same problems of gsm8k/train.jsonl.
 
-    python benchmarks/post_training.py --data DIR [--lora 0]
+    python benchmarks/post_training.py dpo --data DIR [--lora 0]
+    python benchmarks/post_training.py grpo --data DIR --problems 2
 
-The data folder holds gsm8k/train.jsonl. A problem's own solution is chosen, and the next problem's is rejected. Every
-step takes all pairs. With LoRA both sides score the reference in each step, and without it once, before the first.
+Every step takes all problems. For DPO, a problem's own solution is chosen, and the next problem's is rejected. With
+LoRA both sides score the reference in each step, and without it once, before the first. GRPO draws 8 samples of each
+problem, and its reward ties no group, so that no work is spared.
+
 TRL runs without activation checkpointing, with fused AdamW and tcmalloc, once for each size of micro-batch.
 Each contender is a process of its own.
 """
@@ -16,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -23,11 +27,18 @@ import numpy as np
 from tuning import add_precision, tcmalloc
 
 RATE = 1e-6
+GROUP = 8
 
 
-def pairs_of(args):
+def varied(completion_ids, **_):
+    return [sum(ids) % 997 / 997 for ids in completion_ids]
+
+
+def records_of(args):
     with (args.data / "gsm8k/train.jsonl").open(encoding="utf-8") as lines:
-        problems = list(map(json.loads, itertools.islice(lines, args.pairs + 1)))
+        problems = list(map(json.loads, itertools.islice(lines, args.problems + 1)))
+    if args.loss == "grpo":
+        return [{"prompt": [{"role": "user", "content": own["question"]}]} for own in problems[:-1]]
     return [
         {
             "prompt": [{"role": "user", "content": own["question"]}],
@@ -44,14 +55,21 @@ def ours(args, folder, note):
 
     class Watch:
         def on_step(self, run, metrics):
-            note(metrics["loss"])
+            note(metrics["completion_tokens" if args.loss == "grpo" else "loss"])
 
-    (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs_of(args)))
-    corpus = mpitrain.prepare(folder / "pairs.h5", preferences=folder / "pairs.jsonl", vocab=args.model)
-    tokens = Corpus(corpus).attributes["target_tokens"]["train"]
-    flags = {"lora": args.lora, "lr": RATE, "warmup": 0, "steps": args.steps, "batch_tokens": tokens}
+    path = folder / "records.jsonl"
+    path.write_text("".join(json.dumps(record) + "\n" for record in records_of(args)))
+    flags = {"lora": args.lora, "lr": RATE, "warmup": 0, "steps": args.steps}
     flags |= {"device": "cpu", "threads": args.threads, "precision": args.precision, "micro_batches": args.parts}
     settings = {"train.decay": "constant", "train.beta2": 0.999, "train.epsilon": 1e-8}
+    if args.loss == "grpo":
+        mpitrain.extend.reward("varied")(varied)
+        corpus = mpitrain.prepare(folder / "corpus.h5", prompts=path, vocab=args.model)
+        settings |= {"train.rewards": "varied", "train.batch_prompts": args.problems, "train.group_size": GROUP}
+        settings["train.max_new_tokens"] = args.new_tokens
+    else:
+        corpus = mpitrain.prepare(folder / "corpus.h5", preferences=path, vocab=args.model)
+        settings["train.batch_tokens"] = Corpus(corpus).attributes["target_tokens"]["train"]
     mpitrain.train(init=args.model, data=corpus, out=folder / "run", callbacks=[Watch()], settings=settings, **flags)
 
 
@@ -65,18 +83,18 @@ def peer(args, folder, note):
     class Watch(transformers.TrainerCallback):
         def on_log(self, _, state, control, logs, **__):
             if "loss" in logs:
-                note(float(logs["loss"]))
+                note(float(logs["completions/mean_length" if args.loss == "grpo" else "loss"]))
 
     torch.set_num_threads(args.threads)
-    config = trl.DPOConfig(
+    common = partial(
+        trl.GRPOConfig if args.loss == "grpo" else trl.DPOConfig,
         output_dir=folder,
         use_cpu=True,
         bf16=args.precision == "bfloat16",
         model_init_kwargs={"dtype": args.precision if args.lora else "float32"},
-        per_device_train_batch_size=args.pairs // args.parts,
+        per_device_train_batch_size=args.problems * (GROUP if args.loss == "grpo" else 1) // args.parts,
         gradient_accumulation_steps=args.parts,
         gradient_checkpointing=False,
-        precompute_ref_log_probs=not args.lora,
         optim="adamw_torch_fused",
         learning_rate=RATE,
         lr_scheduler_type="constant",
@@ -87,18 +105,22 @@ def peer(args, folder, note):
         disable_tqdm=True,
     )
     lora = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear") if args.lora else None
-    data = datasets.Dataset.from_list(pairs_of(args))
-    trl.DPOTrainer(args.model, args=config, train_dataset=data, peft_config=lora, callbacks=[Watch()]).train()
+    given = {"train_dataset": datasets.Dataset.from_list(records_of(args)), "peft_config": lora, "callbacks": [Watch()]}
+    if args.loss == "grpo":
+        config = common(num_generations=GROUP, max_completion_length=args.new_tokens)
+        trl.GRPOTrainer(args.model, reward_funcs=varied, args=config, **given).train()
+    else:
+        trl.DPOTrainer(args.model, args=common(precompute_ref_log_probs=not args.lora), **given).train()
 
 
 def contend(args):
     notes = []
     with tempfile.TemporaryDirectory() as folder:
         side = ours if args.contender == "mpitrain" else peer
-        side(args, Path(folder), lambda loss: notes.append((time.perf_counter(), loss)))
-    ends, losses = zip(*notes, strict=True)
+        side(args, Path(folder), lambda value: notes.append((time.perf_counter(), value)))
+    ends, values = zip(*notes, strict=True)
     mebibytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(json.dumps({"seconds": median(np.diff(ends)), "mebibytes": mebibytes, "losses": losses}))
+    print(json.dumps({"seconds": median(np.diff(ends)), "mebibytes": mebibytes, "values": values}))
 
 
 def run(name, parts):
@@ -109,22 +131,25 @@ def run(name, parts):
 
 def race(args):
     contenders = [("mpitrain", 0), *(("TRL", parts) for parts in args.micro_batches)]
+    title = "mean lengths" if args.loss == "grpo" else "losses"
     rounds = [[run(*contender) for contender in contenders] for _ in range(args.rounds)]
     for index, (name, parts) in enumerate(contenders):
         ratios = [each[index]["seconds"] / each[0]["seconds"] for each in rounds]
         seconds, mebibytes = (median(each[index][key] for each in rounds) for key in ("seconds", "mebibytes"))
         speed = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) times mpitrain's"
-        losses = ", ".join(f"{loss:.3f}" for loss in rounds[0][index]["losses"])
+        values = ", ".join(f"{value:.3f}" for value in rounds[0][index]["values"])
         label = f"{name}, {parts} micro-batch(es)" if parts else name
-        print(f"{label:24} {seconds:5.2f} s a step, {speed}; {mebibytes:,.0f} MiB; losses {losses}")
+        print(f"{label:24} {seconds:5.2f} s a step, {speed}; {mebibytes:,.0f} MiB; {title} {values}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("loss", choices=["dpo", "grpo"])
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--lora", type=int, default=16, help="0 trains all weights")
-    parser.add_argument("--pairs", type=int, default=4)
+    parser.add_argument("--problems", type=int, default=4)
+    parser.add_argument("--new-tokens", type=int, default=64, help="of a sample, at most")
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 4], help="TRL's")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--steps", type=int, default=4, help="the first is not timed")

@@ -135,6 +135,9 @@ def test_post_training(tmp_path, monkeypatch):
         pairs = toys.pairs("en", "de", split)[:40]
         records = [{"prompt": prompt, "chosen": right, "rejected": right[:-1]} for prompt, right in pairs]
         toys.write_records(f"{split}.jsonl", records)
+    for split in toys.SPLITS:
+        sums = [{"prompt": prompt, "answer": 4} for prompt in toys.sentences("en", split)[:2]]
+        toys.write_records(f"sums-{split}.jsonl", sums)
     write_pairs(tmp_path)
     shrink_recipes("jobs/multi30k-fast.toml", tmp_path)
     mpitrain.prepare("corpus.h5", source="train.en", target="train.de")
@@ -147,4 +150,6 @@ def test_post_training(tmp_path, monkeypatch):
     pairs = "--source", "some.en", "--target", "train.de"
     before, after = (json_lines(run("score", model, *pairs)) for model in ("runs/baseline", "runs/cpo"))
     assert sum(one["logprob"] for one in after) > sum(one["logprob"] for one in before)
+    answers = json_lines((tmp_path / "answers.jsonl").read_text())
+    assert [one["text"] for one in answers] == toys.sentences("de", "test")[:2] and "mean reward 0.0000" in printed
     assert "BLEU 100.0" in printed and tiny.records(tmp_path / "runs/student")[-1]["divergence"] < 0.1
