@@ -41,7 +41,7 @@ Table = Annotated[np.ndarray, "prompts samples 4+rewards"]
 SHOWN = 3
 
 
-class Group(NamedTuple):
+class PromptGroup(NamedTuple):
     """A prompt with its samples."""
 
     corpus: Corpus
@@ -174,12 +174,12 @@ class Rollouts:
         ]
         return [(self.setup.corpora[index], next(found[index])) for index in spans[:, CORPUS]]
 
-    def group(self, corpus: Corpus, prompt: Prompt, keys: Sequence[int]) -> Group:
+    def group(self, corpus: Corpus, prompt: Prompt, keys: Sequence[int]) -> PromptGroup:
         source, first = (prompt.tokens, self.taggers[corpus].forced()) if self.taggers else ([], prompt.tokens)
         limit = min(self.train.max_new_tokens, self.setup.config.model.context - len(first) + 1)
-        return Group(corpus, prompt, [Sample(source, first, key, limit, self.end_ids) for key in keys])
+        return PromptGroup(corpus, prompt, [Sample(source, first, key, limit, self.end_ids) for key in keys])
 
-    def texts(self, group: Group) -> list[str]:
+    def texts(self, group: PromptGroup) -> list[str]:
         """As `generate` and `translate` give them."""
         tokens = [sample.tokens for sample in group.samples]
         if self.taggers:
@@ -189,7 +189,7 @@ class Rollouts:
         return [decode_continuation(self.vocabulary, ids) for ids in tokens]
 
     def complete(
-        self, groups: Sequence[Group], own: range, prompts: int, size: int, sampler: Sampler, unit: str = "prompt"
+        self, groups: Sequence[PromptGroup], own: range, prompts: int, size: int, sampler: Sampler, unit: str = "prompt"
     ) -> Table:
         """Draws and scores this rank's groups of `size` samples, which are the `own` among so many `prompts`."""
         comm = self.engine.comm
@@ -214,7 +214,7 @@ class Rollouts:
             raise self.rewards.none_applies()
         return table
 
-    def scored(self, group: Group, unit: str) -> np.ndarray:
+    def scored(self, group: PromptGroup, unit: str) -> np.ndarray:
         ids = [sample.written for sample in group.samples]
         sizes = [
             (len(sample.source), len(sample.prompt) + len(tokens) - 1, len(tokens), sample.end_id is None)

@@ -13,8 +13,9 @@ def check_products(kernels: Kernels) -> None:
     random = np.random.default_rng(0)
     a, b = (random.integers(-8, 9, shape).astype(np.float32) for shape in [(163, 547), (547, 67)])
     exact = np.einsum("ik,kj->ij", a, b)
-    for rows, a_order, b_order in itertools.product((3, 13, len(a)), "CF", "CF"):
+    orders = (np.ascontiguousarray, np.asfortranarray)
+    for rows, a_order, b_order in itertools.product((3, 13, len(a)), orders, orders):
         found = np.full_like(exact[:rows], np.nan)
-        kernels.matmul(found, a[:rows].copy(a_order), b.copy(b_order))
+        kernels.matmul(found, a_order(a[:rows]), b_order(b))
         if not np.array_equal(found, exact[:rows]):
             raise MpitrainError(f"a matmul is wrong on {kernels.description}. Use --precision float32, and report this")
