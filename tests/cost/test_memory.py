@@ -278,7 +278,7 @@ def test_a_teachers_or_a_references_pass_is_planned(solo, loss):
     arenas += [engine.teacher.arena] if teacher else []
     workload = Workload(model, train, 16 * 32, lengths, timed.kernels, teacher=teacher)
     memory = memory_of(workload, layout)
-    assert memory.weights == sum(array.nbytes for one in engines for array in one.buffers.all_weights)
+    assert memory.weights == sum(array.nbytes for one in engines for array in one.buffers.flat_weights.values())
     assert 1 <= memory.activations / (sum(arena.capacity for arena in arenas) / HEADROOM) < 1.2
     traces = [trace for each in (workload, workload.companion) for trace in each.traces(layout, 4)]
     planned = 4 * sum(call.flops for trace in traces for call in trace.forward.calls + trace.backward.calls)

@@ -208,7 +208,7 @@ def test_the_replicas_shards_make_up_the_batch(kinds, data, replicas, micro_batc
     whole, after = batches.take(position, budget)
     shards = on_replicas(replicas, lambda group: batches.take_shard(position, budget, micro_batches, group))
     assert rows_of([part for shard in shards for part in shard.micro_batches]) == rows_of([whole])
-    assert all((len(parts), rows[-1], end) == (micro_batches, whole.tokens, after) for parts, rows, end in shards)
+    assert all((len(parts), rows[-1], end) == (micro_batches, whole.tokens, after) for parts, rows, end, _ in shards)
     assert batches.advance(position, budget)[0] == after
 
 

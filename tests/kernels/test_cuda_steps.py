@@ -11,6 +11,7 @@ from mpitrain.cost.peak_memory import memory_of
 from mpitrain.cost.workload import Workload
 from mpitrain.data.batches import BatchShard, training_batches
 from mpitrain.data.corpus import Corpus
+from mpitrain.data.examples import TRAINED, new_spans
 from mpitrain.kernels.cuda.kernels import DeviceKernels
 from mpitrain.optim import make_optimizer
 from mpitrain.parallel.engine import Engine
@@ -32,6 +33,7 @@ class RandomBatches:
     """Sentence pairs whose lengths have a long tail, or windows of text. A position is the number of a step."""
 
     first = 0
+    needs_weights = False
 
     def __init__(self, model, size_of_step):
         self.model, self.size_of_step = model, size_of_step
@@ -120,7 +122,9 @@ def test_a_chat_whose_share_of_loss_varies_tenfold_stays_within_the_plan(solo):
 
     def spans_after(drawn, count):
         rows = 200 + splitmix64(1, int(drawn.sum()) + np.arange(count)).astype(np.int64) % 800
-        return np.stack([0 * rows, rows, (share * rows).astype(int), 0 * rows, 0 * rows], axis=1)
+        spans = new_spans(0 * rows, 0, rows)
+        spans[:, TRAINED] = share * rows
+        return spans
 
     def read(spans):
         offsets = offsets_of(spans[:, 1])

@@ -210,7 +210,7 @@ def test_an_export_never_replaces_the_base(solo, corpora, base_of, tmp_path):
     [
         ({"freeze": ["encoder"]}, "'encoder' matches no parameter's whole name; the nearest are encoder"),
         ({"freeze": ["*"]}, "leaves no parameter to train"),
-        ({"lora_rank": 2, "lora_targets": ["gate_proj"]}, "'gate_proj' names no projection; this model has query"),
+        ({"lora_rank": 2, "lora_targets": ["gate_proj"]}, "'gate_proj' names no projection; this model has qkv"),
         ({"lora_rank": 2}, "name it with --init"),
         ({"lora_targets": ["query"]}, "need a rank"),
         ({"model.full_attention_layers": [0]}, "need a model.sliding_window"),

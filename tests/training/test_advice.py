@@ -77,4 +77,4 @@ def test_mfu_is_shown_only_against_a_rate_that_is_named(solo, corpora, tmp_path,
     assert "MFU" not in capsys.readouterr().err
     monkeypatch.setattr(throughput, "MEASURE_AFTER_SECONDS", 0)
     runs.train(solo, corpora.pairs, tmp_path, steps=2)
-    assert re.search(r"MFU is against [\d,]+ GFLOP/s a rank, measured.*\n.*MFU \d", capsys.readouterr().err)
+    assert re.search(r"MFU is against [\d,]+ GFLOP/s a rank, measured(.|\n)*MFU \d", capsys.readouterr().err)

@@ -179,10 +179,10 @@ class PairEncoder(Encoder):
         encoded.values[f"{VALID_TEXT}/bytes"] = np.frombuffer(b"".join(lines), np.uint8)
         encoded.counts[f"{VALID_TEXT}/offsets"] = running(np.fromiter(map(len, lines), np.int64))
 
-    def check_languages(self, pair: Sequence[Sequence[int]], place: str) -> None:
+    def check_languages(self, pair: Sequence[Sequence[int]], places: Sequence[str]) -> None:
         for side, flag in self.framing.lacking:
             if self.framing.language_ids.isdisjoint(pair[side][:1]):
-                raise InputError(f"{place}: this model needs to be told the language: give {flag}")
+                raise InputError(f"{places[side]}: this model needs to be told the language: give {flag}")
 
     def limits(self, split: str) -> np.ndarray:
         """The most tokens of text on each side."""
@@ -213,7 +213,7 @@ class PairEncoder(Encoder):
         """As `_framed`, one side at a time, since each text may begin with a language code of its own."""
         sequences = [part.tolist() for part in np.split(tokens, np.cumsum(lengths))[:-1]]
         for index in range(0, len(sequences), 2) if self.framing.lacking else ():
-            self.check_languages(sequences[index : index + 2], records.place(index))
+            self.check_languages(sequences[index : index + 2], [records.place(index), records.place(index + 1)])
         sequences[::2] = map(self.framing.source, sequences[::2])
         sequences[1::2] = map(self.framing.labels, sequences[1::2])
         rows = np.array([len(one) for one in sequences], np.int64).reshape(-1, 2)

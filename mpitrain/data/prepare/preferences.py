@@ -123,7 +123,7 @@ class TranslationPreferenceEncoder(PairEncoder):
         sequences = []
         for index, (source, *answers) in enumerate(itertools.compress(triples, kept)):
             for answer in answers:
-                self.check_languages((source, answer), records.place(index))
+                self.check_languages((source, answer), [records.place(index)] * 2)
             sequences += [self.framing.source(source), *map(self.framing.labels, answers)]
         rows = np.array(list(map(len, sequences)), np.int64).reshape(-1, 3)
         encoded = Encoded(
