@@ -19,10 +19,12 @@ def load_narrow(buffers: ParameterBuffers, read: Reader) -> bool:
         fits = np.ones(1, np.int32)
         with world.together(), world.working("loading the weights"):
             for shard, span, values in read_owned(replicas, shards, [read], np.dtype(np.float32)):
-                if (values.view(np.uint32) << 16).any():
+                bits = values[0].view(np.uint32)
+                if np.bitwise_or.reduce(bits) & 0xFFFF:
                     fits[0] = 0
                     break
-                shard.weights[shard.local(span)] = values[0]
+                # Nothing is left to round, and a shift is several times as fast as a conversion.
+                np.right_shift(bits, 16, out=shard.weights[shard.local(span)].view(np.uint16), casting="unsafe")
         world.all_reduce(fits, "min")
         if not fits[0]:
             buffers.hold_read_only_as(buffers.kernels.dtype)
