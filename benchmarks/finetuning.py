@@ -4,8 +4,8 @@
     python benchmarks/finetuning.py loss --data DIR    # the loss on the test answers, before and after
 
 The data folder holds gsm8k/{train,test}.jsonl. Each contender is a process of its own. The peer runs `padded`, as
-Transformers' Trainer does by default, or `packed` into one row with no padding. In bfloat16 its frozen weights have
-that type, and its adapters stay in float32 under autocast.
+Transformers' Trainer does by default, `packed` into one row with no padding, or packed and `compiled` a layer at a
+time. In bfloat16 its frozen weights have that type, and its adapters stay in float32 under autocast.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from mpitrain.config import Config, changed, read_recipe
 RECIPE = Path(__file__).parent.parent / "jobs" / "gsm8k.toml"
 CONFIG = changed(Config(), read_recipe(RECIPE))
 IGNORED = -100
+PEERS = ["padded", "packed", "compiled"]
 
 
 def prepare(args):
@@ -80,6 +81,8 @@ def peer(args):
     torch.set_num_threads(args.threads)
     train, corpus = CONFIG.train, Corpus(args.work / "corpus.h5")
     model = peft.AutoPeftModelForCausalLM.from_pretrained(args.work / "start", is_trainable=True, dtype=args.precision)
+    for layer in model.get_base_model().model.layers if args.contender == "compiled" else ():
+        layer.compile(dynamic=True)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     adam = {"betas": (train.beta1, train.beta2), "eps": train.epsilon, "weight_decay": train.weight_decay}
     optimizer = torch.optim.AdamW(trained, fused=True, **adam)
@@ -88,7 +91,7 @@ def peer(args):
         lengths = np.diff(batch.target_offsets).tolist()
         ids = torch.tensor(batch.inputs.astype(np.int64))
         labels = torch.tensor(np.where(batch.labels < 0, IGNORED, batch.labels).astype(np.int64))
-        if args.contender == "packed":
+        if args.contender != "padded":
             inputs = {"input_ids": ids[None], "position_ids": torch.cat(list(map(torch.arange, lengths)))[None]}
         else:
             pad = torch.nn.utils.rnn.pad_sequence
@@ -173,7 +176,7 @@ def main():
     parser.add_argument("--steps", type=int)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--answers", type=int, default=1319, help="how many test answers to score")
-    parser.add_argument("--peers", nargs="+", choices=["padded", "packed"], default=["padded", "packed"])
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     parser.add_argument("--validate", action="store_true", help=argparse.SUPPRESS)
     add_precision(parser)
