@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from mpitrain.comm import Communicator
 from mpitrain.config import Config
@@ -11,12 +12,19 @@ from mpitrain.data.corpus import Corpus
 from mpitrain.errors import InputError
 from mpitrain.losses import loss_of
 from mpitrain.resolve.checks import check_teacher
+from mpitrain.run.files import BASE, kept_model
 from mpitrain.weights.checkpoint import Checkpoint
 from mpitrain.weights.opening import BaseRecord, find_again, open_model, places_of, record_of
 from mpitrain.weights.saved import SavedModel
 
 DRAWN = BaseRecord(source="", digest="")
 """The reference of a run without --init."""
+
+
+def places(comm: Communicator, record: BaseRecord, typed: str, run: Path | None) -> list[str]:
+    """Where a model was, and then where this run may have kept it."""
+    kept = [kept_model(run, record["digest"]), run / BASE] if run else []
+    return [*places_of(comm, record, typed), *map(str, kept)]
 
 
 def open_teacher(
@@ -29,7 +37,7 @@ def open_teacher(
     if checkpoint and checkpoint.config.train.teacher == name:
         record = checkpoint.progress["teacher"]
         try:
-            teacher = find_again(comm, record, places_of(comm, record, name), console)
+            teacher = find_again(comm, record, places(comm, record, name, checkpoint.run), console)
         except InputError as error:
             raise InputError(f"this run needs its teacher: {error}. Put it back, or name another --teacher.") from None
     else:
@@ -57,11 +65,13 @@ def reference_record(
     return record
 
 
-def open_reference(comm: Communicator, config: Config, record: BaseRecord, console: Console) -> SavedModel | None:
+def open_reference(
+    comm: Communicator, config: Config, record: BaseRecord, run: Path, console: Console
+) -> SavedModel | None:
     """None stands for the weights that the seed draws."""
     if record == DRAWN:
         return None
     try:
-        return find_again(comm, record, places_of(comm, record, config.train.init), console)
+        return find_again(comm, record, places(comm, record, config.train.init, run), console)
     except InputError as error:
-        raise InputError(f"this run needs its reference, the model that it started from: {error}") from None
+        raise InputError(f"this run needs its reference, the model that it started from: {error}. Put it back.") from None

@@ -17,6 +17,16 @@ def path_of(run: Path, step: int) -> Path:
     return run / FOLDER / f"step-{step:08d}.h5"
 
 
+def kept_model(run: Path, digest: str) -> Path:
+    """A teacher or a reference that was another run's checkpoint."""
+    return run / f"model-{digest[:16]}.h5"
+
+
+def is_prunable(model: Path) -> bool:
+    """Whether it belongs to a run, which may remove it or be removed."""
+    return model.parent.name == FOLDER or bool(re.fullmatch(rf"{BASE}|model-[0-9a-f]{{16}}\.h5", model.name))
+
+
 def saved_steps(run: Path) -> list[int]:
     """Oldest first."""
     folder = run / FOLDER

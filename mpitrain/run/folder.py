@@ -15,7 +15,7 @@ from mpitrain.comm import Communicator
 from mpitrain.config import Config, to_toml
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError, StoppedEarly
-from mpitrain.run.files import BASE, ENDING, FOLDER, METRICS, SETTINGS, STARTS, path_of, saved_steps
+from mpitrain.run.files import BASE, ENDING, METRICS, SETTINGS, STARTS, is_prunable, kept_model, path_of, saved_steps
 from mpitrain.run.metrics_log import MetricsLog
 from mpitrain.run.progress import DivergedError, NotFiniteError, Progress
 from mpitrain.run.provenance import end_record
@@ -45,6 +45,14 @@ def records_until(metrics: Path, progress: Progress) -> Iterator[Record]:
 def remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
+
+
+def link_or_copy(source: Path, kept: Path) -> None:
+    try:
+        kept.hardlink_to(source.resolve())
+    except OSError:  # It lies on another file system, or is another user's.
+        with replacing(kept) as copy, source.open("rb") as original:
+            shutil.copyfileobj(original, copy)
 
 
 class RunFolder:
@@ -147,14 +155,15 @@ class RunFolder:
     def _keep_base(self, source: Path, is_new: bool) -> None:
         """A base that is another run's checkpoint may be pruned, and this run's checkpoints are useless without it."""
         kept = self.path / BASE
-        if (source.parent.name != FOLDER and source.name != BASE) or (kept.exists() and not is_new):
-            return
-        kept.unlink(missing_ok=True)
-        try:
-            kept.hardlink_to(source.resolve())
-        except OSError:  # It lies on another file system, or is another user's.
-            with replacing(kept) as copy, source.open("rb") as original:
-                shutil.copyfileobj(original, copy)
+        if is_prunable(source) and (is_new or not kept.exists()):
+            kept.unlink(missing_ok=True)
+            link_or_copy(source, kept)
+
+    def keep_model(self, source: str, digest: str) -> None:
+        """Collective. Likewise for a model that every start must read."""
+        kept = kept_model(self.path, digest)
+        if is_prunable(Path(source)):
+            self.comm.ask_root(lambda: None if kept.exists() else link_or_copy(Path(source), kept))
 
     def set_aside(self, after: int, why: str) -> None:
         """For rank 0. Later checkpoints get a name that no command takes."""

@@ -290,6 +290,8 @@ def train(comm: Communicator, start: Start, signals: Signals, callbacks: list[ob
             if comm.rank == 0:
                 for corpus in start.setup.corpora:
                     corpus.mark_as_used()
+            if progress.teacher:
+                folder.keep_model(**progress.teacher)
             if start.earlier:
                 console.say(f"{'Branching' if start.trunk else 'Resuming'} after step {progress.step}.")
             trainer.run()

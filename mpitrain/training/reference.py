@@ -56,7 +56,9 @@ def has_only_new_adapters(engine: Engine, start: Start) -> bool:
 def second_model(engine: Engine, start: Start) -> Engine:
     config, record = start.setup.config, start.setup.reference
     assert record is not None
-    origin = open_reference(engine.comm, config, record, start.folder.console)
+    origin = open_reference(engine.comm, config, record, start.trunk or start.folder.path, start.folder.console)
+    if origin and not engine.loss.stores_reference:
+        start.folder.keep_model(origin.source, record["digest"])
     return engine.frozen_beside(config.model, starting_reader(origin, config.train.seed))
 
 

@@ -1,6 +1,7 @@
 """GRPO, from a corpus of prompts to a trained run."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -143,6 +144,18 @@ def test_a_rare_reward_becomes_usual_and_evaluate_agrees(launch, solo, prompts, 
         scores["rewards"] == {"o": 1, "exact": 0} and scores["reward"] == tiny.records(run, "valid")[0]["valid_reward"]
     )
     assert [line["text"][0] for line in commands.json_lines(out.read_text())] == ["o"] * scores["prompts"]
+
+
+def test_the_reference_outlives_the_run_that_it_came_from(solo, corpora, prompts, tmp_path):
+    def train(name, **changes):
+        return rewarded.train(solo, prompts, tmp_path / name, beta=0.5, max_new_tokens=3, **changes)
+
+    base = tiny.train(solo, corpora, tmp_path / "base", "llama", steps=1)
+    whole, trunk = train("whole", init=base), train("trunk", init=base, steps=1)
+    shutil.rmtree(base)
+    train("branch", branch=trunk, steps=2)
+    shutil.rmtree(trunk)
+    np.testing.assert_array_equal(rewarded.curve(train("branch")), rewarded.curve(whole))
 
 
 @pytest.mark.parametrize("family", ["llama", "experts"])

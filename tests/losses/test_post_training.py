@@ -105,13 +105,15 @@ def test_a_teacher_of_no_weight_changes_nothing_and_the_student_itself_teaches_n
     assert before == pytest.approx(same, rel=1e-12)
 
 
-def test_a_resumed_run_keeps_its_teacher_while_that_trains_on(train, solo, corpora, base, tmp_path):
+def test_a_resumed_run_keeps_its_teacher_while_that_trains_on_or_goes(train, solo, corpora, base, tmp_path):
     teacher = shutil.copytree(base, tmp_path / "teacher")
     whole = train("whole", data=corpora.pairs, teacher=teacher)
     train("run", steps=1, data=corpora.pairs, teacher=teacher)
     tiny.train(solo, corpora, teacher, steps=2)
-    assert_same(train("run", data=corpora.pairs, teacher=teacher), whole)
+    train("run", steps=2, data=corpora.pairs, teacher=teacher)
     shutil.rmtree(teacher)
+    assert_same(train("run", data=corpora.pairs, teacher=teacher), whole)
+    next((tmp_path / "run").glob("model-*.h5")).unlink()
     with pytest.raises(InputError, match="needs its teacher"):
         train("run", steps=4, data=corpora.pairs)
     assert np.isfinite(tiny.curve(train("run", steps=4, data=corpora.pairs, loss="cross-entropy"))).all()
