@@ -9,6 +9,7 @@ import re
 import traceback
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,13 @@ from mpitrain.errors import InputError, MpitrainError
 from mpitrain.model.extensions import REWARDS
 
 NUMBER = re.compile(
-    r"""(?:(?<![\w)])-)?  # A minus is a sign only where it cannot be a subtraction or a range.
-    (?: \d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)? | \d+(?:\.\d+)? | (?<![\w.])\.\d+ )
-    (?: [eE][-+]?\d{1,3}\b )?""",
+    r"""(?:(?<![\w)])(-)[$€£]?)?  # A minus is a sign only where it cannot be a subtraction or a range.
+    ( (?: \d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)? | \d+(?:\.\d+)? | (?<![\w.])\.\d+ ) (?: [eE][-+]?\d{1,3}\b )? )
+    (?: /([1-9]\d*)(?![.,]?\d) )?""",
     re.VERBOSE,
 )
+LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "{,}": ",", r",\!": ",", r"\$": "$"}
 NO_ANSWERS = "The built-in rewards need each prompt's answer: name its column with --columns PROMPT,ANSWER."
 
 
@@ -33,9 +36,15 @@ class RewardError(MpitrainError):
     pass
 
 
-def last_number(text: str) -> Decimal | None:
-    numbers = NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+def last_number(text: str) -> Fraction | None:
+    """A fraction is one number, or 1/4 would pass for 3/4."""
+    for spelling, plain in SPELLINGS.items():
+        text = text.replace(spelling, plain)
+    if not (numbers := NUMBER.findall(LATEX_FRACTION.sub(r"\1/\2", text))):
+        return None
+    sign, digits, denominator = numbers[-1]
+    # Unlike an int, a Decimal reads any number of digits.
+    return Fraction(Decimal(sign + digits.replace(",", ""))) / Fraction(Decimal(denominator or 1))
 
 
 def exact(completion: str, answer: str) -> float:
