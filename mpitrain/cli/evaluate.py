@@ -103,8 +103,8 @@ def evaluate_prompts(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
         raise InputError("--prompts are scored by --reward, and take no --metric, --tokenize or --against")
     judge = rewards.Rewards(args.rewards, comm)
     records = read_whole(read_prompt_records(args.prompts, args.columns, Console(comm.rank == 0).say), [args.prompts])
-    if rewards.BUILT_IN.keys() >= set(args.rewards) and not any(record.answer for record in records):
-        raise judge.none_applies()
+    if not any(map(judge.may_apply, records)):
+        raise judge.none_applies(args.prompts)
     loaded = decoding.load(args)
     found = completions(args, loaded, [record.prompt for record in records])
 
@@ -117,16 +117,18 @@ def evaluate_prompts(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
 
     table = comm.ask_root(score)
     if np.isnan(table).all():
-        raise judge.none_applies()
+        raise judge.none_applies(args.prompts)
     lines = (
         {"prompt": record.text, "text": text, "answer": record.answer, "reward": rewards.mean(reward)}
         for record, (text, _), reward in zip(records, found, rewards.total(table)[:, None], strict=True)
     )
     write_output(args, map(decoding.json_line, lines))
     means = dict(zip(args.rewards, map(rewards.mean, table.T), strict=True))
-    result = {"reward": rewards.mean(rewards.total(table)), "rewards": means, "prompts": len(records)}
+    scored = int((~np.isnan(rewards.total(table))).sum())
+    result = {"reward": rewards.mean(rewards.total(table)), "rewards": means, "prompts": len(records), "scored": scored}
     each = ", ".join(f"{name} {mean:.4f}" for name, mean in means.items() if mean is not None)
-    return result | what_was_scored(loaded), f"mean reward {result['reward']:.4f} over {len(records):,} prompts: {each}"
+    over = f"{scored:,} prompts" if scored == len(records) else f"the {scored:,} of {len(records):,} prompts that got one"
+    return result | what_was_scored(loaded), f"mean reward {result['reward']:.4f} over {over}: {each}"
 
 
 def evaluate_text(args: argparse.Namespace) -> tuple[dict[str, Any], str]:

@@ -145,9 +145,13 @@ class Rewards:
             return called(REWARDS.find(name), arguments(record, texts, ids))
         return [None if record.answer is None else BUILT_IN[name](text, record.answer) for text in texts]
 
-    def none_applies(self) -> RewardError:
+    def may_apply(self, record: PromptRecord) -> bool:
+        """Of a user's function that is known only once it is called."""
+        return any(name not in BUILT_IN or self.values(name, record, [""], [[]]) != [None] for name in self.names)
+
+    def none_applies(self, where: str) -> RewardError:
         advice = f" {NO_ANSWERS}" if BUILT_IN.keys() & set(self.names) else ""
-        return RewardError(f"no prompt got a reward from {' or '.join(self.names)}.{advice}")
+        return RewardError(f"no prompt got a reward from {' or '.join(self.names)} in {where}.{advice}")
 
 
 def checked(values: Any, count: int, what: str) -> list[float]:

@@ -52,7 +52,9 @@ class Trainer:
         self.progress = start.progress
         self.milestones = start.milestones
         self.vocab_size = config.model.vocab_size if engine.loss.is_like_cross_entropy else math.inf
-        rollouts = Rollouts(engine, start.setup) if config.train.samples else None
+        has_same_rewards = start.earlier is not None and start.earlier.train.rewards == config.train.rewards
+        has_been_rewarded = has_same_rewards and start.progress.step > 0
+        rollouts = Rollouts(engine, start.setup, has_been_rewarded) if config.train.samples else None
         self.validator = Validator(engine, start.setup, self.console, rollouts)
         self.validator.announce()
         self.throughput = Throughput(workload, config.train.peak_teraflops, self.console)

@@ -39,6 +39,8 @@ REWARDS = slice(4, None)
 Table = Annotated[np.ndarray, "prompts samples 4+rewards"]
 """What every rank learns of every sample, in the columns above."""
 SHOWN = 3
+CHECKED = 256
+"""So many of a corpus's prompts tell whether it has answers."""
 
 
 class PromptGroup(NamedTuple):
@@ -72,7 +74,8 @@ class Rollouts:
 
     needs_weights = True
 
-    def __init__(self, engine: Engine, setup: Setup) -> None:
+    def __init__(self, engine: Engine, setup: Setup, has_been_rewarded: bool) -> None:
+        """Collective. Once these rewards have applied, a step in which none does is chance, and no fault."""
         self.engine = engine
         self.mesh = engine.mesh
         self.setup = setup
@@ -82,13 +85,22 @@ class Rollouts:
         self.vocabulary = setup.vocabulary
         self.decoder = Decoder(engine)
         self.rewards = rewards.Rewards(self.train.rewards, engine.comm)
-        self.has_been_rewarded = False
+        self.has_been_rewarded = has_been_rewarded
         self.taggers = {
             corpus: PairTagger(self.vocabulary, [corpus.direction], {"prefix": ""})
             for corpus in setup.corpora
             if corpus.traits.translates
         }
         self.end_ids = {self.vocabulary.end_id} if self.taggers else set(setup.spec.stop_ids)
+        engine.comm.ask_root(self.check_answers)
+
+    def check_answers(self) -> None:
+        """Beside one that has them, a corpus without answers would be sampled for nothing."""
+        for corpus in itertools.compress(self.setup.corpora, self.prompts.shares):
+            prompts = cast(Prompts, corpus.training_examples(0))
+            some = prompts.prompts(np.unique(np.arange(CHECKED) * prompts.count // CHECKED))
+            if not any(self.rewards.may_apply(prompt.record) for prompt in some):
+                raise self.rewards.none_applies(f"the training set of {corpus.path}")
 
     def lengths(self) -> Lengths:
         return self.setup.lengths()
@@ -117,6 +129,9 @@ class Rollouts:
         ]
         table = self.complete(groups, own, count, train.group_size, sampler)
         total = rewards.total(table[..., REWARDS])
+        self.has_been_rewarded |= not np.isnan(total).all()
+        if not self.has_been_rewarded:
+            raise self.rewards.none_applies("the first batch")
         advantage = np.array(list(map(advantages, total)))
 
         # Without the KL term, a sample that is no better or worse than its group has no gradient, and needs no pass.
@@ -159,6 +174,8 @@ class Rollouts:
             ]
         table = np.concatenate(tables)
         scores = self.metrics(table, rewards.total(table[..., REWARDS]))
+        if scores["reward"] is None:  # No checkpoint could be the best, and patience would run out.
+            raise self.rewards.none_applies(f"the validation set of {corpus.path}")
         samples = self.mesh.data.all_reduce_object(shown, operator.add)
         return {"loss": None, **scores, "prompts": len(numbers), "samples": samples}
 
@@ -209,9 +226,6 @@ class Rollouts:
                 for place, group in zip(own, groups, strict=True):
                     table[place] = self.scored(group, unit)
         comm.all_reduce(table)  # Each element is 0 on all ranks but one, so the sum is exact.
-        self.has_been_rewarded |= not np.isnan(table[..., REWARDS]).all()
-        if not self.has_been_rewarded:
-            raise self.rewards.none_applies()
         return table
 
     def scored(self, group: PromptGroup, unit: str) -> np.ndarray:

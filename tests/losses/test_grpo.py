@@ -253,6 +253,23 @@ def test_weights_that_overflow_end_the_run_with_advice(solo, prompts, tmp_path):
         rewarded.train(solo, prompts, tmp_path, "gpt2", {"precision": "float32"}, lr=1e30)
 
 
+@pytest.mark.parametrize("split", ["training", "validation"])
+def test_a_set_without_answers_is_refused_beside_one_that_has_them(solo, corpora, prompts, tmp_path, split):
+    files = {"training": prompts.with_name("prompts.jsonl"), "validation": prompts.with_name("valid-prompts.jsonl")}
+    files[split] = toys.write_lines(tmp_path / "bare.txt", ["the", "a"])
+    options = {"prompts": files["training"], "valid_prompts": files["validation"], "vocab": corpora.text}
+    data = [prompts, mpitrain.prepare(tmp_path / "bare.h5", comm=solo, **options)]
+    with pytest.raises(MpitrainError, match=f"no prompt got a reward from chrf in the {split} set of .*bare.h5"):
+        rewarded.train(solo, data, tmp_path / "run", steps=1, eval_every=1, max_new_tokens=2)
+
+
+def test_a_run_resumes_at_a_step_in_which_no_reward_applies(solo, prompts, tmp_path):
+    for steps, reward in (1, 1), (2, None):
+        extend.reward("some")(lambda completions, reward=reward: [reward] * len(completions))
+        rewarded.train(solo, prompts, tmp_path, rewards=["some"], steps=steps, max_new_tokens=2)
+    assert [record["reward"] for record in tiny.records(tmp_path)] == [1, None]
+
+
 def test_a_reward_needs_prompts(solo, corpora, tmp_path):
     with pytest.raises(InputError, match=r"train.rewards would have no effect: it needs --loss grpo"):
         tiny.train(solo, corpora, tmp_path, rewards=["chrf"])
