@@ -22,6 +22,7 @@ from mpitrain.weights.choosing import newest, open_checkpoint, split_step
 from mpitrain.weights.opening import record_of
 
 MIXTURE = ("data.weights", "data.temperature", "data.window")
+REWARD_SETTINGS = ("train.rewards", "train.max_new_tokens", "train.eval_sentences")
 LOSS_SETTINGS = ("train.loss", "train.beta", "train.simpo_gamma", "train.cpo_alpha")
 
 
@@ -103,7 +104,8 @@ def resumed_start(folder: RunFolder, setup: Setup, checkpoint: Checkpoint, is_br
         progress.forget_losses()
     # From now on the mean is over other validation sets, or of another loss or reward.
     scores_otherwise = has_other_loss and loss_of(setup.config.model, setup.config.train).validated
-    if has_other_corpora or scores_otherwise or setup.config.train.rewards != earlier.train.rewards:
+    rewards_otherwise = setup.config.train.samples and changes_to(earlier, setup.config, REWARD_SETTINGS)
+    if has_other_corpora or scores_otherwise or rewards_otherwise:
         progress.forget_best()
     elif setup.config.train.best_by != earlier.train.best_by and not is_branch:
         choose_best_again(start)

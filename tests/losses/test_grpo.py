@@ -19,6 +19,7 @@ from mpitrain.model.extensions import REWARDS
 from mpitrain.parallel.collator import Collator
 from mpitrain.resolve.batch_of_step import examples_of
 from mpitrain.run.files import saved_steps
+from mpitrain.weights.choosing import open_checkpoint
 from mpitrain.weights.huggingface import open_pretrained
 from tests import commands, rewarded, tiny, toys
 from tests.launch import ROOT
@@ -268,6 +269,13 @@ def test_a_run_resumes_at_a_step_in_which_no_reward_applies(solo, prompts, tmp_p
         extend.reward("some")(lambda completions, reward=reward: [reward] * len(completions))
         rewarded.train(solo, prompts, tmp_path, rewards=["some"], steps=steps, max_new_tokens=2)
     assert [record["reward"] for record in tiny.records(tmp_path)] == [1, None]
+
+
+def test_longer_samples_are_not_held_against_the_best_of_shorter_ones(solo, prompts, tmp_path):
+    extend.reward("short")(lambda completion_ids: [-len(ids) for ids in completion_ids])
+    for steps in 1, 2:
+        rewarded.train(solo, prompts, tmp_path, rewards=["short"], steps=steps, eval_every=1, max_new_tokens=steps)
+    assert open_checkpoint(tmp_path).progress["best"]["step"] == 2
 
 
 def test_a_reward_needs_prompts(solo, corpora, tmp_path):
