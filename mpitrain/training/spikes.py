@@ -36,7 +36,7 @@ def is_spike(progress: Progress, config: TrainConfig, loss: float, norm: float, 
 
     `fullness` is the batch's share of its budget.
     """
-    if not config.skip_spikes:
+    if not config.skip_spikes or not norm:  # After GRPO's tied steps, any gradient at all would stand out for good.
         return False
     # The last batch of an epoch may be small, and its noise grows with the root of how small.
     trust = math.sqrt(min(fullness, 1))

@@ -79,6 +79,11 @@ def test_the_log_names_the_spike(solo, corpora, tmp_path, monkeypatch, capsys):
     assert "step 18 is skipped as a spike: loss" in capsys.readouterr().err
 
 
+def test_steps_without_a_gradient_make_no_spike_of_the_next():
+    progress, config = Progress([], None), TrainConfig(skip_spikes=6)
+    assert not any(is_spike(progress, config, 0.0, norm, 1.0) for norm in [0] * 20 + [1] * 20)
+
+
 def test_a_spike_hides_no_later_one_and_a_lasting_rise_is_accepted():
     progress, config, noise = Progress([], None), TrainConfig(skip_spikes=6), np.random.default_rng(1)
 
