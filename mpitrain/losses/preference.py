@@ -33,7 +33,6 @@ class DPO(OfSequences):
 
     metrics = ("loss", "pairs", "accuracy", "margin", "chosen_loss", "chosen_tokens")
     validated = ("loss", "accuracy", "margin", "chosen_loss")
-    is_like_cross_entropy = False
     needs_reference = True
     stores_reference = True
     repeats_prompts = True

@@ -23,6 +23,8 @@ Sums = Annotated[np.ndarray, "metrics"]
 
 
 class OfSequences(Loss):
+    is_like_cross_entropy = False
+
     @abstractmethod
     def compute(self, log_p: ByRow, host: HostBatch) -> tuple[ByRow, Sums]:
         """The derivative by `log_p` of the loss times the step's tokens; and the micro-batch's metrics."""

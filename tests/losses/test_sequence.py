@@ -43,6 +43,12 @@ def test_the_cross_entropy_as_a_users_loss_trains_as_the_built_in_one(solo, corp
     mpitrain.load(run, comm=solo).close()  # A model opens without the loss that trained it.
 
 
+def test_a_loss_on_its_own_scale_is_not_taken_to_diverge(solo, corpora, tmp_path):
+    register("lengthy", lambda log_p: (-log_p.sum() * len(log_p) ** 2, -(len(log_p) ** 2)))
+    run = tiny.train(solo, corpora, tmp_path, loss="lengthy", steps=12, batch_tokens=1)
+    assert len(tiny.records(run)) == 12
+
+
 @pytest.mark.parametrize(
     ("family", "ranks", "layout"),
     [
