@@ -167,7 +167,8 @@ def details(run: RunHistory) -> str:
 def page(histories: Sequence[RunHistory]) -> str:
     runs = list(zip(histories, itertools.cycle(COLORS)))
     keys = list(dict.fromkeys([*CHARTS, *(key for run, _ in runs for key in run.curves)]))
-    if not any(key.startswith("valid_loss: ") for key in keys):  # The mean of one corpus says nothing new.
+    # The mean of one corpus says nothing new.
+    if not any(key.startswith(("valid_loss: ", "valid_reward: ")) for key in keys):
         keys = [key for key in keys if key not in MEANS]
     scores = [key for key in keys if key in SCORES]
     parts = [

@@ -96,6 +96,11 @@ def test_each_corpus_and_a_callbacks_values_are_drawn(tmp_path):
     assert titles[:4] == ["Validation loss, mean of the corpora", "mine", "Validation loss: de", "Validation loss: fr"]
 
 
+def test_the_mean_reward_of_several_corpora_is_drawn(tmp_path):
+    record = {"step": 1, "valid_loss": None, "mean_reward": 2, "valid": {"a": {"reward": 1}, "b": {"reward": 3}}}
+    assert "Validation reward, mean of the corpora" in Parsed(page_of([write_run(tmp_path / "a", [record])])).titles()
+
+
 def test_memory_does_not_grow_with_the_run(tmp_path):
     peaks = []
     for count in (1000, 10_001):
