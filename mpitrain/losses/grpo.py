@@ -17,11 +17,13 @@ LEAST_DEVIATION = 1e-4
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:
-    """For one prompt's samples. One that has no reward, shown as NaN, leaves the statistics and gets 0."""
-    scored = rewards[~np.isnan(rewards)]
-    if len(np.unique(scored)) < 2:
-        return np.zeros(len(rewards))
-    return np.nan_to_num((rewards - scored.mean()) / (scored.std(ddof=1) + LEAST_DEVIATION))
+    """The last axis has a prompt's samples. One that has no reward, shown as NaN, leaves the statistics and gets 0."""
+    found = np.zeros(rewards.shape)
+    differ = np.fmax.reduce(rewards, axis=-1) > np.fmin.reduce(rewards, axis=-1)
+    groups = rewards[differ]
+    deviations = np.nanstd(groups, axis=-1, ddof=1, keepdims=True) + LEAST_DEVIATION
+    found[differ] = np.nan_to_num((groups - np.nanmean(groups, axis=-1, keepdims=True)) / deviations)
+    return found
 
 
 class PolicyGradient(Loss):

@@ -132,7 +132,7 @@ class Rollouts:
         self.has_been_rewarded |= not np.isnan(total).all()
         if not self.has_been_rewarded:
             raise self.rewards.none_applies("the first batch")
-        advantage = np.array(list(map(advantages, total)))
+        advantage = advantages(total)
 
         # Without the KL term, a sample that is no better or worse than its group has no gradient, and needs no pass.
         is_trained = (advantage != 0) | (train.beta > 0)
