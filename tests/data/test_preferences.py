@@ -40,6 +40,7 @@ EXPECTED = [{"chosen": answered("Hello"), "rejected": answered("Go")}]
         {"prompt": turns("Hi"), **ANSWERS},
         {"prompt": "Hi", **WHOLE, "messages": WHOLE["chosen"], "score_chosen": 8},
         {"prompt": None, **WHOLE},
+        {"source": "forum", "query": "Hi", "chosen": "Hello", "rejected": "Go"},
         {"system": "", "question": "Hi", "chosen_response": "Hello", "rejected_response": "Go"},
         {"conversations": [{"from": "human", "value": "Hi"}]}
         | {side: {"from": "gpt", "value": RECORD[side]} for side in WHOLE},
@@ -105,6 +106,7 @@ def test_a_pair_is_dropped_whole(solo, chat, tmp_path):
     [
         ({"q": "Hi", "chosen": "Hello", "rejected": "Go"}, {}, "line 1: it has no prompt"),
         ({"prompt": "Hi", "a": "Hello", "b": "Go"}, {}, "--columns PROMPT,CHOSEN,REJECTED"),
+        ({side: str(messages) for side, messages in WHOLE.items()}, {}, "messages as Python prints them"),
         (RECORD | {"chosen": 1}, {}, "the chosen is neither text nor messages"),
         (WHOLE | {"rejected": turns("Ho", "Go")}, {}, "differ before the assistant's answer"),
         (RECORD | {"prompt": "<|im_start|>user\nHi"}, {}, "through a chat template already"),

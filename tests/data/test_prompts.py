@@ -9,6 +9,7 @@ from mpitrain.data.corpus import Corpus
 from mpitrain.data.formats.readers import read_prompt_records
 from mpitrain.errors import InputError
 from tests import toys
+from tests.data.test_readers import table
 
 USER = {"role": "user", "content": "one, two"}
 
@@ -38,6 +39,8 @@ def chat_model(tmp_path_factory):
         ("a.jsonl", lines({"prompt": [USER], "level": 1}), None, None, {"level": 1}),
         ("a.jsonl", lines(toys.conversation("one, two", "3")), None, "3", {}),
         ("a.csv", '\ufeffid;Prompt;Answer\r\n7;"one, two";3\r\n', None, "3", {"id": "7", "Answer": "3"}),
+        ("a.csv", table([["prompt", "answer"], [json.dumps([USER]), "3"]]), None, "3", {"answer": "3"}),
+        ("a.jsonl", lines({"source": "wiki", "input": "one, two"}), None, None, {"source": "wiki"}),
         ("a.tsv", "3\tone, two\tx\n", "2,1", "3", {"1": "3", "3": "x"}),
         ("a.csv", 'prompt\n"one, two"\n', None, None, {}),
     ],
@@ -71,6 +74,7 @@ def test_a_validation_prompt_leaves_training_whatever_its_other_columns(solo, ch
     [
         ({"prompt": "<|im_start|>user\none"}, False, "line 1: it has been through a chat template"),
         ({"ask": "one"}, False, "--columns PROMPT,ANSWER"),
+        ({"prompt": str([USER])}, False, "line 1: it holds messages as Python prints them"),
         ({"prompt": 12}, False, "line 1: .* not text"),
         ({"prompt": [USER]}, True, "line 1: a translator's prompt is text"),
     ],

@@ -63,6 +63,8 @@ EXCHANGE = {
 }
 """Those that a prompt and its answer may have too, unless `--columns` has chosen."""
 PREFERENCE = re.compile(r"(.*[ _-])?(chosen|rejected)([ _-](response|answer|messages?|completion))?", re.IGNORECASE)
+PRINTED_MESSAGES = re.compile(r"\s*\[\{'(role|content|from|value)': ")
+"""As pandas and `datasets` write them into a CSV."""
 VERDICT = "verdict on "
 """It begins the name of a part that may say what carries loss."""
 
@@ -135,6 +137,24 @@ def conversation(parts: Mapping[str, Any], for_training: bool = True, ignored: C
         tools = list(map(_function, tools))
     tools += map(_function, _objects(parts.get("functions"), "the functions"))
     return {"messages": messages, "tools": tools or None, "chat_template_kwargs": options}
+
+
+def from_cell(value: Any) -> Any:
+    """The messages that a table holds as JSON; any other value as it is."""
+    if not isinstance(value, str):
+        return value
+    if PRINTED_MESSAGES.match(value):
+        raise InputError("it holds messages as Python prints them, which is not JSON. Save the data as JSON Lines.")
+    try:
+        parsed = json.loads(value) if value.lstrip().startswith("[") else None
+    except (ValueError, RecursionError):
+        return value
+    return parsed if parsed and role_of(parsed[0]) else value
+
+
+def role_of(message: Any) -> str | None:
+    given = message.get("role") or message.get("from") if isinstance(message, dict) else None
+    return ROLES.get(str(given).strip().lower())
 
 
 def text_of(message: Message) -> str:

@@ -1,6 +1,5 @@
 """Records of a prompt with a chosen and a rejected answer: as text or messages, with the prompt apart or in both."""
 
-import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +8,8 @@ from mpitrain.data.formats.conversations import PREFERENCE, SETTING, Conversatio
 from mpitrain.errors import InputError
 
 ANSWERS = ("chosen", "rejected")
-PROMPTS = ("prompt", "question", "instruction", "input", "source", "query", "conversations", "messages")
-"""The first of these keys that a record has holds its prompt."""
+PROMPTS = ("prompt", "question", "instruction", "input", "query", "conversations", "messages", "source")
+"""The first of these keys that a record has holds its prompt. Beside another, a `source` says where it is from."""
 BESIDE_THE_PROMPT = SETTING | {part: conversations.EXCHANGE[part] for part in ("input", "history")}
 Parts = Mapping[str, Any]
 
@@ -43,7 +42,7 @@ def choose(names: Sequence[str], wanted: Sequence[str] | None) -> dict[str, int]
 
 def cleaned(parts: Parts) -> dict[str, Any] | None:
     """Without what is blank, and with the messages that a table holds as JSON parsed. None if it is no whole record."""
-    found = {part: _parsed(value) for part, value in parts.items() if _is_filled(value)}
+    found = {part: conversations.from_cell(value) for part, value in parts.items() if _is_filled(value)}
     for part in found.keys() & {"prompt", *ANSWERS}:
         if not isinstance(found[part], str | list | dict):
             raise InputError(f"the {part} is neither text nor messages, but {str(found[part])[:30]}")
@@ -74,19 +73,6 @@ def _is_filled(value: Any) -> bool:
     return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
 
 
-def _parsed(value: Any) -> Any:
-    try:
-        parsed = json.loads(value) if isinstance(value, str) and value.startswith("[") else None
-    except (ValueError, RecursionError):
-        return value
-    return parsed if parsed and _role(parsed[0]) else value
-
-
-def _role(message: Any) -> str | None:
-    given = message.get("role") or message.get("from") if isinstance(message, dict) else None
-    return conversations.ROLES.get(str(given).strip().lower())
-
-
 def _is_dialogue(answer: Any) -> bool:
     """Whether it begins with its own prompt."""
-    return isinstance(answer, list) and _role(answer[0]) in ("system", "developer", "user")
+    return isinstance(answer, list) and conversations.role_of(answer[0]) in ("system", "developer", "user")

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from mpitrain.data.formats import columns, conversations
 from mpitrain.data.formats.conversations import Conversation
 
-PROMPT_KEYS = ("prompt", "prompts", "question", "problem", "instruction", "query", "source", "src", "input", "text")
+PROMPT_KEYS = ("prompt", "prompts", "question", "problem", "instruction", "query", "input", "text", "source", "src")
 ANSWER_KEYS = ("answer", "solution", "ground_truth", "target", "tgt", "reference", "completion", "response", "output")
-"""The first of each that a record has is taken."""
+"""The first of each that a record has is taken. Beside another key, a `source` says where the prompt is from."""
 COLUMN = "column "
 """It begins the name of a part that only rewards read."""
 SEPARATOR = "\t"
@@ -60,7 +60,9 @@ def choose(names: Sequence[str], wanted: Sequence[str] | None) -> dict[str, int]
 def record_of(parts: dict[str, Any], ignored: Sequence[str]) -> PromptRecord:
     """A conversation that ends in the assistant's message has that for its answer, unless a column has another."""
     others = {name.removeprefix(COLUMN): parts.pop(name) for name in list(parts) if name.startswith(COLUMN)}
-    answer = parts.pop("reference", None)
+    answer = conversations.from_cell(parts.pop("reference", None))
+    if "prompt" in parts:
+        parts["prompt"] = conversations.from_cell(parts["prompt"])
     prompt = parts.get("prompt") or ""
     if not isinstance(prompt, str) or any(value for part, value in parts.items() if part != "prompt"):
         prompt = conversations.conversation(parts, for_training=False, ignored=ignored)
