@@ -127,7 +127,9 @@ def evaluate_prompts(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     scored = int((~np.isnan(rewards.total(table))).sum())
     result = {"reward": rewards.mean(rewards.total(table)), "rewards": means, "prompts": len(records), "scored": scored}
     each = ", ".join(f"{name} {mean:.4f}" for name, mean in means.items() if mean is not None)
-    over = f"{scored:,} prompts" if scored == len(records) else f"the {scored:,} of {len(records):,} prompts that got one"
+    over = (
+        f"{scored:,} prompts" if scored == len(records) else f"the {scored:,} of {len(records):,} prompts that got one"
+    )
     return result | what_was_scored(loaded), f"mean reward {result['reward']:.4f} over {over}: {each}"
 
 

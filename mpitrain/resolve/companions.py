@@ -74,4 +74,6 @@ def open_reference(
     try:
         return find_again(comm, record, places(comm, record, config.train.init, run), console)
     except InputError as error:
-        raise InputError(f"this run needs its reference, the model that it started from: {error}. Put it back.") from None
+        raise InputError(
+            f"this run needs its reference, the model that it started from: {error}. Put it back."
+        ) from None

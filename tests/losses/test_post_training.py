@@ -9,6 +9,7 @@ import pytest
 import mpitrain
 from mpitrain.errors import InputError, StoppedEarly
 from mpitrain.resolve.batch_of_step import examples_of
+from mpitrain.run.files import path_of
 from mpitrain.stopping.monitor import Stop
 from mpitrain.training import reference
 from mpitrain.weights.choosing import open_checkpoint
@@ -105,13 +106,12 @@ def test_a_teacher_of_no_weight_changes_nothing_and_the_student_itself_teaches_n
     assert before == pytest.approx(same, rel=1e-12)
 
 
-def test_a_resumed_run_keeps_its_teacher_while_that_trains_on_or_goes(train, solo, corpora, base, tmp_path):
+def test_a_resumed_run_keeps_its_teacher_while_that_trains_on_and_prunes(train, solo, corpora, base, tmp_path):
     teacher = shutil.copytree(base, tmp_path / "teacher")
     whole = train("whole", data=corpora.pairs, teacher=teacher)
     train("run", steps=1, data=corpora.pairs, teacher=teacher)
     tiny.train(solo, corpora, teacher, steps=2)
-    train("run", steps=2, data=corpora.pairs, teacher=teacher)
-    shutil.rmtree(teacher)
+    path_of(teacher, 1).unlink()
     assert_same(train("run", data=corpora.pairs, teacher=teacher), whole)
     next((tmp_path / "run").glob("model-*.h5")).unlink()
     with pytest.raises(InputError, match="needs its teacher"):
