@@ -103,8 +103,7 @@ def evaluate_prompts(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
         raise InputError("--prompts are scored by --reward, and take no --metric, --tokenize or --against")
     judge = rewards.Rewards(args.rewards, comm)
     records = read_whole(read_prompt_records(args.prompts, args.columns, Console(comm.rank == 0).say), [args.prompts])
-    if not any(map(judge.may_apply, records)):
-        raise judge.none_applies(args.prompts)
+    judge.check_answers(records, args.prompts)
     loaded = decoding.load(args)
     found = completions(args, loaded, [record.prompt for record in records])
 

@@ -29,6 +29,9 @@ NUMBER = re.compile(
 )
 LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "{,}": ",", r",\!": ",", r"\$": "$"}
+LOCAL_NUMBER = re.compile(r"[-\N{MINUS SIGN}]?(?:\d[\d.\s]*,\d\d?|\d{1,3}(?:\s\d{3})+(?:[.,]\d+)?)")
+"""With a decimal comma or spaced thousands, as spreadsheets write it. It could be a list of numbers too."""
+MOST_LOCAL = 0.05
 NO_ANSWERS = "The built-in rewards need each prompt's answer: name its column with --columns PROMPT,ANSWER."
 
 
@@ -52,7 +55,7 @@ def exact(completion: str, answer: str) -> float:
 
 
 def number(completion: str, answer: str) -> float | None:
-    expected = last_number(answer)
+    expected = None if LOCAL_NUMBER.fullmatch(answer.strip()) else last_number(answer)
     return None if expected is None else float(last_number(completion) == expected)
 
 
@@ -145,9 +148,17 @@ class Rewards:
             return called(REWARDS.find(name), arguments(record, texts, ids))
         return [None if record.answer is None else BUILT_IN[name](text, record.answer) for text in texts]
 
-    def may_apply(self, record: PromptRecord) -> bool:
-        """Of a user's function that is known only once it is called."""
-        return any(name not in BUILT_IN or self.values(name, record, [""], [[]]) != [None] for name in self.names)
+    def check_answers(self, records: Sequence[PromptRecord], where: str) -> None:
+        """What a user's function needs is known only once it is called."""
+        local = [record.answer for record in records if LOCAL_NUMBER.fullmatch((record.answer or "").strip())]
+        if "number" in self.names and len(local) > MOST_LOCAL * len(records):
+            raise InputError(
+                f"{where} has answers such as {local[0]!r}, which could be one number or several. "
+                "For the reward number, write them with a decimal point and no spaces."
+            )
+        values = (self.values(name, record, [""], [[]]) for record in records for name in self.names)
+        if BUILT_IN.keys() >= set(self.names) and all(value is None for (value,) in values):
+            raise self.none_applies(where)
 
     def none_applies(self, where: str) -> RewardError:
         advice = f" {NO_ANSWERS}" if BUILT_IN.keys() & set(self.names) else ""

@@ -99,8 +99,7 @@ class Rollouts:
         for corpus in itertools.compress(self.setup.corpora, self.prompts.shares):
             prompts = cast(Prompts, corpus.training_examples(0))
             some = prompts.prompts(np.unique(np.arange(CHECKED) * prompts.count // CHECKED))
-            if not any(self.rewards.may_apply(prompt.record) for prompt in some):
-                raise self.rewards.none_applies(f"the training set of {corpus.path}")
+            self.rewards.check_answers([prompt.record for prompt in some], f"the training set of {corpus.path}")
 
     def lengths(self) -> Lengths:
         return self.setup.lengths()

@@ -72,10 +72,18 @@ def test_advantages_leave_out_what_has_no_reward():
         ("7, or 8", "7", 0),
         ("seven", "7", 0),
         ("7", "seven", None),
+        ("5", "-3,5", None),
+        ("234", "1 234", None),
     ],
 )
 def test_the_last_number_counts(completion, answer, reward):
     assert rewards.number(completion, answer) == reward
+
+
+def test_answers_with_decimal_commas_are_refused(solo):
+    records = [PromptRecord("?", answer, {}) for answer in ("1,234", "1.250,75")]
+    with pytest.raises(InputError, match=r"answers such as '1.250,75'.*decimal point"):
+        rewards.Rewards(["number"], solo).check_answers(records, "here")
 
 
 def test_a_function_is_called_as_trl_calls_it(solo):
