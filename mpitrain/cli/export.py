@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
     from mpitrain.comm import world
     from mpitrain.console import Console
     from mpitrain.weights.huggingface import export, export_adapter
-    from mpitrain.weights.opening import open_model
+    from mpitrain.weights.opening import find_again, open_model, places_of
 
     comm = world()
     console = Console(comm.rank == 0)
@@ -37,5 +37,8 @@ def run(args: argparse.Namespace) -> None:
     start = getattr(saved, "base", None)
     if args.dtype != "float32" and training and training.init and not start:
         with contextlib.suppress(InputError):  # If it is gone, the rounding is measured against the weights.
-            start = open_model(comm, training.init, console)
+            if record := getattr(saved, "checkpoints", [saved])[-1].progress.get("origin"):
+                start = find_again(comm, record, places_of(comm, record, training.init), console)
+            else:
+                start = open_model(comm, training.init, console)
     export(comm, saved, args.out, console, training, dtype=args.dtype, start=start, overwrite=args.overwrite)

@@ -49,6 +49,8 @@ class Progress:
     """These three are what the last start computed with."""
     base: Mapping[str, Any] | None = None
     """The model that holds the frozen weights, which a checkpoint leaves out."""
+    origin: Mapping[str, Any] | None = None
+    """The checkpoint that --init meant. By now its run may mean another."""
     reference: Mapping[str, Any] | None = None
     """The model that the run started from, if its loss needs that; with no source if the seed drew it."""
     teacher: Mapping[str, Any] | None = None

@@ -63,6 +63,8 @@ def settle_start(comm: Communicator, out: Path, changes: Changes, console: Conso
     setup = settle(comm, changes, checkpoint, console, is_branch)
     if checkpoint is None:
         progress = Progress(setup.digests, setup.position, validated=-1 if setup.config.train.init else 0)
+        if setup.origin and setup.origin.step is not None:
+            progress.origin = record_of(comm, setup.origin)
         start = Start(folder, setup, progress)
     else:
         start = resumed_start(folder, setup, checkpoint, is_branch)

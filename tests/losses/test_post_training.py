@@ -1,6 +1,7 @@
 """Runs on preferences and with a teacher: their defaults, what they keep across resumes, and what they refuse."""
 
 import math
+import re
 import shutil
 
 import numpy as np
@@ -13,7 +14,7 @@ from mpitrain.run.files import path_of
 from mpitrain.stopping.monitor import Stop
 from mpitrain.training import reference
 from mpitrain.weights.choosing import open_checkpoint
-from tests import tiny
+from tests import commands, tiny
 from tests.model.runs import assert_same
 
 
@@ -117,6 +118,14 @@ def test_a_resumed_run_keeps_its_teacher_while_that_trains_on_and_prunes(train, 
     with pytest.raises(InputError, match="needs its teacher"):
         train("run", steps=4, data=corpora.pairs)
     assert np.isfinite(tiny.curve(train("run", steps=4, data=corpora.pairs, loss="cross-entropy"))).all()
+
+
+def test_rounding_is_held_against_the_checkpoint_that_the_run_began_from(launch, solo, corpora, tmp_path, capsys):
+    start = tiny.train(solo, corpora, tmp_path / "start", "llama", steps=1)
+    run = tiny.train(solo, corpora, tmp_path / "run", "llama", steps=1, init=start, lr=1e-5)
+    tiny.train(solo, corpora, start, "llama", steps=2)
+    commands.run("export", run, "--out", tmp_path / "out", "--dtype", "bfloat16")
+    assert float(re.search(r"lost (\S+)% of the change", capsys.readouterr().err)[1]) > 100
 
 
 def test_what_does_not_suit_is_refused_before_the_run_exists(train, solo, corpora, base, tmp_path):
