@@ -9,6 +9,7 @@ import re
 import traceback
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,16 @@ from mpitrain.errors import InputError, MpitrainError
 from mpitrain.model.extensions import REWARDS
 
 NUMBER = re.compile(
-    r"""(?:(?<![\w)])-)?  # A minus is a sign only where it cannot be a subtraction or a range.
-    (?: \d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)? | \d+(?:\.\d+)? | (?<![\w.])\.\d+ )
-    (?: [eE][-+]?\d{1,3}\b )?""",
+    r"""(?:(?<![\w)])(-)[$€£]?)?  # A minus is a sign only where it cannot be a subtraction or a range.
+    ( (?: \d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)? | \d+(?:\.\d+)? | (?<![\w.])\.\d+ ) (?: [eE][-+]?\d{1,3}\b )? )
+    (?: /([1-9]\d*)(?![.,]?\d) )?""",
     re.VERBOSE,
 )
+LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "{,}": ",", r",\!": ",", r"\$": "$"}
+LOCAL_NUMBER = re.compile(r"[-\N{MINUS SIGN}]?(?:\d[\d.\s]*,\d\d?|\d{1,3}(?:\s\d{3})+(?:[.,]\d+)?)")
+"""With a decimal comma or spaced thousands, as spreadsheets write it. It could be a list of numbers too."""
+MOST_LOCAL = 0.05
 NO_ANSWERS = "The built-in rewards need each prompt's answer: name its column with --columns PROMPT,ANSWER."
 
 
@@ -33,9 +39,15 @@ class RewardError(MpitrainError):
     pass
 
 
-def last_number(text: str) -> Decimal | None:
-    numbers = NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+def last_number(text: str) -> Fraction | None:
+    """A fraction is one number, or 1/4 would pass for 3/4."""
+    for spelling, plain in SPELLINGS.items():
+        text = text.replace(spelling, plain)
+    if not (numbers := NUMBER.findall(LATEX_FRACTION.sub(r"\1/\2", text))):
+        return None
+    sign, digits, denominator = numbers[-1]
+    # Unlike an int, a Decimal reads any number of digits.
+    return Fraction(Decimal(sign + digits.replace(",", ""))) / Fraction(Decimal(denominator or 1))
 
 
 def exact(completion: str, answer: str) -> float:
@@ -43,7 +55,7 @@ def exact(completion: str, answer: str) -> float:
 
 
 def number(completion: str, answer: str) -> float | None:
-    expected = last_number(answer)
+    expected = None if LOCAL_NUMBER.fullmatch(answer.strip()) else last_number(answer)
     return None if expected is None else float(last_number(completion) == expected)
 
 
@@ -136,9 +148,21 @@ class Rewards:
             return called(REWARDS.find(name), arguments(record, texts, ids))
         return [None if record.answer is None else BUILT_IN[name](text, record.answer) for text in texts]
 
-    def none_applies(self) -> RewardError:
+    def check_answers(self, records: Sequence[PromptRecord], where: str) -> None:
+        """What a user's function needs is known only once it is called."""
+        local = [record.answer for record in records if LOCAL_NUMBER.fullmatch((record.answer or "").strip())]
+        if "number" in self.names and len(local) > MOST_LOCAL * len(records):
+            raise InputError(
+                f"{where} has answers such as {local[0]!r}, which could be one number or several. "
+                "For the reward number, write them with a decimal point and no spaces."
+            )
+        values = (self.values(name, record, [""], [[]]) for record in records for name in self.names)
+        if BUILT_IN.keys() >= set(self.names) and all(value is None for (value,) in values):
+            raise self.none_applies(where)
+
+    def none_applies(self, where: str) -> RewardError:
         advice = f" {NO_ANSWERS}" if BUILT_IN.keys() & set(self.names) else ""
-        return RewardError(f"no prompt got a reward from {' or '.join(self.names)}.{advice}")
+        return RewardError(f"no prompt got a reward from {' or '.join(self.names)} in {where}.{advice}")
 
 
 def checked(values: Any, count: int, what: str) -> list[float]:

@@ -1,6 +1,7 @@
 """GRPO, from a corpus of prompts to a trained run."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from mpitrain.model.extensions import REWARDS
 from mpitrain.parallel.collator import Collator
 from mpitrain.resolve.batch_of_step import examples_of
 from mpitrain.run.files import saved_steps
+from mpitrain.weights.choosing import open_checkpoint
 from mpitrain.weights.huggingface import open_pretrained
 from tests import commands, rewarded, tiny, toys
 from tests.launch import ROOT
@@ -61,13 +63,27 @@ def test_advantages_leave_out_what_has_no_reward():
         ("1,2,3", "3", 1),
         ("about .5", "0.50", 1),
         ("0.00001", str(1e-5), 1),
+        ("a loss: -$3.50", "-3.5", 1),
+        (r"\boxed{1{,}234}", "234", 0),
+        (r"$-\dfrac{1}{2}$", "-0.5", 1),
+        ("1/4", "3/4", 0),
+        ("2", r"\frac{1}{2}", 0),
+        ("1/0", "0", 1),
         ("7, or 8", "7", 0),
         ("seven", "7", 0),
         ("7", "seven", None),
+        ("5", "-3,5", None),
+        ("234", "1 234", None),
     ],
 )
 def test_the_last_number_counts(completion, answer, reward):
     assert rewards.number(completion, answer) == reward
+
+
+def test_answers_with_decimal_commas_are_refused(solo):
+    records = [PromptRecord("?", answer, {}) for answer in ("1,234", "1.250,75")]
+    with pytest.raises(InputError, match=r"answers such as '1.250,75'.*decimal point"):
+        rewards.Rewards(["number"], solo).check_answers(records, "here")
 
 
 def test_a_function_is_called_as_trl_calls_it(solo):
@@ -143,6 +159,18 @@ def test_a_rare_reward_becomes_usual_and_evaluate_agrees(launch, solo, prompts, 
         scores["rewards"] == {"o": 1, "exact": 0} and scores["reward"] == tiny.records(run, "valid")[0]["valid_reward"]
     )
     assert [line["text"][0] for line in commands.json_lines(out.read_text())] == ["o"] * scores["prompts"]
+
+
+def test_the_reference_outlives_the_run_that_it_came_from(solo, corpora, prompts, tmp_path):
+    def train(name, **changes):
+        return rewarded.train(solo, prompts, tmp_path / name, beta=0.5, max_new_tokens=3, **changes)
+
+    base = tiny.train(solo, corpora, tmp_path / "base", "llama", steps=1)
+    trunk = train("trunk", init=base, steps=1)
+    shutil.rmtree(base)
+    train("branch", branch=trunk, steps=2)
+    shutil.rmtree(trunk)
+    assert tiny.records(train("branch"))[-1]["kl"] > 0
 
 
 @pytest.mark.parametrize("family", ["llama", "experts"])
@@ -232,6 +260,30 @@ def test_the_plan_counts_the_cache_and_the_time_of_sampling(launch, solo, prompt
 def test_weights_that_overflow_end_the_run_with_advice(solo, prompts, tmp_path):
     with pytest.raises(MpitrainError, match=r"drawn from are not finite.*lower --lr"):
         rewarded.train(solo, prompts, tmp_path, "gpt2", {"precision": "float32"}, lr=1e30)
+
+
+@pytest.mark.parametrize("split", ["training", "validation"])
+def test_a_set_without_answers_is_refused_beside_one_that_has_them(solo, corpora, prompts, tmp_path, split):
+    files = {"training": prompts.with_name("prompts.jsonl"), "validation": prompts.with_name("valid-prompts.jsonl")}
+    files[split] = toys.write_lines(tmp_path / "bare.txt", ["the", "a"])
+    options = {"prompts": files["training"], "valid_prompts": files["validation"], "vocab": corpora.text}
+    data = [prompts, mpitrain.prepare(tmp_path / "bare.h5", comm=solo, **options)]
+    with pytest.raises(MpitrainError, match=f"no prompt got a reward from chrf in the {split} set of .*bare.h5"):
+        rewarded.train(solo, data, tmp_path / "run", steps=1, eval_every=1, max_new_tokens=2)
+
+
+def test_a_run_resumes_at_a_step_in_which_no_reward_applies(solo, prompts, tmp_path):
+    for steps, reward in (1, 1), (2, None):
+        extend.reward("some")(lambda completions, reward=reward: [reward] * len(completions))
+        rewarded.train(solo, prompts, tmp_path, rewards=["some"], steps=steps, max_new_tokens=2)
+    assert [record["reward"] for record in tiny.records(tmp_path)] == [1, None]
+
+
+def test_longer_samples_are_not_held_against_the_best_of_shorter_ones(solo, prompts, tmp_path):
+    extend.reward("short")(lambda completion_ids: [-len(ids) for ids in completion_ids])
+    for steps in 1, 2:
+        rewarded.train(solo, prompts, tmp_path, rewards=["short"], steps=steps, eval_every=1, max_new_tokens=steps)
+    assert open_checkpoint(tmp_path).progress["best"]["step"] == 2
 
 
 def test_a_reward_needs_prompts(solo, corpora, tmp_path):
