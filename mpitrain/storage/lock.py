@@ -34,6 +34,10 @@ DYING_SECONDS = 3.0
 """Ranks outlive their killed launcher for a moment."""
 
 
+class InUseError(InputError):
+    """Another live job holds the folder."""
+
+
 def identity(run: Path) -> dict[str, Any]:
     return {
         "format": VERSION,
@@ -142,7 +146,7 @@ class RunLock:
             owner = read_owner(path)
             if lives(path, owner, self.console):
                 who = f"Slurm job {owner['job']}" if owner.get("job") else f"process {owner.get('process', '?')}"
-                raise InputError(
+                raise InUseError(
                     f"{self.run} is in use: {who} on {owner.get('host', 'another host')} is working in it. "
                     "Wait for it, stop it, or choose another --out."
                 )

@@ -1,5 +1,6 @@
 """A `prepare` that is stopped or killed goes on from its finished blocks."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -8,8 +9,10 @@ import tracemalloc
 
 import pytest
 
+from mpitrain.console import Console
 from mpitrain.data import synthetic
 from mpitrain.data.prepare import build, encoding, learning, line_index, pool
+from mpitrain.data.prepare.workspace import workspace
 from mpitrain.errors import InputError, StoppedEarly
 from tests.data.files import aligned, lines, prepared, write
 
@@ -99,6 +102,17 @@ def test_a_live_one_keeps_its_folder(solo, tmp_path, monkeypatch):
     monkeypatch.setattr("mpitrain.storage.lock.DYING_SECONDS", 0)
     interrupt(monkeypatch, {2: intrude})
     assert prepared(solo, tmp_path, **files).count("train") == 20
+
+
+def test_one_with_the_same_job_waits_for_a_live_one(solo, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("mpitrain.storage.lock.DYING_SECONDS", 0)
+    job = solo, tmp_path / "corpus.h5", "job", Console(True)
+    with contextlib.ExitStack() as first:
+        first.enter_context(workspace(*job, check=pytest.fail)).keep("half", 1)
+        with workspace(*job, check=first.close) as second:
+            assert second.recall("half") is None
+    assert "waiting for it" in capsys.readouterr().err
+    assert os.listdir(tmp_path) == []
 
 
 @pytest.mark.slow

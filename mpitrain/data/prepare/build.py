@@ -8,6 +8,7 @@ import os
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -85,14 +86,16 @@ def prepare(
             )
         elif time_limit:
             raise InputError("--time-limit needs files: what is read from a pipe cannot be taken up again")
+        work = None
+        check = partial(replace(pool, monitor=monitor).check, 0)
         try:
-            with workspace(comm, out, job or secrets.token_hex(8), pool.console) as work:
+            with workspace(comm, out, job or secrets.token_hex(8), pool.console, check) as work:
                 began = work.once("began", datetime.datetime.now, for_all=True)
                 assert began is not None
                 _build(WorkerPool(comm, pool.console, monitor, began), work, request, found, overwrite)
         except Stop:
             assert monitor is not None
-            if comm.ask_root(lambda: work.has_advanced):
+            if comm.ask_root(lambda: work and work.has_advanced):
                 monitor.ask_for_requeue()
             raise StoppedEarly(f"stopped by {monitor.reason}. Run the same command to go on with {out}.") from None
     return out

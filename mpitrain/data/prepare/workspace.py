@@ -1,6 +1,7 @@
 """The folder in which `prepare` works. It outlasts a stop or a kill, so that the same command goes on from there."""
 
 import contextlib
+import itertools
 import os
 import pickle
 import re
@@ -12,8 +13,8 @@ from mpitrain.comm import CommError, Communicator
 from mpitrain.console import Console
 from mpitrain.errors import InputError, MpitrainError
 from mpitrain.storage import wait_until_visible
-from mpitrain.storage.lock import RunLock
-from mpitrain.system.files import discard, write_whole, writing
+from mpitrain.storage.lock import InUseError, RunLock
+from mpitrain.system.files import discard, draft_of, write_whole, writing
 
 T = TypeVar("T")
 
@@ -53,21 +54,31 @@ class WorkFolder:
 
 
 @contextlib.contextmanager
-def workspace(comm: Communicator, out: Path, job: str, console: Console) -> Iterator[WorkFolder]:
+def workspace(
+    comm: Communicator, out: Path, job: str, console: Console, check: Callable[[], None]
+) -> Iterator[WorkFolder]:
     """Collective. `job` identifies the root's inputs and options; what another job left is cleared.
 
-    The folder goes when the work is done or refused. No other `prepare` touches it while its owner lives.
+    The folder goes when the work is done or refused. No other `prepare` touches it while its owner lives: one with
+    the same job waits, as the tasks of an array may, and calls `check` meanwhile. Any other is refused.
     """
     final = Path(os.path.realpath(out))
     folder = final.with_name(f".{final.name[:200]}.unfinished")
     lock = RunLock(folder, console)
 
-    def claim() -> Path:
+    def claim() -> Path | None:
         with writing(out):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if folder.stat().st_uid != os.geteuid() or folder.is_symlink():  # What lies in it is trusted.
                 raise InputError(f"{folder} is another user's unfinished work: remove it, or give another --out")
-            lock.take()
+            try:
+                lock.take()
+            except FileNotFoundError:  # Its owner has just ended, and taken the folder along.
+                return None
+            except InUseError:
+                if folder.exists() and not (folder / job).exists():
+                    raise
+                return None
             for other in folder.iterdir():
                 if other.is_dir() and other.name != job:
                     discard(other)
@@ -76,7 +87,13 @@ def workspace(comm: Communicator, out: Path, job: str, console: Console) -> Iter
 
     is_over = False
     try:
-        path = comm.ask_root(claim)
+        for tries in itertools.count(1):
+            if path := comm.ask_root(claim):
+                break
+            if tries == 1:
+                console.say(f"Another job is preparing {out} from the same files; waiting for it.")
+                lock.console = Console(False)
+            check()
         wait_until_visible(comm, path)
         yield WorkFolder(comm, out, path)
         comm.barrier()
@@ -90,7 +107,8 @@ def workspace(comm: Communicator, out: Path, job: str, console: Console) -> Iter
     finally:
         if comm.rank == 0:
             if is_over and os.path.exists(lock.path):
-                discard(folder)
+                with contextlib.suppress(OSError):  # It moves first, so that no job claims what is half removed.
+                    discard(folder.rename(draft_of(folder)))
             lock.release()
             with contextlib.suppress(OSError):  # It is empty if the disk had no room even for the lock.
                 folder.rmdir()
