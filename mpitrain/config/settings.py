@@ -66,7 +66,7 @@ class TrainConfig:
     ramp_steps: Annotated[int, between(0, 10_000_000)] = marked(0, Mark.PACE)
     """The steps over which the batch grows."""
     bitwise: bool = marked(False, Mark.PLANNED)
-    """Gives the same bits on any number of ranks and threads. It refuses GPUs, GRPO, `tp`, `cp`, `ep` and `tiles`."""
+    """Gives the same bits on any number of ranks and threads. It refuses GPUs, `tp`, `cp`, `ep` and `tiles`."""
     piece_tokens: Annotated[int, between(1, MOST_BATCH_TOKENS)] = marked(1024, Mark.PLANNED)
     """Under `bitwise`, the target tokens in a micro-batch. Another value gives other bits."""
     optimizer: Literal["adamw", "muon"] = marked("adamw", Mark.FIXED | Mark.PLANNED)
@@ -200,6 +200,10 @@ class TrainConfig:
     def fixed_piece_tokens(self) -> int:
         """0 where the layout decides the micro-batches."""
         return self.piece_tokens if self.bitwise else 0
+
+    def most_pieces(self, target_rows: int) -> int:
+        """Under `bitwise`. Each of GRPO's prompts may end a piece early."""
+        return -(-target_rows // self.piece_tokens) + self.batch_prompts * self.samples
 
     def skips(self, step: int) -> bool:
         return any(step in steps_in(steps) for steps in self.skip_steps)

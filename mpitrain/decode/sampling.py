@@ -119,13 +119,15 @@ class Drawer:
     on_token: Callable[[int], None] = lambda tokens: None
     """Is told how many tokens the longest sample that is being drawn has."""
 
-    def batches(self, samples: Sequence[Sample], pause: Pause = lambda done: None) -> Iterator[list[Sample]]:
-        """Collective. As many samples at a time as the cache is likely to hold."""
+    def batches(
+        self, samples: Sequence[Sample], pause: Pause = lambda done: None, count: int = 0
+    ) -> Iterator[list[Sample]]:
+        """Collective. As many samples at a time as the cache is likely to hold, or else `count`, in their order."""
         engine = self.decoder.engines[0]
         least = 0 if self.decoder.draws else self.cache_rows * self.decoder.vocab_size // MOST_LOGPROBS
         lengths = (len(sample.source) + len(sample.prompt) + min(sample.limit, TYPICAL_TOKENS) for sample in samples)
         costs = [max(min(length, self.window) + state_rows(engine), least) for length in lengths]
-        for batch in batches(engine, costs, self.cache_rows, pause):
+        for batch in batches(engine, [1] * len(costs) if count else costs, count or self.cache_rows, pause):
             yield [samples[index] for index in batch]
 
     def draw(self, samples: Sequence[Sample]) -> None:

@@ -31,8 +31,6 @@ def uncovered(train: TrainConfig | None, layout: Layout, kernels: Kernels) -> li
     if not (train and train.bitwise):
         return []
     names = [f"{flag} {getattr(layout, name)}" for name, flag in SPLIT_SUMS.items() if getattr(layout, name) > 1]
-    if train.samples:  # Rounding can flip a drawn token, and it follows the samples that are drawn together.
-        names.append("--loss grpo")
     if kernels.on_device:
         names.append("GPUs (--device cpu)")
     elif kernels.dtype != np.float32:

@@ -138,7 +138,7 @@ class Engine:
                 self.teacher(batch.micro_batches)
         self._note_counts(batch.micro_batches)
         if self.buffers.exact:
-            self.buffers.exact.begin(pieces=math.ceil(batch.rows.target / self.piece_tokens))
+            self.buffers.exact.begin(pieces=training.config.most_pieces(batch.rows.target))
         self.executor.forward_backward(batch.micro_batches, training)
 
     def score_as_reference(self, micro_batches: Sequence[PackedBatch]) -> None:

@@ -1,7 +1,8 @@
 """GRPO's batches: samples of the step's prompts, drawn from the present weights in the training layout.
 
 Each data rank draws and scores the whole groups of its own prompts. One all-reduce then gives every rank a few numbers
-for each sample, and no text leaves its replica.
+for each sample, and no text leaves its replica. Rounding can flip a drawn token, and it follows the samples that are
+drawn together; so under `--bitwise` the prompts come in fixed bundles, each of which is drawn and trained apart.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Annotated, NamedTuple, cast
 
 import numpy as np
 
-from mpitrain.batch import Batch, BatchSize, Lengths, micro_batch_edges, offsets_of
+from mpitrain.batch import Batch, BatchSize, Lengths, micro_batch_edges, offsets_of, piece_count
 from mpitrain.comm import Communicator
 from mpitrain.data.batches import BatchShard, Position
 from mpitrain.data.corpus import Corpus
@@ -118,7 +119,7 @@ class Rollouts:
     ) -> BatchShard:
         train, mesh = self.train, self.mesh
         count, following = self.prompts.count(position, token_budget, replicas)
-        edges = self.dealt(count)
+        edges = self.dealt(count, train.group_size)
         own = range(*edges[mesh.data.rank : mesh.data.rank + 2])
         first_number, spans = self.prompts.spans_among(position, own)
         sampler = Sampler(train.sample_temperature, seed=train.seed)
@@ -145,15 +146,28 @@ class Rollouts:
         batch = as_batch(trained, advantage[mine][is_trained[mine]])
         batch = dataclasses.replace(batch, first_source_index=first_source, first_target_index=first_target)
 
-        # The layout's micro-batches are for samples of the greatest length, so shorter ones take fewer.
-        fullest = int(np.diff(before.sum(axis=1)).max())
-        needed = math.ceil(micro_batches * fullest * mesh.replicas / most_rows)
-        parts = max(needed, micro_batches if mesh.pipeline.size > 1 else 1)
-        cuts = micro_batch_edges(batch.rows_before, batch.rows_before[-1], 0, 1, parts)
+        if piece_tokens:
+            cuts = self.piece_edges(batch, is_trained[mine].sum(axis=1), piece_tokens)
+        else:  # The layout's micro-batches are for samples of the greatest length, so shorter ones take fewer.
+            fullest = int(np.diff(before.sum(axis=1)).max())
+            needed = math.ceil(micro_batches * fullest * mesh.replicas / most_rows)
+            parts = max(needed, micro_batches if mesh.pipeline.size > 1 else 1)
+            cuts = micro_batch_edges(batch.rows_before, batch.rows_before[-1], 0, 1, parts)
         source_rows, target_rows = before[-1].tolist()
         size = BatchSize(source_rows, target_rows, int(table[..., TOKENS].sum()))
         metrics = self.metrics(table, total) | {"tied_groups": float(np.mean(~advantage.any(axis=1)))}
         return BatchShard([batch.cut(*cut) for cut in itertools.pairwise(cuts)], size, following, metrics)
+
+    def piece_edges(self, batch: Batch, trained: np.ndarray, piece_tokens: int) -> np.ndarray:
+        """`trained` counts each prompt's samples in the batch. Replicas with fewer pieces end in empty ones."""
+        edges = [0]
+        for count in np.add.reduceat(trained, range(0, len(trained), self.bundle(self.train.group_size))):
+            bundle = batch.cut(edges[-1], edges[-1] + count)
+            pieces = piece_count(len(bundle.labels), count, piece_tokens)
+            edges.extend(edges[-1] + micro_batch_edges(bundle.rows_before, bundle.rows_before[-1], 0, 1, pieces)[1:])
+        most = np.array([max(len(edges), 2)])
+        self.mesh.data.all_reduce(most, "max")
+        return np.pad(edges, (0, most[0] - len(edges)), "edge")
 
     def validate(self, corpus: Corpus, numbers: Sequence[int], check: Callable[[], None]) -> Record:
         """The mean reward of the likeliest completion of these validation prompts, and the first few as `samples`."""
@@ -163,7 +177,7 @@ class Rollouts:
         for start in range(0, len(numbers), size):
             check()
             some = np.array(numbers[start : start + size])
-            own = range(*self.dealt(len(some))[self.mesh.data.rank : self.mesh.data.rank + 2])
+            own = range(*self.dealt(len(some), 1)[self.mesh.data.rank : self.mesh.data.rank + 2])
             groups = [self.group(corpus, prompt, keys=[0]) for prompt in prompts.prompts(some[own.start : own.stop])]
             tables.append(self.complete(groups, own, len(some), 1, Sampler(temperature=0), "validation prompt"))
             shown += [
@@ -178,9 +192,14 @@ class Rollouts:
         samples = self.mesh.data.all_reduce_object(shown, operator.add)
         return {"loss": None, **scores, "prompts": len(numbers), "samples": samples}
 
-    def dealt(self, prompts: int) -> np.ndarray:
+    def bundle(self, size: int) -> int:
+        """The prompts that stay together, if each has so many samples."""
+        return max(self.engine.piece_tokens // (size * self.train.max_new_tokens), 1)
+
+    def dealt(self, prompts: int, size: int) -> np.ndarray:
         """Where each data rank's prompts start, and where the last one's end."""
-        return prompts * np.arange(self.mesh.data.size + 1) // self.mesh.data.size
+        bundle, ranks = self.bundle(size), self.mesh.data.size
+        return np.minimum(math.ceil(prompts / bundle) * np.arange(ranks + 1) // ranks * bundle, prompts)
 
     def read(self, spans: np.ndarray) -> list[tuple[Corpus, Prompt]]:
         sources = cast(list[Prompts], self.prompts.sources)
@@ -213,7 +232,7 @@ class Rollouts:
         drawer = Drawer(self.decoder, sampler, banned_ids, cache_rows=limits.sampling_rows([self.engine]))
         samples = [sample for group in groups for sample in group.samples]
         with self.engine.timeline.span("sampling"), np.errstate(all="ignore"):
-            for batch in drawer.batches(samples):
+            for batch in drawer.batches(samples, count=self.engine.bitwise * self.bundle(size) * size):
                 with comm.working("sampling"):
                     drawer.draw(batch)
         table = np.zeros((prompts, size, REWARDS.start + len(self.rewards.names)))

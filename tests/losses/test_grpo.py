@@ -228,7 +228,6 @@ def test_a_reward_that_hangs_ends_the_job(launch, prompts, tmp_path):
         ({"loss": "cross-entropy"}, "suits --loss grpo"),
         ({"best_by": "loss", "eval_every": 1}, "best_by=reward"),
         ({"model.context": 16}, "prompts have up to"),
-        ({"bitwise": True}, "equal bits with --loss grpo"),
     ],
 )
 def test_what_cannot_work_is_refused(solo, prompts, tmp_path, changes, message):

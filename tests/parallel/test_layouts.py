@@ -122,6 +122,7 @@ BITWISE = [  # A family, its settings, and a layout for each step. More than 2 r
     ("translator", {"loss": "cpo", "lora_rank": 2}, [(3, {}), (2, {"pp": 2})]),
     ("gpt2", {"loss": "distill"}, [(3, {"zero": 3}), (4, {"pp": 2})]),
 ]
+NOT_BITWISE = {"bitwise": False, "piece_tokens": None}
 VALIDATED = {"eval_every": 3, "eval_sentences": 2}
 
 
@@ -248,6 +249,29 @@ def test_bitwise_gives_the_bits_of_one_process(comm, solo, shared, oracle, commo
     if comm.rank == 0:
         expected = tiny.train(solo, shared, common_path / "one", family, float32, data, steps=len(legs), **settings)
         assert all_bits(common_path / "run") == all_bits(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", {"piece_tokens": 16, "beta": 0.5}), ("translator", {"piece_tokens": 24, "lora_rank": 2})],
+)
+def test_bitwise_draws_and_trains_as_one_process_does(comm, solo, shared, oracle, common_path, family, settings):
+    """A bundle has one prompt, or two; and the last step has fewer of them than there are ranks."""
+    base, data = comm.on_root(lambda: (oracle(family), rewarded.prepare(solo, shared, common_path, family)))
+    settings = settings | {"bitwise": True, "init": base, "max_new_tokens": 4, "eval_every": 1}
+    legs = [(3, {"zero": 3, "threads": 2}), (4, {"pp": 2, **ZERO_BUBBLE}), (5, {})]
+    float32 = {"precision": "float32", "threads": 1}
+    for step, (ranks, layout) in enumerate(legs, 1):
+        with first_ranks(comm, ranks) as group:
+            if group:
+                rewarded.train(group, data, common_path / "run", family, float32 | layout, steps=step, **settings)
+    if comm.rank == 0:
+        expected = rewarded.train(solo, data, common_path / "one", family, float32, steps=len(legs), **settings)
+        assert all_bits(common_path / "run") == all_bits(expected)
+        plain = rewarded.train(solo, data, common_path / "plain", family, **settings | NOT_BITWISE)
+        assert rewarded.curve(plain)[:, -1].all()
+        np.testing.assert_allclose(rewarded.curve(expected), rewarded.curve(plain), rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize("axis", ["tp", "cp", "ep"])
