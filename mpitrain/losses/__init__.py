@@ -18,6 +18,7 @@ ADDITIONS: dict[str, Callable[[Any, TrainConfig], Loss]] = {
 POST_TRAINING = {"train.dropout": 0, "train.lora_dropout": 0, "train.label_smoothing": 0}
 """Dropout would make the model differ from its reference, and from the one that drew its samples."""
 PREFERENCES = POST_TRAINING | {"train.beta": 0.1}
+SMOOTHING = "train.label_smoothing"
 
 
 class LossKind(NamedTuple):
@@ -37,13 +38,15 @@ def with_additions(model: ModelConfig, train: TrainConfig) -> Loss:
 
 
 KINDS = {
-    CROSS_ENTROPY: LossKind(with_additions),
-    "dpo": LossKind(preference.DPO, ("train.beta",), PREFERENCES, rates=(1e-6, 2e-5)),
+    CROSS_ENTROPY: LossKind(with_additions, (SMOOTHING,)),
+    "dpo": LossKind(preference.DPO, ("train.beta", SMOOTHING), PREFERENCES, rates=(1e-6, 2e-5)),
     "ipo": LossKind(preference.IPO, ("train.beta",), PREFERENCES, rates=(1e-6, 2e-5)),
-    "simpo": LossKind(preference.SimPO, ("train.beta", "train.simpo_gamma"), PREFERENCES, rates=(1e-6, 2e-5)),
-    "cpo": LossKind(preference.CPO, ("train.beta", "train.cpo_alpha"), PREFERENCES, rates=(1e-6, 1e-4)),
+    "simpo": LossKind(
+        preference.SimPO, ("train.beta", "train.simpo_gamma", SMOOTHING), PREFERENCES, rates=(1e-6, 2e-5)
+    ),
+    "cpo": LossKind(preference.CPO, ("train.beta", "train.cpo_alpha", SMOOTHING), PREFERENCES, rates=(1e-6, 1e-4)),
     "distill": LossKind(
-        distillation.Distillation, ("train.teacher", "train.teacher_temperature", "train.teacher_weight")
+        distillation.Distillation, ("train.teacher", "train.teacher_temperature", "train.teacher_weight", SMOOTHING)
     ),
     "grpo": LossKind(
         make=lambda _, train: grpo.PolicyGradient(train),

@@ -83,11 +83,6 @@ class IPO(DPO):
 
     takes_means = True
 
-    def __init__(self, model: ModelConfig, train: TrainConfig) -> None:
-        super().__init__(model, train)
-        if self.flipped:
-            raise InputError("the loss ipo takes no train.label_smoothing")
-
     def of_gaps(self, gaps: ByPair) -> tuple[ByPair, ByPair]:
         excess = gaps - 1 / (2 * self.beta)
         return excess**2, 2 * excess

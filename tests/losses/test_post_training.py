@@ -134,6 +134,7 @@ def test_what_does_not_suit_is_refused_before_the_run_exists(train, solo, corpor
         ({"loss": "cross-entropy"}, "holds translation preferences, which suits --loss dpo, ipo"),
         ({"teacher": base}, "the loss distill needs a corpus that was prepared with"),
         ({"loss": "dpo", "data": corpora.pairs}, "prepared with --preferences"),
+        ({"loss": "ipo", "settings": {"train.label_smoothing": 0.2}}, "train.label_smoothing would have no effect"),
         ({"loss": "dop"}, "Built in are cross-entropy, dpo"),
         ({"loss": "dpo", "teacher": base}, "--teacher is for the loss distill"),
         ({"loss": "distill", "data": corpora.pairs}, "needs a teacher"),
