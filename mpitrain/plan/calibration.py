@@ -25,6 +25,7 @@ from mpitrain.optim.offload import state_arrays
 from mpitrain.parallel.loading import PIECE
 from mpitrain.parallel.zero import allocate
 from mpitrain.plan.kernel_rates import kernel_rates
+from mpitrain.training.throughput import matmul_rate
 
 LONG_ENOUGH = 0.08
 """Seconds of a transfer, beyond which a larger one would tell no more."""
@@ -163,11 +164,13 @@ def calibrate(
         seconds = comm.all_reduce_object(median_seconds(read_batch), max)
         rates["take"] = KernelRate(call=0.0, flop=0.0, byte=seconds / (len(batch.source) + len(batch.labels)))
     simple = rates["residual"]  # It stands for any kernel that this model does not call.
+    # A small model's fit says little about large matmuls, so a CPU is held against the rate that `train` measures.
+    peak = 1 / rates["matmul"].flop if kernels.on_device else comm.all_reduce_object(matmul_rate(kernels), min)
     facts: Any = {"device": "cuda" if kernels.on_device else "cpu", "precision": kernels.precision}
     rank = Rank(
         **facts,
         memory=f"{int(limit / USABLE) >> 20}MiB",
-        teraflops=1e-12 / rates["matmul"].flop,
+        teraflops=1e-12 * peak,
         efficiency=1.0,
         memory_gb_per_s=1e-9 / max(simple.byte, 1e-13),
         call_microseconds=1e6 * simple.call,
