@@ -79,7 +79,8 @@ def _print(lines: Iterable[str]) -> None:
 
 def _shown(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key.replace('_', ' ')} {_shown(inner)}" for key, inner in value.items())
+        known = {key: inner for key, inner in value.items() if inner is not None}
+        return ", ".join(f"{key.replace('_', ' ')} {_shown(inner)}" for key, inner in known.items())
     return f"{value:,}" if type(value) is int else str(value)
 
 

@@ -65,6 +65,8 @@ def is_stored(recipe: Changes) -> bool:
 
 
 def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
+    if os.path.isfile(stored := os.path.join(path, "config.toml")):
+        raise InputError(f"{path} is a run, and no recipe; its settings are in {stored}")
     tables = read_toml(path, "the recipe")
     try:
         recipe = checked(flattened(tables))

@@ -90,17 +90,19 @@ T = TypeVar("T")
 
 
 class Extensions(Generic[T]):
-    def __init__(self, setting: str, what: str, taken: tuple[str, ...] = ()) -> None:
+    def __init__(self, setting: str, what: str, taken: tuple[str, ...] = (), reserved: tuple[str, ...] = ()) -> None:
+        """The setting itself accepts the names that are `taken`, and not those that are `reserved`."""
         self.setting = setting
         self.what = what
         self.taken = taken
+        self.reserved = reserved
         self.entries: dict[str, T] = {}
 
     def register(self, name: str) -> Callable[[T], T]:
         """A decorator. A name that is registered again gets the new meaning, as a notebook's cell expects."""
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII):
             raise InputError(f"a {self.what} needs a name of letters, digits, _ and -, not {name!r}")
-        if name in self.taken:
+        if name in self.taken + self.reserved:
             raise InputError(f"{name!r} is the name of a built-in {self.what}; choose another")
 
         def add(entry: T) -> T:
@@ -126,7 +128,7 @@ LOSS_TERMS: Extensions[LossTerm] = Extensions("train.loss_terms", "loss term")
 LOSSES: Extensions[type[SequenceLoss]] = Extensions("train.loss", "loss")
 REWARDS: Extensions[Callable[..., Any]] = Extensions("--reward", "reward", taken=("exact", "number", "chrf", "bleu"))
 SUBLAYERS: Extensions[type[Sublayer]] = Extensions(
-    "model.sublayers", "sublayer", taken=("attention", "delta_net", "cross_attention", "feed_forward")
+    "model.sublayers", "sublayer", reserved=("attention", "delta_net", "cross_attention", "feed_forward")
 )
 
 

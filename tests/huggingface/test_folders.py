@@ -103,6 +103,12 @@ def test_export_names_the_setting_that_no_family_has(changes, named):
         exporting.choose_family(ModelConfig(**changes))
 
 
+def test_a_delta_net_is_sent_to_a_family_that_has_them():
+    model = dataclasses.replace(tiny.model_config("llama", 50), delta_layers=(0,))
+    with pytest.raises(InputError, match=r"gated_attention = false.*Qwen3_5ForCausalLM"):
+        exporting.choose_family(model)
+
+
 def test_export_replaces_only_its_own_work(solo, tmp_path):
     folder = exported(solo, tmp_path)
     assert exported(solo, tmp_path) == folder

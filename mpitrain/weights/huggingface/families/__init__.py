@@ -56,8 +56,10 @@ def restated(family: Family, model: ModelConfig) -> ModelConfig:
 
 
 def nearest_family(model: ModelConfig) -> Family:
-    def distance(family: Family) -> tuple[int, bool]:
-        return len(family.lacks(restated(family, model))), family.model_type != model.family
+    def distance(family: Family) -> tuple[bool, int, bool]:
+        """Nobody gives up a kind of layer to export."""
+        lacks = family.lacks(restated(family, model))
+        return "delta_layers" in lacks, len(lacks), family.model_type != model.family
 
     alike = [family for family in FAMILIES if family.translates == model.is_encoder_decoder]
     return min([family for family in alike if family.has_experts == bool(model.experts)] or alike, key=distance)
