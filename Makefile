@@ -75,8 +75,7 @@ test: .venv/installed-test-tools kernels
 
 test-slow: .venv/installed-test-tools kernels
 	$(PYTEST_ALONE) -m "slow or ranks and $(QUICK)" --ignore tests/parallel/test_layouts.py
-	$(MPIEXEC) -n 4 $(PYTEST) -m slow tests/parallel --ignore tests/parallel/test_layouts.py
-	$(MPIEXEC) -n 8 $(PYTEST) -m slow tests/parallel/test_layouts.py
+	$(MPIEXEC) -n 8 $(PYTEST) -m "slow and ranks" tests/parallel
 
 test-cluster: .venv/installed-test-tools kernels
 	$(PYTEST) -m cluster

@@ -51,7 +51,6 @@ def weights(saved):
         ("llama", "lora", 4, {"zero": 3}),
         ("gpt2", "lora", 4, {"tp": 2, "zero": 1}),
         ("t5", "lora", 4, {"pp": 2, "zero": 2, "micro_batches": 2}),
-        ("marian", "lora", 8, {"tp": 2, "cp": 2, "pp": 2, **SP, "schedule": "zero-bubble", "micro_batches": 2}),
         ("llama", "two targets", 4, {"tp": 2, "pp": 2, "cuts": [1], "micro_batches": 2}),  # a stage trains nothing
         ("translator", "some frozen", 4, {"tp": 2, **SP, "zero": 3}),
         ("t5", "only the top", 4, {"pp": 2, "schedule": "zero-bubble", "zero": 3, "recompute": True}),

@@ -8,7 +8,7 @@ from mpitrain.kernels import NO_LABEL
 from mpitrain.model import Activations
 from tests import tiny
 from tests.model import test_gradients
-from tests.model.runs import SP, assert_layout_matches, assert_same, ids, train
+from tests.model.runs import assert_layout_matches, assert_same, ids, train
 
 R_DROP = {"train.consistency": 5}
 
@@ -51,7 +51,6 @@ def test_the_two_passes_differ_by_their_dropout_alone(solo, corpora, tmp_path):
     ("family", "ranks", "layout"),
     [
         ("translator", 1, {"micro_batches": 9, "tiles": 2, "recompute": True}),
-        ("marian", 8, {"tp": 2, "cp": 2, "pp": 2, **SP, "micro_batches": 2}),
         ("llama", 4, {"tp": 2, "zero": 3, "tiles": 2}),
     ],
     ids=ids,

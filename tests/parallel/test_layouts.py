@@ -84,6 +84,8 @@ NEWER = [  # on pretend nodes of 2 ranks
     ("gemma3", 4, {"tp": 2, "cp": 2, **SP, "recompute": True}, {"decay": "wsd", "warmup": 0, "cooldown": 0.7}),
     ("bart", 4, {"pp": 2, **ZERO_BUBBLE, "zero": 2, "micro_batches": 2}, {"freeze": ["encoder.*"]}),
     ("mbart", 6, {"zero": 1, "zero_group": 3, "cp": 2}, {"data.subword_dropout": 0.2, "consistency": 2.0}),
+    ("marian", 8, {"tp": 2, "cp": 2, "pp": 2, **SP, **ZERO_BUBBLE, "micro_batches": 2}, {"lora_rank": 2}),
+    ("marian", 8, {"tp": 2, "cp": 2, "pp": 2, **SP, "micro_batches": 2}, {"consistency": 3.0}),
     ("nllb", 3, {"micro_batches": 2}, {"corpus": "two", "data.temperature": 3}),
     ("mt5", 8, {"pp": 2, "zero": 3, **HYBRID, "tiles": 2, "micro_batches": 2}, {"consistency": 1.0}),
     ("olmoe", 8, {"ep": 2, "tp": 2, "cp": 2, **SP, "zero": 1, "recompute": True}, {"optimizer": "muon"}),
