@@ -111,9 +111,10 @@ def test_unbound_ranks_divide_a_node_along_its_sockets_and_caches(comm, two_sock
     }
     if comm.size not in expected:
         pytest.skip("needs at most 4 ranks")
+    here = comm.hosts.count(comm.hosts[comm.rank])
     for _ in range(2):  # A second model in the same job changes nothing.
-        assert placement.bind_to_near_cores(comm, 16 // comm.size) == 1 + comm.size % 2
-        assert two_sockets == expected[comm.size][comm.rank]
+        assert placement.bind_to_near_cores(comm, 16 // here) == 1 + here % 2
+        assert two_sockets == expected[here][comm.local_rank]
 
 
 def test_a_rank_is_not_bound_to_fewer_cores_than_it_has_threads(comm, two_sockets):
