@@ -1,5 +1,6 @@
 """The settings of a run. `docs/settings.md` is generated from their ranges and help."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -201,9 +202,9 @@ class TrainConfig:
         """0 where the layout decides the micro-batches."""
         return self.piece_tokens if self.bitwise else 0
 
-    def most_pieces(self, target_rows: int) -> int:
+    def most_pieces(self, target_rows: float) -> int:
         """Under `bitwise`. Each of GRPO's prompts may end a piece early."""
-        return -(-target_rows // self.piece_tokens) + self.batch_prompts * self.samples
+        return math.ceil(target_rows / self.piece_tokens) + self.batch_prompts * self.samples
 
     def skips(self, step: int) -> bool:
         return any(step in steps_in(steps) for steps in self.skip_steps)

@@ -87,10 +87,9 @@ def workspace(
 
     is_over = False
     try:
-        for tries in itertools.count(1):
-            if path := comm.ask_root(claim):
-                break
-            if tries == 1:
+        tries = itertools.count(1)
+        while not (path := comm.ask_root(claim)):
+            if next(tries) == 1:
                 console.say(f"Another job is preparing {out} from the same files; waiting for it.")
                 lock.console = Console(False)
             check()
