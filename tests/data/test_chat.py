@@ -202,13 +202,29 @@ def test_a_template_is_needed_and_runs_in_the_sandbox():
         "{{ '{:>9999999999}'.format(1) }}",
         "{{ ('a' * 99999).replace('a', 'b' * 99999) }}",
         "{{ range(99999) | join('b' * 99999) }}",
+        *(
+            "{% set n = namespace(a=1) %}{% for _ in range(60) %}{% set n.a = " + twice + " %}{% endfor %}{{ n.a }}"
+            for twice in ("[n.a, n.a]", "(n.a, n.a)", "{'a': n.a, 'b': n.a}", "dict(a=n.a, b=n.a)", "[n.a] + [n.a]")
+        ),
     ],
-    ids=range(13),
+    ids=range(18),
 )
 def test_a_template_that_loops_or_grows_without_end_is_stopped(monkeypatch, template):
     monkeypatch.setattr("mpitrain.data.chat.sandbox.SECONDS", 0.05)
     with pytest.raises(InputError, match=r"the model's chat template (ran|made).* was stopped"):
         ChatTemplate(vocabulary_of(template)).render(turns("a"))
+
+
+def test_words_cut_from_the_middle_of_a_message_are_missed_unless_the_template_spells_them():
+    def examples(expression, question):
+        source = "{% for m in messages %}<|im_start|>{{ " + expression + " }}<|im_end|>{% endfor %}"
+        return ChatTemplate(vocabulary_of(source)).examples(turns(question, "b"), 999)
+
+    abridged = "m.content if m.content | length < 99 else m.content[:40] + m.content[-40:]"
+    with pytest.raises(InputError, match=r"drops the content of message 1 \(user\)"):
+        examples(abridged, " ".join(map(str, range(100, 200))))
+    assert examples("m.content.replace('/no_think', '')", "a /no_think b")
+    assert examples("m.content.split() | join(' ')", "w1 \n\n w2")
 
 
 @pytest.mark.parametrize("style", TEMPLATES)

@@ -41,7 +41,7 @@ class GenerationTags(ext.Extension):
 
 
 class Metering(visitor.NodeTransformer):
-    """Passes every loop's items and every assigned value through a filter that checks the limits."""
+    """Passes every loop's items, assigned value and new container through a filter that checks the limits."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         node.iter = nodes.Filter(node.iter, "_counted", [], [], None, None, lineno=node.lineno)
@@ -50,6 +50,15 @@ class Metering(visitor.NodeTransformer):
     def visit_Assign(self, node: nodes.Assign) -> nodes.Node:
         node.node = nodes.Filter(node.node, "_measured", [], [], None, None, lineno=node.lineno)
         return self.generic_visit(node)
+
+    def visit_List(self, node: nodes.Expr) -> nodes.Node:
+        self.generic_visit(node)
+        is_target = isinstance(node, nodes.Tuple) and node.ctx != "load"
+        if is_target or not node.find(nodes.Name):
+            return node
+        return nodes.Filter(node, "_weighed", [], [], None, None, lineno=node.lineno)
+
+    visit_Tuple = visit_Dict = visit_List
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -71,7 +80,8 @@ class Sandbox(sandbox.ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTags, ext.loopcontrols])
         self.source = source
         self._start({})
-        self.filters |= {"tojson": _tojson, "_counted": self._counted, "_measured": self._measured}
+        self.filters |= {"tojson": _tojson}
+        self.filters |= {meter.__name__: meter for meter in (self._counted, self._measured, self._weighed)}
         for name in self.GROWING.intersection(self.filters):
             self.filters[name] = self._guarded(name, self.filters[name])
         try:
@@ -127,6 +137,17 @@ class Sandbox(sandbox.ImmutableSandboxedEnvironment):
             self._allow(len(value))
         return value
 
+    def _weighed(self, value: Any) -> Any:
+        """With all that it holds: a list that has another twice is short, and yet doubles what is written."""
+        size, left = 0, [value]
+        while left:
+            part = left.pop()
+            if isinstance(part, str | list | tuple | dict):
+                size += len(part)
+                self._allow(size)
+                left += part.values() if isinstance(part, dict) else () if isinstance(part, str) else part
+        return value
+
     def _check_growth(self, name: str, arguments: list[Any]) -> None:
         """Before the call, since one call can fill the memory."""
         texts = [one for one in arguments if isinstance(one, str)]
@@ -170,8 +191,7 @@ class Sandbox(sandbox.ImmutableSandboxedEnvironment):
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
         self._step()
-        for argument in arguments:
-            self._measured(argument)
+        self._weighed([*arguments, *(value for name, value in options.items() if not name.startswith("_"))])
         if (name := getattr(function, "__name__", None)) in self.GROWING:
             owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)
             self._check_growth(name, [owner, *arguments, *options.values()])

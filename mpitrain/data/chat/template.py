@@ -83,7 +83,7 @@ class ChatTemplate:
     def encode_prompt(self, given: Given) -> list[int]:
         """All that the model reads before it answers. The template writes any start token itself."""
         conversation, is_hidden = self._renderable(as_conversation(given, for_training=False), as_prompt=True)
-        for passage in self._trace(conversation, as_prompt=True).lost():
+        for passage in self._trace(conversation, as_prompt=True).lost:
             # A template may drop the reasoning of earlier answers.
             if passage.is_needed and (passage.key == "tool_calls" or not _in_answer(conversation, passage)):
                 raise self._loses(conversation, passage)
@@ -210,11 +210,11 @@ class ChatTemplate:
 
     def _trace(self, conversation: Conversation, as_prompt: bool = False, answers_only: bool = False) -> Trace:
         render = functools.partial(self._render, add_generation_prompt=as_prompt)
-        return Trace(conversation, Tagger(self._markup, answers_only), render)
+        return Trace(conversation, Tagger(self._markup, answers_only), render, self._sandbox(conversation).source)
 
     def _abridged_answers(self, conversation: Conversation, trace: Trace) -> set[int]:
         """The answers before the last message of which the template drops a part. Any other loss is refused."""
-        lost = [passage for passage in trace.lost() if passage.is_needed]
+        lost = [passage for passage in trace.lost if passage.is_needed]
         for passage in lost:
             if not _in_answer(conversation, passage) or passage.message == len(conversation["messages"]) - 1:
                 raise self._loses(conversation, passage)
@@ -232,7 +232,7 @@ class ChatTemplate:
         return InputError(f"the chat template drops {what}, {excerpt(self.literal.shown(passage.text))}. {fix}.")
 
     def _note_the_rest(self, conversation: Conversation, trace: Trace, note: Note) -> None:
-        if lost := [passage for passage in trace.lost() if not passage.is_needed]:
+        if lost := [passage for passage in trace.lost if not passage.is_needed]:
             note("conversations with a tool's description that the template leaves out", excerpt(lost[0].text))
         source = self._sandbox(conversation).source
         for message in conversation["messages"]:

@@ -1,7 +1,7 @@
 """Finds where a template puts each thing that a record says, for any template, by rendering it once more with tags.
 
 A tag is a run of digits, which survives trimming, JSON and changes of case. A passage whose tags do not come out
-is one that the template has lost.
+is one that the template has lost, and so is one that lacks words between them.
 """
 
 import re
@@ -17,6 +17,7 @@ TAG = re.compile(PREFIX + r"(\d{8})")
 BLOCK_START, BLOCK_STOP = 99_999_998, 99_999_999
 """The numbers of the tags around a `generation` block. Passage `k` has the tags `2 k` and `2 k + 1`."""
 NO_MESSAGE = -1
+WORD = re.compile(r"\w+")
 STRUCTURE = frozenset(["role", "content", "tool_calls", "weight"])
 SPEECH = re.compile(
     r"(reasoning|think(ing)?|thoughts?|rationale|analysis|refusal)(_[a-z]+)?|(tool|function)(_[a-z]+)?s"
@@ -141,10 +142,11 @@ def says_something(key: str, value: Any) -> bool:
 class Trace:
     """A conversation's rendering, with the place of each passage in it."""
 
-    def __init__(self, conversation: Conversation, tagger: Tagger, render: Callable[..., str]) -> None:
+    def __init__(self, conversation: Conversation, tagger: Tagger, render: Callable[..., str], source: str) -> None:
         self.conversation = tagger.conversation(conversation)
         self.passages = tagger.passages
         self._render = render
+        self._source = source
         self.places: dict[int, int] = {}
         """Where each tag first stands in `text`, in the order of the text."""
         self.blocks: list[int] = []
@@ -158,11 +160,17 @@ class Trace:
                 self.blocks.append(at)
             else:
                 self.places.setdefault(number, at)
+        self.lost = [one for number, one in enumerate(self.passages) if not self._is_written(number, one.text.strip())]
 
-    def lost(self) -> list[Passage]:
-        if len(self.places) == 2 * len(self.passages):
-            return []
-        return [one for k, one in enumerate(self.passages) if 2 * k not in self.places or 2 * k + 1 not in self.places]
+    def _is_written(self, number: int, said: str) -> bool:
+        """A template may take out a word that its source spells, such as the switch /no_think."""
+        start, stop = self.places.get(2 * number), self.places.get(2 * number + 1)
+        if start is None or stop is None:
+            return False
+        if not 0 <= stop - start < len(said):
+            return True
+        missing = set(WORD.findall(said)).difference(WORD.findall(self.text, start, stop))
+        return all(word in self._source for word in missing)
 
     def text_after(self, number: int | None, messages: int, add_generation_prompt: bool) -> str | None:
         """What follows a tag, or the very start, when only the first messages are rendered."""
