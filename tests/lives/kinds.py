@@ -29,7 +29,6 @@ LORA = {"train.lora_rank": 4}
 BPE = {"vocab_type": "bpe"}
 GRPO = {"train.rewards": ["exact"], "train.batch_prompts": 2, "train.group_size": 4, "train.max_new_tokens": 8}
 GRPO |= {"train.sample_temperature": 1.5, "train.lr": 3e-4, "train.batch_tokens": None}
-SAMPLES = {"resume_bitwise": "equal bits with --loss grpo"}
 TAGS = ["<2de>", "<2en>"]
 
 
@@ -87,10 +86,8 @@ KINDS = {
     "tools": Kind([Chat(record=records.with_a_tool_call, says="f(n={})")], MUON, base=records.save_agent),
     "reasoning": Kind([Chat(record=records.with_reasoning, says="[{}]!")], MUON, base=records.save_agent),
     "masks": Kind([Chat(record=records.with_a_masked_answer)], MUON, base=toys.save_chat_model),
-    "grpo": Kind([RewardedChat()], GRPO | LORA | {"train.beta": 0.1}, base="chat/exported", refusals=SAMPLES),
-    "grpo-pairs": Kind(
-        [RewardedTranslation(options={"prefix": "<2de> "})], GRPO, base="prefix/run", layout="--pp 2", refusals=SAMPLES
-    ),
+    "grpo": Kind([RewardedChat()], GRPO | LORA | {"train.beta": 0.1}, base="chat/exported"),
+    "grpo-pairs": Kind([RewardedTranslation(options={"prefix": "<2de> "})], GRPO, base="prefix/run", layout="--pp 2"),
     "dpo": Kind([PreferredChat()], {"train.beta": 2.0, "train.lr": 3e-4}, base="chat/exported", layout="--cp 2"),
     "cpo": Kind([PreferredTranslation(target="en")], {"train.loss": "cpo"}, base="pairs/run", layout="--pp 2"),
     "distill": Kind([Translation()], TRANSLATOR, teacher="pairs"),
