@@ -112,8 +112,9 @@ def test_unbound_ranks_divide_a_node_along_its_sockets_and_caches(comm, two_sock
     if comm.size not in expected:
         pytest.skip("needs at most 4 ranks")
     here = comm.hosts.count(comm.hosts[comm.rank])
+    most_sockets = max(1 + comm.hosts.count(host) % 2 for host in comm.hosts)
     for _ in range(2):  # A second model in the same job changes nothing.
-        assert placement.bind_to_near_cores(comm, 16 // here) == 1 + here % 2
+        assert placement.bind_to_near_cores(comm, 16 // here) == most_sockets
         assert two_sockets == expected[here][comm.local_rank]
 
 

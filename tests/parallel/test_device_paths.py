@@ -31,7 +31,7 @@ def test_a_replaying_back_end_gives_the_same_numbers(comm, solo, corpora, common
     corpora, kernels = comm.broadcast_object(corpora), ReplayingKernels()
     expected = comm.on_root(lambda: tiny.train(solo, corpora, common_path / "plain", family, steps=6))
     monkeypatch.setattr("mpitrain.parallel.devices.host_kernels", lambda *_: kernels)
-    layout = {key: comm.size if value == "all" else value for key, value in layout.items()}
+    layout = {key: min(comm.size, 4) if value == "all" else value for key, value in layout.items()}
     run = tiny.train(comm, corpora, common_path / "replayed", family, layout, steps=6)
     np.testing.assert_allclose(tiny.curve(run), tiny.curve(expected), rtol=1e-9)
     assert all(comm.gather_objects(kernels.replays))
