@@ -15,6 +15,8 @@ PIECE = 1 << 20
 """The most elements of an array that pass between device, host and disk at a time."""
 HOST_PIECE = 1 << 22
 """The same for offloaded state in pinned memory: such a copy takes far longer than the host needs to queue it."""
+LONE_PIECE = 1 << 18
+"""A rank that shares no reading takes pieces that stay in its cache, since they cost it no broadcast."""
 Reader = Callable[[Parameter, Box], np.ndarray]
 """Gives any box of any logical tensor."""
 
@@ -30,7 +32,8 @@ def read_owned(
 
     In each round every replica reads another piece, and then broadcasts it.
     """
-    pieces = [(shard, span) for shard in shards for span in in_pieces(shard.owned)]
+    most = PIECE if replicas.size > 1 else LONE_PIECE
+    pieces = [(shard, span) for shard in shards for span in in_pieces(shard.owned, most)]
 
     def zeros(span: slice) -> np.ndarray:
         return np.zeros((len(readers), span.stop - span.start), dtype)
