@@ -183,6 +183,7 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         args.work = args.work or Path(scratch)
+        args.work.mkdir(parents=True, exist_ok=True)
         if args.what in ("race", "loss") and not (args.work / "start").exists():
             child(args, "prepare")
         {"race": race, "loss": loss, "prepare": prepare, "contend": contend}[args.what](args)

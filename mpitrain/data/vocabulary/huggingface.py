@@ -18,7 +18,7 @@ class HuggingFaceVocabulary(ImportedVocabulary):
 
     def _open(self) -> None:
         self._tokenizer = self.new_tokenizer()
-        self.size = max(self._tokenizer.get_vocab().values()) + 1
+        self.size = len(self.tokens)
 
     def new_tokenizer(self) -> Any:
         """It encodes plainly, whatever truncation, padding or dropout it was saved with."""
