@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, ext, nodes, sandbox, visitor
+from jinja2 import TemplateError, ext, nodes, runtime, sandbox, visitor
 
 from mpitrain.errors import InputError
 
@@ -173,9 +173,11 @@ class Sandbox(sandbox.ImmutableSandboxedEnvironment):
         return guarded
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Most look-ups are of a message's keys, which Jinja finds only after an exception."""
+        """Most look-ups are of a message's keys, which Jinja finds only after an exception, or of a loop's place."""
         if type(obj) is dict and attribute in obj and attribute not in DICT_ATTRIBUTES:
             return obj[attribute]
+        if type(obj) is runtime.LoopContext and attribute in ("first", "last", "index", "index0"):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def concat(self, parts: Iterable[str]) -> str:
