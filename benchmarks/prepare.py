@@ -4,6 +4,7 @@
     python benchmarks/prepare.py scale --work DIR                 # prepares each form on 2 ranks
     python benchmarks/prepare.py limits --work DIR                # refuses huge records in 2 GiB of address space
     python benchmarks/prepare.py batches --work DIR
+    python benchmarks/prepare.py chat --data DIR --work DIR       # gsm8k/train.jsonl on one core, against Transformers
 
 The data folder holds wmt/train.{en,de}.gz and multi30k/train.{en,de}. It needs pyarrow.
 """
@@ -12,6 +13,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import os
 import random
 import re
 import resource
@@ -24,6 +26,7 @@ from statistics import median
 from sentencepiece import SentencePieceProcessor
 from xopen import xopen
 
+import mpitrain
 from mpitrain.comm import world
 from mpitrain.data.batches import Batches
 from mpitrain.data.corpus import Corpus, read_vocabulary
@@ -33,6 +36,7 @@ from mpitrain.data.prepare import prepare
 LANGUAGES = ("en", "de")
 FORMS = ("plain", "parquet", "jsonl.zst")
 SHARDS = 2
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def mebibytes(field):
@@ -133,6 +137,30 @@ def scale(args):
             )
 
 
+def chat(args):
+    """Both sides load the tokenizer and read the file. The peer makes no mask, checks nothing and writes nothing."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    from training import seconds_of, summary
+    from transformers import AutoTokenizer
+
+    path, out = args.data / "gsm8k/train.jsonl", args.work / "chat.h5"
+
+    def ours():
+        out.unlink(missing_ok=True)
+        mpitrain.prepare(out, chat=path, vocab=CHAT_MODEL)
+
+    def theirs():
+        chats = [
+            [{"role": "user", "content": record["question"]}, {"role": "assistant", "content": record["answer"]}]
+            for record in map(json.loads, path.read_bytes().splitlines())
+        ]
+        AutoTokenizer.from_pretrained(CHAT_MODEL).apply_chat_template(chats)
+
+    _, *rounds = [(seconds_of(ours), seconds_of(theirs)) for _ in range(1 + args.runs)]
+    ratios = summary(own / peer for own, peer in rounds)
+    print(f"prepare takes {summary(own for own, _ in rounds)} s, {ratios} times Transformers' time")
+
+
 def huge_records(work):
     """Each holds one record of 3 GB, compressed; in Parquet, which cannot hold that, of 300 MB."""
     import pyarrow
@@ -187,7 +215,7 @@ def batches(args):
 
 
 if __name__ == "__main__":
-    tasks = {"generate": generate, "scale": scale, "limits": limits, "batches": batches, "learn": rank, "encode": rank}
+    tasks = {task.__name__: task for task in (generate, scale, chat, limits, batches)} | {"learn": rank, "encode": rank}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--data", type=Path)
