@@ -58,9 +58,12 @@ def test_a_translation_runs_to_its_end_and_validation_sees_the_same(solo, tagged
     run, _ = tagged
     model = mpitrain.load(run, comm=solo)
     vocabulary = model._loaded.vocabulary
-    assert len(vocabulary.encode(LONG)[1]) > 2 * (len(vocabulary.encode(["long: b"])[0]) + 1) + 16
     assert model.translate(SOURCES, prefix="long: ") == model.translate(SOURCES, top_k=1, prefix="long: ") == LONG
-    assert tiny.records(run, "valid")[-1]["samples"][0]["translation"] in LONG
+    # The validation's source is unseen, so its letters vary with the processor's rounding.
+    validated = tiny.records(run, "valid")[-1]["samples"][0]["translation"]
+    assert [validated] == model.translate(["A"], beam=1, prefix="long: ")
+    usual_limit = 2 * (len(vocabulary.encode(["long: b"])[0]) + 1) + 16
+    assert min(map(len, vocabulary.encode([LONG[1], validated]))) > usual_limit
 
 
 def test_a_single_direction_needs_no_flag(solo, tagged, tmp_path):
