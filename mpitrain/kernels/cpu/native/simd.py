@@ -70,7 +70,8 @@ def call(builder: Code, name: str, result: Code, *values: Code) -> Code:
 
 def call_foreign(builder: Code, name: str, result: Code, *values: Code) -> Code:
     """For an intrinsic that this host may lack. Numba compiles for the host first, so it is named only in linking."""
-    binding.add_symbol(FOREIGN + name, 1)
+    for symbol in FOREIGN + name, "__truncsfbf2":  # A host without bfloat16 names the latter to pass such operands.
+        binding.add_symbol(symbol, 1)
     return call(builder, FOREIGN + name, result, *values)
 
 
