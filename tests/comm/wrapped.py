@@ -71,30 +71,35 @@ def one_is_late():
     say("went on")
 
 
+def outsider_works_on():
+    """Open MPI 4.1's launcher at times crashes or hangs if a job is aborted while a rank is in MPI_Finalize."""
+    time.sleep(0 if INSIDE else 100)
+
+
 def one_never_comes():
-    if INSIDE:
-        comm = wrap(OWN, timeout=1)
-        stuck_in_a_loader(100 * (comm.rank == 1))
-        comm.barrier()
+    outsider_works_on()
+    comm = wrap(OWN, timeout=1)
+    stuck_in_a_loader(100 * (comm.rank == 1))
+    comm.barrier()
 
 
 def one_never_wraps():
-    if INSIDE:
-        stuck_in_a_loader(100 * (OWN.rank == 1))
-        wrap(OWN, timeout=1)
+    outsider_works_on()
+    stuck_in_a_loader(100 * (OWN.rank == 1))
+    wrap(OWN, timeout=1)
 
 
 def one_fails():
-    if INSIDE:
-        comm = wrap(OWN)
-        assert comm.rank != 1, "a fault of the program"
-        comm.barrier()
+    outsider_works_on()
+    comm = wrap(OWN)
+    assert comm.rank != 1, "a fault of the program"
+    comm.barrier()
 
 
 def world_on_some():
     runtime.LEAST_CONTACT_SECONDS = 0
-    if INSIDE:
-        world(timeout=1)
+    outsider_works_on()
+    world(timeout=1)
 
 
 if __name__ == "__main__":
