@@ -113,12 +113,15 @@ def test_sizes_and_arrays_as_people_type_them():
     ("task", "more", "is_rank"),
     [
         (["bash", "--norc"], {}, False),
-        (["bash", "-c", "read; :"], {}, True),
+        (["bash", "-c", "read; echo; read; :"], {}, True),
         (["bash"], {"MPI_LOCALNRANKS": "2"}, True),
     ],
 )
 def test_a_command_typed_in_an_srun_shell_is_no_rank(monkeypatch, task, more, is_rank):
-    with subprocess.Popen(task, stdin=subprocess.PIPE) as shell:
+    with subprocess.Popen(task, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as shell:
+        # Popen returns before Linux has filled in the command line, which is there once the shell answers.
+        shell.stdin.write(b"echo\n")
+        shell.stdout.readline()
         step = {"SLURM_STEP_NUM_TASKS": "2", "PMI_SIZE": "2", "SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(shell.pid)}
         monkeypatch.setattr(os, "environ", step | more)
         allocation.leave_interactive_step()
