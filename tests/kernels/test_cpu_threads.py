@@ -10,7 +10,7 @@ import pytest
 
 from mpitrain.kernels import Attention, Segments
 from mpitrain.kernels.cpu import CpuKernels
-from mpitrain.kernels.cpu.backend import pattern
+from mpitrain.kernels.cpu.arguments import pattern
 
 THREADS = 64
 ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)

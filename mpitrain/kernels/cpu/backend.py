@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from mpitrain.kernels.cpu.arguments import ACTIVATIONS, NO_WINDOW, as_floats, flat, is_narrow, mask, pattern, wide
 from mpitrain.kernels.cpu.check import check_products
 from mpitrain.kernels.cpu.library import Library
 from mpitrain.kernels.cpu.pool import Pool
-from mpitrain.kernels.cpu.target import KEY_SPAN, NARROW_COLUMNS, NARROW_ROWS, Target
+from mpitrain.kernels.cpu.target import KEY_SPAN, Target
 from mpitrain.kernels.fixed_point import BLOCK
 from mpitrain.kernels.interface import (
     CHUNK,
@@ -26,7 +27,6 @@ from mpitrain.kernels.interface import (
     Spans,
     T,
 )
-from mpitrain.kernels.random import threshold
 
 GRAIN = 8192
 """Elements that make a thread worth waking."""
@@ -36,54 +36,6 @@ PARTIAL_RESULTS = 1 << 19
 """Floats in all threads' copies of a matmul's result; with more, adding them up would cost too much."""
 PAGE = 1024
 """Floats between two threads' sums: prefetchers would pull closer ones back and forth."""
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid")
-NO_DROPOUT = (0, 1.0, 0, 0, None, 0)
-NO_WINDOW = 1 << 40
-
-
-def mask(dropout: Dropout | None) -> tuple[Any, ...]:
-    """The fields of `native.dropout.Mask`."""
-    if dropout is None:
-        return NO_DROPOUT
-    rate, key = dropout.rate, int(dropout.key[0])
-    return threshold(rate), 1 / (1 - rate), key, dropout.site, dropout.token_indices, dropout.first_column
-
-
-def pattern(segments: Segments, attention: Attention) -> tuple[Any, ...]:
-    """The fields of `native.segments.Pattern`."""
-    return (
-        segments.table,
-        segments.positions,
-        segments.key_rows,
-        attention.head_width,
-        attention.scale,
-        attention.causal,
-        wide(attention.bias),
-        attention.buckets,
-        attention.window or NO_WINDOW,
-    )
-
-
-def wide(weight: Array) -> Array:
-    """For small weights, which are not worth a kernel that reads bfloat16."""
-    return weight.astype(np.float32) if is_narrow(weight) else weight
-
-
-def is_narrow(weight: Array | None) -> bool:
-    return weight is not None and weight.itemsize == 2 and weight.dtype.type.__name__ == "bfloat16"
-
-
-def as_floats(b: Array) -> tuple[Array, int]:
-    """A matmul's right operand. If it has bfloat16s, two neighbours pass as one float, and the number says how."""
-    if is_narrow(b) and b.T.flags.c_contiguous and len(b) % 2 == 0:
-        return b.T.view(np.float32).T, NARROW_COLUMNS
-    if is_narrow(b) and b.flags.c_contiguous and b.shape[1] % 2 == 0:
-        return b.view(np.float32), NARROW_ROWS
-    return wide(b), 0
-
-
-def flat(x: Array) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype == np.float32 and x.flags.c_contiguous
 
 
 class CpuKernels(Kernels):
