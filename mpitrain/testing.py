@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -48,6 +49,17 @@ def common_path(comm: Communicator) -> Iterator[Path]:
 def pytest_configure(config: pytest.Config) -> None:
     if launcher.launch().size > 1:
         config.pluginmanager.register(InStep(config), "mpitrain-in-step")
+
+
+@dataclass
+class Failure:
+    """One rank's traceback. pytest's summary quotes `reprcrash`, whereas under CI it would repeat a plain string."""
+
+    text: str
+    reprcrash: object
+
+    def __str__(self) -> str:
+        return self.text
 
 
 class InStep:
@@ -117,7 +129,9 @@ class InStep:
         speaker = weights.index(min(weights))
         fields = {name: value for name, value in vars(report).items() if name in SHARED_FIELDS}
         if not isinstance(report.longrepr, tuple | None):
-            fields["longrepr"] = f"{self._heading(weights)}\n\n{report.longreprtext}"
+            text = f"{self._heading(weights)}\n\n{report.longreprtext}"
+            crash = getattr(report.longrepr, "reprcrash", None)  # A missing fixture has none.
+            fields["longrepr"] = Failure(text, crash) if crash else text
         vars(report).pop("wasxfail", None)
         vars(report).update(self._meeting.broadcast_object(fields, speaker))
 

@@ -77,11 +77,22 @@ def run(launch, folder, ranks, suite, *options, **more):
 
 
 def test_a_failure_on_one_rank_is_reported_once_and_the_next_test_starts_clean(launch, tmp_path):
-    said = run(launch, tmp_path, 3, SUITE, "-p", "mpitrain.testing").stdout
+    # Under CI, pytest's summary is at its longest.
+    said = run(launch, tmp_path, 3, SUITE, "-p", "mpitrain.testing", env={"CI": "true"}).stdout
     assert len(re.findall(r"2 failed, 5 passed, 1 skipped, 1 xfailed, 1 error in", said)) == 1, said
     assert re.findall(r"^On rank (\d)", said, re.M) == ["2", "1", "2"]
     assert len(re.findall(r"^E +(AssertionError: the first fault|ZeroDivisionError|KeyError)", said, re.M)) == 3
+    assert "::test_raises_amid_transfers - ZeroDivisionError: division by zero" in said
     assert "CommError" not in said
+
+
+@pytest.mark.slow
+def test_junit_names_each_cause(launch, tmp_path):
+    suite = "def test_fails(comm): 1 / comm.rank\ndef test_errs(absent): pass"
+    run(launch, tmp_path, 2, suite, "-p", "mpitrain.testing", "--junitxml=junit.xml")
+    report = (tmp_path / "junit.xml").read_text()
+    assert '<failure message="ZeroDivisionError' in report
+    assert "fixture 'absent' not found" in report
 
 
 @pytest.mark.slow
