@@ -90,10 +90,12 @@ def one_never_wraps():
 
 
 def one_fails():
-    outsider_works_on()
-    comm = wrap(OWN)
-    assert comm.rank != 1, "a fault of the program"
-    comm.barrier()
+    if "mpi4py.run" in sys.modules:  # Otherwise no rank is stuck and none aborts, so the job waits for the outsider.
+        outsider_works_on()
+    if INSIDE:
+        comm = wrap(OWN)
+        assert comm.rank != 1, "a fault of the program"
+        comm.barrier()
 
 
 def world_on_some():
